@@ -1,0 +1,183 @@
+//! Allreduce.
+//!
+//! A small message goes by letter: everyone posts its data and reduces all the letters.
+//!
+//! A larger one is cut into *chunks*, and each chunk into one *slice* for each rank, its *owner*.
+//! Every rank *fills* its lane with the slices that others own. The owner *reduces* those copies
+//! with its own data, in rank order, and writes the result back over them. Every rank then *drains*
+//! the results from its own lane. So each cache line travels to the owner and back, and no further.
+//!
+//! A lane has two *halves*, for the even and the odd chunks. Working on them in turn, a rank only
+//! needs what its peers did one step ago, so it seldom waits.
+
+use std::ops::Range;
+
+use super::transfer::{self, LINE, Transfer};
+use crate::device::cpu::Memory;
+use crate::kernel::Kernel;
+use crate::link::shm::{Reducer, Region, Session};
+use crate::vocabulary::Result;
+
+/// Small enough that both halves, and the user's bytes with them, stay in a core's own cache.
+const LARGEST_SLICE: usize = 32 << 10;
+
+#[inline]
+pub(super) fn run(
+    session: &mut Session<'_>,
+    reducer: &mut Reducer,
+    kernel: Kernel,
+    (source, target): Memory<'_>,
+) -> Result<()> {
+    if session.channel().size() == 1 {
+        source.inspect(|source| target.copy_from_slice(source));
+        return Ok(());
+    }
+    let bytes = target.len();
+    transfer::run(session, Allreduce { reducer, kernel, source, target }, bytes)
+}
+
+struct Allreduce<'a> {
+    reducer: &'a mut Reducer,
+    kernel: Kernel,
+    source: Option<&'a [u8]>,
+    target: &'a mut [u8],
+}
+
+impl Transfer for Allreduce<'_> {
+    #[inline]
+    fn by_letter(&mut self, session: &mut Session<'_>, range: Range<usize>) -> Result<()> {
+        session.outgoing().write(&self.input()[range.clone()]);
+        session.exchange()?;
+        self.reduce(range, |peer| session.incoming(peer), false);
+        Ok(())
+    }
+
+    fn by_lanes(&mut self, session: &mut Session<'_>, start: usize) -> Result<bool> {
+        let channel = session.channel();
+        let Some(cut) = Cut::new(start..self.target.len(), channel.size(), channel.lane_bytes())
+        else {
+            return Ok(false);
+        };
+        let lane = session.offer_lane();
+        if let Some(lane) = lane {
+            self.fill(session, lane, &cut, 0);
+        }
+        session.exchange()?;
+        match lane {
+            Some(lane) if channel.peers().all(|peer| session.lane_of(peer).is_some()) => {
+                self.pipeline(session, lane, &cut).map(|()| true)
+            }
+            _ => Ok(false),
+        }
+    }
+}
+
+/// The mark that says that `chunk` is filled. Marks rise in the order of `pipeline`.
+fn filled(chunk: usize) -> usize {
+    chunk / 2 * 4 + chunk % 2 + 1
+}
+
+fn reduced(chunk: usize) -> usize {
+    filled(chunk) + 2
+}
+
+impl Allreduce<'_> {
+    /// Goes on from where all have filled chunk 0.
+    fn pipeline(&mut self, session: &mut Session<'_>, lane: Region<'_>, cut: &Cut) -> Result<()> {
+        let (own, peers) = (session.channel().own(), session.channel().peers());
+        if cut.chunks > 1 {
+            self.fill(session, lane, cut, 1);
+            session.publish(filled(1));
+        }
+        for pair in transfer::pieces(0..cut.chunks, 2) {
+            for chunk in pair.clone() {
+                if chunk > 0 {
+                    session.await_mark(peers.clone(), filled(chunk))?;
+                }
+                let copy_from = |peer| {
+                    let lane = session.lane_of(peer).expect("all ranks have offered a lane");
+                    lane.at(cut.offset(chunk, own, peer))
+                };
+                self.reduce(cut.slice(chunk, own), copy_from, true);
+                session.publish(reduced(chunk));
+            }
+            for chunk in pair {
+                session.await_mark(peers.clone(), reduced(chunk))?;
+                self.drain(session, lane, cut, chunk);
+                if chunk + 2 < cut.chunks {
+                    self.fill(session, lane, cut, chunk + 2);
+                    session.publish(filled(chunk + 2));
+                }
+            }
+        }
+        session.finish_marks(reduced(cut.chunks - 1));
+        Ok(())
+    }
+
+    fn fill(&self, session: &Session<'_>, lane: Region<'_>, cut: &Cut, chunk: usize) {
+        let channel = session.channel();
+        for owner in channel.peers() {
+            lane.at(cut.offset(chunk, owner, channel.own()))
+                .write(&self.input()[cut.slice(chunk, owner)]);
+        }
+    }
+
+    fn drain(&mut self, session: &Session<'_>, lane: Region<'_>, cut: &Cut, chunk: usize) {
+        let channel = session.channel();
+        for owner in channel.peers() {
+            lane.at(cut.offset(chunk, owner, channel.own()))
+                .read(&mut self.target[cut.slice(chunk, owner)]);
+        }
+    }
+
+    #[inline]
+    fn reduce<'r>(
+        &mut self,
+        range: Range<usize>,
+        copy_from: impl Fn(usize) -> Region<'r>,
+        write_back: bool,
+    ) {
+        let memory = (self.source.map(|source| &source[range.clone()]), &mut self.target[range]);
+        self.reducer.reduce(self.kernel, memory, copy_from, write_back);
+    }
+
+    #[inline]
+    fn input(&self) -> &[u8] {
+        self.source.unwrap_or(self.target)
+    }
+}
+
+/// How a message is cut. All ranks compute the same.
+struct Cut {
+    whole: Range<usize>,
+    ranks: usize,
+    slice_bytes: usize,
+    chunks: usize,
+}
+
+impl Cut {
+    /// `None` if a lane is too small for this many ranks.
+    fn new(whole: Range<usize>, ranks: usize, lane_bytes: usize) -> Option<Self> {
+        let largest = (lane_bytes / (2 * (ranks - 1)) / LINE * LINE).min(LARGEST_SLICE);
+        if largest == 0 {
+            return None;
+        }
+        // Even chunks, so that the last does not leave some owners idle.
+        let chunks = whole.len().div_ceil(ranks * largest);
+        let slice_bytes = whole.len().div_ceil(ranks * chunks).next_multiple_of(LINE);
+        Some(Self { whole, ranks, slice_bytes, chunks })
+    }
+
+    /// The bytes of the message in `owner`'s slice of `chunk`. At the end they may be few or none.
+    #[inline]
+    fn slice(&self, chunk: usize, owner: usize) -> Range<usize> {
+        let start = self.whole.start + (chunk * self.ranks + owner) * self.slice_bytes;
+        start.min(self.whole.end)..(start + self.slice_bytes).min(self.whole.end)
+    }
+
+    /// Where that slice lies in the lane of `filler`, which has no room for its own.
+    #[inline]
+    fn offset(&self, chunk: usize, owner: usize, filler: usize) -> usize {
+        (chunk % 2 * (self.ranks - 1) + owner - usize::from(owner > filler)) * self.slice_bytes
+    }
+}

@@ -1,0 +1,119 @@
+//! Broadcast.
+//!
+//! A small message goes in the root's letter. A larger one streams in *pieces* through the root's
+//! lane, used as a ring: the root *writes* a piece, and the others *read* it while it writes the
+//! next. Only the root needs a lane.
+
+use std::iter::once;
+use std::ops::Range;
+
+use super::transfer::{self, LINE, Transfer};
+use crate::link::shm::Session;
+use crate::vocabulary::Result;
+
+/// Below this, a piece costs more in signals than it gains in overlap.
+const SMALLEST_PIECE: usize = 4 << 10;
+const LARGEST_PIECE: usize = 32 << 10;
+
+#[inline]
+pub(super) fn run(session: &mut Session<'_>, root: usize, data: &mut [u8]) -> Result<()> {
+    if session.channel().size() == 1 {
+        return Ok(());
+    }
+    let bytes = data.len();
+    transfer::run(session, Broadcast { root, data }, bytes)
+}
+
+struct Broadcast<'a> {
+    root: usize,
+    data: &'a mut [u8],
+}
+
+// The marks interleave, so that whoever holds the others up is the one with the least progress.
+fn written(piece: usize) -> usize {
+    2 * piece + 1
+}
+
+fn read(piece: usize) -> usize {
+    2 * piece + 2
+}
+
+impl Transfer for Broadcast<'_> {
+    #[inline]
+    fn by_letter(&mut self, session: &mut Session<'_>, range: Range<usize>) -> Result<()> {
+        if session.channel().own() == self.root {
+            session.outgoing().write(&self.data[range]);
+            return session.exchange();
+        }
+        session.exchange()?;
+        session.incoming(self.root).read(&mut self.data[range]);
+        Ok(())
+    }
+
+    fn by_lanes(&mut self, session: &mut Session<'_>, start: usize) -> Result<bool> {
+        let lane_bytes = session.channel().lane_bytes();
+        if lane_bytes == 0 {
+            return Ok(false);
+        }
+        let data = &mut self.data[start..];
+        let piece_bytes = (data.len() / 8).next_multiple_of(LINE);
+        let piece_bytes = piece_bytes.clamp(SMALLEST_PIECE, LARGEST_PIECE).min(lane_bytes / 2);
+        let ring = Ring { piece_bytes, places: lane_bytes / piece_bytes };
+
+        let is_root = session.channel().own() == self.root;
+        let moved = if is_root {
+            ring.send(session, data)?
+        } else {
+            ring.receive(session, self.root, data)?
+        };
+        if moved {
+            session.finish_marks(read(data.len().div_ceil(piece_bytes) - 1));
+        }
+        Ok(moved)
+    }
+}
+
+struct Ring {
+    piece_bytes: usize,
+    places: usize,
+}
+
+impl Ring {
+    fn offset(&self, piece: usize) -> usize {
+        piece % self.places * self.piece_bytes
+    }
+
+    fn send(&self, session: &mut Session<'_>, data: &[u8]) -> Result<bool> {
+        let lane = session.offer_lane();
+        if let Some(lane) = lane {
+            lane.write(&data[..data.len().min(self.piece_bytes)]);
+        }
+        session.exchange()?;
+        let Some(lane) = lane else { return Ok(false) };
+
+        let (readers, pieces) = (session.channel().peers(), data.chunks(self.piece_bytes));
+        let last = pieces.len() - 1;
+        for (piece, bytes) in pieces.enumerate().skip(1) {
+            if let Some(in_its_place) = piece.checked_sub(self.places) {
+                session.await_mark(readers.clone(), read(in_its_place))?;
+            }
+            lane.at(self.offset(piece)).write(bytes);
+            session.publish(written(piece));
+        }
+        // The lane is only borrowed for this operation.
+        session.await_mark(readers, read(last)).map(|()| true)
+    }
+
+    fn receive(&self, session: &mut Session<'_>, root: usize, data: &mut [u8]) -> Result<bool> {
+        session.exchange()?;
+        let Some(lane) = session.lane_of(root) else { return Ok(false) };
+        for (piece, bytes) in data.chunks_mut(self.piece_bytes).enumerate() {
+            if piece > 0 {
+                session.await_mark(once(root), written(piece))?;
+            }
+            lane.at(self.offset(piece)).read(bytes);
+            session.publish(read(piece));
+        }
+        Ok(true)
+    }
+}

@@ -1,0 +1,33 @@
+//! The seam between the front and whatever carries operations out.
+
+mod host;
+
+pub(crate) use host::HostBackend;
+
+use crate::device::Stream;
+use crate::device::cpu::Operands;
+use crate::vocabulary::{Footprint, Result, Signature};
+
+/// One call, with its arguments checked.
+pub(crate) struct Operation<'a> {
+    pub signature: Signature,
+    pub operands: Operands<'a>,
+}
+
+/// One rank's communicator on one place. Dropping it abandons unfinished work, and neither
+/// panics nor waits for peers.
+pub(crate) trait Backend: Send + Sync {
+    /// Gives the operation the next number, and runs or queues it on `stream`.
+    fn issue(&self, operation: Operation<'_>, stream: &Stream) -> Result<()>;
+
+    /// Uses up a number for a call that the front has refused.
+    fn skip(&self);
+
+    /// Waits for the work on `stream`, and returns its failure or the communicator's.
+    fn synchronize(&self, stream: &Stream) -> Result<()>;
+
+    /// Refuses further operations, drains the queued ones within the deadline, and leaves.
+    fn close(&self) -> Result<()>;
+
+    fn footprint(&self) -> Footprint;
+}

@@ -1,0 +1,192 @@
+//! Which rank of which job this process is.
+
+use super::launcher::{Launcher, SLURM, TORCHRUN};
+use super::nesting::innermost_first;
+use crate::os::Environment;
+use crate::vocabulary::{Error, ErrorKind, MAX_LOCAL_RANKS, Result};
+
+/// Variables that only a rank has. Without a rank they are the remains of a mistake.
+const SIGNS_OF_A_RANK: [&str; 15] = [
+    "WORLD_SIZE",
+    "LOCAL_RANK",
+    "LOCAL_WORLD_SIZE",
+    "MASTER_ADDR",
+    "MASTER_PORT",
+    "OMPI_COMM_WORLD_SIZE",
+    "OMPI_COMM_WORLD_LOCAL_RANK",
+    "OMPI_COMM_WORLD_LOCAL_SIZE",
+    "PMIX_RANK",
+    "PMI_SIZE",
+    "PMI_FD",
+    "PMI_PORT",
+    "MPI_LOCALRANKID",
+    "MPI_LOCALNRANKS",
+    "MV2_COMM_WORLD_RANK",
+];
+
+/// What the program has said itself.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Given {
+    pub rank: Option<usize>,
+    pub world_size: Option<usize>,
+    pub rendezvous: Option<String>,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub(super) struct Identity {
+    pub rank: usize,
+    pub size: usize,
+    /// What the job's ranks have in common. `None` in a world of one.
+    pub job: Option<String>,
+}
+
+/// A number, and where it came from.
+#[derive(Clone, Copy)]
+struct Stated(usize, &'static str);
+
+impl std::fmt::Display for Stated {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{}={}", self.1, self.0)
+    }
+}
+
+fn stated(env: &Environment, name: &'static str) -> Result<Option<Stated>> {
+    Ok(env.number(name)?.map(|number| Stated(number, name)))
+}
+
+impl Identity {
+    pub fn find<I: Iterator<Item = Environment>>(
+        given: &Given,
+        env: &Environment,
+        ancestors: impl FnOnce() -> I,
+    ) -> Result<Self> {
+        let nested = innermost_first(env, ancestors);
+        let launcher = nested.first().map_or(&TORCHRUN, |innermost| innermost.0);
+        let pick = |given: Option<usize>, origin, name| match given {
+            Some(number) => Ok(Some(Stated(number, origin))),
+            None => stated(env, name),
+        };
+        let rank = pick(given.rank, "the builder's rank", launcher.rank)?;
+        let size = pick(given.world_size, "the builder's world_size", launcher.size)?;
+        let (rank, size) = match (rank, size) {
+            (Some(rank), Some(size)) => (rank, size),
+            (Some(rank), None) => return Err(partial(rank, launcher.size)),
+            (None, Some(size)) if size.0 != 1 => return Err(partial(size, launcher.rank)),
+            (None, Some(size)) => (Stated(0, "the rank"), size),
+            (None, None) => return Self::alone(given, env),
+        };
+        check_range(rank, size)?;
+        if given.rank.is_none() && given.world_size.is_none() {
+            check_rivals(env, &nested, size)?;
+            check_one_host(env, launcher, rank, size)?;
+        }
+
+        let job = match &given.rendezvous {
+            Some(address) => Some(job_at(address)?),
+            None if size.0 == 1 => None,
+            // A script may copy the launcher's numbers into RANK and WORLD_SIZE, and nothing else.
+            None => Some(launcher.job(env).or_else(|error| {
+                let outer = nested.iter().skip(1).find(|(outer, _)| agree(env, launcher, outer));
+                outer.map_or(Err(error), |(outer, _)| outer.job(env))
+            })?),
+        };
+        Ok(Self { rank: rank.0, size: size.0, job: job.filter(|_| size.0 > 1) })
+    }
+
+    fn alone(given: &Given, env: &Environment) -> Result<Self> {
+        if given.rendezvous.is_some() {
+            return Err(partial("the builder's rendezvous", "RANK"));
+        }
+        match SIGNS_OF_A_RANK.into_iter().find(|name| env.get(name).is_some()) {
+            Some(name) => Err(Error::invalid(format!(
+                "{name} is set, but no launcher's rank is (RANK, OMPI_COMM_WORLD_RANK, PMI_RANK or \
+                 srun's); set RANK and WORLD_SIZE, or unset {name} to run alone"
+            ))),
+            None => Ok(Self { rank: 0, size: 1, job: None }),
+        }
+    }
+}
+
+fn partial(present: impl std::fmt::Display, missing: &str) -> Error {
+    Error::invalid(format!("{present} is set, but {missing} is not; a rank needs both"))
+}
+
+fn check_range(rank: Stated, size: Stated) -> Result<()> {
+    if !(1..=MAX_LOCAL_RANKS).contains(&size.0) {
+        return Err(Error::invalid(format!("{size}, but a job has 1 to {MAX_LOCAL_RANKS} ranks")));
+    }
+    if rank.0 >= size.0 {
+        return Err(Error::invalid(format!("{rank} must be below {size}; ranks count from 0")));
+    }
+    Ok(())
+}
+
+fn agree(env: &Environment, one: &Launcher, other: &Launcher) -> bool {
+    let numbers =
+        |launcher: &Launcher| [launcher.rank, launcher.size].map(|name| env.number(name).ok());
+    numbers(one) == numbers(other)
+}
+
+/// Refuses variables that contradict the innermost launcher's and are not an outer launcher's.
+fn check_rivals(env: &Environment, nested: &[(&Launcher, usize)], size: Stated) -> Result<()> {
+    let contradiction = |one: String, other: String| {
+        Err(Error::invalid(format!("{one} contradicts {other}; unset the one that does not apply")))
+    };
+    if let [(innermost, depth), outer @ ..] = nested
+        && let Some((rival, _)) =
+            outer.iter().find(|(rival, at)| at == depth && !agree(env, innermost, rival))
+    {
+        let numbers = |launcher: &Launcher| {
+            let shown = |name| format!("{name}={}", env.get(name).unwrap_or_default());
+            format!("{} with {}", shown(launcher.rank), shown(launcher.size))
+        };
+        return contradiction(numbers(innermost), numbers(rival));
+    }
+    match stated(env, TORCHRUN.size) {
+        _ if TORCHRUN.is_present(env) => Ok(()),
+        Ok(Some(stray)) if stray.0 != size.0 => contradiction(stray.to_string(), size.to_string()),
+        other => other.map(drop),
+    }
+}
+
+fn check_one_host(
+    env: &Environment,
+    launcher: &Launcher,
+    rank: Stated,
+    size: Stated,
+) -> Result<()> {
+    let across_hosts = |evidence: String| {
+        let message =
+            format!("{evidence}, so the job spans hosts; this version runs on one host only");
+        Err(Error::new(ErrorKind::Unavailable, message))
+    };
+    if std::ptr::eq(launcher, &SLURM)
+        && let Some(nodes @ Stated(2.., _)) = stated(env, "SLURM_STEP_NUM_NODES")?
+    {
+        return across_hosts(nodes.to_string());
+    }
+    let local_size = stated(env, launcher.local_size)?.unwrap_or(size);
+    if local_size.0 > size.0 {
+        return Err(Error::invalid(format!("{local_size} cannot be above {size}")));
+    }
+    let local_rank = stated(env, launcher.local_rank)?;
+    check_range(local_rank.unwrap_or(Stated(0, rank.1)), local_size)?;
+    if local_size.0 < size.0 {
+        return across_hosts(format!("{local_size} is below {size}"));
+    }
+    Ok(())
+}
+
+/// The same job as with `MASTER_ADDR` and `MASTER_PORT` set by hand.
+fn job_at(address: &str) -> Result<String> {
+    let parts = address.rsplit_once(':').filter(|(host, _)| !host.trim().is_empty());
+    let Some((host, port)) = parts.filter(|(_, port)| port.trim().parse::<u16>().is_ok()) else {
+        return Err(Error::invalid(format!(
+            "the rendezvous {address:?} is not HOST:PORT, as in localhost:29500"
+        )));
+    };
+    TORCHRUN.job(&[("MASTER_ADDR", host), ("MASTER_PORT", port)].into_iter().collect())
+}
+
+#[cfg(test)]
+mod tests;

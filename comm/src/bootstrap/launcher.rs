@@ -1,0 +1,112 @@
+//! The launchers, and the variables in which each describes a rank.
+
+use crate::os::{Environment, peer_of};
+use crate::vocabulary::{Error, Result};
+
+pub(super) struct Launcher {
+    pub rank: &'static str,
+    pub size: &'static str,
+    pub local_rank: &'static str,
+    /// The number of ranks on this host.
+    pub local_size: &'static str,
+    /// The variables that tell one job from another.
+    pub job_variables: &'static [&'static str],
+    /// Whether the rank variable, if set, really is this launcher's word on this process.
+    applies: fn(&Environment) -> bool,
+    /// What only this job's ranks on this host have in common, beyond `job_variables`.
+    job_stem: fn(&Environment) -> Result<String>,
+}
+
+/// torchrun, `leancomm run`, and ranks started by hand.
+pub(super) static TORCHRUN: Launcher = Launcher {
+    rank: "RANK",
+    size: "WORLD_SIZE",
+    local_rank: "LOCAL_RANK",
+    local_size: "LOCAL_WORLD_SIZE",
+    job_variables: &["TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT"],
+    applies: |_| true,
+    job_stem: |env| {
+        let host = required(env, "MASTER_ADDR", "the ranks need it to find each other")?;
+        required(env, "MASTER_PORT", "the ranks need it to find each other")?;
+        let port = env.parse("MASTER_PORT", "a port from 0 to 65535", |port| port.parse().ok())?;
+        Ok(address(host, port.unwrap_or_default()))
+    },
+};
+
+static OPEN_MPI: Launcher = Launcher {
+    rank: "OMPI_COMM_WORLD_RANK",
+    size: "OMPI_COMM_WORLD_SIZE",
+    local_rank: "OMPI_COMM_WORLD_LOCAL_RANK",
+    local_size: "OMPI_COMM_WORLD_LOCAL_SIZE",
+    // Version 4's namespace has only 16 bits of chance in it. The server's port is unique.
+    job_variables: &["PMIX_NAMESPACE", "PMIX_SERVER_TMPDIR", "PMIX_SERVER_URI2"],
+    applies: |_| true,
+    job_stem: |env| required(env, "PMIX_NAMESPACE", "it names Open MPI's job").map(str::to_owned),
+};
+
+/// The `mpirun` of MPICH and of Intel MPI.
+static HYDRA: Launcher = Launcher {
+    rank: "PMI_RANK",
+    size: "PMI_SIZE",
+    local_rank: "MPI_LOCALRANKID",
+    local_size: "MPI_LOCALNRANKS",
+    job_variables: &[],
+    // `srun --mpi=pmi2` sets the PMI variables too.
+    applies: |env| env.get("MPI_LOCALNRANKS").is_some() || !SLURM.is_present(env),
+    job_stem: hydra_proxy,
+};
+
+pub(super) static SLURM: Launcher = Launcher {
+    rank: "SLURM_PROCID",
+    size: "SLURM_STEP_NUM_TASKS",
+    local_rank: "SLURM_LOCALID",
+    local_size: "",
+    job_variables: &["SLURM_CLUSTER_NAME", "SLURM_JOB_ID", "SLURM_STEP_ID"],
+    // A batch script has no step, and the shell of `salloc` has one of the reserved numbers.
+    applies: |env| {
+        let is_reserved =
+            |step: &str| step.parse::<i64>().is_ok_and(|step| !(0..0xffff_fff0).contains(&step));
+        env.get("SLURM_STEP_ID").is_some_and(|step| !is_reserved(step))
+    },
+    job_stem: |env| required(env, "SLURM_JOB_ID", "it names Slurm's job").map(str::to_owned),
+};
+
+/// In the order in which they are usually nested, from the inside out.
+pub(super) static LAUNCHERS: [&Launcher; 4] = [&TORCHRUN, &OPEN_MPI, &HYDRA, &SLURM];
+
+impl Launcher {
+    pub fn is_present(&self, env: &Environment) -> bool {
+        env.get(self.rank).is_some() && (self.applies)(env)
+    }
+
+    /// A text that is the same for this job's ranks on this host, and for no other job's.
+    pub fn job(&self, env: &Environment) -> Result<String> {
+        let values: Vec<_> = self.job_variables.iter().map(|name| env.get(name)).collect();
+        Ok(format!("{} {:?} {values:?}", self.rank, (self.job_stem)(env)?))
+    }
+}
+
+fn required<'a>(env: &'a Environment, name: &str, reason: &str) -> Result<&'a str> {
+    env.get(name).ok_or_else(|| Error::invalid(format!("{name} is not set, and {reason}")))
+}
+
+/// One spelling for a host and port. Nothing listens there: on one host it only names the job.
+fn address(host: &str, port: u16) -> String {
+    match host.trim().trim_matches(['[', ']']).to_ascii_lowercase().as_str() {
+        "localhost" | "::1" | "127.0.0.1" => format!("localhost:{port}"),
+        host => format!("{host}:{port}"),
+    }
+}
+
+/// Hydra has no job id. But one proxy starts a job's ranks on a host, and it is the process at the
+/// other end of `PMI_FD`. Asking the kernel for it leaves the channel untouched for `MPI_Init`.
+fn hydra_proxy(env: &Environment) -> Result<String> {
+    let value = required(env, "PMI_FD", "it tells MPICH's jobs apart")?;
+    let Some(peer) = value.parse().ok().and_then(peer_of).filter(|peer| peer.pid != 0) else {
+        return Err(Error::invalid(format!(
+            "PMI_FD={value:?} is not a socket to the launcher; a wrapper or MPI_Finalize may have closed it"
+        )));
+    };
+    // Containers can share a network, and so our socket's name, and repeat each other's pids.
+    Ok(format!("{} {:?}", peer.pid, std::fs::read_link("/proc/self/ns/pid").ok()))
+}

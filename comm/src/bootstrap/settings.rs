@@ -1,0 +1,144 @@
+//! The `LEANCOMM_*` variables.
+
+use std::time::Duration;
+
+use crate::os::Environment;
+use crate::vocabulary::{Error, ErrorKind, MAX_MEMORY_BYTES, Result};
+
+const MAX_SECRET_BYTES: usize = 1024;
+
+pub(crate) struct Settings {
+    pub timeout: Duration,
+    /// Empty if there is none.
+    pub secret: String,
+    pub staging_bytes: usize,
+    pub workspace_bytes: usize,
+}
+
+impl Settings {
+    /// Reads the variables. A `timeout` or `secret` from the program goes before its variable.
+    pub fn read(
+        env: &Environment,
+        timeout: Option<Duration>,
+        secret: Option<&str>,
+    ) -> Result<Self> {
+        let is_tcp =
+            |choice: &str| ["auto", "shm", "tcp"].contains(&choice).then_some(choice == "tcp");
+        if env.parse("LEANCOMM_TRANSPORT", "one of auto, shm and tcp", is_tcp)? == Some(true) {
+            let message = "LEANCOMM_TRANSPORT asks for tcp, but this version has only shm";
+            return Err(Error::new(ErrorKind::Unavailable, message));
+        }
+
+        let secret = secret.or(env.get("LEANCOMM_SECRET")).unwrap_or_default().trim().to_owned();
+        if secret.len() > MAX_SECRET_BYTES {
+            let message =
+                format!("the secret (LEANCOMM_SECRET) is longer than {MAX_SECRET_BYTES} bytes");
+            return Err(Error::invalid(message));
+        }
+        let timeout = match timeout {
+            Some(timeout) => check_timeout(timeout)?,
+            None => env
+                .parse("LEANCOMM_TIMEOUT", "a time above zero, such as 30, 1.5s or 10m", duration)?
+                .unwrap_or(Duration::from_secs(600)),
+        };
+        let size = |name| env.parse(name, "a size up to 1T, such as 65536, 512K or 4M", byte_size);
+        Ok(Self {
+            timeout,
+            secret,
+            staging_bytes: size("LEANCOMM_STAGING_BYTES")?.unwrap_or(4 << 20),
+            workspace_bytes: size("LEANCOMM_WORKSPACE_BYTES")?.unwrap_or(0),
+        })
+    }
+}
+
+pub(crate) fn check_timeout(timeout: Duration) -> Result<Duration> {
+    if timeout.is_zero() {
+        Err(Error::invalid("the timeout must be above zero"))
+    } else {
+        Ok(timeout)
+    }
+}
+
+fn duration(text: &str) -> Option<Duration> {
+    let duration = match text.parse() {
+        Ok(seconds) => Duration::try_from_secs_f64(seconds).ok(),
+        Err(_) => humantime::parse_duration(text).ok(),
+    };
+    duration.filter(|duration| !duration.is_zero())
+}
+
+fn byte_size(text: &str) -> Option<usize> {
+    let bytes = parse_size::Config::new().with_binary().parse_size(text).ok()?;
+    usize::try_from(bytes).ok().filter(|&bytes| bytes <= MAX_MEMORY_BYTES)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn read(name: &str, value: &str) -> Result<Settings> {
+        Settings::read(&[(name, value)].into_iter().collect(), None, None)
+    }
+
+    #[test]
+    fn times_are_read_as_people_type_them() {
+        let cases = [
+            ("30", 30_000),
+            ("0.25", 250),
+            ("1.5s", 1500),
+            (" 1.5 S\r\n", 1500),
+            ("500ms", 500),
+            ("10m", 600_000),
+            ("10M", 600_000),
+            ("10 Minutes", 600_000),
+            ("1h 30m", 5_400_000),
+            ("  ", 600_000),
+        ];
+        for (text, millis) in cases {
+            assert_eq!(
+                read("LEANCOMM_TIMEOUT", text).unwrap().timeout.as_millis(),
+                millis,
+                "{text:?}"
+            );
+        }
+    }
+
+    #[test]
+    fn sizes_are_read_as_people_type_them() {
+        let cases = [
+            ("0", 0),
+            ("65536", 65536),
+            ("1_048_576", 1 << 20),
+            ("512k", 512 << 10),
+            ("1.5M", 3 << 19),
+        ];
+        let four_mebibytes = ["4M", " 4 mb ", "4MiB", ""].map(|text| (text, 4 << 20));
+        for (text, bytes) in cases.into_iter().chain(four_mebibytes) {
+            assert_eq!(
+                read("LEANCOMM_STAGING_BYTES", text).unwrap().staging_bytes,
+                bytes,
+                "{text:?}"
+            );
+        }
+    }
+
+    #[test]
+    fn a_bad_value_names_its_variable() {
+        let cases: [(_, &[_]); 4] = [
+            (
+                "LEANCOMM_TIMEOUT",
+                &["soon", "0", "0s", "-1", "nan", "inf", "1e400", "1,5s", "99999999999999999999h"],
+            ),
+            ("LEANCOMM_STAGING_BYTES", &["lots", "-4M", "4X", "2T", "1,5M", "1e99"]),
+            ("LEANCOMM_WORKSPACE_BYTES", &["M"]),
+            ("LEANCOMM_TRANSPORT", &["udp", " TCP "]),
+        ];
+        for (name, values) in cases {
+            for value in values {
+                let error = read(name, value).err().unwrap_or_else(|| panic!("{value:?} passed"));
+                assert!(error.to_string().contains(name), "{error}");
+            }
+        }
+        assert!(read("LEANCOMM_TRANSPORT", " SHM ").is_ok());
+    }
+}

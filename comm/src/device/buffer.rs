@@ -1,0 +1,79 @@
+//! What collectives accept as a buffer.
+
+use super::cpu::Storage;
+use crate::vocabulary::{Element, Result};
+
+/// A buffer that an operation can read: `[T]`, `[T; N]`, `Vec<T>` or
+/// [`HostBuffer<T>`](crate::HostBuffer). The trait is sealed.
+pub trait Buf: Readable {
+    /// The type of the elements.
+    type Element: Element;
+}
+
+/// A buffer that an operation can also write. The trait is sealed.
+pub trait BufMut: Buf + Writable {}
+
+pub trait Readable {
+    #[doc(hidden)]
+    fn as_source(&self) -> Result<Source<'_>>;
+}
+
+pub trait Writable {
+    #[doc(hidden)]
+    fn as_target(&mut self) -> Result<Target<'_>>;
+}
+
+/// A buffer to read, without its element type.
+pub enum Source<'a> {
+    Borrowed(&'a [u8]),
+    Owned(&'a Storage),
+}
+
+/// A buffer to write, without its element type.
+pub enum Target<'a> {
+    Borrowed(&'a mut [u8]),
+    Owned(&'a mut Storage),
+}
+
+impl Source<'_> {
+    #[inline]
+    pub(crate) fn bytes(&self) -> usize {
+        match self {
+            Self::Borrowed(bytes) => bytes.len(),
+            Self::Owned(storage) => storage.len(),
+        }
+    }
+}
+
+impl Target<'_> {
+    #[inline]
+    pub(crate) fn bytes(&self) -> usize {
+        match self {
+            Self::Borrowed(bytes) => bytes.len(),
+            Self::Owned(storage) => storage.len(),
+        }
+    }
+}
+
+macro_rules! borrowed_buffers {
+    ($($ty:ty $(where const $n:ident)?),*) => {$(
+        impl<T: Element $(, const $n: usize)?> Buf for $ty {
+            type Element = T;
+        }
+
+        impl<T: Element $(, const $n: usize)?> BufMut for $ty {}
+
+        impl<T: Element $(, const $n: usize)?> Readable for $ty {
+            fn as_source(&self) -> Result<Source<'_>> {
+                Ok(Source::Borrowed(bytemuck::cast_slice(self)))
+            }
+        }
+
+        impl<T: Element $(, const $n: usize)?> Writable for $ty {
+            fn as_target(&mut self) -> Result<Target<'_>> {
+                Ok(Target::Borrowed(bytemuck::cast_slice_mut(self)))
+            }
+        }
+    )*};
+}
+borrowed_buffers!([T], [T; N] where const N, Vec<T>);

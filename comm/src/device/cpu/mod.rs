@@ -1,0 +1,16 @@
+//! Streams on the CPU.
+//!
+//! Each piece of work on a stream gets the next *ticket* on the stream's timeline, and a ticket on
+//! a timeline is a *mark*. Whatever else needs its work in order (a communicator, an owned
+//! buffer) remembers the mark of its last work in a [`Tail`], and new work waits for that too.
+
+mod failures;
+mod operands;
+mod queue;
+mod storage;
+mod timeline;
+
+pub(crate) use operands::{Memory, Operands, launch_on};
+pub(crate) use queue::{CpuEvent, CpuStream};
+pub(crate) use storage::Storage;
+pub(crate) use timeline::Tail;

@@ -1,0 +1,269 @@
+//! A CPU stream: its queue, and the thread that works it off.
+
+use std::any::Any;
+use std::collections::VecDeque;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+
+use smallvec::SmallVec;
+
+use super::failures::{Failures, FirstFailure};
+use super::timeline::{Mark, Tail, Timeline, as_task_of};
+use crate::os::{Patience, lock};
+use crate::vocabulary::{Error, ErrorKind, Result};
+
+/// Work on other streams that a ticket waits for: a communicator's, and two buffers'.
+type Dependencies = SmallVec<[Mark; 3]>;
+
+type Work = Box<dyn FnOnce() -> Result<()> + Send>;
+
+/// Dropping it lets the thread finish the queue and end.
+#[derive(Default)]
+pub(crate) struct CpuStream(Arc<Shared>);
+
+#[derive(Default)]
+struct Shared {
+    timeline: Arc<Timeline>,
+    queue: Mutex<Queue>,
+    news: Condvar,
+}
+
+#[derive(Default)]
+struct Queue {
+    issued: u64,
+    /// In order of their tickets. The tickets in between run on their callers' threads.
+    jobs: VecDeque<Job>,
+    failures: Failures,
+    has_worker: bool,
+    worker_is_idle: bool,
+    dropped: bool,
+}
+
+struct Job {
+    ticket: u64,
+    dependencies: Dependencies,
+    work: Work,
+}
+
+impl CpuStream {
+    /// Queues `work` behind all that is on this stream and on the `tails`.
+    pub fn enqueue<'t>(
+        &self,
+        tails: impl IntoIterator<Item = &'t mut Tail>,
+        work: impl FnOnce() -> Result<()> + Send + 'static,
+    ) -> Result<()> {
+        let work = Box::new(work);
+        let mut queue = self.0.queue_with_worker()?;
+        let (ticket, dependencies) = self.issue(&mut queue, tails);
+        self.0.hand_over(queue, Job { ticket, dependencies, work });
+        Ok(())
+    }
+
+    /// Takes a place behind the same, for work that runs on the caller's thread.
+    #[inline]
+    pub fn reserve<'t>(&self, tails: impl IntoIterator<Item = &'t mut Tail>) -> Turn<'_> {
+        let (ticket, dependencies) = self.issue(&mut lock(&self.0.queue), tails);
+        Turn { stream: &self.0, ticket, dependencies, has_come: false }
+    }
+
+    #[inline]
+    fn issue<'t>(
+        &self,
+        queue: &mut Queue,
+        tails: impl IntoIterator<Item = &'t mut Tail>,
+    ) -> (u64, Dependencies) {
+        queue.issued += 1;
+        let mut dependencies = Dependencies::new();
+        for tail in tails {
+            if let Some(earlier) = tail.advance(&self.0.timeline, queue.issued) {
+                dependencies.push(earlier);
+            }
+        }
+        (queue.issued, dependencies)
+    }
+
+    pub fn record(&self) -> CpuEvent {
+        let queue = lock(&self.0.queue);
+        CpuEvent { mark: self.0.mark(queue.issued), failure: queue.failures.first.clone() }
+    }
+
+    /// Holds later work back until the event is done. Its failure becomes this stream's too.
+    pub fn wait_event(&self, event: &CpuEvent) -> Result<()> {
+        if self.has(&event.mark) || event.is_done() && event.outcome().is_ok() {
+            return Ok(());
+        }
+        let (mut after, event) = (Tail::at(event.mark.clone()), event.clone());
+        self.enqueue([&mut after], move || event.outcome())
+    }
+
+    /// Waits for all work so far. Its first failure is reported, and then forgotten.
+    pub fn synchronize(&self) -> Result<()> {
+        let event = self.record();
+        event.mark.wait()?;
+        event.outcome().inspect_err(|_| lock(&self.0.queue).failures.reported(event.mark.ticket))
+    }
+
+    /// Whether `mark` is on this stream.
+    pub fn has(&self, mark: &Mark) -> bool {
+        Arc::ptr_eq(&mark.timeline, &self.0.timeline)
+    }
+
+    /// The heap memory of a stream that has never had work queued.
+    pub const IDLE_BYTES: usize = size_of::<Shared>() + size_of::<Timeline>() + 128;
+}
+
+impl Drop for CpuStream {
+    fn drop(&mut self) {
+        lock(&self.0.queue).dropped = true;
+        self.0.news.notify_one();
+    }
+}
+
+impl Shared {
+    fn mark(&self, ticket: u64) -> Mark {
+        Mark { timeline: self.timeline.clone(), ticket }
+    }
+
+    fn queue_with_worker(self: &Arc<Self>) -> Result<MutexGuard<'_, Queue>> {
+        let mut queue = lock(&self.queue);
+        if !queue.has_worker {
+            let stream = self.clone();
+            std::thread::Builder::new()
+                .name("leancomm-stream".to_owned())
+                .spawn(move || stream.work_off())
+                .map_err(|cause| Error::io("start a stream's thread", cause))?;
+            queue.has_worker = true;
+        }
+        Ok(queue)
+    }
+
+    fn hand_over(&self, mut queue: MutexGuard<'_, Queue>, job: Job) {
+        let place = queue.jobs.partition_point(|queued| queued.ticket < job.ticket);
+        queue.jobs.insert(place, job);
+        let wake = std::mem::take(&mut queue.worker_is_idle);
+        drop(queue);
+        if wake {
+            self.news.notify_one();
+        }
+    }
+
+    fn work_off(&self) {
+        while let Some(Job { ticket, dependencies, work }) = self.next_job() {
+            // This thread is in no task now, so the wait cannot fail.
+            let _ = self.await_dependencies(&dependencies);
+            let outcome = as_task_of(&self.timeline, || catching_panics(work));
+            if let Err(error) = outcome {
+                lock(&self.queue).failures.record(ticket, error);
+            }
+            self.timeline.complete(ticket);
+        }
+    }
+
+    /// The first job, once all earlier tickets are done. `None` when no more can come.
+    fn next_job(&self) -> Option<Job> {
+        let mut queue = lock(&self.queue);
+        loop {
+            match queue.jobs.front().map(|job| job.ticket - 1) {
+                Some(previous) if self.timeline.has_completed(previous) => {
+                    return queue.jobs.pop_front();
+                }
+                Some(previous) => {
+                    drop(queue);
+                    // Not for long: a caller may give up its turn, which adds an earlier job.
+                    let _ = self.mark(previous).wait_at_most(Patience::TICK);
+                    queue = lock(&self.queue);
+                }
+                None if queue.dropped => return None,
+                None => {
+                    queue.worker_is_idle = true;
+                    queue = self.news.wait(queue).unwrap_or_else(PoisonError::into_inner);
+                }
+            }
+        }
+    }
+
+    /// For the first unfinished ticket only.
+    #[inline]
+    fn await_dependencies(&self, dependencies: &[Mark]) -> Result<()> {
+        dependencies
+            .iter()
+            .try_for_each(|mark| self.timeline.while_blocked_on(mark, || mark.wait()))
+    }
+}
+
+/// Turns a panic in a user's task into an error.
+pub(super) fn catching_panics(work: impl FnOnce() -> Result<()>) -> Result<()> {
+    catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|payload: Box<dyn Any + Send>| {
+        let text = payload.downcast_ref::<String>().map(String::as_str);
+        let text = text.or(payload.downcast_ref::<&str>().copied()).unwrap_or("no message");
+        let error = Error::new(ErrorKind::Aborted, format!("a task panicked: {text}"));
+        // The payload's own `Drop` may panic too, which must not end the stream's thread.
+        if let Err(again) = catch_unwind(AssertUnwindSafe(|| drop(payload))) {
+            std::mem::forget(again);
+        }
+        Err(error)
+    })
+}
+
+/// A place in a stream for work on the caller's thread. Dropping it lets later work go on.
+pub(crate) struct Turn<'a> {
+    stream: &'a Arc<Shared>,
+    ticket: u64,
+    dependencies: Dependencies,
+    has_come: bool,
+}
+
+impl Turn<'_> {
+    #[inline]
+    pub fn wait(&mut self) -> Result<()> {
+        if !self.stream.timeline.has_completed(self.ticket - 1) {
+            self.stream.mark(self.ticket - 1).wait()?;
+        }
+        self.stream.await_dependencies(&self.dependencies)?;
+        self.has_come = true;
+        Ok(())
+    }
+
+    /// Leaves it to the stream's thread to complete the ticket when its turn comes.
+    #[cold]
+    fn give_up(&mut self) {
+        // Without a thread the job waits for the next `enqueue` to start one.
+        let queue = self.stream.queue_with_worker().unwrap_or_else(|_| lock(&self.stream.queue));
+        let dependencies = std::mem::take(&mut self.dependencies);
+        self.stream
+            .hand_over(queue, Job { ticket: self.ticket, dependencies, work: Box::new(|| Ok(())) });
+    }
+}
+
+impl Drop for Turn<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        if self.has_come {
+            self.stream.timeline.complete(self.ticket);
+        } else {
+            self.give_up();
+        }
+    }
+}
+
+/// All the work that a stream had when it was recorded.
+#[derive(Clone)]
+pub(crate) struct CpuEvent {
+    mark: Mark,
+    failure: FirstFailure,
+}
+
+impl CpuEvent {
+    pub fn is_done(&self) -> bool {
+        self.mark.is_done()
+    }
+
+    pub fn synchronize(&self) -> Result<()> {
+        self.mark.wait()?;
+        self.outcome()
+    }
+
+    fn outcome(&self) -> Result<()> {
+        self.failure.up_to(self.mark.ticket)
+    }
+}

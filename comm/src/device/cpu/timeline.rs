@@ -1,0 +1,140 @@
+//! Points in a stream's work, and waiting for them.
+
+use std::cell::RefCell;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use crate::os::{Bell, Counter, Patience, Verdict, lock};
+use crate::vocabulary::{Error, Result};
+
+/// The progress of one stream. Tickets count from 1 and are completed in order.
+#[derive(Default)]
+pub(super) struct Timeline {
+    completed: Counter,
+    bell: Bell,
+    /// What keeps the first unfinished ticket from finishing, if that is another mark.
+    blocked_on: Mutex<Option<Mark>>,
+}
+
+impl Timeline {
+    #[inline]
+    pub fn has_completed(&self, ticket: u64) -> bool {
+        self.completed.has_reached(ticket)
+    }
+
+    #[inline]
+    pub fn complete(&self, ticket: u64) {
+        self.completed.publish(ticket);
+        self.bell.ring();
+    }
+
+    /// Runs `wait` with a note that this timeline cannot advance before `mark`.
+    pub fn while_blocked_on<R>(&self, mark: &Mark, wait: impl FnOnce() -> R) -> R {
+        *lock(&self.blocked_on) = Some(mark.clone());
+        let outcome = wait();
+        *lock(&self.blocked_on) = None;
+        outcome
+    }
+}
+
+thread_local! {
+    /// The timeline whose task this thread is running.
+    static RUNNING: RefCell<Option<Arc<Timeline>>> = const { RefCell::new(None) };
+}
+
+/// Runs a task of `timeline`, so that the waits within it are known to hold that timeline up.
+pub(super) fn as_task_of<R>(timeline: &Arc<Timeline>, task: impl FnOnce() -> R) -> R {
+    RUNNING.set(Some(timeline.clone()));
+    let outcome = task();
+    RUNNING.set(None);
+    outcome
+}
+
+/// A ticket on a timeline.
+#[derive(Clone)]
+pub(crate) struct Mark {
+    pub(super) timeline: Arc<Timeline>,
+    pub(super) ticket: u64,
+}
+
+impl Mark {
+    #[inline]
+    pub fn is_done(&self) -> bool {
+        self.timeline.has_completed(self.ticket)
+    }
+
+    /// Blocks until the mark is done. It fails only within a task that the mark itself waits for.
+    pub fn wait(&self) -> Result<()> {
+        self.wait_until(|| false).map(drop)
+    }
+
+    /// As `wait`, but for `timeout` at most. Returns whether the mark is done.
+    pub fn wait_at_most(&self, timeout: Duration) -> Result<bool> {
+        let mut patience = Patience::new(timeout);
+        self.wait_until(|| patience.look() == Verdict::GiveUp)
+    }
+
+    fn wait_until(&self, mut tired: impl FnMut() -> bool) -> Result<bool> {
+        if self.is_done() {
+            return Ok(true);
+        }
+        let running = RUNNING.try_with(|running| running.borrow().clone()).ok().flatten();
+        let mut wait = || {
+            while !self.is_done() && !tired() {
+                if running.as_ref().is_some_and(|running| self.depends_on(running, LONGEST_CHAIN)) {
+                    return Err(Error::invalid(
+                        "a task cannot wait for its own stream, or for work that waits for it",
+                    ));
+                }
+                self.timeline.bell.sleep_unless(|| self.is_done(), Patience::TICK);
+            }
+            Ok(self.is_done())
+        };
+        match &running {
+            Some(running) => running.while_blocked_on(self, wait),
+            None => wait(),
+        }
+    }
+
+    /// Whether the mark cannot be done before the running task of `timeline` returns.
+    fn depends_on(&self, timeline: &Arc<Timeline>, links: usize) -> bool {
+        let held_up = Arc::ptr_eq(&self.timeline, timeline) || {
+            let next = lock(&self.timeline.blocked_on).clone();
+            links > 0 && next.is_some_and(|next| next.depends_on(timeline, links - 1))
+        };
+        // Checked last: only now is it certain that the mark's timeline has stopped for good.
+        held_up && !self.is_done()
+    }
+}
+
+/// Ends the walk along waiting streams if it runs into a circle of others.
+const LONGEST_CHAIN: usize = 256;
+
+/// The last work that was issued on something whose work runs in order.
+#[derive(Clone, Default)]
+pub(crate) struct Tail(Option<Mark>);
+
+impl Tail {
+    pub(super) fn at(mark: Mark) -> Self {
+        Self(Some(mark))
+    }
+
+    /// That work, unless it is done.
+    pub fn pending(&self) -> Option<Mark> {
+        self.0.as_ref().filter(|mark| !mark.is_done()).cloned()
+    }
+
+    /// Makes `ticket` the last work. Returns the earlier work, if the ticket has to wait for it.
+    #[inline]
+    pub(super) fn advance(&mut self, timeline: &Arc<Timeline>, ticket: u64) -> Option<Mark> {
+        match &mut self.0 {
+            Some(last) if Arc::ptr_eq(&last.timeline, timeline) => {
+                last.ticket = ticket;
+                None
+            }
+            other => other
+                .replace(Mark { timeline: timeline.clone(), ticket })
+                .filter(|last| !last.is_done()),
+        }
+    }
+}

@@ -1,0 +1,121 @@
+//! The pool of full device contexts, one for each place.
+
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+use std::fmt;
+use std::sync::{Arc, Mutex};
+
+use super::workspace::Blocks;
+use super::{Stream, Workspace};
+use crate::os::{ProcessLocal, lock};
+use crate::vocabulary::{Error, ErrorKind, Footprint, Place, Result};
+
+/// One [`DeviceContext`] for each place, built on first use and the same for every thread.
+///
+/// ```
+/// use leancomm::{CommContextManager, Place};
+///
+/// let manager = CommContextManager::from_env()?;
+/// let device = manager.pool().get(Place::Cpu)?;
+/// let mut scratch = device.workspace(1024, device.stream())?;
+/// scratch.launch(|words: &mut [u64]| words.fill(0))?;
+/// device.stream().synchronize()?;
+/// # Ok::<(), leancomm::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct DeviceContextPool {
+    contexts: ProcessLocal<Arc<Mutex<HashMap<Place, DeviceContext>>>>,
+    first_workspace_bytes: usize,
+}
+
+impl DeviceContextPool {
+    pub(crate) fn new(first_workspace_bytes: usize) -> Self {
+        Self { contexts: ProcessLocal::new(Arc::default()), first_workspace_bytes }
+    }
+
+    /// The context of `place`.
+    pub fn get(&self, place: Place) -> Result<DeviceContext> {
+        self.get_or_build(place, || Stream::new(place))
+    }
+
+    /// Builds the context of the stream's place around `compute`, the application's own stream.
+    ///
+    /// It fails with `AlreadyExists` if that context was built with another stream.
+    pub fn adopt(&self, compute: &Stream) -> Result<DeviceContext> {
+        let place = compute.place();
+        let context = self.get_or_build(place, || Ok(compute.clone()))?;
+        if !std::ptr::eq(context.stream.cpu()?, compute.cpu()?) {
+            let message = format!(
+                "the context of {place} already has another compute stream; adopt before its first use"
+            );
+            return Err(Error::new(ErrorKind::AlreadyExists, message));
+        }
+        Ok(context)
+    }
+
+    fn get_or_build(
+        &self,
+        place: Place,
+        stream: impl FnOnce() -> Result<Stream>,
+    ) -> Result<DeviceContext> {
+        Ok(match lock(self.contexts.get()?).entry(place) {
+            Entry::Occupied(entry) => entry.get().clone(),
+            Entry::Vacant(entry) => {
+                let blocks = ProcessLocal::new(Arc::new(Blocks::new(self.first_workspace_bytes)));
+                entry.insert(DeviceContext { stream: stream()?, blocks }).clone()
+            }
+        })
+    }
+
+    pub(crate) fn footprint(&self) -> Result<Footprint> {
+        let contexts = lock(self.contexts.get()?);
+        Ok(Footprint::on_host(contexts.values().map(DeviceContext::workspace_bytes).sum()))
+    }
+}
+
+impl fmt::Debug for DeviceContextPool {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("DeviceContextPool").finish_non_exhaustive()
+    }
+}
+
+/// What a custom operator needs on one place: the compute stream and a reusable workspace.
+#[derive(Clone)]
+pub struct DeviceContext {
+    stream: Stream,
+    blocks: ProcessLocal<Arc<Blocks>>,
+}
+
+impl DeviceContext {
+    /// The place that the context serves.
+    pub fn place(&self) -> Place {
+        self.stream.place()
+    }
+
+    /// The stream for compute.
+    pub fn stream(&self) -> &Stream {
+        &self.stream
+    }
+
+    /// Leases `bytes` of scratch, at most 1 TiB, for work on `stream`. It never blocks.
+    ///
+    /// Once the lease is dropped, the next one for the same stream gets the same memory, even if
+    /// the queued work has not run yet. A lease for another stream gets it only after that work.
+    pub fn workspace(&self, bytes: usize, stream: &Stream) -> Result<Workspace> {
+        self.blocks.get()?.lease(bytes, stream)
+    }
+
+    /// The size of the workspace, leased or not. It is 0 until the first lease.
+    pub fn workspace_bytes(&self) -> usize {
+        self.blocks.get().map_or(0, |blocks| blocks.bytes())
+    }
+}
+
+impl fmt::Debug for DeviceContext {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("DeviceContext")
+            .field("place", &self.place())
+            .field("workspace_bytes", &self.workspace_bytes())
+            .finish()
+    }
+}

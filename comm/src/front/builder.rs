@@ -1,0 +1,82 @@
+//! Building a manager with settings from the program.
+
+use std::fmt;
+use std::time::Duration;
+
+use super::CommContextManager;
+use crate::bootstrap::{Given, Job, Settings};
+use crate::os::Environment;
+use crate::vocabulary::Result;
+
+/// Builds a [`CommContextManager`]. Whatever is not set here comes from the environment.
+///
+/// ```no_run
+/// use std::time::Duration;
+///
+/// let manager = leancomm::CommContextManager::builder()
+///     .rank(0)
+///     .world_size(2)
+///     .rendezvous("localhost:29500")
+///     .timeout(Duration::from_secs(30))
+///     .build()?;
+/// # Ok::<(), leancomm::Error>(())
+/// ```
+#[derive(Clone, Default)]
+#[must_use]
+pub struct ManagerBuilder {
+    given: Given,
+    secret: Option<String>,
+    timeout: Option<Duration>,
+}
+
+impl ManagerBuilder {
+    /// This process's rank, from 0, in place of the launcher's.
+    pub fn rank(mut self, rank: usize) -> Self {
+        self.given.rank = Some(rank);
+        self
+    }
+
+    /// The number of ranks, at most 1024, in place of the launcher's.
+    pub fn world_size(mut self, world_size: usize) -> Self {
+        self.given.world_size = Some(world_size);
+        self
+    }
+
+    /// `HOST:PORT`, in place of `MASTER_ADDR` and `MASTER_PORT`. On one host it only names the
+    /// job, and no port is opened.
+    pub fn rendezvous(mut self, address: impl Into<String>) -> Self {
+        self.given.rendezvous = Some(address.into());
+        self
+    }
+
+    /// A text of at most 1024 bytes that all ranks must share, in place of `LEANCOMM_SECRET`.
+    pub fn secret(mut self, secret: impl Into<String>) -> Self {
+        self.secret = Some(secret.into());
+        self
+    }
+
+    /// How long to wait for a silent peer, in place of `LEANCOMM_TIMEOUT`. It must be above zero.
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.timeout = Some(timeout);
+        self
+    }
+
+    /// Meets the other ranks. It blocks until all of them have made the call.
+    pub fn build(self) -> Result<CommContextManager> {
+        let env = Environment::current();
+        let settings = Settings::read(&env, self.timeout, self.secret.as_deref())?;
+        Ok(CommContextManager::new(Job::join(&self.given, &settings, &env)?, &settings))
+    }
+}
+
+// By hand, to keep the secret out of logs.
+impl fmt::Debug for ManagerBuilder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ManagerBuilder")
+            .field("rank", &self.given.rank)
+            .field("world_size", &self.given.world_size)
+            .field("rendezvous", &self.given.rendezvous)
+            .field("timeout", &self.timeout)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,202 @@
+//! The manager: one rank's contexts, by key.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use super::{CommContext, ContextOptions, ManagerBuilder};
+use crate::backend::{Backend, HostBackend};
+use crate::bootstrap::{Job, Settings, check_timeout};
+use crate::device::{DeviceContextPool, Stream};
+use crate::link::shm::SLOT_BYTES;
+use crate::os::{Environment, ProcessLocal, lock};
+use crate::vocabulary::{Call, Error, ErrorKind, Footprint, MAX_KEY_BYTES, Place, Result};
+
+/// One rank's links to its peers, and its communicator contexts by key. Clones are the same manager.
+///
+/// ```
+/// use leancomm::{CommContextManager, Place, ReduceOp};
+///
+/// let ranks = CommContextManager::local(2)?.into_iter().map(|manager| {
+///     std::thread::spawn(move || {
+///         let comm = manager.create("world", Place::Cpu)?;
+///         let mut value = [manager.rank() as u32 + 1];
+///         comm.allreduce(&mut value, ReduceOp::Sum).map(|()| value)
+///     })
+/// });
+/// for rank in ranks.collect::<Vec<_>>() {
+///     assert_eq!(rank.join().unwrap()?, [3]);
+/// }
+/// # Ok::<(), leancomm::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct CommContextManager {
+    registry: ProcessLocal<Arc<Registry>>,
+    pool: DeviceContextPool,
+    rank: usize,
+    world_size: usize,
+}
+
+struct Registry {
+    job: Arc<Job>,
+    timeout: Duration,
+    /// `None` holds the key while its context is being created.
+    contexts: Mutex<BTreeMap<Arc<str>, Option<CommContext>>>,
+}
+
+impl Drop for Registry {
+    fn drop(&mut self) {
+        self.job.link.depart();
+    }
+}
+
+impl CommContextManager {
+    /// Meets the ranks that the launcher has started. It blocks until all of them have made the
+    /// call. A process that was started alone is a world of one.
+    pub fn from_env() -> Result<Self> {
+        Self::builder().build()
+    }
+
+    /// As [`from_env`](Self::from_env), with settings from the program.
+    pub fn builder() -> ManagerBuilder {
+        ManagerBuilder::default()
+    }
+
+    /// A job of 1 to 1024 ranks within this process, in rank order. Give each a thread.
+    pub fn local(ranks: usize) -> Result<Vec<Self>> {
+        let settings = Settings::read(&Environment::current(), None, None)?;
+        Ok(Job::local(ranks, &settings)?.into_iter().map(|job| Self::new(job, &settings)).collect())
+    }
+
+    pub(super) fn new(job: Job, settings: &Settings) -> Self {
+        let (rank, world_size) = (job.rank, job.ranks.len());
+        let registry =
+            Registry { job: Arc::new(job), timeout: settings.timeout, contexts: Mutex::default() };
+        let pool = DeviceContextPool::new(settings.workspace_bytes);
+        Self { registry: ProcessLocal::new(Arc::new(registry)), pool, rank, world_size }
+    }
+
+    /// This rank's number in the job, from 0.
+    pub fn rank(&self) -> usize {
+        self.rank
+    }
+
+    /// The number of ranks in the job.
+    pub fn world_size(&self) -> usize {
+        self.world_size
+    }
+
+    /// This rank's number among those on its host.
+    pub fn local_rank(&self) -> usize {
+        self.rank
+    }
+
+    /// The number of ranks on this host.
+    pub fn local_size(&self) -> usize {
+        self.world_size
+    }
+
+    /// Creates the context `key` for buffers on `place`, with a stream of its own.
+    ///
+    /// It blocks until all ranks have made the call with this key. A key is any text of 1 to 256
+    /// bytes. Different threads may create different contexts in any order.
+    pub fn create(&self, key: &str, place: Place) -> Result<CommContext> {
+        self.create_with(key, ContextOptions::new(place))
+    }
+
+    /// As [`create`](Self::create), with more options.
+    pub fn create_with(&self, key: &str, options: ContextOptions) -> Result<CommContext> {
+        let registry = self.registry.get()?;
+        if !(1..=MAX_KEY_BYTES).contains(&key.len()) {
+            let message =
+                format!("a context's key has 1 to {MAX_KEY_BYTES} bytes, not {}", key.len());
+            return Err(Error::invalid(message));
+        }
+        let key: Arc<str> = key.into();
+        let mut contexts = lock(&registry.contexts);
+        if contexts.contains_key(&key) {
+            let message = format!("context {key:?} already exists; get it, or remove it first");
+            return Err(Error::new(ErrorKind::AlreadyExists, message));
+        }
+        contexts.insert(key.clone(), None);
+        drop(contexts);
+
+        let created =
+            registry.build(&key, &options).map_err(|error| error.within(Call::CREATE.scope(&key)));
+        match &created {
+            Ok(context) => lock(&registry.contexts).insert(key, Some(context.clone())),
+            Err(_) => lock(&registry.contexts).remove(&key),
+        };
+        created
+    }
+
+    /// The context `key`, on its own stream.
+    pub fn get(&self, key: &str) -> Result<CommContext> {
+        lock(&self.registry.get()?.contexts)
+            .get(key)
+            .cloned()
+            .flatten()
+            .ok_or_else(|| not_found(key))
+    }
+
+    /// Whether there is a context `key`.
+    pub fn has(&self, key: &str) -> bool {
+        self.get(key).is_ok()
+    }
+
+    /// Drains this rank's queued work on the context `key`, within its deadline, and removes it.
+    ///
+    /// The key is free afterwards, even if that work fails. Handles that are left over return
+    /// `NotFound`, and peers that still need this rank in the context get `PeerLost`.
+    pub fn remove(&self, key: &str) -> Result<()> {
+        let mut contexts = lock(&self.registry.get()?.contexts);
+        let context = contexts.get_mut(key).and_then(Option::take).ok_or_else(|| not_found(key))?;
+        contexts.remove(key);
+        drop(contexts);
+        context.backend()?.close()
+    }
+
+    /// The full device contexts, for compute. No communicator uses them.
+    pub fn pool(&self) -> &DeviceContextPool {
+        &self.pool
+    }
+
+    /// The memory that this rank holds for its links, staging, contexts and workspaces.
+    pub fn footprint(&self) -> Footprint {
+        let (Ok(registry), Ok(pool)) = (self.registry.get(), self.pool.footprint()) else {
+            return Footprint::default();
+        };
+        let contexts = lock(&registry.contexts);
+        // The link counts the slots, those of removed contexts included.
+        let heap = contexts
+            .values()
+            .flatten()
+            .map(|context| context.footprint().host_bytes() - SLOT_BYTES);
+        registry.job.link.footprint().plus(pool).plus(Footprint::on_host(heap.sum()))
+    }
+}
+
+impl Registry {
+    fn build(&self, key: &Arc<str>, options: &ContextOptions) -> Result<CommContext> {
+        let timeout = options.timeout.map_or(Ok(self.timeout), check_timeout)?;
+        let backend: Arc<dyn Backend> = match options.place {
+            Place::Cpu => Arc::new(HostBackend::create(&self.job, key, timeout)?),
+            other => return Err(other.unavailable()),
+        };
+        Ok(CommContext::new(key.clone(), &self.job, backend, Stream::new(options.place)?))
+    }
+}
+
+fn not_found(key: &str) -> Error {
+    Error::new(ErrorKind::NotFound, format!("there is no context {key:?} on this rank"))
+}
+
+impl fmt::Debug for CommContextManager {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("CommContextManager")
+            .field("rank", &self.rank)
+            .field("world_size", &self.world_size)
+            .finish_non_exhaustive()
+    }
+}

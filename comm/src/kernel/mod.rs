@@ -1,0 +1,115 @@
+//! Reduction kernels.
+//!
+//! There is one loop, in `tiles`, over the arithmetic in `number`. It is compiled once for each
+//! instruction set, and the best that this processor has is chosen at run time.
+
+#![allow(unsafe_code)]
+
+mod number;
+#[cfg(test)]
+mod tests;
+mod tiles;
+#[cfg(target_arch = "x86_64")]
+mod x86;
+
+use std::sync::LazyLock;
+
+use half::{bf16, f16};
+
+use crate::vocabulary::{ElementType, ReduceOp};
+use number::{Avg, Max, Min, Number, Operator, Prod, Sum};
+
+/// One reduction, in raw memory.
+#[derive(Clone, Copy)]
+pub(crate) struct Reduction<'a> {
+    /// One input for each rank, in rank order.
+    pub inputs: &'a [*mut u8],
+    /// Where the result goes. It may be one of the inputs.
+    pub output: *mut u8,
+    pub bytes: usize,
+    /// If set, the result also overwrites every input except the one with this index.
+    pub write_back_except: Option<usize>,
+}
+
+/// The kernel for one element type and reduce op.
+#[derive(Clone, Copy)]
+pub(crate) struct Kernel(unsafe fn(&Reduction<'_>));
+
+impl Kernel {
+    /// The fastest kernel that this processor can run.
+    #[inline]
+    pub fn best(element: ElementType, op: ReduceOp) -> Self {
+        static BEST: LazyLock<Selector> =
+            LazyLock::new(|| supported().last().map_or(select::<Portable>, |set| set.1));
+        BEST(element, op)
+    }
+
+    /// # Safety
+    ///
+    /// There is at least one input. The inputs and the output are valid for `bytes` bytes, for
+    /// writing where the reduction writes. Any two of them are the same or do not overlap.
+    #[inline]
+    pub unsafe fn run(self, reduction: &Reduction<'_>) {
+        // SAFETY: kernels are selected only from supported instruction sets, and the caller
+        // vouches for the memory.
+        unsafe { self.0(reduction) }
+    }
+}
+
+trait InstructionSet {
+    /// `f16` with the conversions that this set has.
+    type F16: Number;
+
+    /// # Safety
+    ///
+    /// As [`Kernel::run`], and the processor has this instruction set.
+    unsafe fn reduce<N: Number, O: Operator>(reduction: &Reduction<'_>);
+}
+
+/// What every processor of the target has: SSE2 on x86-64, NEON on aarch64.
+struct Portable;
+
+impl InstructionSet for Portable {
+    type F16 = f16;
+
+    unsafe fn reduce<N: Number, O: Operator>(reduction: &Reduction<'_>) {
+        // SAFETY: the caller's promise.
+        unsafe { tiles::reduce::<N, O, 16>(reduction) }
+    }
+}
+
+type Selector = fn(ElementType, ReduceOp) -> Kernel;
+
+/// The instruction sets that this processor has, by name, slowest first.
+fn supported() -> impl Iterator<Item = (&'static str, Selector)> {
+    let portable = std::iter::once(("portable", select::<Portable> as Selector));
+    #[cfg(target_arch = "x86_64")]
+    return portable.chain(x86::supported());
+    #[cfg(not(target_arch = "x86_64"))]
+    portable
+}
+
+fn select<I: InstructionSet>(element: ElementType, op: ReduceOp) -> Kernel {
+    match element {
+        ElementType::F16 => select_op::<I, I::F16>(op),
+        ElementType::Bf16 => select_op::<I, bf16>(op),
+        ElementType::F32 => select_op::<I, f32>(op),
+        ElementType::F64 => select_op::<I, f64>(op),
+        ElementType::I8 => select_op::<I, i8>(op),
+        ElementType::U8 => select_op::<I, u8>(op),
+        ElementType::I32 => select_op::<I, i32>(op),
+        ElementType::U32 => select_op::<I, u32>(op),
+        ElementType::I64 => select_op::<I, i64>(op),
+        ElementType::U64 => select_op::<I, u64>(op),
+    }
+}
+
+fn select_op<I: InstructionSet, N: Number>(op: ReduceOp) -> Kernel {
+    Kernel(match op {
+        ReduceOp::Sum => I::reduce::<N, Sum>,
+        ReduceOp::Prod => I::reduce::<N, Prod>,
+        ReduceOp::Min => I::reduce::<N, Min>,
+        ReduceOp::Max => I::reduce::<N, Max>,
+        ReduceOp::Avg => I::reduce::<N, Avg>,
+    })
+}

@@ -1,0 +1,174 @@
+//! The arithmetic of reductions, free of branches so that it vectorizes.
+
+use half::{bf16, f16};
+
+/// An element type, and the type in which it accumulates.
+pub(super) trait Number: Copy {
+    type Wide: Accumulator;
+
+    fn widen<const N: usize>(tile: [Self; N]) -> [Self::Wide; N];
+    fn narrow<const N: usize>(tile: [Self::Wide; N]) -> [Self; N];
+}
+
+pub(super) trait Accumulator: Copy + Default {
+    fn sum(self, other: Self) -> Self;
+    fn product(self, other: Self) -> Self;
+    fn least(self, other: Self) -> Self;
+    fn greatest(self, other: Self) -> Self;
+    fn averaged(self, ranks: usize) -> Self;
+    /// Gives every NaN the same bits. Which NaN an instruction yields depends on the order of
+    /// its operands, which the compiler may choose differently for each tile width.
+    fn canonical(self) -> Self;
+}
+
+/// `array::map` is not always inlined, and then loses its caller's instruction set.
+#[inline(always)]
+pub(super) fn each<A: Copy, B: Copy + Default, const N: usize>(
+    tile: [A; N],
+    convert: impl Fn(A) -> B,
+) -> [B; N] {
+    let mut converted = [B::default(); N];
+    for lane in 0..N {
+        converted[lane] = convert(tile[lane]);
+    }
+    converted
+}
+
+macro_rules! accumulates_in_itself {
+    ($($ty:ty),*) => {$(
+        impl Number for $ty {
+            type Wide = Self;
+
+            #[inline(always)]
+            fn widen<const N: usize>(tile: [Self; N]) -> [Self; N] {
+                tile
+            }
+            #[inline(always)]
+            fn narrow<const N: usize>(tile: [Self; N]) -> [Self; N] {
+                tile
+            }
+        }
+    )*};
+}
+accumulates_in_itself!(f32, f64, i8, u8, i32, u32, i64, u64);
+
+impl Number for f16 {
+    type Wide = f32;
+
+    #[inline(always)]
+    fn widen<const N: usize>(tile: [Self; N]) -> [f32; N] {
+        each(tile, f16::to_f32)
+    }
+    #[inline(always)]
+    fn narrow<const N: usize>(tile: [f32; N]) -> [Self; N] {
+        each(tile, f16::from_f32)
+    }
+}
+
+// `half`'s own conversions branch on NaN. These need not, as only the canonical NaN is narrowed.
+impl Number for bf16 {
+    type Wide = f32;
+
+    #[inline(always)]
+    fn widen<const N: usize>(tile: [Self; N]) -> [f32; N] {
+        each(tile, |value| f32::from_bits(u32::from(value.to_bits()) << 16))
+    }
+    #[inline(always)]
+    fn narrow<const N: usize>(tile: [f32; N]) -> [Self; N] {
+        each(tile, |value| {
+            let bits = value.to_bits();
+            let to_nearest_even = 0x7fff + (bits >> 16 & 1);
+            bf16::from_bits((bits.wrapping_add(to_nearest_even) >> 16) as u16)
+        })
+    }
+}
+
+macro_rules! float_accumulators {
+    ($($ty:ty: $quiet_nan:literal),*) => {$(
+        impl Accumulator for $ty {
+            #[inline(always)]
+            fn sum(self, other: Self) -> Self {
+                self + other
+            }
+            #[inline(always)]
+            fn product(self, other: Self) -> Self {
+                self * other
+            }
+            // The two picks differ only for zeros of either sign and for NaN. Joining their bits
+            // then gives -0 and NaN.
+            #[inline(always)]
+            fn least(self, other: Self) -> Self {
+                let one = if self < other { self } else { other };
+                let two = if other < self { other } else { self };
+                Self::from_bits(one.to_bits() | two.to_bits())
+            }
+            #[inline(always)]
+            fn greatest(self, other: Self) -> Self {
+                -(-self).least(-other)
+            }
+            #[inline(always)]
+            fn averaged(self, ranks: usize) -> Self {
+                self / ranks as Self
+            }
+            #[inline(always)]
+            fn canonical(self) -> Self {
+                Self::from_bits(if self.is_nan() { $quiet_nan } else { self.to_bits() })
+            }
+        }
+    )*};
+}
+float_accumulators!(f32: 0x7fc0_0000, f64: 0x7ff8_0000_0000_0000);
+
+macro_rules! integer_accumulators {
+    ($($ty:ty),*) => {$(
+        impl Accumulator for $ty {
+            #[inline(always)]
+            fn sum(self, other: Self) -> Self {
+                self.wrapping_add(other)
+            }
+            #[inline(always)]
+            fn product(self, other: Self) -> Self {
+                self.wrapping_mul(other)
+            }
+            #[inline(always)]
+            fn least(self, other: Self) -> Self {
+                self.min(other)
+            }
+            #[inline(always)]
+            fn greatest(self, other: Self) -> Self {
+                self.max(other)
+            }
+            fn averaged(self, _: usize) -> Self {
+                unreachable!("the front refuses to average integers")
+            }
+            #[inline(always)]
+            fn canonical(self) -> Self {
+                self
+            }
+        }
+    )*};
+}
+integer_accumulators!(i8, u8, i32, u32, i64, u64);
+
+/// A reduce op as a type.
+pub(super) trait Operator {
+    const AVERAGES: bool;
+
+    fn combine<A: Accumulator>(so_far: A, next: A) -> A;
+}
+
+macro_rules! operators {
+    ($($name:ident: $method:ident, $averages:literal);*) => {$(
+        pub(super) struct $name;
+
+        impl Operator for $name {
+            const AVERAGES: bool = $averages;
+
+            #[inline(always)]
+            fn combine<A: Accumulator>(so_far: A, next: A) -> A {
+                so_far.$method(next)
+            }
+        }
+    )*};
+}
+operators!(Sum: sum, false; Prod: product, false; Min: least, false; Max: greatest, false; Avg: sum, true);

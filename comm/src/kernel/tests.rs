@@ -1,0 +1,82 @@
+//! Each vector kernel against the portable one, bit for bit.
+
+use super::*;
+
+/// Random bytes, rich in those that make zeros, infinities, NaNs and subnormals.
+fn awkward_bytes(rng: &mut fastrand::Rng, len: usize) -> Vec<u8> {
+    const AWKWARD: [u8; 10] = [0, 0, 0, 0x01, 0x3f, 0x7c, 0x7f, 0x80, 0xf0, 0xff];
+    let rich = rng.bool();
+    (0..len).map(|_| if rich { AWKWARD[rng.usize(..10)] } else { rng.u8(..) }).collect()
+}
+
+/// Runs the kernel from the byte `offset` on. Returns the inputs and, last, the output.
+fn outcome(
+    kernel: Kernel,
+    inputs: &[Vec<u8>],
+    offset: usize,
+    write_back_except: Option<usize>,
+) -> Vec<Vec<u8>> {
+    let bytes = inputs[0].len() - offset;
+    let mut buffers = inputs.to_vec();
+    buffers.push(vec![0xaa; offset + bytes]);
+    let pointers: Vec<_> = buffers.iter_mut().map(|buffer| buffer[offset..].as_mut_ptr()).collect();
+    let (&output, inputs) = pointers.split_last().unwrap();
+    // SAFETY: the buffers are distinct, and each has `bytes` bytes after its pointer.
+    unsafe { kernel.run(&Reduction { inputs, output, bytes, write_back_except }) };
+    buffers
+}
+
+fn assert_matches_portable(name: &str, selector: Selector) {
+    let mut rng = fastrand::Rng::with_seed(7);
+    for &element in ElementType::ALL {
+        for op in ReduceOp::ALL.into_iter().filter(|&op| op != ReduceOp::Avg || element.is_float())
+        {
+            for count in (0..=150).chain([4099]) {
+                let (ranks, offset) = (rng.usize(1..=8), rng.usize(..64));
+                let len = offset + count * element.bytes();
+                let inputs: Vec<_> = (0..ranks).map(|_| awkward_bytes(&mut rng, len)).collect();
+                let spared = rng.bool().then(|| rng.usize(..ranks));
+                assert!(
+                    outcome(selector(element, op), &inputs, offset, spared)
+                        == outcome(select::<Portable>(element, op), &inputs, offset, spared),
+                    "{name}: {op} of {count} x {element} over {ranks} ranks"
+                );
+            }
+        }
+    }
+}
+
+#[test]
+fn every_kernel_of_this_processor_matches_the_portable_one() {
+    supported().for_each(|(name, selector)| assert_matches_portable(name, selector));
+}
+
+#[test]
+#[ignore = "needs a processor with AVX-512"]
+fn avx512_matches_the_portable_kernel() {
+    let (name, selector) = supported().find(|set| set.0 == "avx512").expect("no AVX-512 here");
+    assert_matches_portable(name, selector);
+}
+
+#[test]
+fn sixteen_bit_sums_round_as_half_does() {
+    let every: Vec<u16> = (0..=u16::MAX).collect();
+    let mut shuffled = every.clone();
+    fastrand::Rng::with_seed(7).shuffle(&mut shuffled);
+    let inputs = [&every, &shuffled].map(|values| bytemuck::cast_slice(values).to_vec());
+    let canonical = |sum: f32| if sum.is_nan() { f32::from_bits(0x7fc0_0000) } else { sum };
+
+    for (name, selector) in supported() {
+        let sums = |element| {
+            let output = &outcome(selector(element, ReduceOp::Sum), &inputs, 0, None)[2];
+            bytemuck::pod_collect_to_vec::<u8, u16>(output)
+        };
+        let (halves, brains) = (sums(ElementType::F16), sums(ElementType::Bf16));
+        for (index, (&a, &b)) in every.iter().zip(&shuffled).enumerate() {
+            let sum = f16::from_bits(a).to_f32_const() + f16::from_bits(b).to_f32_const();
+            assert_eq!(halves[index], f16::from_f32_const(canonical(sum)).to_bits(), "{name}");
+            let sum = bf16::from_bits(a).to_f32() + bf16::from_bits(b).to_f32();
+            assert_eq!(brains[index], bf16::from_f32(canonical(sum)).to_bits(), "{name}");
+        }
+    }
+}

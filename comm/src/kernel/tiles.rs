@@ -1,0 +1,59 @@
+//! The reduction loop.
+//!
+//! A *tile* is a fixed number of elements, few enough to stay in registers while the same tile of
+//! every input is folded into it. So each input is read once and each output written once.
+
+use super::Reduction;
+use super::number::{Accumulator, Number, Operator, each};
+
+/// Reduces in tiles of `WIDTH` elements, and what remains in narrower ones.
+///
+/// # Safety
+///
+/// As [`Kernel::run`](super::Kernel::run).
+#[inline(always)]
+pub(super) unsafe fn reduce<N: Number, O: Operator, const WIDTH: usize>(reduction: &Reduction<'_>) {
+    // SAFETY: the caller's promise.
+    unsafe {
+        let done = whole_tiles::<N, O, WIDTH>(*reduction, 0);
+        let done = whole_tiles::<N, O, 8>(*reduction, done);
+        whole_tiles::<N, O, 1>(*reduction, done);
+    }
+}
+
+/// Reduces from the byte `offset` on, while whole tiles remain. Returns where it stopped.
+#[inline(always)]
+unsafe fn whole_tiles<N: Number, O: Operator, const WIDTH: usize>(
+    Reduction { inputs, output, bytes, write_back_except }: Reduction<'_>,
+    mut offset: usize,
+) -> usize {
+    while bytes - offset >= size_of::<[N; WIDTH]>() {
+        // SAFETY: the tile ends within `bytes`, for which the caller vouches. All of its inputs
+        // are read before any output is written, so the two may coincide.
+        unsafe {
+            let tile_of = |buffer: *mut u8| buffer.add(offset).cast::<[N; WIDTH]>();
+            let mut so_far = N::widen(tile_of(inputs[0]).read_unaligned());
+            for &input in &inputs[1..] {
+                let next = N::widen(tile_of(input).read_unaligned());
+                for lane in 0..WIDTH {
+                    so_far[lane] = O::combine(so_far[lane], next[lane]);
+                }
+            }
+            if O::AVERAGES {
+                so_far = each(so_far, |sum| sum.averaged(inputs.len()));
+            }
+            let result = N::narrow(each(so_far, Accumulator::canonical));
+
+            tile_of(output).write_unaligned(result);
+            if let Some(spared) = write_back_except {
+                for (index, &input) in inputs.iter().enumerate() {
+                    if index != spared {
+                        tile_of(input).write_unaligned(result);
+                    }
+                }
+            }
+        }
+        offset += size_of::<[N; WIDTH]>();
+    }
+    offset
+}

@@ -1,0 +1,49 @@
+//! Collective communication in the style of NCCL: one lean context per rank, on a stream that the
+//! caller chooses.
+//!
+//! Start the program once for each rank, with `mpirun`, `torchrun --no-python`, `srun` or
+//! `leancomm run`. Started alone, it is a world of one.
+//!
+//! ```
+//! use leancomm::{CommContextManager, HostBuffer, Place, ReduceOp, Stream};
+//!
+//! let manager = CommContextManager::from_env()?;
+//! let comm = manager.create("world", Place::Cpu)?;
+//!
+//! let mut weights = vec![0.5f32; 1024];
+//! comm.broadcast(&mut weights, 0)?; // borrowed memory: done on return
+//!
+//! let side = comm.on(&Stream::new(Place::Cpu)?); // same communicator, another stream
+//! let mut grads = HostBuffer::from(vec![1.0f32; 1 << 20]);
+//! side.allreduce(&mut grads, ReduceOp::Avg)?; // queued: compute goes on
+//! side.sync_comm_stream()?;
+//! assert_eq!(grads.read()?[0], 1.0);
+//! # Ok::<(), leancomm::Error>(())
+//! ```
+//!
+//! [`CommContextManager`] finds the peers and holds the contexts, [`CommContext`] has the
+//! collectives, and [`Stream`] and [`HostBuffer`] overlap them with compute. Every wait for a peer
+//! has a deadline, and an [`Error`] names the ranks at fault.
+
+#[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
+compile_error!("leancomm runs on 64-bit Linux only");
+
+// The layers, from the top. Each imports only from those after it.
+mod front;
+
+mod backend;
+
+mod bootstrap;
+mod device;
+mod link;
+
+mod kernel;
+mod os;
+mod vocabulary;
+
+pub use device::{
+    Buf, BufMut, DeviceContext, DeviceContextPool, Event, HostBuffer, Stream, Workspace,
+};
+pub use front::{CommContext, CommContextManager, ContextOptions, ManagerBuilder};
+pub use half;
+pub use vocabulary::{Element, Error, ErrorKind, Footprint, Place, ReduceOp, Result};

@@ -1,0 +1,120 @@
+//! Creating a channel: the members find each other's slots by the context's key.
+//!
+//! No rank is special, nothing is remembered about past keys, and several threads may be creating
+//! different contexts in any order. Each member invites under the key and collects the others'
+//! invitations. A first exchange says that all have done so, and they withdraw their invitations.
+//! A second says that all have withdrawn, so the key's next context cannot find an old one.
+
+use std::cell::RefCell;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Acquire;
+use std::time::Duration;
+
+use super::channel::{check_deadline, check_lost};
+use super::layout::{Phase, State};
+use super::seat::Seat;
+use super::{Channel, Cursor, Link, Session};
+use crate::os::Patience;
+use crate::vocabulary::{Call, Ranks, Result};
+
+impl Channel {
+    /// Meets the other `ranks`, among which this rank is member number `own`.
+    pub fn join(
+        link: &Arc<Link>,
+        key: &str,
+        ranks: &[usize],
+        own: usize,
+        timeout: Duration,
+    ) -> Result<(Self, Cursor)> {
+        link.reclaim();
+        let own_seat = link.slots.claim(link, key)?;
+        let search = Search { link, key, ranks, timeout, seats: vec![None; ranks.len()].into() };
+        search.seats.borrow_mut()[own] = Some(own_seat);
+
+        let found = search.run();
+        let channel = search.channel_so_far();
+        let mut cursor = Cursor::default();
+        let mut exchange =
+            || Session::run(&channel, &mut cursor, Call::CREATE, |session| session.exchange());
+        let joined = found.inspect_err(|error| channel.fail(error, 0)).and_then(|()| {
+            exchange()?;
+            own_seat.enter(link, Phase::Open);
+            exchange()
+        });
+        joined.inspect_err(|_| channel.close())?;
+        Ok((channel, cursor))
+    }
+}
+
+/// The search for the members' invitations.
+struct Search<'a> {
+    link: &'a Arc<Link>,
+    key: &'a str,
+    ranks: &'a [usize],
+    timeout: Duration,
+    seats: RefCell<Vec<Option<Seat>>>,
+}
+
+impl Search<'_> {
+    fn run(&self) -> Result<()> {
+        let first_absent = || {
+            let rank = self.absent().next()?;
+            Some(&self.link.segments[rank].header().invitation_bell)
+        };
+        self.link.wait(self.timeout, first_absent, |patience| self.inspect(patience))
+    }
+
+    /// The ranks whose invitations are missing after another look.
+    fn absent(&self) -> impl Iterator<Item = usize> {
+        self.ranks.iter().enumerate().filter_map(|(member, &rank)| {
+            let seat = &mut self.seats.borrow_mut()[member];
+            if seat.is_none() {
+                *seat =
+                    self.invitations(rank).find(|(key, _)| key == self.key).map(|found| found.1);
+            }
+            seat.is_none().then_some(rank)
+        })
+    }
+
+    /// The contexts that `rank` is creating.
+    fn invitations(&self, rank: usize) -> impl Iterator<Item = (String, Seat)> {
+        let header = self.link.segments[rank].header();
+        let directory = header.directory.iter().take(header.slots_end.load(Acquire));
+        directory.enumerate().filter_map(move |(index, state)| {
+            let state = Some(State(state.load(Acquire)))
+                .filter(|state| state.phase() == Phase::Inviting)?;
+            let seat = Seat::new(rank, index, state);
+            let key = seat.slot(self.link).key.read();
+            // The key counts only if the slot did not change hands while it was read.
+            (seat.phase(self.link) == Some(Phase::Inviting)).then_some((key, seat))
+        })
+    }
+
+    /// A channel of the members found so far.
+    fn channel_so_far(&self) -> Channel {
+        let seats: Box<[Seat]> = self.seats.borrow().iter().flatten().copied().collect();
+        let own = seats.iter().take_while(|seat| seat.rank() != self.link.rank).count();
+        Channel::new(self.link.clone(), seats, own, self.timeout)
+    }
+
+    fn inspect(&self, patience: &mut Patience) -> Result<()> {
+        let absent: Vec<usize> = self.absent().collect();
+        let found = self.channel_so_far();
+        found.check_standing(found.peers())?;
+
+        let (dead, alive): (Vec<_>, Vec<_>) =
+            absent.iter().partition(|&&rank| self.link.deaths.has_died(rank));
+        let departed = |&rank: &usize| self.link.segments[rank].header().departed.load(Acquire);
+        check_lost(dead, alive.into_iter().filter(departed).collect(), "dropped the manager")?;
+
+        let scope = || Call::CREATE.scope(self.key);
+        check_deadline(patience, scope, || {
+            let mut whom = Ranks(&absent).to_string();
+            let other_key = |&rank: &usize| Some((rank, self.invitations(rank).next()?.0));
+            if let Some((rank, key)) = absent.iter().find_map(other_key) {
+                whom += &format!(" (rank {rank} is creating {key:?})");
+            }
+            (absent, whom)
+        })
+    }
+}

@@ -1,0 +1,108 @@
+//! Copying and reducing the bytes in shared memory.
+
+#![allow(unsafe_code)]
+
+use std::marker::PhantomData;
+use std::ptr;
+
+use super::layout::{Letter, PAYLOAD_BYTES};
+use crate::kernel::{Kernel, Reduction};
+
+/// Some bytes of a segment: part of a lane, or of a letter's payload.
+///
+/// Accesses are checked against the bounds. Whose turn it is to write is the protocol's business:
+/// no reference points at these bytes, and any value in them is valid data.
+#[derive(Clone, Copy)]
+pub(crate) struct Region<'a> {
+    start: *mut u8,
+    len: usize,
+    segment: PhantomData<&'a ()>,
+}
+
+impl<'a> Region<'a> {
+    /// # Safety
+    ///
+    /// `start` is valid for reading and writing `len` bytes during `'a`, and no reference points
+    /// at them.
+    #[inline]
+    pub(super) unsafe fn new(start: *mut u8, len: usize) -> Self {
+        Self { start, len, segment: PhantomData }
+    }
+
+    #[inline]
+    pub(super) fn payload_of(letter: &'a Letter) -> Self {
+        // SAFETY: the payload is a cell of that size, and is reached only through regions.
+        unsafe { Self::new(letter.payload.get().cast(), PAYLOAD_BYTES) }
+    }
+
+    /// The region from `offset` on.
+    #[inline]
+    pub fn at(self, offset: usize) -> Self {
+        assert!(offset <= self.len);
+        // SAFETY: a part of `self`.
+        unsafe { Self::new(self.start.add(offset), self.len - offset) }
+    }
+
+    /// Copies `source` to the start of the region.
+    #[inline]
+    pub fn write(self, source: &[u8]) {
+        assert!(source.len() <= self.len);
+        // SAFETY: in bounds, and a reference cannot overlap a region.
+        unsafe { ptr::copy_nonoverlapping(source.as_ptr(), self.start, source.len()) }
+    }
+
+    /// Fills `target` from the start of the region.
+    #[inline]
+    pub fn read(self, target: &mut [u8]) {
+        assert!(target.len() <= self.len);
+        // SAFETY: in bounds, and a reference cannot overlap a region.
+        unsafe { ptr::copy_nonoverlapping(self.start, target.as_mut_ptr(), target.len()) }
+    }
+}
+
+/// Reduces this rank's data with its peers' regions. It keeps the list of inputs between calls,
+/// so that a call allocates nothing.
+pub(crate) struct Reducer {
+    inputs: Box<[*mut u8]>,
+    own: usize,
+}
+
+// SAFETY: the pointers are scratch. Each call sets all of them before it uses any.
+unsafe impl Send for Reducer {}
+
+impl Reducer {
+    pub fn new(own: usize, members: usize) -> Self {
+        Self { inputs: vec![ptr::null_mut(); members].into(), own }
+    }
+
+    pub fn heap_bytes(members: usize) -> usize {
+        members * size_of::<*mut u8>()
+    }
+
+    /// Reduces into `target`, and with `write_back` also into the peers' regions. This rank's
+    /// input is `source`, or else `target` itself.
+    #[inline]
+    pub fn reduce<'a>(
+        &mut self,
+        kernel: Kernel,
+        (source, target): (Option<&[u8]>, &mut [u8]),
+        region_of: impl Fn(usize) -> Region<'a>,
+        write_back: bool,
+    ) {
+        let (bytes, output) = (target.len(), target.as_mut_ptr());
+        assert!(source.is_none_or(|source| source.len() == bytes));
+        for (member, input) in self.inputs.iter_mut().enumerate() {
+            *input = if member == self.own {
+                source.map_or(output, |source| source.as_ptr().cast_mut())
+            } else {
+                let region = region_of(member);
+                assert!(bytes <= region.len);
+                region.start
+            };
+        }
+        let write_back_except = write_back.then_some(self.own);
+        // SAFETY: all lengths are checked above. The regions lie in different ranks' segments,
+        // and `source` is spared from writing.
+        unsafe { kernel.run(&Reduction { inputs: &self.inputs, output, bytes, write_back_except }) }
+    }
+}

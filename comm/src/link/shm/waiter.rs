@@ -1,0 +1,97 @@
+//! How a rank waits for its peers: it spins briefly, then sleeps.
+
+use std::hint::spin_loop;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use super::Link;
+use crate::os::{Bell, Patience};
+use crate::vocabulary::Result;
+
+/// Polls between two looks at the clock.
+const POLLS: usize = 128;
+
+/// Longer than a wake-up takes. Otherwise two ranks can fall into waking each other in turn.
+const SPIN: Duration = Duration::from_micros(200);
+
+#[derive(Default)]
+pub(super) struct Waiter {
+    /// Another rank was last seen on this rank's core, so spinning would keep it from running.
+    crowded: AtomicBool,
+}
+
+impl Link {
+    /// Waits until `absent` names no bell: that of a peer that is still awaited.
+    ///
+    /// `inspect` runs before each sleep, with fresh news of deaths, and ends the wait by failing.
+    #[inline]
+    pub(super) fn wait<'a>(
+        &self,
+        timeout: Duration,
+        mut absent: impl FnMut() -> Option<&'a Bell>,
+        mut inspect: impl FnMut(&mut Patience) -> Result<()>,
+    ) -> Result<()> {
+        let polls = if self.waiter.crowded.load(Relaxed) { 1 } else { POLLS };
+        if poll(polls, &mut absent) {
+            return Ok(());
+        }
+        self.wait_longer(timeout, &mut absent, &mut inspect)
+    }
+
+    #[inline(never)]
+    fn wait_longer<'a>(
+        &self,
+        timeout: Duration,
+        absent: &mut dyn FnMut() -> Option<&'a Bell>,
+        inspect: &mut dyn FnMut(&mut Patience) -> Result<()>,
+    ) -> Result<()> {
+        let start = Instant::now();
+        while start.elapsed() < SPIN {
+            let crowded = self.shares_its_core();
+            if crowded {
+                std::thread::yield_now();
+            }
+            if poll(if crowded { 1 } else { POLLS }, &mut *absent) {
+                return Ok(());
+            }
+        }
+
+        let mut patience = Patience::new(timeout);
+        while let Some(bell) = absent() {
+            self.deaths.refresh();
+            if let Err(error) = inspect(&mut patience) {
+                // A peer may have done its part just before it left.
+                return if absent().is_none() { Ok(()) } else { Err(error) };
+            }
+            let moved_on = || absent().is_none_or(|next| !std::ptr::eq(next, bell));
+            bell.sleep_unless(moved_on, Patience::TICK);
+        }
+        Ok(())
+    }
+
+    /// Publishes this rank's core and looks for another rank on it. This catches more ranks than
+    /// cores, ranks bound to one core, and a scheduler that has put two together.
+    fn shares_its_core(&self) -> bool {
+        let core = rustix::thread::sched_getcpu() + 1;
+        let published = &self.own.header().core.0;
+        if published.load(Relaxed) != core {
+            published.store(core, Relaxed);
+        }
+        let cores = self.segments.iter().map(|segment| segment.header().core.0.load(Relaxed));
+        let crowded = cores.enumerate().any(|(rank, theirs)| rank != self.rank && theirs == core);
+        self.waiter.crowded.store(crowded, Relaxed);
+        crowded
+    }
+}
+
+#[inline]
+fn poll<'a>(times: usize, mut absent: impl FnMut() -> Option<&'a Bell>) -> bool {
+    for _ in 0..times {
+        if absent().is_none() {
+            return true;
+        }
+        spin_loop();
+    }
+    false
+}

@@ -1,0 +1,59 @@
+//! Environment variables, read as people type them.
+
+use std::collections::HashMap;
+use std::ffi::OsString;
+
+use crate::vocabulary::{Error, Result};
+
+/// A snapshot of one process's variables. Surrounding spaces don't count, and empty means unset.
+#[derive(Default)]
+pub(crate) struct Environment(HashMap<String, String>);
+
+impl Environment {
+    pub fn current() -> Self {
+        let text = |raw: OsString| raw.to_string_lossy().into_owned();
+        std::env::vars_os().map(|(name, value)| (text(name), text(value))).collect()
+    }
+
+    /// The variables that this process's parent started with, then its parent's, and so on for
+    /// as far as they can be read.
+    pub fn of_ancestors() -> impl Iterator<Item = Self> {
+        let parent_of = |pid: &String| {
+            let status = std::fs::read(format!("/proc/{pid}/status")).ok()?;
+            let status = String::from_utf8_lossy(&status);
+            status.lines().find_map(|line| Some(line.strip_prefix("PPid:")?.trim().to_owned()))
+        };
+        std::iter::successors(parent_of(&"self".to_owned()), parent_of).map_while(|pid| {
+            let block = std::fs::read(format!("/proc/{pid}/environ")).ok()?;
+            let block = String::from_utf8_lossy(&block);
+            Some(block.split('\0').filter_map(|entry| entry.split_once('=')).collect())
+        })
+    }
+
+    pub fn get(&self, name: &str) -> Option<&str> {
+        self.0.get(name).map(|value| value.trim()).filter(|value| !value.is_empty())
+    }
+
+    /// Parses a variable in lower case. `expected` completes "NAME is not ...".
+    pub fn parse<T>(
+        &self,
+        name: &str,
+        expected: &str,
+        parse: impl FnOnce(&str) -> Option<T>,
+    ) -> Result<Option<T>> {
+        let Some(value) = self.get(name) else { return Ok(None) };
+        parse(&value.to_ascii_lowercase())
+            .map(Some)
+            .ok_or_else(|| Error::invalid(format!("{name}={value:?} is not {expected}")))
+    }
+
+    pub fn number(&self, name: &str) -> Result<Option<usize>> {
+        self.parse(name, "a whole number", |value| value.parse().ok())
+    }
+}
+
+impl<Text: Into<String>> FromIterator<(Text, Text)> for Environment {
+    fn from_iter<I: IntoIterator<Item = (Text, Text)>>(variables: I) -> Self {
+        Self(variables.into_iter().map(|(name, value)| (name.into(), value.into())).collect())
+    }
+}

@@ -1,0 +1,94 @@
+//! Deadlines, and the warning that comes before them.
+
+use std::io::Write;
+use std::time::{Duration, Instant};
+
+const WARN_AFTER: Duration = Duration::from_secs(60);
+
+/// Waiters look much more often than this, so a longer gap means that this process was suspended.
+/// That time does not count: a job that is stopped and resumed as a whole goes on.
+const LONGEST_GAP: Duration = Duration::from_secs(1);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Verdict {
+    Wait,
+    /// Given once: after a minute, or half of a shorter timeout.
+    Warn,
+    GiveUp,
+}
+
+/// The deadline of one wait.
+pub(crate) struct Patience {
+    timeout: Duration,
+    waited: Duration,
+    last_look: Instant,
+    warned: bool,
+}
+
+impl Patience {
+    /// How long a waiter may sleep between looks. It bounds how late a death is noticed.
+    pub const TICK: Duration = Duration::from_millis(20);
+
+    pub fn new(timeout: Duration) -> Self {
+        Self { timeout, waited: Duration::ZERO, last_look: Instant::now(), warned: false }
+    }
+
+    pub fn look(&mut self) -> Verdict {
+        self.look_at(Instant::now())
+    }
+
+    fn look_at(&mut self, now: Instant) -> Verdict {
+        self.waited += (now - self.last_look).min(LONGEST_GAP);
+        self.last_look = now;
+        if self.waited >= self.timeout {
+            Verdict::GiveUp
+        } else if !self.warned && self.waited >= WARN_AFTER.min(self.timeout / 2) {
+            self.warned = true;
+            Verdict::Warn
+        } else {
+            Verdict::Wait
+        }
+    }
+
+    /// The warning about `whom` we are still waiting for.
+    pub fn warning(&self, whom: &str) -> String {
+        format!("still waiting after {:.1?} (of {:?}) for {whom}", self.waited, self.timeout)
+    }
+
+    /// The message for giving up on `whom`.
+    pub fn complaint(&self, whom: &str) -> String {
+        format!("waited {:?} for {whom}; LEANCOMM_TIMEOUT sets this deadline", self.timeout)
+    }
+}
+
+/// Warns through `tracing`, or on stderr in a program that has no subscriber.
+pub(crate) fn warn(message: &str) {
+    if tracing::dispatcher::get_default(|current| current.is::<tracing::subscriber::NoSubscriber>())
+    {
+        let _ = std::io::stderr().write_all(format!("leancomm: warning: {message}\n").as_bytes());
+    } else {
+        // A subscriber's panic must not unwind through an exchange that peers are part of.
+        let _ = std::panic::catch_unwind(|| tracing::warn!(target: "leancomm", "{message}"));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn ten_minutes_warn_once_after_one() {
+        let mut patience = Patience::new(Duration::from_secs(600));
+        let start = patience.last_look;
+        let verdicts = (1..=600).map(|s| (s, patience.look_at(start + Duration::from_secs(s))));
+        let events: Vec<_> = verdicts.filter(|(_, verdict)| *verdict != Verdict::Wait).collect();
+        assert_eq!(events, [(60, Verdict::Warn), (600, Verdict::GiveUp)]);
+    }
+
+    #[test]
+    fn time_spent_suspended_does_not_count() {
+        let mut patience = Patience::new(Duration::from_secs(30));
+        let an_hour_later = patience.last_look + Duration::from_secs(3600);
+        assert_eq!(patience.look_at(an_hour_later), Verdict::Wait);
+    }
+}

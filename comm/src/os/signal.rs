@@ -1,0 +1,112 @@
+//! The signalling protocol, between threads and between processes alike.
+//!
+//! A writer publishes on a [`Counter`] or in a [`Mailbox`], and then rings its [`Bell`]. A reader
+//! polls, and when it tires sleeps on the writer's bell. All three are valid as zeroed memory.
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::time::Duration;
+
+use super::futex::{self, AtomicU32, AtomicU64, fence};
+
+/// A number that one writer at a time raises, and that may wrap.
+#[derive(Default)]
+#[repr(transparent)]
+pub(crate) struct Counter(AtomicU64);
+
+impl Counter {
+    /// Whoever sees `value` reached also sees all that the writer did before.
+    #[inline]
+    pub fn publish(&self, value: u64) {
+        self.0.store(value, Release);
+    }
+
+    /// How far the counter is past `value`; negative if it has not got there.
+    #[inline]
+    pub fn lead_over(&self, value: u64) -> i64 {
+        self.0.load(Acquire).wrapping_sub(value) as i64
+    }
+
+    #[inline]
+    pub fn has_reached(&self, value: u64) -> bool {
+        self.lead_over(value) >= 0
+    }
+}
+
+/// One rank's side of a series of exchanges, numbered in *steps* from 1.
+///
+/// At each step every rank writes a letter, posts it, and reads the letters of all the others.
+/// Two letters are enough: whoever posts step `s + 1` has finished reading step `s`, so a rank
+/// that has seen all of those posts may overwrite its letter of step `s`.
+#[derive(Default)]
+#[repr(transparent)]
+pub(crate) struct Mailbox<Letter>([Envelope<Letter>; 2]);
+
+/// The stamp shares a cache line with the start of the letter.
+#[derive(Default)]
+#[repr(C, align(64))]
+struct Envelope<Letter> {
+    stamp: Counter,
+    letter: Letter,
+}
+
+impl<Letter> Mailbox<Letter> {
+    #[inline]
+    fn envelope(&self, step: u64) -> &Envelope<Letter> {
+        &self.0[(step % 2) as usize]
+    }
+
+    /// Readies a used mailbox for step 1.
+    pub fn clear(&self) {
+        self.0.iter().for_each(|envelope| envelope.stamp.publish(0));
+    }
+
+    #[inline]
+    pub fn letter(&self, step: u64) -> &Letter {
+        &self.envelope(step).letter
+    }
+
+    #[inline]
+    pub fn post(&self, step: u64) {
+        self.envelope(step).stamp.publish(step);
+    }
+
+    #[inline]
+    pub fn has_posted(&self, step: u64) -> bool {
+        self.envelope(step).stamp.has_reached(step)
+    }
+}
+
+/// Wakes sleepers, and costs no system call when there are none.
+///
+/// The lowest bit says that someone may be asleep. Ringing adds one, which clears that bit and
+/// changes the word, so that a sleeper who is about to lie down stays up.
+#[derive(Default)]
+#[repr(transparent)]
+pub(crate) struct Bell(AtomicU32);
+
+const SLEEPERS: u32 = 1;
+
+impl Bell {
+    /// To be called after a change that a sleeper may be waiting for.
+    #[inline]
+    pub fn ring(&self) {
+        // Pairs with the sleeper's fence: either it sees the change, or we see its bit.
+        fence(SeqCst);
+        let word = self.0.load(Relaxed);
+        // If the exchange fails, another ringer has won and wakes the same sleepers.
+        if word & SLEEPERS != 0
+            && self.0.compare_exchange(word, word.wrapping_add(1), Relaxed, Relaxed).is_ok()
+        {
+            futex::wake_all(&self.0);
+        }
+    }
+
+    /// Sleeps until the next ring, at most for `limit`, unless `ready`. May return early.
+    pub fn sleep_unless(&self, ready: impl FnOnce() -> bool, limit: Duration) {
+        let word = self.0.fetch_or(SLEEPERS, Relaxed) | SLEEPERS;
+        fence(SeqCst);
+        if !ready() {
+            futex::wait(&self.0, word, limit);
+        }
+    }
+}

@@ -1,0 +1,31 @@
+//! How much memory leancomm holds.
+
+/// The memory that a manager or a context holds on this rank.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Footprint {
+    host_bytes: usize,
+    device_bytes: usize,
+}
+
+impl Footprint {
+    /// Bytes of host memory, shared or private.
+    pub fn host_bytes(&self) -> usize {
+        self.host_bytes
+    }
+
+    /// Bytes of GPU memory.
+    pub fn device_bytes(&self) -> usize {
+        self.device_bytes
+    }
+
+    pub(crate) fn on_host(host_bytes: usize) -> Self {
+        Self { host_bytes, device_bytes: 0 }
+    }
+
+    pub(crate) fn plus(self, other: Self) -> Self {
+        Self {
+            host_bytes: self.host_bytes + other.host_bytes,
+            device_bytes: self.device_bytes + other.device_bytes,
+        }
+    }
+}

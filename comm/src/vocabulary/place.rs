@@ -1,0 +1,61 @@
+//! Where memory lives and work runs.
+
+use std::fmt;
+use std::str::FromStr;
+
+use super::{Error, ErrorKind};
+
+/// Where a buffer lives and a stream runs. Written `cpu` or `cuda:1`.
+///
+/// ```
+/// use leancomm::Place;
+///
+/// assert_eq!(" CUDA:1 ".parse::<Place>()?, Place::Cuda(1));
+/// assert_eq!(Place::Cpu.to_string(), "cpu");
+/// # Ok::<(), leancomm::Error>(())
+/// ```
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Place {
+    /// Host memory.
+    Cpu,
+    /// The GPU with this CUDA ordinal.
+    Cuda(usize),
+}
+
+impl Place {
+    /// The refusal of a place that this build has no back end for.
+    pub(crate) fn unavailable(self) -> Error {
+        Error::new(
+            ErrorKind::Unavailable,
+            format!("{self} is unavailable: this build of leancomm has no CUDA back end; use cpu"),
+        )
+    }
+}
+
+impl fmt::Display for Place {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Cpu => f.pad("cpu"),
+            Self::Cuda(ordinal) => f.pad(&format!("cuda:{ordinal}")),
+        }
+    }
+}
+
+impl FromStr for Place {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        let lower = text.trim().to_ascii_lowercase();
+        let place = match lower.split_once(':') {
+            None if lower == "cpu" => Some(Self::Cpu),
+            Some((device, ordinal)) if device.trim() == "cuda" => {
+                ordinal.trim().parse().ok().map(Self::Cuda)
+            }
+            _ => None,
+        };
+        place.ok_or_else(|| {
+            Error::invalid(format!("{text:?} is not a place; write cpu or cuda:N, as in cuda:0"))
+        })
+    }
+}

@@ -1,0 +1,38 @@
+//! The ways to combine elements.
+
+use std::fmt;
+
+/// How a reduction combines the ranks' elements.
+///
+/// On the CPU the result has the bits of a loop over the ranks in order, whatever the length.
+/// `f16` and `bf16` accumulate in `f32` and round once. Integers wrap.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ReduceOp {
+    /// The sum.
+    Sum,
+    /// The product.
+    Prod,
+    /// The least. NaN wins, and -0 is below +0.
+    Min,
+    /// The greatest. NaN wins, and +0 is above -0.
+    Max,
+    /// The sum, divided by the number of ranks before rounding. For floating point only.
+    Avg,
+}
+
+impl ReduceOp {
+    pub(crate) const ALL: [Self; 5] = [Self::Sum, Self::Prod, Self::Min, Self::Max, Self::Avg];
+}
+
+impl fmt::Display for ReduceOp {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Sum => "sum",
+            Self::Prod => "prod",
+            Self::Min => "min",
+            Self::Max => "max",
+            Self::Avg => "avg",
+        })
+    }
+}

@@ -18,7 +18,7 @@ pub(crate) struct Operation<'a> {
 /// panics nor waits for peers.
 pub(crate) trait Backend: Send + Sync {
     /// Gives the operation the next number, and runs or queues it on `stream`.
-    fn issue(&self, operation: Operation<'_>, stream: &Stream) -> Result<()>;
+    fn issue(&self, operation: &mut Operation<'_>, stream: &Stream) -> Result<()>;
 
     /// Uses up a number for a call that the front has refused.
     fn skip(&self);

@@ -151,7 +151,7 @@ impl CommContext {
 
     #[inline]
     fn issue(&self, signature: Signature, operands: Operands<'_>) -> Result<()> {
-        self.backend()?.issue(Operation { signature, operands }, &self.stream)
+        self.backend()?.issue(&mut Operation { signature, operands }, &self.stream)
     }
 
     /// The call still uses up its number. Otherwise, if only this rank refused it, the peers would

@@ -1,10 +1,11 @@
-//! Reduction kernels.
+//! Vector kernels.
 //!
-//! There is one loop, in `tiles`, over the arithmetic in `number`. It is compiled once for each
+//! There is one reduction loop, in `tiles`, over the arithmetic in `number`. It is compiled once for each
 //! instruction set, and the best that this processor has is chosen at run time.
 
 #![allow(unsafe_code)]
 
+mod memory;
 mod number;
 #[cfg(test)]
 mod tests;
@@ -17,6 +18,7 @@ use std::sync::LazyLock;
 use half::{bf16, f16};
 
 use crate::vocabulary::{ElementType, ReduceOp};
+pub(crate) use memory::{LINE, copy, prefetch};
 use number::{Avg, Max, Min, Number, Operator, Prod, Sum};
 
 /// One reduction, in raw memory.

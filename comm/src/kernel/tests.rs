@@ -80,3 +80,17 @@ fn sixteen_bit_sums_round_as_half_does() {
         }
     }
 }
+
+#[test]
+fn copies_change_exactly_their_bytes() {
+    let mut rng = fastrand::Rng::with_seed(7);
+    let source: Vec<u8> = (0..3000).map(|_| rng.u8(1..)).collect();
+    for bytes in 2040..2320 {
+        let (from, to) = (rng.usize(..128), rng.usize(..128));
+        let (mut copied, mut expected) = (vec![0; 3000], vec![0; 3000]);
+        expected[to..][..bytes].copy_from_slice(&source[from..][..bytes]);
+        // SAFETY: the same ranges were just indexed.
+        unsafe { copy(source[from..].as_ptr(), copied[to..].as_mut_ptr(), bytes) };
+        assert!(copied == expected, "{bytes} bytes from {from} to {to}");
+    }
+}

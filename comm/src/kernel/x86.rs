@@ -1,9 +1,9 @@
-//! The reduction loop compiled for AVX2 and for AVX-512.
+//! The kernels compiled for AVX2 and for AVX-512.
 
-use std::arch::x86_64::{_MM_FROUND_TO_NEAREST_INT, _mm256_cvtph_ps, _mm256_cvtps_ph};
+use std::arch::x86_64::{__m256i, _MM_FROUND_TO_NEAREST_INT, _mm256_cvtph_ps, _mm256_cvtps_ph};
 
 use super::number::{Number, Operator};
-use super::{InstructionSet, Reduction, Selector, select, tiles};
+use super::{InstructionSet, LINE, Reduction, Selector, select, tiles};
 
 pub(super) fn supported() -> impl Iterator<Item = (&'static str, Selector)> {
     let avx2 = is_x86_feature_detected!("avx2") && is_x86_feature_detected!("f16c");
@@ -81,4 +81,26 @@ impl Number for F16c {
         }
         narrow
     }
+}
+
+/// # Safety
+///
+/// As `ptr::copy_nonoverlapping`. The processor has AVX2, and there are at least two lines.
+#[target_feature(enable = "avx2")]
+pub(super) unsafe fn copy(from: *const u8, to: *mut u8, bytes: usize) {
+    type Pair = [__m256i; 4];
+    // SAFETY: every pair of lines ends within `bytes`. The first and last may overlap others.
+    let copy_pair = |offset: usize| unsafe {
+        to.add(offset)
+            .cast::<Pair>()
+            .write_unaligned(from.add(offset).cast::<Pair>().read_unaligned());
+    };
+    let last = bytes - size_of::<Pair>();
+    copy_pair(0);
+    let mut offset = size_of::<Pair>() - to.addr() % LINE;
+    while offset < last {
+        copy_pair(offset);
+        offset += size_of::<Pair>();
+    }
+    copy_pair(last);
 }

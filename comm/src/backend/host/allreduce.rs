@@ -12,9 +12,9 @@
 
 use std::ops::Range;
 
-use super::transfer::{self, LINE, Transfer};
+use super::transfer::{self, Transfer};
 use crate::device::cpu::Memory;
-use crate::kernel::Kernel;
+use crate::kernel::{Kernel, LINE};
 use crate::link::shm::{Reducer, Region, Session};
 use crate::vocabulary::Result;
 
@@ -46,8 +46,8 @@ struct Allreduce<'a> {
 impl Transfer for Allreduce<'_> {
     #[inline]
     fn by_letter(&mut self, session: &mut Session<'_>, range: Range<usize>) -> Result<()> {
-        session.outgoing().write(&self.input()[range.clone()]);
-        session.exchange()?;
+        session.enclose(&self.input()[range.clone()]);
+        session.exchange_expecting(|_| range.len())?;
         self.reduce(range, |peer| session.incoming(peer), false);
         Ok(())
     }
@@ -96,7 +96,9 @@ impl Allreduce<'_> {
                 }
                 let copy_from = |peer| {
                     let lane = session.lane_of(peer).expect("all ranks have offered a lane");
-                    lane.at(cut.offset(chunk, own, peer))
+                    let copy = lane.at(cut.offset(chunk, own, peer));
+                    copy.prefetch::<true>(cut.slice_bytes);
+                    copy
                 };
                 self.reduce(cut.slice(chunk, own), copy_from, true);
                 session.publish(reduced(chunk));
@@ -125,8 +127,10 @@ impl Allreduce<'_> {
     fn drain(&mut self, session: &Session<'_>, lane: Region<'_>, cut: &Cut, chunk: usize) {
         let channel = session.channel();
         for owner in channel.peers() {
-            lane.at(cut.offset(chunk, owner, channel.own()))
-                .read(&mut self.target[cut.slice(chunk, owner)]);
+            let result = lane.at(cut.offset(chunk, owner, channel.own()));
+            // For writing, because these lines are filled again next.
+            result.prefetch::<true>(cut.slice_bytes);
+            result.read(&mut self.target[cut.slice(chunk, owner)]);
         }
     }
 
@@ -147,7 +151,8 @@ impl Allreduce<'_> {
     }
 }
 
-/// How a message is cut. All ranks compute the same.
+/// How a message is cut. All ranks compute the same. Slices are whole cache lines, and so whole
+/// elements.
 struct Cut {
     whole: Range<usize>,
     ranks: usize,

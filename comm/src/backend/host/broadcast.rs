@@ -7,7 +7,8 @@
 use std::iter::once;
 use std::ops::Range;
 
-use super::transfer::{self, LINE, Transfer};
+use super::transfer::{self, Transfer};
+use crate::kernel::LINE;
 use crate::link::shm::Session;
 use crate::vocabulary::Result;
 
@@ -42,10 +43,10 @@ impl Transfer for Broadcast<'_> {
     #[inline]
     fn by_letter(&mut self, session: &mut Session<'_>, range: Range<usize>) -> Result<()> {
         if session.channel().own() == self.root {
-            session.outgoing().write(&self.data[range]);
+            session.enclose(&self.data[range]);
             return session.exchange();
         }
-        session.exchange()?;
+        session.exchange_expecting(|peer| if peer == self.root { range.len() } else { 0 })?;
         session.incoming(self.root).read(&mut self.data[range]);
         Ok(())
     }

@@ -31,6 +31,12 @@ struct Issuer {
     closed: bool,
 }
 
+impl AsMut<Tail> for Issuer {
+    fn as_mut(&mut self) -> &mut Tail {
+        &mut self.tail
+    }
+}
+
 /// What runs operations, one at a time.
 struct Engine {
     key: Arc<str>,
@@ -56,7 +62,7 @@ impl HostBackend {
 impl Backend for HostBackend {
     fn issue(
         &self,
-        Operation { signature, operands }: Operation<'_>,
+        Operation { signature, operands }: &mut Operation<'_>,
         stream: &Stream,
     ) -> Result<()> {
         let stream = stream.cpu()?;
@@ -72,14 +78,12 @@ impl Backend for HostBackend {
         let sequence = issuer.sequence;
 
         if operands.can_be_queued() {
-            let engine = self.engine.clone();
+            let (engine, signature) = (self.engine.clone(), *signature);
             return operands.enqueue(stream, &mut issuer.tail, move |memory| {
-                engine.run(sequence, signature, memory)
+                engine.run(sequence, &signature, memory)
             });
         }
-        let reserved = operands.reserve(stream, &mut issuer.tail);
-        drop(issuer);
-        reserved.run(|memory| self.engine.run(sequence, signature, memory))
+        operands.run_here(stream, issuer, |memory| self.engine.run(sequence, signature, memory))
     }
 
     fn skip(&self) {
@@ -130,13 +134,13 @@ impl Engine {
         self.failure.get().map_or(Ok(()), |error| Err(error.clone()))
     }
 
-    fn run(&self, sequence: u64, signature: Signature, memory: Result<Memory<'_>>) -> Result<()> {
+    fn run(&self, sequence: u64, signature: &Signature, memory: Result<Memory<'_>>) -> Result<()> {
         let mut tools = lock(&self.tools);
         self.health()?;
         // With a spoilt input this rank still shows up, so that its peers neither wait for it
         // nor take its data. The context goes on if all ranks do the same.
-        let signature = if memory.is_ok() { signature } else { Signature::Skipped };
-        let call = Call::new(sequence, signature);
+        let signature = if memory.is_ok() { signature } else { &Signature::Skipped };
+        let call = Call::new(sequence, *signature);
         let Some((cursor, reducer)) = &mut *tools else {
             return Err(self.fail(call, Channel::abandoned()));
         };
@@ -146,7 +150,7 @@ impl Engine {
             spoilt = Err(error);
             (None, &mut [])
         });
-        let outcome = Session::run(&self.channel, cursor, call, |session| match signature {
+        let outcome = Session::run(&self.channel, cursor, call, |session| match *signature {
             Signature::Allreduce { data, op } => {
                 allreduce::run(session, reducer, Kernel::best(data.element, op), memory)
             }

@@ -5,9 +5,6 @@ use std::ops::Range;
 use crate::link::shm::{PAYLOAD_BYTES, Session};
 use crate::vocabulary::Result;
 
-/// Pieces start at multiples of a cache line, which every element size divides.
-pub(super) const LINE: usize = 64;
-
 /// How much goes by letter before the ranks look for free lanes again.
 const BYTES_BETWEEN_OFFERS: usize = 128 * PAYLOAD_BYTES;
 

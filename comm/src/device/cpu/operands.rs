@@ -3,11 +3,12 @@
 
 #![allow(unsafe_code)]
 
+use std::ops::DerefMut;
 use std::sync::Arc;
 
-use super::queue::{CpuStream, Turn, catching_panics};
+use super::queue::{CpuStream, Dependencies, catching_panics};
 use super::storage::{Block, Storage};
-use super::timeline::Tail;
+use super::timeline::{Tail, Tails};
 use crate::device::{Source, Target};
 use crate::os::lock;
 use crate::vocabulary::Result;
@@ -23,7 +24,7 @@ pub(crate) struct Operands<'a> {
     pub reads_target: bool,
 }
 
-impl<'a> Operands<'a> {
+impl Operands<'_> {
     /// The owned buffers: source, then target.
     #[inline]
     fn blocks(&self) -> [Option<&Arc<Block>>; 2] {
@@ -45,7 +46,7 @@ impl<'a> Operands<'a> {
 
     /// Queues `work`, which gets the memory, or the failure that has spoilt an input.
     pub fn enqueue(
-        self,
+        &mut self,
         stream: &CpuStream,
         tail: &mut Tail,
         work: impl FnOnce(Result<Memory<'_>>) -> Result<()> + Send + 'static,
@@ -61,37 +62,33 @@ impl<'a> Operands<'a> {
         with_tails(self.blocks(), Some(tail), |tails| stream.enqueue(tails, job))
     }
 
-    /// Takes a place in the stream for work on the caller's thread.
+    /// As `enqueue`, but waits for the turn and runs `work` on the caller's thread. The lock on
+    /// the `tail` is released as soon as the work has its place.
     #[inline]
-    pub fn reserve(self, stream: &'a CpuStream, tail: &mut Tail) -> Reserved<'a> {
-        let turn = with_tails(self.blocks(), Some(tail), |tails| stream.reserve(tails));
-        Reserved { operands: self, turn }
-    }
-}
+    pub fn run_here(
+        &mut self,
+        stream: &CpuStream,
+        mut tail: impl DerefMut<Target: AsMut<Tail>>,
+        work: impl FnOnce(Result<Memory<'_>>) -> Result<()>,
+    ) -> Result<()> {
+        let mut dependencies = Dependencies::new();
+        let ticket = with_tails(self.blocks(), Some(tail.as_mut()), |tails| {
+            stream.reserve(tails, &mut dependencies)
+        });
+        drop(tail);
+        let _turn = stream.await_turn(ticket, &mut dependencies)?;
 
-/// Operands that have their place in a stream.
-pub(crate) struct Reserved<'a> {
-    operands: Operands<'a>,
-    turn: Turn<'a>,
-}
-
-impl Reserved<'_> {
-    /// Waits for the turn and runs `work`, as [`Operands::enqueue`] would.
-    #[inline]
-    pub fn run(mut self, work: impl FnOnce(Result<Memory<'_>>) -> Result<()>) -> Result<()> {
-        self.turn.wait()?;
-        let Operands { source, target, reads_target } = self.operands;
-        let (source_block, source) = match source {
+        let (source_block, source) = match self.source {
             Some(Source::Owned(storage)) => (Some(&*storage.0), None),
             Some(Source::Borrowed(bytes)) => (None, Some(bytes)),
             None => (None, None),
         };
-        let (target_block, target) = match target {
+        let (target_block, target) = match &mut self.target {
             Target::Owned(storage) => (Some(&*storage.0), &mut [][..]),
-            Target::Borrowed(bytes) => (None, bytes),
+            Target::Borrowed(bytes) => (None, &mut **bytes),
         };
         // SAFETY: the turn is on both blocks' tails, has come, and lasts until this returns.
-        unsafe { run_on([source_block, target_block], (source, target), reads_target, work) }
+        unsafe { run_on([source_block, target_block], (source, target), self.reads_target, work) }
     }
 }
 
@@ -107,8 +104,12 @@ unsafe fn run_on(
     reads_target: bool,
     work: impl FnOnce(Result<Memory<'_>>) -> Result<()>,
 ) -> Result<()> {
-    let inputs = [source, target.filter(|_| reads_target)];
-    let memory = inputs.into_iter().flatten().try_for_each(Block::soundness).map(|()| {
+    if source.is_none() && target.is_none() {
+        return work(Ok(borrowed));
+    }
+    let soundness = |input: Option<&Block>| input.map_or(Ok(()), Block::soundness);
+    let inputs = soundness(source).and_then(|()| soundness(target.filter(|_| reads_target)));
+    let memory = inputs.map(|()| {
         // SAFETY: the caller's promise. The `&mut` also shows that the blocks are distinct.
         unsafe {
             (
@@ -148,16 +149,14 @@ pub(crate) fn launch_on(
     with_tails(blocks, None, |tails| stream.enqueue(tails, job))
 }
 
-type Tails<'t> = std::iter::Flatten<std::array::IntoIter<Option<&'t mut Tail>, 3>>;
-
 /// Locks the blocks' tails. At most one block is shared with other callers, so the order is free.
 #[inline]
 fn with_tails<R>(
     [first, second]: [Option<&Arc<Block>>; 2],
     other: Option<&mut Tail>,
-    issue: impl FnOnce(Tails<'_>) -> R,
+    issue: impl FnOnce(&mut Tails<'_>) -> R,
 ) -> R {
     let mut first = first.map(|block| lock(&block.tail));
     let mut second = second.map(|block| lock(&block.tail));
-    issue([other, first.as_deref_mut(), second.as_deref_mut()].into_iter().flatten())
+    issue(&mut [other, first.as_deref_mut(), second.as_deref_mut()])
 }

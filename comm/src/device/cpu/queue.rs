@@ -8,12 +8,12 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use smallvec::SmallVec;
 
 use super::failures::{Failures, FirstFailure};
-use super::timeline::{Mark, Tail, Timeline, as_task_of};
+use super::timeline::{Mark, Tail, Tails, Timeline, as_task_of};
 use crate::os::{Patience, lock};
 use crate::vocabulary::{Error, ErrorKind, Result};
 
 /// Work on other streams that a ticket waits for: a communicator's, and two buffers'.
-type Dependencies = SmallVec<[Mark; 3]>;
+pub(super) type Dependencies = SmallVec<[Mark; 3]>;
 
 type Work = Box<dyn FnOnce() -> Result<()> + Send>;
 
@@ -47,39 +47,51 @@ struct Job {
 
 impl CpuStream {
     /// Queues `work` behind all that is on this stream and on the `tails`.
-    pub fn enqueue<'t>(
+    pub(super) fn enqueue(
         &self,
-        tails: impl IntoIterator<Item = &'t mut Tail>,
+        tails: &mut Tails<'_>,
         work: impl FnOnce() -> Result<()> + Send + 'static,
     ) -> Result<()> {
-        let work = Box::new(work);
+        let (work, mut dependencies) = (Box::new(work), Dependencies::new());
         let mut queue = self.0.queue_with_worker()?;
-        let (ticket, dependencies) = self.issue(&mut queue, tails);
+        let ticket = self.issue(&mut queue, tails, &mut dependencies);
         self.0.hand_over(queue, Job { ticket, dependencies, work });
         Ok(())
     }
 
-    /// Takes a place behind the same, for work that runs on the caller's thread.
+    /// Takes a ticket behind the same, for work on the caller's thread. `await_turn` must follow.
     #[inline]
-    pub fn reserve<'t>(&self, tails: impl IntoIterator<Item = &'t mut Tail>) -> Turn<'_> {
-        let (ticket, dependencies) = self.issue(&mut lock(&self.0.queue), tails);
-        Turn { stream: &self.0, ticket, dependencies, has_come: false }
+    pub(super) fn reserve(&self, tails: &mut Tails<'_>, dependencies: &mut Dependencies) -> u64 {
+        self.issue(&mut lock(&self.0.queue), tails, dependencies)
     }
 
     #[inline]
-    fn issue<'t>(
+    fn issue(
         &self,
         queue: &mut Queue,
-        tails: impl IntoIterator<Item = &'t mut Tail>,
-    ) -> (u64, Dependencies) {
+        tails: &mut Tails<'_>,
+        dependencies: &mut Dependencies,
+    ) -> u64 {
         queue.issued += 1;
-        let mut dependencies = Dependencies::new();
-        for tail in tails {
+        for tail in tails.iter_mut().flatten() {
             if let Some(earlier) = tail.advance(&self.0.timeline, queue.issued) {
                 dependencies.push(earlier);
             }
         }
-        (queue.issued, dependencies)
+        queue.issued
+    }
+
+    #[inline]
+    pub(super) fn await_turn(
+        &self,
+        ticket: u64,
+        dependencies: &mut Dependencies,
+    ) -> Result<Turn<'_>> {
+        let timeline = &*self.0.timeline;
+        if !(dependencies.is_empty() && timeline.has_completed(ticket - 1)) {
+            self.0.wait_or_give_up(ticket, std::mem::take(dependencies))?;
+        }
+        Ok(Turn { timeline, ticket })
     }
 
     pub fn record(&self) -> CpuEvent {
@@ -93,7 +105,7 @@ impl CpuStream {
             return Ok(());
         }
         let (mut after, event) = (Tail::at(event.mark.clone()), event.clone());
-        self.enqueue([&mut after], move || event.outcome())
+        self.enqueue(&mut [Some(&mut after)], move || event.outcome())
     }
 
     /// Waits for all work so far. Its first failure is reported, and then forgotten.
@@ -182,8 +194,21 @@ impl Shared {
         }
     }
 
+    /// Waits for a reserved ticket's turn. If the caller must not wait, an empty job takes the
+    /// ticket over, so that later work goes on.
+    #[cold]
+    fn wait_or_give_up(self: &Arc<Self>, ticket: u64, dependencies: Dependencies) -> Result<()> {
+        let waited =
+            self.mark(ticket - 1).wait().and_then(|()| self.await_dependencies(&dependencies));
+        if waited.is_err() {
+            // Without a thread the job waits for the next `enqueue` to start one.
+            let queue = self.queue_with_worker().unwrap_or_else(|_| lock(&self.queue));
+            self.hand_over(queue, Job { ticket, dependencies, work: Box::new(|| Ok(())) });
+        }
+        waited
+    }
+
     /// For the first unfinished ticket only.
-    #[inline]
     fn await_dependencies(&self, dependencies: &[Mark]) -> Result<()> {
         dependencies
             .iter()
@@ -205,44 +230,16 @@ pub(super) fn catching_panics(work: impl FnOnce() -> Result<()>) -> Result<()> {
     })
 }
 
-/// A place in a stream for work on the caller's thread. Dropping it lets later work go on.
-pub(crate) struct Turn<'a> {
-    stream: &'a Arc<Shared>,
+/// The caller's turn on a stream. Dropping it lets later work go on.
+pub(super) struct Turn<'a> {
+    timeline: &'a Timeline,
     ticket: u64,
-    dependencies: Dependencies,
-    has_come: bool,
-}
-
-impl Turn<'_> {
-    #[inline]
-    pub fn wait(&mut self) -> Result<()> {
-        if !self.stream.timeline.has_completed(self.ticket - 1) {
-            self.stream.mark(self.ticket - 1).wait()?;
-        }
-        self.stream.await_dependencies(&self.dependencies)?;
-        self.has_come = true;
-        Ok(())
-    }
-
-    /// Leaves it to the stream's thread to complete the ticket when its turn comes.
-    #[cold]
-    fn give_up(&mut self) {
-        // Without a thread the job waits for the next `enqueue` to start one.
-        let queue = self.stream.queue_with_worker().unwrap_or_else(|_| lock(&self.stream.queue));
-        let dependencies = std::mem::take(&mut self.dependencies);
-        self.stream
-            .hand_over(queue, Job { ticket: self.ticket, dependencies, work: Box::new(|| Ok(())) });
-    }
 }
 
 impl Drop for Turn<'_> {
     #[inline]
     fn drop(&mut self) {
-        if self.has_come {
-            self.stream.timeline.complete(self.ticket);
-        } else {
-            self.give_up();
-        }
+        self.timeline.complete(self.ticket);
     }
 }
 

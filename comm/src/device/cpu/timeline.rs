@@ -114,6 +114,9 @@ const LONGEST_CHAIN: usize = 256;
 #[derive(Clone, Default)]
 pub(crate) struct Tail(Option<Mark>);
 
+/// The tails that one piece of work joins.
+pub(super) type Tails<'a> = [Option<&'a mut Tail>];
+
 impl Tail {
     pub(super) fn at(mark: Mark) -> Self {
         Self(Some(mark))

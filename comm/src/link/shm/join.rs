@@ -57,11 +57,11 @@ struct Search<'a> {
 
 impl Search<'_> {
     fn run(&self) -> Result<()> {
-        let first_absent = || {
+        let mut first_absent = || {
             let rank = self.absent().next()?;
             Some(&self.link.segments[rank].header().invitation_bell)
         };
-        self.link.wait(self.timeout, first_absent, |patience| self.inspect(patience))
+        self.link.wait(self.timeout, &mut first_absent, &mut |patience| self.inspect(patience))
     }
 
     /// The ranks whose invitations are missing after another look.

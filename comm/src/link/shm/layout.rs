@@ -5,8 +5,10 @@
 //! `VERSION` in the rendezvous.
 
 use std::cell::UnsafeCell;
+use std::mem::offset_of;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize};
 
+use crate::kernel::LINE;
 use crate::os::{Bell, Counter, Mailbox};
 use crate::vocabulary::{MAX_KEY_BYTES, MAX_LOCAL_RANKS};
 
@@ -15,6 +17,9 @@ pub(super) const MAX_CONTEXTS: usize = 4096;
 
 /// The data that one letter carries.
 pub(crate) const PAYLOAD_BYTES: usize = 1184;
+
+/// The part of a payload that shares a cache line with the stamp.
+pub(super) const HEAD_BYTES: usize = LINE - size_of::<Counter>() - offset_of!(Letter, payload);
 
 pub(crate) const SLOT_BYTES: usize = size_of::<Slot>();
 

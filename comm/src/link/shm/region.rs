@@ -6,7 +6,7 @@ use std::marker::PhantomData;
 use std::ptr;
 
 use super::layout::{Letter, PAYLOAD_BYTES};
-use crate::kernel::{Kernel, Reduction};
+use crate::kernel::{Kernel, Reduction, copy, prefetch};
 
 /// Some bytes of a segment: part of a lane, or of a letter's payload.
 ///
@@ -48,7 +48,14 @@ impl<'a> Region<'a> {
     pub fn write(self, source: &[u8]) {
         assert!(source.len() <= self.len);
         // SAFETY: in bounds, and a reference cannot overlap a region.
-        unsafe { ptr::copy_nonoverlapping(source.as_ptr(), self.start, source.len()) }
+        unsafe { copy(source.as_ptr(), self.start, source.len()) }
+    }
+
+    /// Starts to fetch the first of `bytes` bytes, as far as it takes for the processor's own
+    /// prefetcher to catch on.
+    #[inline]
+    pub fn prefetch<const FOR_WRITING: bool>(self, bytes: usize) {
+        prefetch::<FOR_WRITING>(self.start, bytes.min(2048));
     }
 
     /// Fills `target` from the start of the region.
@@ -56,7 +63,7 @@ impl<'a> Region<'a> {
     pub fn read(self, target: &mut [u8]) {
         assert!(target.len() <= self.len);
         // SAFETY: in bounds, and a reference cannot overlap a region.
-        unsafe { ptr::copy_nonoverlapping(self.start, target.as_mut_ptr(), target.len()) }
+        unsafe { copy(self.start, target.as_mut_ptr(), target.len()) }
     }
 }
 

@@ -7,7 +7,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::channel::{check_deadline, relay};
-use super::layout::Letter;
+use super::layout::{HEAD_BYTES, Letter};
 use super::seat::Standing;
 use super::staging::Lane;
 use super::{Channel, Region};
@@ -57,10 +57,18 @@ impl<'a> Session<'a> {
         self.channel
     }
 
-    /// The payload of this rank's next letter.
+    /// Puts `data` in this rank's next letter.
     #[inline]
-    pub fn outgoing(&self) -> Region<'a> {
-        Region::payload_of(self.letter(self.channel.own, self.cursor.step.wrapping_add(1)))
+    pub fn enclose(&self, data: &[u8]) {
+        let payload =
+            Region::payload_of(self.letter(self.channel.own, self.cursor.step.wrapping_add(1)));
+        // The peers poll the head's line and so keep taking it away. Written last, just before the
+        // stamp, it has to be won back only once.
+        let (head, rest) = data.split_at(data.len().min(HEAD_BYTES));
+        if !rest.is_empty() {
+            payload.at(HEAD_BYTES).write(rest);
+        }
+        payload.write(head);
     }
 
     /// The payload that `member` sent in the last exchange.
@@ -77,6 +85,12 @@ impl<'a> Session<'a> {
     /// Posts this rank's letter, waits for all the others, and checks that they agree.
     #[inline]
     pub fn exchange(&mut self) -> Result<()> {
+        self.exchange_expecting(|_| 0)
+    }
+
+    /// As `exchange`, and starts to fetch the data, `bytes_from` each peer, as its letter arrives.
+    #[inline]
+    pub fn exchange_expecting(&mut self, bytes_from: impl Fn(usize) -> usize) -> Result<()> {
         let channel = self.channel;
         channel.check_interrupt()?;
         let step = self.cursor.step.wrapping_add(1);
@@ -85,11 +99,22 @@ impl<'a> Session<'a> {
         let slot = channel.slot(channel.own);
         slot.mailbox.letter(step).address(self.call);
         slot.mailbox.post(step);
+        let all_posted = channel.peers().all(|peer| {
+            let mailbox = &channel.slot(peer).mailbox;
+            let posted = channel.link.glance(|| mailbox.has_posted(step));
+            let rest = bytes_from(peer).saturating_sub(HEAD_BYTES);
+            if posted {
+                Region::payload_of(mailbox.letter(step)).at(HEAD_BYTES).prefetch::<false>(rest);
+            }
+            posted
+        });
+        // Only now, because its fence would keep the reads above from overlapping with the post.
         slot.bell.ring();
-
-        let posted = |member| channel.slot(member).mailbox.has_posted(step);
-        // Nobody can finish while a letter is missing, so all members are needed until then.
-        self.wait(channel.peers(), posted, |_| true, || self.silent_members(step))?;
+        if !all_posted {
+            let posted = |member| channel.slot(member).mailbox.has_posted(step);
+            // Nobody can finish while a letter is missing, so all members are needed until then.
+            self.wait(channel.peers(), posted, |_| true, || self.silent_members(step))?;
+        }
 
         let in_order = |member| {
             self.letter(member, step).call() == self.call
@@ -131,7 +156,7 @@ impl<'a> Session<'a> {
             self.lane = link.staging.borrow(&link.own);
         }
         let offset = self.lane.as_ref().map_or(0, |lane| link.staging.offset(lane));
-        self.outgoing().write(&offset.to_ne_bytes());
+        self.enclose(&offset.to_ne_bytes());
         link.own.lane(offset, self.channel.lane_bytes())
     }
 
@@ -169,6 +194,9 @@ impl<'a> Session<'a> {
         self.channel.check_interrupt()?;
         let progress = self.progress_at(mark);
         let reached = |member| self.channel.slot(member).progress.0.has_reached(progress);
+        if members.clone().all(|member| self.channel.link.glance(|| reached(member))) {
+            return Ok(());
+        }
         self.wait(members, reached, |member| !reached(member), || self.hindmost_members())
     }
 
@@ -185,7 +213,7 @@ impl<'a> Session<'a> {
 
     /// Waits until all of `members` have `arrived`. It fails if one that is `needed` has gone, and
     /// at the deadline, which it blames on the `culprits`.
-    #[inline]
+    #[inline(never)]
     fn wait(
         &self,
         members: impl Iterator<Item = usize> + Clone,
@@ -196,13 +224,13 @@ impl<'a> Session<'a> {
         let channel = self.channel;
         let mut remaining = members.clone();
         let mut awaited = remaining.next();
-        let first_absent = || {
+        let mut first_absent = || {
             while arrived(awaited?) {
                 awaited = remaining.next();
             }
             Some(&channel.slot(awaited?).bell)
         };
-        channel.link.wait(channel.timeout, first_absent, |patience| {
+        channel.link.wait(channel.timeout, &mut first_absent, &mut |patience| {
             channel.check_interrupt()?;
             channel.check_standing(members.clone().filter(|&member| needed(member)))?;
             let scope = || self.call.scope(&channel.slot(channel.own).key.read());

@@ -22,25 +22,24 @@ pub(super) struct Waiter {
 }
 
 impl Link {
+    /// Spins for a few microseconds at most, with no system call. Returns whether it is `ready`.
+    #[inline]
+    pub(super) fn glance(&self, mut ready: impl FnMut() -> bool) -> bool {
+        let mut polls = if self.waiter.crowded.load(Relaxed) { 0 } else { POLLS };
+        while !ready() {
+            if polls == 0 {
+                return false;
+            }
+            polls -= 1;
+            spin_loop();
+        }
+        true
+    }
+
     /// Waits until `absent` names no bell: that of a peer that is still awaited.
     ///
     /// `inspect` runs before each sleep, with fresh news of deaths, and ends the wait by failing.
-    #[inline]
     pub(super) fn wait<'a>(
-        &self,
-        timeout: Duration,
-        mut absent: impl FnMut() -> Option<&'a Bell>,
-        mut inspect: impl FnMut(&mut Patience) -> Result<()>,
-    ) -> Result<()> {
-        let polls = if self.waiter.crowded.load(Relaxed) { 1 } else { POLLS };
-        if poll(polls, &mut absent) {
-            return Ok(());
-        }
-        self.wait_longer(timeout, &mut absent, &mut inspect)
-    }
-
-    #[inline(never)]
-    fn wait_longer<'a>(
         &self,
         timeout: Duration,
         absent: &mut dyn FnMut() -> Option<&'a Bell>,
@@ -48,11 +47,10 @@ impl Link {
     ) -> Result<()> {
         let start = Instant::now();
         while start.elapsed() < SPIN {
-            let crowded = self.shares_its_core();
-            if crowded {
+            if self.shares_its_core() {
                 std::thread::yield_now();
             }
-            if poll(if crowded { 1 } else { POLLS }, &mut *absent) {
+            if self.glance(|| absent().is_none()) {
                 return Ok(());
             }
         }
@@ -83,15 +81,4 @@ impl Link {
         self.waiter.crowded.store(crowded, Relaxed);
         crowded
     }
-}
-
-#[inline]
-fn poll<'a>(times: usize, mut absent: impl FnMut() -> Option<&'a Bell>) -> bool {
-    for _ in 0..times {
-        if absent().is_none() {
-            return true;
-        }
-        spin_loop();
-    }
-    false
 }

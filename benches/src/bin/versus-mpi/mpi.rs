@@ -1,0 +1,64 @@
+//! An MPI, through its build of `mpi_shim.c`. It is loaded at run time, so that this crate builds
+//! without any.
+
+#![allow(unsafe_code)]
+
+use std::ffi::{CStr, c_char, c_int};
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_NOW};
+
+use crate::Contender;
+
+pub struct Mpi {
+    pub version: String,
+    pub size: usize,
+    allreduce: unsafe extern "C" fn(*const f32, *mut f32, c_int),
+    broadcast: unsafe extern "C" fn(*mut f32, c_int, c_int),
+    finalize: unsafe extern "C" fn(),
+}
+
+impl Mpi {
+    pub fn init(shim: &Path) -> Result<Self> {
+        // SAFETY: the types are those in `mpi_shim.c`, and the library is never unloaded.
+        unsafe {
+            // Global, because Open MPI's plug-ins look for its symbols there.
+            let library = Library::open(Some(shim), RTLD_NOW | RTLD_GLOBAL)
+                .with_context(|| format!("cannot load {}", shim.display()))?;
+            let library = Box::leak(Box::new(library));
+            library.get::<unsafe extern "C" fn()>("shim_init")?();
+            let version = library.get::<unsafe extern "C" fn() -> *const c_char>("shim_version")?();
+            let version = CStr::from_ptr(version).to_string_lossy();
+            Ok(Self {
+                version: version.split([',', '\n']).next().unwrap_or_default().to_owned(),
+                size: library.get::<unsafe extern "C" fn() -> c_int>("shim_size")?() as usize,
+                allreduce: *library.get("shim_allreduce")?,
+                broadcast: *library.get("shim_broadcast")?,
+                finalize: *library.get("shim_finalize")?,
+            })
+        }
+    }
+
+    /// Not in `Drop`: a rank that fails must exit, and not wait in here for the others.
+    pub fn finalize(self) {
+        // SAFETY: `self` is consumed, so no call follows.
+        unsafe { (self.finalize)() }
+    }
+}
+
+impl Contender for Mpi {
+    fn allreduce(&self, src: Option<&[f32]>, dst: &mut [f32]) -> Result<()> {
+        assert!(src.is_none_or(|src| src.len() == dst.len()));
+        let src = src.map_or(std::ptr::null(), <[f32]>::as_ptr);
+        // SAFETY: both buffers have that many elements.
+        unsafe { (self.allreduce)(src, dst.as_mut_ptr(), dst.len().try_into()?) };
+        Ok(())
+    }
+
+    fn broadcast(&self, buf: &mut [f32], root: usize) -> Result<()> {
+        // SAFETY: the buffer has that many elements.
+        unsafe { (self.broadcast)(buf.as_mut_ptr(), buf.len().try_into()?, root.try_into()?) };
+        Ok(())
+    }
+}

@@ -1,0 +1,59 @@
+//! `leancomm bench`.
+
+mod options;
+mod pattern;
+mod report;
+mod trial;
+
+use anyhow::{Context, Result, ensure};
+use leancomm::CommContextManager;
+
+use crate::{procfs, run};
+pub use options::Options;
+use report::Report;
+
+pub fn main(options: &Options) -> Result<u8> {
+    let sizes = options.sizes()?;
+    let largest = sizes.last().copied().unwrap_or(0);
+    if let Some(ranks) = options.ranks.filter(|_| !options.as_rank) {
+        // Checked here as well, so that a mistake is reported once and not by every rank.
+        options.cases(ranks)?;
+        check_memory(largest, ranks)?;
+        leancomm::Stream::new(options.place)?;
+
+        let mut command: Vec<_> = std::env::args_os().collect();
+        command[0] = std::env::current_exe().context("cannot find this program's file")?.into();
+        command.insert(2, "--as-rank".into());
+        return run::launch(&run::Options::with_defaults(ranks, command));
+    }
+
+    let manager = CommContextManager::from_env()?;
+    let cases = options.cases(manager.world_size())?;
+    check_memory(largest, manager.local_size())?;
+    let comm = manager.create("bench", options.place)?;
+
+    let mut report = Report::new(options, &comm);
+    'cases: for case in cases {
+        for &bytes in &sizes {
+            report.add(trial::measure(&comm, options, case, bytes)?);
+            // All ranks stop together when rank 0's reader has gone, as after `| head`.
+            let mut stop = [u8::from(report.is_cut_off())];
+            comm.broadcast(&mut stop, 0)?;
+            if stop == [1] {
+                break 'cases;
+            }
+        }
+    }
+    report.finish()
+}
+
+/// Refuses a size that could only end with the kernel's out-of-memory killer.
+fn check_memory(bytes: usize, ranks: usize) -> Result<()> {
+    let total_kib = procfs::field("/proc/meminfo", "MemTotal").and_then(|kib| kib.parse().ok());
+    let needed_kib = (bytes / 1024).saturating_mul(2 * ranks);
+    ensure!(
+        needed_kib <= total_kib.unwrap_or(usize::MAX),
+        "two buffers of {bytes} bytes for each of {ranks} ranks are more than this host's memory; lower -e"
+    );
+    Ok(())
+}

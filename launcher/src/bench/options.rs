@@ -1,0 +1,200 @@
+//! The flags, which are those of nccl-tests, and the cases and sizes that they ask for.
+
+use anyhow::{Result, ensure};
+use clap::ValueEnum;
+use leancomm::{Place, ReduceOp};
+
+const MAX_BYTES: u64 = 1 << 40;
+const MAX_SIZES: usize = 100_000;
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// The collective
+    #[arg(ignore_case = true)]
+    pub(super) operation: Operation,
+    /// Start this many ranks; without it, be one rank under whichever launcher started this
+    #[arg(long, value_name = "N", value_parser = crate::run::rank_count())]
+    pub(super) ranks: Option<usize>,
+    /// Marks the processes that --ranks starts.
+    #[arg(long, hide = true)]
+    pub(super) as_rank: bool,
+    /// The first size, as in 8, 64K or 1G [default: 8]
+    #[arg(short = 'b', long, value_name = "SIZE", value_parser = byte_size)]
+    minbytes: Option<usize>,
+    /// The greatest size [default: 32M]
+    #[arg(short = 'e', long, value_name = "SIZE", value_parser = byte_size)]
+    maxbytes: Option<usize>,
+    /// Multiply the size by this in each step; with 1, add -i [default: 2, or 1 if -i is given]
+    #[arg(short = 'f', long, value_name = "FACTOR", value_parser = clap::value_parser!(u32).range(1..))]
+    stepfactor: Option<u32>,
+    /// Add this to the size in each step [default: 1M]
+    #[arg(short = 'i', long, value_name = "SIZE", value_parser = byte_size)]
+    stepbytes: Option<usize>,
+    /// Timed calls for each size
+    #[arg(short = 'n', long, value_name = "N", default_value_t = 20, value_parser = clap::value_parser!(u32).range(1..))]
+    pub(super) iters: u32,
+    /// Untimed calls before those
+    #[arg(short = 'w', long, alias = "warmup_iters", value_name = "N", default_value_t = 5)]
+    pub(super) warmup_iters: u32,
+    /// The element type; NCCL's names, such as float and bfloat16, work too
+    #[arg(short, long, value_name = "TYPE", default_value = "f32", ignore_case = true)]
+    datatype: Type,
+    /// The reduce op
+    #[arg(short, long, default_value = "sum", ignore_case = true)]
+    op: Op,
+    /// The root of a broadcast, or all
+    #[arg(short, long, default_value = "0", value_parser = root)]
+    root: Root,
+    /// Checked calls for each size; 0 turns the check off
+    #[arg(short, long, value_name = "N", default_value_t = 1)]
+    pub(super) check: u32,
+    /// Where the buffers live
+    #[arg(long, default_value = "cpu")]
+    pub(super) place: Place,
+    /// Print one JSON document instead of the table
+    #[arg(long)]
+    pub(super) json: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub(super) enum Operation {
+    #[value(aliases = ["all_reduce", "all-reduce"])]
+    Allreduce,
+    #[value(alias = "bcast")]
+    Broadcast,
+    Barrier,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub(super) enum Type {
+    #[value(aliases = ["half", "float16", "fp16"])]
+    F16,
+    #[value(alias = "bfloat16")]
+    Bf16,
+    #[value(aliases = ["float", "float32", "fp32"])]
+    F32,
+    #[value(aliases = ["double", "float64", "fp64"])]
+    F64,
+    #[value(alias = "int8")]
+    I8,
+    #[value(alias = "uint8")]
+    U8,
+    #[value(alias = "int32")]
+    I32,
+    #[value(alias = "uint32")]
+    U32,
+    #[value(alias = "int64")]
+    I64,
+    #[value(alias = "uint64")]
+    U64,
+    All,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+enum Op {
+    Sum,
+    Prod,
+    Min,
+    Max,
+    Avg,
+    All,
+}
+
+/// `None` stands for all.
+#[derive(Clone, Copy)]
+struct Root(Option<usize>);
+
+/// A collective with its argument.
+#[derive(Clone, Copy)]
+pub(super) enum Collective {
+    Allreduce(ReduceOp),
+    Broadcast { root: usize },
+    Barrier,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Case {
+    pub collective: Collective,
+    pub element: Type,
+}
+
+/// A choice as it is written on the command line.
+pub(super) fn name(choice: impl ValueEnum) -> String {
+    choice.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default()
+}
+
+fn byte_size(text: &str) -> Result<usize, String> {
+    let bytes = parse_size::Config::new().with_binary().parse_size(text.trim()).ok();
+    let bytes = bytes.filter(|&bytes| bytes <= MAX_BYTES).map(|bytes| bytes as usize);
+    bytes.ok_or_else(|| "expected a size up to 1T, such as 8, 64K or 1.5G".to_owned())
+}
+
+fn root(text: &str) -> Result<Root, String> {
+    match text.trim() {
+        all if all.eq_ignore_ascii_case("all") => Ok(Root(None)),
+        rank => rank
+            .parse()
+            .map(|rank| Root(Some(rank)))
+            .map_err(|_| "expected a rank, or all".to_owned()),
+    }
+}
+
+impl Options {
+    pub(super) fn sizes(&self) -> Result<Vec<usize>> {
+        if self.operation == Operation::Barrier {
+            return Ok(vec![0]);
+        }
+        let first = self.minbytes.unwrap_or(self.maxbytes.map_or(8, |last| last.min(8)));
+        let last = self.maxbytes.unwrap_or(first.max(32 << 20));
+        ensure!(first <= last, "-b ({first} bytes) is above -e ({last} bytes)");
+        ensure!(self.stepbytes != Some(0), "-i must be above 0");
+
+        let next = |&bytes: &usize| match (self.stepfactor, self.stepbytes) {
+            (Some(1), step) | (None, step @ Some(_)) => Some(bytes + step.unwrap_or(1 << 20)),
+            (factor, _) => Some(bytes.checked_mul(factor.unwrap_or(2) as usize)?.max(1)),
+        };
+        let sizes = std::iter::successors(Some(first), next).take_while(|&bytes| bytes <= last);
+        let sizes: Vec<_> = sizes.take(MAX_SIZES + 1).collect();
+        ensure!(
+            sizes.len() <= MAX_SIZES,
+            "that is more than {MAX_SIZES} sizes; raise -i or use -f"
+        );
+        Ok(sizes)
+    }
+
+    pub(super) fn cases(&self, ranks: usize) -> Result<Vec<Case>> {
+        let collectives: Vec<_> = match self.operation {
+            Operation::Barrier => {
+                return Ok(vec![Case { collective: Collective::Barrier, element: Type::U8 }]);
+            }
+            Operation::Allreduce => {
+                let all =
+                    [ReduceOp::Sum, ReduceOp::Prod, ReduceOp::Min, ReduceOp::Max, ReduceOp::Avg];
+                let chosen = |op: &ReduceOp| self.op == Op::All || op.to_string() == name(self.op);
+                all.into_iter().filter(chosen).map(Collective::Allreduce).collect()
+            }
+            Operation::Broadcast => {
+                let chosen = |&root: &usize| self.root.0.is_none_or(|chosen| chosen == root);
+                (0..ranks).filter(chosen).map(|root| Collective::Broadcast { root }).collect()
+            }
+        };
+        ensure!(!collectives.is_empty(), "-r must be below the number of ranks, {ranks}");
+
+        let chosen =
+            |&element: &Type| element != Type::All && [element, Type::All].contains(&self.datatype);
+        let elements = Type::value_variants().iter().copied().filter(chosen);
+        let cases = elements.flat_map(|element| {
+            collectives.iter().map(move |&collective| Case { collective, element })
+        });
+        let cases: Vec<_> = cases.filter(Case::is_defined).collect();
+        ensure!(!cases.is_empty(), "-o avg needs a floating-point type for -d");
+        Ok(cases)
+    }
+}
+
+impl Case {
+    fn is_defined(&self) -> bool {
+        !matches!(self.collective, Collective::Allreduce(ReduceOp::Avg))
+            || matches!(self.element, Type::F16 | Type::Bf16 | Type::F32 | Type::F64)
+    }
+}

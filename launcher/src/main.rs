@@ -1,0 +1,41 @@
+//! The `leancomm` command.
+
+mod bench;
+mod procfs;
+mod run;
+
+use std::io::Write;
+use std::process::ExitCode;
+
+use clap::Parser;
+
+/// Starts the ranks of a leancomm job, and benchmarks collectives.
+#[derive(Parser)]
+#[command(name = "leancomm", version)]
+enum Command {
+    /// Start a program once for each rank, on this host
+    Run(run::Options),
+    /// Time and check a collective over a range of sizes, as nccl-tests does
+    Bench(bench::Options),
+}
+
+fn main() -> ExitCode {
+    let outcome = match Command::parse() {
+        Command::Run(options) => run::launch(&options),
+        Command::Bench(options) => bench::main(&options),
+    };
+    ExitCode::from(exit_code(outcome))
+}
+
+/// Reports an error, if there is one.
+fn exit_code(outcome: anyhow::Result<u8>) -> u8 {
+    outcome.unwrap_or_else(|error| {
+        report(&format!("{error:#}"));
+        1
+    })
+}
+
+/// Writes one whole line to stderr, and does not panic if that is closed.
+fn report(message: &str) {
+    let _ = std::io::stderr().write_all(format!("leancomm: {message}\n").as_bytes());
+}

@@ -1,0 +1,67 @@
+//! The process that the user started.
+
+use std::io::{self, PipeWriter, Write};
+
+use anyhow::{Context, Result, bail};
+use rustix::process::{Pid, WaitOptions, waitpid};
+use signal_hook::consts::{
+    SIGCHLD, SIGCONT, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGTSTP, SIGUSR1, SIGUSR2,
+};
+use signal_hook::iterator::Signals;
+
+use super::{Options, children, supervisor};
+use crate::procfs;
+
+/// The signals that ask the job to end.
+pub(super) const ENDING: [i32; 4] = [SIGHUP, SIGINT, SIGQUIT, SIGTERM];
+
+/// The signals that go on to the ranks. One that the user has had ignored, as with `nohup`, stays
+/// ignored.
+pub(super) fn forwarded_signals() -> impl Iterator<Item = i32> {
+    let ignored = procfs::field("/proc/self/status", "SigIgn");
+    let ignored = ignored.and_then(|mask| u64::from_str_radix(&mask, 16).ok()).unwrap_or(0);
+    let all = ENDING.into_iter().chain([SIGUSR1, SIGUSR2, SIGTSTP, SIGCONT]);
+    all.filter(move |signal| ignored >> (signal - 1) & 1 == 0)
+}
+
+/// Runs the job and returns its exit code. The process must have no other thread yet.
+#[allow(unsafe_code)]
+pub fn launch(options: &Options) -> Result<u8> {
+    // A shell that ran us with `exec` may have left children that are none of our business.
+    let foreign = children::list();
+    children::adopt_orphans()?;
+    let (from_front, to_supervisor) = io::pipe()?;
+    // If it was inherited as ignored, the kernel would throw exit codes away.
+    // SAFETY: the default disposition runs no code.
+    unsafe { libc::signal(SIGCHLD, libc::SIG_DFL) };
+    // SAFETY: there is only one thread, so the child may do anything.
+    let supervisor = match unsafe { libc::fork() } {
+        ..0 => return Err(io::Error::last_os_error()).context("cannot start the supervisor"),
+        pid => Pid::from_raw(pid),
+    };
+    let Some(supervisor) = supervisor else {
+        drop(to_supervisor);
+        std::process::exit(crate::exit_code(supervisor::supervise(options, from_front)).into());
+    };
+    drop(from_front);
+    forward_signals(supervisor, to_supervisor).inspect_err(|_| children::kill_all_but(&foreign))
+}
+
+fn forward_signals(supervisor: Pid, mut pipe: PipeWriter) -> Result<u8> {
+    let mut signals = Signals::new(forwarded_signals().chain([SIGCHLD]))?;
+    loop {
+        if let Some((_, status)) = waitpid(Some(supervisor), WaitOptions::NOHANG)? {
+            let Some(code) = status.exit_status() else {
+                bail!("the supervisor was killed, and so were the ranks")
+            };
+            return Ok(code as u8);
+        }
+        for signal in signals.wait().filter(|&signal| signal != SIGCHLD) {
+            // If the supervisor has gone, its exit code comes next.
+            let _ = pipe.write_all(&[signal as u8]);
+            if signal == SIGTSTP {
+                signal_hook::low_level::emulate_default_handler(signal)?;
+            }
+        }
+    }
+}

@@ -1,0 +1,64 @@
+//! `leancomm run`.
+//!
+//! It is two processes, so that either can clean up when the other is killed. The *front* is the
+//! one that the user started: it takes signals and passes them down a pipe. Its child, the
+//! *supervisor*, starts and watches the ranks in a session of its own, and kills all that is left
+//! when that pipe closes.
+
+mod binding;
+mod blame;
+mod children;
+mod front;
+mod job;
+mod output;
+mod ranks;
+mod supervisor;
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+pub use front::launch;
+
+/// The library's limit for one host.
+const MAX_RANKS: i64 = 1024;
+
+pub fn rank_count() -> clap::builder::RangedI64ValueParser<usize> {
+    clap::builder::RangedI64ValueParser::new().range(1..=MAX_RANKS)
+}
+
+const DEFAULT_GRACE_SECONDS: u32 = 10;
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// The number of ranks
+    #[arg(short = 'n', long, value_name = "N", value_parser = rank_count())]
+    ranks: usize,
+    /// Start each line of output with its rank, as in "[2] "
+    #[arg(long, conflicts_with = "log_dir")]
+    tag_output: bool,
+    /// Append each rank's output to DIR/rank-N.log instead of showing it
+    #[arg(long, value_name = "DIR")]
+    log_dir: Option<PathBuf>,
+    /// Let every rank use all cores, instead of a share of its own
+    #[arg(long)]
+    no_bind: bool,
+    /// How long ranks may take to end after a signal, before they are killed
+    #[arg(long, value_name = "SECONDS", default_value_t = DEFAULT_GRACE_SECONDS)]
+    grace: u32,
+    /// The program and its arguments
+    #[arg(value_name = "PROGRAM", required = true, trailing_var_arg = true)]
+    command: Vec<OsString>,
+}
+
+impl Options {
+    pub fn with_defaults(ranks: usize, command: Vec<OsString>) -> Self {
+        Self {
+            ranks,
+            tag_output: false,
+            log_dir: None,
+            no_bind: false,
+            grace: DEFAULT_GRACE_SECONDS,
+            command,
+        }
+    }
+}

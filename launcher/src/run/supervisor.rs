@@ -1,0 +1,89 @@
+//! The process that starts the ranks, watches them, and ends the job.
+
+use std::io::{self, PipeReader, Read};
+use std::os::fd::AsRawFd;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::io::ioctl_fionbio;
+use rustix::process::setsid;
+use signal_hook::consts::SIGCHLD;
+
+use super::front::forwarded_signals;
+use super::job::Job;
+use super::ranks::{self, CannotStart};
+use super::{Options, children, output};
+use crate::report;
+
+/// Runs the job, with signals arriving from the `front`. Returns the exit code.
+pub fn supervise(options: &Options, front: PipeReader) -> Result<u8> {
+    // Out of reach of whoever kills the front's whole process group. The ranks then have no
+    // controlling terminal, so they get each signal once, and rank 0 may still read from it.
+    setsid()?;
+    children::adopt_orphans()?;
+    let outcome = run_job(options, front);
+    children::kill_all_but(&[]);
+    outcome.or_else(|error| {
+        let error: CannotStart = error.downcast()?;
+        report(&error.to_string());
+        Ok(error.exit_code())
+    })
+}
+
+fn run_job(options: &Options, mut front: PipeReader) -> Result<u8> {
+    // The front's signals only wake us here: `pkill` sends them to both, and the front forwards.
+    let (mut wake_ups, waker) = io::pipe()?;
+    for signal in forwarded_signals().chain([SIGCHLD]) {
+        signal_hook::low_level::pipe::register(signal, waker.try_clone()?)?;
+    }
+    // Named through `/proc`, which lets only our own user open it, and needs no inheriting.
+    let (mut notices, notices_in) = io::pipe()?;
+    let notices_path = format!("/proc/{}/fd/{}", std::process::id(), notices_in.as_raw_fd());
+    for pipe in [&front, &wake_ups, &notices] {
+        ioctl_fionbio(pipe, true)?;
+    }
+
+    let (pids, sources) = ranks::start(options, &notices_path)?;
+    let mut job = Job::new(pids, Duration::from_secs(options.grace.into()));
+    // On a thread of its own, so that a slow reader of our output cannot hold signals up.
+    let (mut pumping, until_pumped) = io::pipe()?;
+    ioctl_fionbio(&pumping, true)?;
+    let pump = std::thread::Builder::new().spawn(move || {
+        let _open = until_pumped;
+        output::pump(sources)
+    })?;
+
+    let mut pumped = false;
+    loop {
+        drain(&mut wake_ups);
+        let childless = job.reap();
+        job.blame.read_notices(&drain(&mut notices).unwrap_or_default());
+        // The front was killed. Nobody is left to hear a report.
+        let Some(signals) = drain(&mut front) else { return Ok(1) };
+        signals.into_iter().for_each(|signal| job.forward(signal.into()));
+        let killed = job.enforce_deadlines();
+
+        pumped = pumped || drain(&mut pumping).is_none();
+        if (childless || killed) && pumped {
+            break;
+        }
+        if let Some(code) = job.given_up() {
+            // Only output is left, which nobody reads. A report would block as well.
+            return Ok(code);
+        }
+        let pipes = [&front, &wake_ups, &notices].into_iter().chain((!pumped).then_some(&pumping));
+        let mut polled: Vec<_> = pipes.map(|pipe| PollFd::new(pipe, PollFlags::IN)).collect();
+        let _ = poll(&mut polled, job.time_to_deadline().as_ref());
+    }
+
+    let code = job.report(options);
+    pump.join().expect("the pump does not panic").context("cannot write the ranks' output")?;
+    Ok(code)
+}
+
+/// What a non-blocking pipe holds, or `None` once it is closed.
+fn drain(pipe: &mut PipeReader) -> Option<Vec<u8>> {
+    let mut bytes = Vec::new();
+    pipe.read_to_end(&mut bytes).is_err().then_some(bytes)
+}

@@ -59,8 +59,9 @@ impl Kernel {
 }
 
 trait InstructionSet {
-    /// `f16` with the conversions that this set has.
+    /// The 16-bit types, with the conversions that this set has.
     type F16: Number;
+    type Bf16: Number;
 
     /// # Safety
     ///
@@ -73,6 +74,7 @@ struct Portable;
 
 impl InstructionSet for Portable {
     type F16 = f16;
+    type Bf16 = bf16;
 
     unsafe fn reduce<N: Number, O: Operator>(reduction: &Reduction<'_>) {
         // SAFETY: the caller's promise.
@@ -94,7 +96,7 @@ fn supported() -> impl Iterator<Item = (&'static str, Selector)> {
 fn select<I: InstructionSet>(element: ElementType, op: ReduceOp) -> Kernel {
     match element {
         ElementType::F16 => select_op::<I, I::F16>(op),
-        ElementType::Bf16 => select_op::<I, bf16>(op),
+        ElementType::Bf16 => select_op::<I, I::Bf16>(op),
         ElementType::F32 => select_op::<I, f32>(op),
         ElementType::F64 => select_op::<I, f64>(op),
         ElementType::I8 => select_op::<I, i8>(op),

@@ -1,5 +1,6 @@
 //! The arithmetic of reductions, free of branches so that it vectorizes.
 
+use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
 /// An element type, and the type in which it accumulates.
@@ -57,11 +58,15 @@ impl Number for f16 {
 
     #[inline(always)]
     fn widen<const N: usize>(tile: [Self; N]) -> [f32; N] {
-        each(tile, f16::to_f32)
+        let mut wide = [0.0; N];
+        tile.convert_to_f32_slice(&mut wide);
+        wide
     }
     #[inline(always)]
     fn narrow<const N: usize>(tile: [f32; N]) -> [Self; N] {
-        each(tile, f16::from_f32)
+        let mut narrow = [f16::ZERO; N];
+        narrow.convert_from_f32_slice(&tile);
+        narrow
     }
 }
 
@@ -104,7 +109,11 @@ macro_rules! float_accumulators {
             }
             #[inline(always)]
             fn greatest(self, other: Self) -> Self {
-                -(-self).least(-other)
+                let one = if self > other { self } else { other }.to_bits();
+                let two = if other > self { other } else { self }.to_bits();
+                // As in `least`, but the sign stays only if both have it.
+                let sign = (-0.0 as Self).to_bits();
+                Self::from_bits((one | two) ^ ((one ^ two) & sign))
             }
             #[inline(always)]
             fn averaged(self, ranks: usize) -> Self {

@@ -6,7 +6,7 @@
 use super::Reduction;
 use super::number::{Accumulator, Number, Operator, each};
 
-/// Reduces in tiles of `WIDTH` elements, and what remains in narrower ones.
+/// Reduces in tiles of `WIDTH` elements, or more if they are bytes, and what remains in narrower ones.
 ///
 /// # Safety
 ///
@@ -15,7 +15,8 @@ use super::number::{Accumulator, Number, Operator, each};
 pub(super) unsafe fn reduce<N: Number, O: Operator, const WIDTH: usize>(reduction: &Reduction<'_>) {
     // SAFETY: the caller's promise.
     unsafe {
-        let done = whole_tiles::<N, O, WIDTH>(*reduction, 0);
+        let done = if size_of::<N>() == 1 { whole_tiles::<N, O, 128>(*reduction, 0) } else { 0 };
+        let done = whole_tiles::<N, O, WIDTH>(*reduction, done);
         let done = whole_tiles::<N, O, 8>(*reduction, done);
         whole_tiles::<N, O, 1>(*reduction, done);
     }

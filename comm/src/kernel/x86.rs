@@ -1,8 +1,8 @@
 //! The kernels compiled for AVX2 and for AVX-512.
 
-use std::arch::x86_64::{__m256i, _MM_FROUND_TO_NEAREST_INT, _mm256_cvtph_ps, _mm256_cvtps_ph};
+use std::arch::x86_64::*;
 
-use super::number::{Number, Operator};
+use super::number::{Number, Operator, each};
 use super::{InstructionSet, LINE, Reduction, Selector, select, tiles};
 
 pub(super) fn supported() -> impl Iterator<Item = (&'static str, Selector)> {
@@ -22,7 +22,8 @@ pub(super) fn supported() -> impl Iterator<Item = (&'static str, Selector)> {
 struct Avx2;
 
 impl InstructionSet for Avx2 {
-    type F16 = F16c;
+    type F16 = Packed<false>;
+    type Bf16 = Packed<true>;
 
     #[target_feature(enable = "avx2,f16c")]
     unsafe fn reduce<N: Number, O: Operator>(reduction: &Reduction<'_>) {
@@ -34,7 +35,8 @@ impl InstructionSet for Avx2 {
 struct Avx512;
 
 impl InstructionSet for Avx512 {
-    type F16 = F16c;
+    type F16 = Packed<false>;
+    type Bf16 = Packed<true>;
 
     #[target_feature(enable = "avx2,f16c,avx512f,avx512bw,avx512dq,avx512vl")]
     unsafe fn reduce<N: Number, O: Operator>(reduction: &Reduction<'_>) {
@@ -43,44 +45,75 @@ impl InstructionSet for Avx512 {
     }
 }
 
-/// An `f16` that the processor converts. Only the instruction sets above use it.
+/// A 16-bit float that is converted eight at a time, which the compiler does not do reliably by
+/// itself. Only the instruction sets above use it, so its conversions may assume AVX2 and F16C.
 #[derive(Clone, Copy, Default)]
 #[repr(transparent)]
-struct F16c(u16);
+struct Packed<const IS_BF16: bool>(u16);
 
-impl Number for F16c {
+impl<const IS_BF16: bool> Number for Packed<IS_BF16> {
     type Wide = f32;
 
     #[inline(always)]
     fn widen<const N: usize>(tile: [Self; N]) -> [f32; N] {
-        let mut wide = [0.0; N];
-        for start in (0..N).step_by(8) {
-            let lanes = (N - start).min(8);
-            let halves: [u16; 8] = std::array::from_fn(|lane| tile[start + lane % lanes].0);
-            // SAFETY: both instruction sets that use this type include F16C.
-            let floats: [f32; 8] =
-                bytemuck::cast(unsafe { _mm256_cvtph_ps(bytemuck::cast(halves)) });
-            wide[start..][..lanes].copy_from_slice(&floats[..lanes]);
-        }
-        wide
+        in_eights(
+            each(tile, |packed| packed.0),
+            #[inline(always)]
+            |eight| {
+                let eight: __m128i = bytemuck::cast(eight);
+                // SAFETY: see the type.
+                bytemuck::cast(unsafe {
+                    if IS_BF16 {
+                        _mm256_castsi256_ps(_mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(eight)))
+                    } else {
+                        _mm256_cvtph_ps(eight)
+                    }
+                })
+            },
+        )
     }
 
     #[inline(always)]
     fn narrow<const N: usize>(tile: [f32; N]) -> [Self; N] {
-        let mut narrow = [Self(0); N];
-        for start in (0..N).step_by(8) {
-            let lanes = (N - start).min(8);
-            let floats: [f32; 8] = std::array::from_fn(|lane| tile[start + lane % lanes]);
-            // SAFETY: both instruction sets that use this type include F16C.
-            let halves =
-                unsafe { _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(bytemuck::cast(floats)) };
-            let halves: [u16; 8] = bytemuck::cast(halves);
-            for lane in 0..lanes {
-                narrow[start + lane] = Self(halves[lane]);
-            }
-        }
-        narrow
+        let bits = in_eights(
+            tile,
+            #[inline(always)]
+            |eight| {
+                // SAFETY: see the type.
+                bytemuck::cast(unsafe {
+                    if IS_BF16 {
+                        let bits: __m256i = bytemuck::cast(eight);
+                        let odd =
+                            _mm256_and_si256(_mm256_srli_epi32::<16>(bits), _mm256_set1_epi32(1));
+                        let to_nearest_even = _mm256_add_epi32(odd, _mm256_set1_epi32(0x7fff));
+                        let rounded =
+                            _mm256_srli_epi32::<16>(_mm256_add_epi32(bits, to_nearest_even));
+                        _mm_packus_epi32(
+                            _mm256_castsi256_si128(rounded),
+                            _mm256_extracti128_si256::<1>(rounded),
+                        )
+                    } else {
+                        _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(bytemuck::cast(eight))
+                    }
+                })
+            },
+        );
+        each(bits, Self)
     }
+}
+
+/// Converts a tile in groups of eight. A narrower tile is repeated to make one.
+#[inline(always)]
+fn in_eights<A: Copy + Default, B: Copy + Default, const N: usize>(
+    tile: [A; N],
+    convert: impl Fn([A; 8]) -> [B; 8],
+) -> [B; N] {
+    let mut converted = [B::default(); N];
+    for group in 0..N.div_ceil(8) {
+        let eight = each([0, 1, 2, 3, 4, 5, 6, 7], |lane| tile[(8 * group + lane) % N]);
+        converted[8 * group..][..N.min(8)].copy_from_slice(&convert(eight)[..N.min(8)]);
+    }
+    converted
 }
 
 /// # Safety

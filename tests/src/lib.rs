@@ -1,0 +1,53 @@
+//! What the tests share: running a test's body in real processes, and watching what they use.
+
+mod gate;
+mod job;
+pub mod usage;
+
+pub use gate::Gate;
+pub use job::{Job, processes};
+
+use leancomm::{CommContext, CommContextManager, Error, ErrorKind, Place, ReduceOp, Result};
+
+#[cfg(doctest)]
+#[doc = include_str!("compile_fail.md")]
+struct ProgramsThatMustNotCompile;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../README.md")]
+struct Readme;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/guide.md")]
+struct Guide;
+
+/// The context "world" on the CPU.
+pub fn world(manager: &CommContextManager) -> CommContext {
+    manager.create("world", Place::Cpu).unwrap()
+}
+
+/// Asserts a failure of this kind that blames exactly `ranks`, and returns it.
+#[track_caller]
+pub fn fails<T>(outcome: Result<T>, kind: ErrorKind, ranks: &[usize]) -> Error {
+    let error =
+        outcome.err().unwrap_or_else(|| panic!("expected {kind:?}, but the call succeeded"));
+    assert_eq!((error.kind(), error.ranks()), (kind, ranks), "{error}");
+    error
+}
+
+/// Asserts that the error or output contains `text`.
+#[track_caller]
+pub fn mentions(what: impl std::fmt::Display, text: &str) {
+    assert!(what.to_string().contains(text), "{text:?} is not in:\n{what}");
+}
+
+/// Asserts that an allreduce of `len` elements gives the right sums.
+#[track_caller]
+pub fn assert_sums(comm: &CommContext, len: usize) {
+    let size = comm.size();
+    let mut data: Vec<u64> = (0..len).map(|index| (index + comm.rank()) as u64).collect();
+    comm.allreduce(&mut data, ReduceOp::Sum).unwrap();
+    assert!(
+        data.into_iter().eq((0..len).map(|index| (index * size + size * (size - 1) / 2) as u64))
+    );
+}

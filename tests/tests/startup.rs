@@ -1,0 +1,156 @@
+//! Finding the peers, for ranks that are started by hand.
+
+use std::time::Duration;
+
+use leancomm::ErrorKind::{InvalidArgument, Io, Mismatch, Timeout};
+use leancomm::{CommContextManager, ReduceOp};
+use leancomm_tests::{Job, assert_sums, fails, mentions, processes, usage, world};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+#[test]
+fn a_process_started_alone_is_a_world_of_one() {
+    let mut probe = std::process::Command::new(env!("CARGO_BIN_EXE_probe"));
+    assert_eq!(probe.env_clear().output().unwrap().stdout, b"job 0: rank 0 of 1\n");
+    let partial = probe.env("WORLD_SIZE", "2").output().unwrap();
+    assert!(!partial.status.success());
+    mentions(String::from_utf8_lossy(&partial.stderr), "WORLD_SIZE=2 is set, but RANK is not");
+}
+
+#[test]
+fn variables_may_have_spaces_and_either_case() {
+    let job = Job::of(2)
+        .env("TORCHELASTIC_RUN_ID", "")
+        .env("MASTER_ADDR", &format!("job-{}", std::process::id()));
+    let job = job
+        .env_of(1, "MASTER_ADDR", &format!(" JOB-{}\r", std::process::id()))
+        .env_of(1, "RANK", " 1 ");
+    job.env("LEANCOMM_TRANSPORT", "Auto ")
+        .env("LEANCOMM_TIMEOUT", "2 MIN")
+        .run(|manager| assert_sums(&world(&manager), 9));
+}
+
+#[test]
+fn a_bad_setting_is_an_error_that_names_it() {
+    Job::of(1).env("LEANCOMM_TIMEOUT", "soon").run_bare(|_| {
+        mentions(
+            fails(CommContextManager::from_env(), InvalidArgument, &[]),
+            "LEANCOMM_TIMEOUT=\"soon\"",
+        );
+        assert!(CommContextManager::builder().timeout(Duration::from_secs(1)).build().is_ok());
+    });
+}
+
+#[test]
+fn a_process_can_meet_its_peers_again_and_again() {
+    processes(5, |first| {
+        for _ in 0..30 {
+            assert_sums(&world(&CommContextManager::from_env().unwrap()), 3);
+        }
+        assert_sums(&world(&first), 3);
+    });
+}
+
+#[test]
+fn two_jobs_at_once_never_meet() {
+    let parent = || rustix::process::getppid().unwrap().as_raw_nonzero();
+    Job::of(6).run_bare(|process| {
+        let job = process % 2;
+        let builder = CommContextManager::builder().rank(process / 2).world_size(3);
+        let manager = builder.rendezvous(format!("test-{}:{job}", parent())).build().unwrap();
+        let mut sum = [job as u32];
+        world(&manager).allreduce(&mut sum, ReduceOp::Sum).unwrap();
+        assert_eq!(sum, [3 * job as u32]);
+    });
+}
+
+#[test]
+fn ranks_that_never_start_are_listed() {
+    // Rank 0 among them: no rank is special. The one with the short deadline speaks for both.
+    let job = Job::of(2).env("WORLD_SIZE", "4").env_of(0, "RANK", "1").env_of(1, "RANK", "2");
+    let outputs = job.env_of(1, "LEANCOMM_TIMEOUT", "3").run_bare(|_| {
+        mentions(
+            fails(CommContextManager::from_env(), Timeout, &[0, 3]),
+            "for ranks 0, 3 to start",
+        );
+    });
+    mentions(&outputs[1], "leancomm: warning: starting rank 2 of 4: still waiting");
+}
+
+#[test]
+fn two_claims_to_one_rank_are_an_error_at_once() {
+    Job::of(2).env("RANK", "0").run_bare(|_| {
+        mentions(
+            fails(CommContextManager::from_env(), Mismatch, &[0]),
+            "two processes claim to be rank 0",
+        );
+    });
+}
+
+#[test]
+fn two_world_sizes_are_an_error_at_once() {
+    Job::of(2).env_of(1, "WORLD_SIZE", "3").run_bare(|_| {
+        let error = CommContextManager::from_env().unwrap_err();
+        assert_eq!(error.kind(), Mismatch);
+        mentions(error, "has a world size of");
+    });
+}
+
+#[test]
+fn ranks_with_different_secrets_do_not_meet() {
+    let job = Job::of(2).env("LEANCOMM_SECRET", "one").env_of(1, "LEANCOMM_SECRET", "two");
+    let outputs = job
+        .env("LEANCOMM_TIMEOUT", "3")
+        .run_bare(|_| println!("{:?}", CommContextManager::from_env().unwrap_err()));
+    mentions(outputs.concat(), "Mismatch: starting rank");
+    mentions(outputs.concat(), "same LEANCOMM_SECRET");
+    mentions(outputs.concat(), "Timeout: starting rank");
+}
+
+#[test]
+fn a_running_job_holds_no_socket_and_no_file() {
+    Job::of(3).run_bare(|_| {
+        let before = usage::descriptors();
+        let manager = CommContextManager::from_env().unwrap();
+        assert_sums(&world(&manager), 1_000_000);
+        for descriptor in
+            usage::descriptors().into_iter().filter(|descriptor| !before.contains(descriptor))
+        {
+            assert!(
+                ["/memfd:", "anon_inode:", "pidfd:", "pipe:"]
+                    .iter()
+                    .any(|kind| descriptor.starts_with(kind)),
+                "{descriptor}"
+            );
+        }
+        drop(manager);
+        assert_eq!(usage::descriptors(), before);
+    });
+}
+
+#[test]
+fn a_limit_that_is_too_low_is_an_error_with_its_remedy() {
+    for (resource, limit, remedy) in [
+        (Resource::Nofile, 3, "ulimit -n"),
+        (Resource::Fsize, 1 << 20, "ulimit -f"),
+        (Resource::As, 0, "ulimit -v"),
+    ] {
+        Job::of(1).run_bare(|_| {
+            let usual = getrlimit(resource);
+            setrlimit(resource, Rlimit { current: Some(limit), ..usual }).unwrap();
+            let outcome = CommContextManager::from_env();
+            setrlimit(resource, usual).unwrap();
+            mentions(fails(outcome, Io, &[]), remedy);
+        });
+    }
+}
+
+#[test]
+#[ignore = "needs root, to become another user"]
+fn another_users_rank_is_not_admitted() {
+    Job::of(2).env("LEANCOMM_TIMEOUT", "2").run_bare(|rank| {
+        if rank == 1 {
+            rustix::thread::set_thread_uid(rustix::process::Uid::from_raw(65534)).unwrap();
+        }
+        fails(CommContextManager::from_env(), Timeout, &[1 - rank]);
+    });
+}

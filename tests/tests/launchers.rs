@@ -80,7 +80,15 @@ fn the_innermost_launcher_counts() {
     assert_jobs(&format!("{SRUN} -n 1 {TORCHRUN} --nproc-per-node 3"), 1, 3);
     assert_jobs(&format!("{OPEN_MPI} -n 1 {TORCHRUN} --nproc-per-node 3"), 1, 3);
     assert_jobs(&format!("{OPEN_MPI} -n 1 {MPICH} -n 3"), 1, 3);
-    for launcher in [OPEN_MPI, MPICH, SRUN] {
+    for launcher in [OPEN_MPI, MPICH] {
         assert_jobs(&format!("env RANK=0 WORLD_SIZE=1 {launcher} -n 3"), 1, 3);
     }
+    // srun's ranks descend from a daemon, so nothing shows which variables came first.
+    let mut srun = Command::new("srun");
+    let refused =
+        srun.args(["-n", "3", PROBE]).envs([("RANK", "0"), ("WORLD_SIZE", "1")]).output().unwrap();
+    leancomm_tests::mentions(
+        String::from_utf8_lossy(&refused.stderr),
+        "WORLD_SIZE=1 contradicts SLURM_PROCID",
+    );
 }

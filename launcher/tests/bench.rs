@@ -21,8 +21,9 @@ fn column(document: &Value, name: &str) -> Value {
 
 #[test]
 fn the_table_has_the_columns_of_nccl_tests() {
-    let (code, out, _) =
-        outcome(&mut leancomm("bench allreduce --ranks 4 -b 1k -e 1M -f 32 -d bfloat16 -o AVG"));
+    let (code, out, _) = outcome(&mut leancomm(
+        "bench allreduce --ranks 4 -b 1k -e 1M -f 32 -g 1 -t 1 -d bfloat16 -o AVG",
+    ));
     assert_eq!(code, 0);
     let rows: Vec<Vec<_>> = out
         .lines()
@@ -69,6 +70,14 @@ fn it_is_a_rank_under_a_launcher() {
     let (code, out, _) =
         outcome(leancomm("run -n 3").args([LEANCOMM, "bench", "broadcast", "-e", "8", "--json"]));
     assert_eq!((code, &serde_json::from_str::<Value>(&out).unwrap()["ranks"]), (0, &3.into()));
+}
+
+#[test]
+fn it_does_not_start_ranks_under_a_launcher() {
+    let (code, _, err) =
+        outcome(leancomm("bench barrier --ranks 2").env("OMPI_COMM_WORLD_SIZE", "2"));
+    assert_eq!(code, 1);
+    mentions(err, "OMPI_COMM_WORLD_SIZE=2");
 }
 
 #[test]

@@ -3,7 +3,7 @@
 mod common;
 
 use std::io::{BufRead, BufReader, Lines, Write};
-use std::os::unix::process::CommandExt;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Child, ChildStdout, Command, Stdio};
 use std::time::{Duration, Instant};
 
@@ -221,6 +221,36 @@ fn the_job_can_be_suspended_resumed_and_ended() {
     pids.iter().for_each(|pid| await_state(pid, "SR"));
     job.signal(Signal::TERM);
     assert_eq!(job.code(), Some(143));
+}
+
+#[test]
+fn an_interrupted_job_dies_of_the_signal_as_shells_expect() {
+    // A test that runs in a script's background has inherited SIGINT as ignored.
+    let mut command = Command::new("env");
+    command.args([
+        "--default-signal=INT",
+        LEANCOMM,
+        "run",
+        "-n",
+        "2",
+        "sh",
+        "-c",
+        "echo; exec sleep 1000",
+    ]);
+    let mut job = Running::start(&mut command);
+    job.read(2);
+    job.signal(Signal::INT);
+    assert_eq!(job.child.wait().unwrap().signal(), Some(2));
+}
+
+#[test]
+fn a_helper_that_waits_for_a_slow_reader_is_not_cut_short() {
+    let mut job = Running::start(&mut script("-n 1", "seq 100000 &"));
+    // Twice as long as helpers get when nothing holds them up.
+    std::thread::sleep(Duration::from_secs(2));
+    assert_eq!(job.read(usize::MAX).len(), 100_000);
+    assert_eq!(job.code(), Some(0));
+    mentions(outcome(&mut script("-n 1", "sleep 1000 &")).2, "left running: 1");
 }
 
 #[test]

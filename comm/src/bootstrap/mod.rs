@@ -39,6 +39,7 @@ impl Job {
                 rendezvous::Meeting { job: &job, rank, size, secret, timeout: *timeout }
                     .attend(credentials)
             })
+            .inspect_err(|error| notices.send(error))
             .map_err(|error| error.within(format_args!("starting rank {rank} of {size}")))?,
         };
         Ok(Self { rank, ranks: (0..size).collect(), link: Arc::new(link), notices })

@@ -23,7 +23,7 @@ impl Notices {
 
     /// A notice that cannot be delivered is dropped: it only improves a report.
     pub fn send(&self, error: &Error) {
-        let (Some((path, rank)), ErrorKind::PeerLost, [lost, ..]) =
+        let (Some((path, rank)), ErrorKind::PeerLost | ErrorKind::Timeout, [lost, ..]) =
             (&self.0, error.kind(), error.ranks())
         else {
             return;

@@ -16,6 +16,7 @@ pub fn main(options: &Options) -> Result<u8> {
     let sizes = options.sizes()?;
     let largest = sizes.last().copied().unwrap_or(0);
     if let Some(ranks) = options.ranks.filter(|_| !options.as_rank) {
+        refuse_nesting()?;
         // Checked here as well, so that a mistake is reported once and not by every rank.
         options.cases(ranks)?;
         check_memory(largest, ranks)?;
@@ -45,6 +46,19 @@ pub fn main(options: &Options) -> Result<u8> {
         }
     }
     report.finish()
+}
+
+/// Under a launcher, every rank would start a job of its own, and they would fight for the cores.
+fn refuse_nesting() -> Result<()> {
+    for name in ["WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"] {
+        let size =
+            std::env::var(name).ok().and_then(|size| size.trim().parse().ok()).unwrap_or(1usize);
+        ensure!(
+            size <= 1,
+            "{name}={size} says that a launcher has started the ranks already; leave --ranks out"
+        );
+    }
+    Ok(())
 }
 
 /// Refuses a size that could only end with the kernel's out-of-memory killer.

@@ -18,6 +18,9 @@ pub struct Options {
     /// Marks the processes that --ranks starts.
     #[arg(long, hide = true)]
     pub(super) as_rank: bool,
+    /// For commands that are pasted from nccl-tests: a rank has one GPU and one thread.
+    #[arg(short = 'g', long, short_alias = 't', alias = "nthreads", hide = true, value_parser = ["1"])]
+    ngpus: Vec<String>,
     /// The first size, as in 8, 64K or 1G [default: 8]
     #[arg(short = 'b', long, value_name = "SIZE", value_parser = byte_size)]
     minbytes: Option<usize>,

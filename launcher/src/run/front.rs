@@ -49,16 +49,22 @@ pub fn launch(options: &Options) -> Result<u8> {
 
 fn forward_signals(supervisor: Pid, mut pipe: PipeWriter) -> Result<u8> {
     let mut signals = Signals::new(forwarded_signals().chain([SIGCHLD]))?;
+    let mut interrupted = false;
     loop {
         if let Some((_, status)) = waitpid(Some(supervisor), WaitOptions::NOHANG)? {
             let Some(code) = status.exit_status() else {
                 bail!("the supervisor was killed, and so were the ranks")
             };
+            if interrupted && code == 128 + SIGINT {
+                // A shell leaves its loop only if its child has died of the signal.
+                signal_hook::low_level::emulate_default_handler(SIGINT)?;
+            }
             return Ok(code as u8);
         }
         for signal in signals.wait().filter(|&signal| signal != SIGCHLD) {
             // If the supervisor has gone, its exit code comes next.
             let _ = pipe.write_all(&[signal as u8]);
+            interrupted |= signal == SIGINT;
             if signal == SIGTSTP {
                 signal_hook::low_level::emulate_default_handler(signal)?;
             }

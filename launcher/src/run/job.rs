@@ -8,7 +8,7 @@ use rustix::process::{Pid, Signal, WaitOptions, kill_process_group, wait};
 
 use super::blame::{Blame, Failure};
 use super::front::ENDING;
-use super::{Options, children, ranks};
+use super::{Options, children, output, ranks};
 use crate::report;
 
 /// After a failure, the time for the other ranks to notice and to print their own errors. After
@@ -22,6 +22,9 @@ pub struct Job {
     grace: Duration,
     terminate_at: Option<Instant>,
     kill_at: Option<Instant>,
+    /// When to end what the ranks have left running.
+    sweep_at: Option<Instant>,
+    swept: usize,
     /// We have asked the ranks to end, so their failures are no news.
     terminated: bool,
     /// The signal with which the user asked the job to end, and when.
@@ -37,6 +40,8 @@ impl Job {
             grace,
             terminate_at: None,
             kill_at: None,
+            sweep_at: None,
+            swept: 0,
             terminated: false,
             ended_by: None,
         }
@@ -67,7 +72,7 @@ impl Job {
                 }
             }
             if self.running.iter().all(Option::is_none) {
-                self.kill_within(LINGER);
+                self.sweep_at = Some(Instant::now() + LINGER);
             }
         }
     }
@@ -89,12 +94,7 @@ impl Job {
     /// Gives the ranks their grace, in which a stopped one has to run.
     fn let_end(&mut self) {
         self.signal(Signal::CONT);
-        self.kill_within(self.grace);
-    }
-
-    fn kill_within(&mut self, time: Duration) {
-        let at = Instant::now() + time;
-        self.kill_at = Some(self.kill_at.map_or(at, |earlier| earlier.min(at)));
+        self.kill_at.get_or_insert(Instant::now() + self.grace);
     }
 
     /// Returns whether it has killed all processes.
@@ -105,7 +105,16 @@ impl Job {
             self.signal(Signal::TERM);
             self.let_end();
         }
-        let kill = self.kill_at.take_if(|at| *at <= now).is_some();
+        let mut kill = self.kill_at.take_if(|at| *at <= now).is_some();
+        if self.sweep_at.take_if(|at| *at <= now).is_some() {
+            // A helper that only waits for our reader still has output to deliver.
+            if output::is_held_up() {
+                self.sweep_at = Some(now + LINGER);
+            } else {
+                self.swept = children::list().len();
+                kill = true;
+            }
+        }
         if kill {
             children::kill_all_but(&[]);
             for rank in (0..self.running.len())
@@ -126,12 +135,23 @@ impl Job {
 
     pub fn time_to_deadline(&self) -> Option<Timespec> {
         let give_up_at = self.ended_by.map(|(_, sent)| sent + self.grace + LINGER);
-        let next = [self.terminate_at, self.kill_at, give_up_at].into_iter().flatten().min()?;
+        let next = [self.terminate_at, self.kill_at, self.sweep_at, give_up_at]
+            .into_iter()
+            .flatten()
+            .min()?;
         next.saturating_duration_since(Instant::now()).try_into().ok()
     }
 
     pub fn report(&self, options: &Options) -> u8 {
+        if self.swept > 0 {
+            report(&format!("killed processes that the ranks had left running: {}", self.swept));
+        }
         let Some((rank, failure)) = self.blame.first_failure() else { return 0 };
+        // The user's own signal, or a reader that has had enough, is nobody's failure.
+        let expected = [self.ended_by.map(|(signal, _)| signal), Some(Signal::PIPE.as_raw())];
+        if expected.into_iter().flatten().any(|signal| failure == Failure::Signal(signal)) {
+            return failure.exit_code();
+        }
         let mut message = format!("rank {rank} failed first: it {failure}");
         if let Some(lost) = self.blame.lost_by(rank) {
             message += &format!(", after rank {lost} had left it waiting");

@@ -2,12 +2,23 @@
 
 use std::io::{self, PipeReader, Read};
 use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::{Errno, retry_on_intr};
 
 /// A longer line is passed on in pieces.
 const LONGEST_LINE: usize = 4 << 20;
+
+static IS_WRITING: AtomicBool = AtomicBool::new(false);
+static WAS_HELD_UP: AtomicBool = AtomicBool::new(false);
+
+/// Whether a slow reader is holding the output up, or has done so since the last call.
+pub fn is_held_up() -> bool {
+    IS_WRITING.load(Relaxed) | WAS_HELD_UP.swap(false, Relaxed)
+}
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Sink {
@@ -17,10 +28,15 @@ pub enum Sink {
 
 impl Sink {
     fn write(self, bytes: &[u8]) -> io::Result<()> {
-        match self {
+        let start = Instant::now();
+        IS_WRITING.store(true, Relaxed);
+        let written = match self {
             Self::Stdout => write_all(io::stdout().as_fd(), bytes),
             Self::Stderr => write_all(io::stderr().as_fd(), bytes),
-        }
+        };
+        WAS_HELD_UP.fetch_or(start.elapsed() > Duration::from_millis(10), Relaxed);
+        IS_WRITING.store(false, Relaxed);
+        written
     }
 }
 

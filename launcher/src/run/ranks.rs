@@ -31,7 +31,12 @@ impl CannotStart {
 
 impl std::fmt::Display for CannotStart {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "cannot start {}: {}", self.program, self.cause)
+        let remedy = if self.cause.raw_os_error() == Some(libc::EMFILE) {
+            "; raise `ulimit -n`"
+        } else {
+            ""
+        };
+        write!(f, "cannot start {}: {}{remedy}", self.program, self.cause)
     }
 }
 
@@ -46,6 +51,10 @@ pub fn start(options: &Options, notices: &str) -> Result<(Vec<Pid>, Vec<Source>)
         let mut command = Command::new(&options.command[0]);
         command.args(&options.command[1..]).envs(job.clone()).process_group(0);
         command.envs(["RANK", "LOCAL_RANK", "ROLE_RANK"].map(|name| (name, rank.to_string())));
+        if std::env::var_os("PYTHONUNBUFFERED").is_none() {
+            // As under torchrun: output that Python holds back is lost when a rank is ended.
+            command.env("PYTHONUNBUFFERED", "1");
+        }
         command.stdin(if rank == 0 { Stdio::inherit() } else { Stdio::null() });
         if let Some(dir) = &options.log_dir {
             let path = log_path(dir, rank);

@@ -7,7 +7,9 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::ioctl_fionbio;
-use rustix::process::setsid;
+use rustix::process::{getpgrp, setsid};
+use rustix::stdio::dup2_stdin;
+use rustix::termios::tcgetpgrp;
 use signal_hook::consts::SIGCHLD;
 
 use super::front::forwarded_signals;
@@ -18,8 +20,13 @@ use crate::report;
 
 /// Runs the job, with signals arriving from the `front`. Returns the exit code.
 pub fn supervise(options: &Options, front: PipeReader) -> Result<u8> {
-    // Out of reach of whoever kills the front's whole process group. The ranks then have no
+    // A job in the background must not take the keys that are meant for the shell.
+    if tcgetpgrp(io::stdin()).is_ok_and(|foreground| foreground != getpgrp()) {
+        dup2_stdin(std::fs::File::open("/dev/null")?)?;
+    }
+    // Out of reach of whoever kills the front by name or by process group. The ranks then have no
     // controlling terminal, so they get each signal once, and rank 0 may still read from it.
+    rustix::thread::set_name(c"rank-supervisor")?;
     setsid()?;
     children::adopt_orphans()?;
     let outcome = run_job(options, front);
@@ -32,7 +39,7 @@ pub fn supervise(options: &Options, front: PipeReader) -> Result<u8> {
 }
 
 fn run_job(options: &Options, mut front: PipeReader) -> Result<u8> {
-    // The front's signals only wake us here: `pkill` sends them to both, and the front forwards.
+    // The front's signals only wake us here: `pkill -f` sends them to both, and the front forwards.
     let (mut wake_ups, waker) = io::pipe()?;
     for signal in forwarded_signals().chain([SIGCHLD]) {
         signal_hook::low_level::pipe::register(signal, waker.try_clone()?)?;

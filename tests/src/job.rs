@@ -16,7 +16,7 @@ const ROLE: &str = "LEANCOMM_TEST_ROLE";
 const FINISHED: &str = "the rank has finished its part";
 
 /// Only for tests that have already gone wrong.
-const HANG: Duration = Duration::from_secs(150);
+const HANG: Duration = Duration::from_secs(110);
 
 /// Runs `body` in this many processes. Returns what each has printed.
 pub fn processes(ranks: usize, body: impl FnOnce(CommContextManager)) -> Vec<String> {

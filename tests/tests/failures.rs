@@ -4,7 +4,7 @@
 
 use std::time::Duration;
 
-use leancomm::ErrorKind::{InvalidArgument, PeerLost, Timeout};
+use leancomm::ErrorKind::{Aborted, InvalidArgument, Mismatch, PeerLost, Timeout};
 use leancomm::{
     CommContext, CommContextManager, ContextOptions, HostBuffer, Place, ReduceOp, Result,
 };
@@ -22,6 +22,18 @@ fn raise_soon(signal: Signal, seed: u64) {
         std::thread::sleep(delay);
         raise(signal);
     });
+}
+
+fn pid_of(comm: &CommContext, rank: usize) -> Pid {
+    let mut pid = [std::process::id() as i32];
+    comm.broadcast(&mut pid, rank).unwrap();
+    Pid::from_raw(pid[0]).unwrap()
+}
+
+fn await_end_of(process: Pid) {
+    while rustix::process::test_kill_process(process).is_ok() {
+        std::thread::sleep(Duration::from_millis(10));
+    }
 }
 
 /// A context with a short deadline. The barrier keeps a slow start from using it up.
@@ -72,10 +84,10 @@ fn a_rank_that_is_killed_at_any_moment_is_named_by_all() {
 fn a_death_is_reported_while_another_rank_is_merely_late() {
     Job::of(3).doomed(2).run(|manager| {
         let comm = world(&manager);
+        let first = pid_of(&comm, 0);
         match comm.rank() {
             0 => _ = fails(comm.barrier(), PeerLost, &[2]),
-            // Stays away from "world" until rank 0 has had its error and left.
-            1 => while !manager.create("never", Place::Cpu).unwrap_err().ranks().contains(&0) {},
+            1 => await_end_of(first),
             _ => raise(Signal::KILL),
         }
     });
@@ -150,8 +162,7 @@ fn a_rank_that_is_stopped_within_an_operation_is_named_alone() {
     for (victim, broadcast) in [(0, false), (1, true), (2, true)] {
         processes(3, |manager| {
             let patient = world(&manager);
-            let mut victims_pid = [std::process::id() as i32];
-            patient.broadcast(&mut victims_pid, victim).unwrap();
+            let victims_pid = pid_of(&patient, victim);
             let comm = impatient(&manager, &patient, "dp").unwrap();
             let untouched = manager.footprint().host_bytes();
             if comm.rank() == victim {
@@ -161,7 +172,7 @@ fn a_rank_that_is_stopped_within_an_operation_is_named_alone() {
 
             // The victim wakes up in the middle of this.
             if comm.rank() == (victim + 1) % 3 {
-                kill_process(Pid::from_raw(victims_pid[0]).unwrap(), Signal::CONT).unwrap();
+                kill_process(victims_pid, Signal::CONT).unwrap();
             }
             assert_sums(&patient, 2_000_000);
             // Whatever was set aside for it has come back, and one lane is in service.
@@ -191,6 +202,87 @@ fn staging_is_set_aside_while_a_late_peer_could_still_use_it() {
         }
         assert_sums(&patient, 100_000);
         assert_eq!(manager.footprint().host_bytes(), untouched + (64 << 10));
+    });
+}
+
+#[test]
+fn remove_names_the_silent_rank_and_loses_no_failure() {
+    processes(3, |manager| {
+        let patient = world(&manager);
+        let comm = impatient(&manager, &patient, "dp").unwrap();
+        match comm.rank() {
+            0 => {
+                comm.allreduce(&mut HostBuffer::from(vec![1u8]), ReduceOp::Sum).unwrap();
+                fails(manager.remove("dp"), Timeout, &[2]);
+            }
+            1 => _ = fails(comm.allreduce(&mut [1u8], ReduceOp::Sum), Timeout, &[2]),
+            _ => {}
+        }
+        patient.barrier().unwrap();
+
+        patient
+            .allreduce(&mut HostBuffer::from(vec![1u8; 1 + comm.rank() / 2]), ReduceOp::Sum)
+            .unwrap();
+        while !patient.stream().record().unwrap().is_done() {
+            std::thread::yield_now();
+        }
+        fails(manager.remove("world"), Mismatch, &[2]);
+    });
+}
+
+#[test]
+fn create_can_be_tried_again_after_a_timeout() {
+    processes(6, |manager| {
+        let patient = world(&manager);
+        if manager.rank() == 5 {
+            (0..2).for_each(|_| patient.barrier().unwrap());
+        } else {
+            fails(impatient(&manager, &patient, "dp"), Timeout, &[5]);
+        }
+        // The others are back in `create` while some have not yet given the first attempt up.
+        std::thread::scope(|scope| {
+            if manager.rank() != 5 {
+                scope.spawn(|| patient.barrier().unwrap());
+            }
+            assert_sums(&manager.create("dp", Place::Cpu).unwrap(), 3);
+        });
+    });
+}
+
+#[test]
+fn a_rank_that_left_because_of_another_is_not_blamed() {
+    let [first, second, third] = CommContextManager::local(3).unwrap().try_into().unwrap();
+    drop(third);
+    fails(first.create("world", Place::Cpu), PeerLost, &[2]);
+    drop(first);
+    fails(second.create("world", Place::Cpu), PeerLost, &[2]);
+}
+
+#[test]
+fn a_reader_that_has_finished_a_broadcast_may_leave() {
+    processes(6, |manager| {
+        for root in (0..6).cycle().take(300) {
+            world(&manager).broadcast(&mut vec![0u8; 600_000], root).unwrap();
+            manager.remove("world").unwrap();
+        }
+    });
+}
+
+#[test]
+fn abort_frees_a_blocked_call_and_tells_the_peers() {
+    processes(3, |manager| {
+        let (comm, other) = (world(&manager), manager.create("other", Place::Cpu).unwrap());
+        std::thread::scope(|scope| {
+            if comm.rank() == 1 {
+                scope.spawn(|| comm.abort());
+            }
+            if comm.rank() != 2 {
+                mentions(fails(comm.barrier(), Aborted, &[1]), "rank 1 aborted the context");
+            }
+        });
+        other.barrier().unwrap();
+        fails(comm.barrier(), Aborted, &[1]);
+        manager.remove("world").unwrap();
     });
 }
 
@@ -248,14 +340,10 @@ fn a_forked_child_gets_errors_and_leaves_its_parent_unharmed() {
 fn a_death_is_noticed_although_a_forked_child_lives_on() {
     Job::of(2).doomed(1).run(|manager| {
         let comm = world(&manager);
-        let mut survivor = [std::process::id() as i32];
-        comm.broadcast(&mut survivor, 0).unwrap();
+        let survivor = pid_of(&comm, 0);
         if comm.rank() == 1 {
-            let survivor = Pid::from_raw(survivor[0]).unwrap();
             if fork().is_none() {
-                while rustix::process::test_kill_process(survivor).is_ok() {
-                    std::thread::sleep(Duration::from_millis(10));
-                }
+                await_end_of(survivor);
                 exit_child(true);
             }
             raise(Signal::KILL);

@@ -2,11 +2,13 @@
 
 mod host;
 
+use std::time::Duration;
+
 pub(crate) use host::HostBackend;
 
 use crate::device::Stream;
 use crate::device::cpu::Operands;
-use crate::vocabulary::{Footprint, Result, Signature};
+use crate::vocabulary::{Error, ErrorKind, Footprint, Result, Signature};
 
 /// One call, with its arguments checked.
 pub(crate) struct Operation<'a> {
@@ -29,5 +31,19 @@ pub(crate) trait Backend: Send + Sync {
     /// Refuses further operations, drains the queued ones within the deadline, and leaves.
     fn close(&self) -> Result<()>;
 
+    /// Fails the communicator, frees those who wait on it, and tells the peers.
+    fn abort(&self);
+
     fn footprint(&self) -> Footprint;
+}
+
+fn removed(key: &str) -> Error {
+    Error::new(ErrorKind::NotFound, format!("context {key:?} was removed"))
+}
+
+fn undrained(key: &str, timeout: Duration) -> Error {
+    let message = format!(
+        "removing context {key:?}: its queued work did not finish in {timeout:?} and was abandoned"
+    );
+    Error::new(ErrorKind::Timeout, message)
 }

@@ -127,6 +127,12 @@ impl CommContext {
         self.issue(Signature::Barrier, nothing)
     }
 
+    /// Fails the context, from any thread. Calls that are blocked on it and all later ones return
+    /// `Aborted`, and so do the peers' calls that need this rank.
+    pub fn abort(&self) {
+        self.backend().into_iter().for_each(Backend::abort);
+    }
+
     #[inline]
     fn reduce_all(
         &self,

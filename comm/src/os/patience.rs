@@ -33,12 +33,17 @@ impl Patience {
         Self { timeout, waited: Duration::ZERO, last_look: Instant::now(), warned: false }
     }
 
+    /// Makes the next look the last.
+    pub fn run_out(&mut self) {
+        self.waited = self.timeout;
+    }
+
     pub fn look(&mut self) -> Verdict {
         self.look_at(Instant::now())
     }
 
     fn look_at(&mut self, now: Instant) -> Verdict {
-        self.waited += (now - self.last_look).min(LONGEST_GAP);
+        self.waited = self.waited.saturating_add((now - self.last_look).min(LONGEST_GAP));
         self.last_look = now;
         if self.waited >= self.timeout {
             Verdict::GiveUp

@@ -4,6 +4,8 @@ mod allreduce;
 mod broadcast;
 mod transfer;
 
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
@@ -12,7 +14,7 @@ use crate::bootstrap::Job;
 use crate::device::Stream;
 use crate::device::cpu::{Memory, Tail};
 use crate::kernel::Kernel;
-use crate::link::shm::{Channel, Cursor, Reducer, SLOT_BYTES, Session};
+use crate::link::shm::{Channel, Cursor, Interrupt, Reducer, SLOT_BYTES, Session};
 use crate::os::lock;
 use crate::vocabulary::{Call, Error, ErrorKind, Footprint, Result, Signature};
 
@@ -21,6 +23,8 @@ pub(crate) struct HostBackend {
     /// Queued operations keep it alive.
     engine: Arc<Engine>,
     timeout: Duration,
+    /// A call has returned the context's failure, so `remove` need not.
+    reported: AtomicBool,
 }
 
 /// What puts operations in order.
@@ -55,7 +59,17 @@ impl HostBackend {
         let tools = Mutex::new(Some((cursor, Reducer::new(channel.own(), channel.size()))));
         let engine =
             Engine { key: key.clone(), job: job.clone(), channel, tools, failure: OnceLock::new() };
-        Ok(Self { issuer: Mutex::default(), engine: Arc::new(engine), timeout })
+        Ok(Self {
+            issuer: Mutex::default(),
+            engine: Arc::new(engine),
+            timeout,
+            reported: AtomicBool::new(false),
+        })
+    }
+
+    #[inline]
+    fn report(&self, outcome: Result<()>) -> Result<()> {
+        outcome.inspect_err(|_| self.reported.store(self.engine.health().is_err(), Relaxed))
     }
 }
 
@@ -68,12 +82,9 @@ impl Backend for HostBackend {
         let stream = stream.cpu()?;
         let mut issuer = lock(&self.issuer);
         if issuer.closed {
-            return Err(Error::new(
-                ErrorKind::NotFound,
-                format!("context {:?} was removed", self.engine.key),
-            ));
+            return Err(super::removed(&self.engine.key));
         }
-        self.engine.health()?;
+        self.report(self.engine.health())?;
         issuer.sequence += 1;
         let sequence = issuer.sequence;
 
@@ -83,7 +94,10 @@ impl Backend for HostBackend {
                 engine.run(sequence, &signature, memory)
             });
         }
-        operands.run_here(stream, issuer, |memory| self.engine.run(sequence, signature, memory))
+        self.report(
+            operands
+                .run_here(stream, issuer, |memory| self.engine.run(sequence, signature, memory)),
+        )
     }
 
     fn skip(&self) {
@@ -91,8 +105,7 @@ impl Backend for HostBackend {
     }
 
     fn synchronize(&self, stream: &Stream) -> Result<()> {
-        stream.synchronize()?;
-        self.engine.health()
+        self.report(stream.synchronize().and_then(|()| self.engine.health()))
     }
 
     fn close(&self) -> Result<()> {
@@ -101,18 +114,28 @@ impl Backend for HostBackend {
         let pending = issuer.tail.pending();
         drop(issuer);
 
-        let drained = pending.map_or(Ok(()), |work| {
-            if work.wait_at_most(self.timeout)? {
-                return self.engine.health();
-            }
-            let message = format!(
-                "removing context {:?}: its queued work did not finish in {:?} and was abandoned",
-                self.engine.key, self.timeout
-            );
-            Err(Error::new(ErrorKind::Timeout, message))
-        });
-        self.engine.shut_down();
-        drained
+        let drained = pending.map_or(Ok(true), |work| work.wait_at_most(self.timeout));
+        let is_overdue = matches!(drained, Ok(false));
+        let unreported =
+            |error: &Error| !self.reported.load(Relaxed) && error.kind() != ErrorKind::Aborted;
+        self.engine.shut_down(if is_overdue { Interrupt::Overdue } else { Interrupt::Abandon });
+        match self.engine.health() {
+            Err(error) if unreported(&error) => Err(error),
+            _ if drained? => Ok(()),
+            _ => Err(super::undrained(&self.engine.key, self.timeout)),
+        }
+    }
+
+    fn abort(&self) {
+        let engine = &self.engine;
+        engine.channel.interrupt(Interrupt::Abort);
+        // A running operation has failed by the time that this lock is free.
+        let tools = lock(&engine.tools);
+        if tools.is_some() && engine.health().is_ok() {
+            let error = engine.channel.interrupted();
+            engine.channel.fail(&error, lock(&self.issuer).sequence + 1);
+            let _ = engine.failure.set(error.within(format_args!("context {:?}", engine.key)));
+        }
     }
 
     fn footprint(&self) -> Footprint {
@@ -124,7 +147,7 @@ impl Backend for HostBackend {
 
 impl Drop for HostBackend {
     fn drop(&mut self) {
-        self.engine.shut_down();
+        self.engine.shut_down(Interrupt::Abandon);
     }
 }
 
@@ -142,7 +165,7 @@ impl Engine {
         let signature = if memory.is_ok() { signature } else { &Signature::Skipped };
         let call = Call::new(sequence, *signature);
         let Some((cursor, reducer)) = &mut *tools else {
-            return Err(self.fail(call, Channel::abandoned()));
+            return Err(self.fail(call, self.channel.interrupted()));
         };
 
         let mut spoilt = Ok(());
@@ -168,8 +191,8 @@ impl Engine {
     }
 
     /// Ends the running operation, if any, and leaves the channel.
-    fn shut_down(&self) {
-        self.channel.interrupt();
+    fn shut_down(&self, reason: Interrupt) {
+        self.channel.interrupt(reason);
         if lock(&self.tools).take().is_some() {
             self.channel.close();
         }

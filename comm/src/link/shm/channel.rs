@@ -1,8 +1,7 @@
 //! The slots of one context's members, and the verdict when one of them is missing.
 
-use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use super::Link;
@@ -11,6 +10,17 @@ use super::seat::{Report, Seat, Standing};
 use crate::os::{Patience, Verdict, warn};
 use crate::vocabulary::{Error, ErrorKind, Ranks, Result};
 
+/// Why this rank stops waiting on a channel.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Interrupt {
+    /// The context is going away. To the peers, this rank has simply left.
+    Abandon,
+    /// The deadline of `remove` has passed, so that of a waiting operation has too.
+    Overdue,
+    /// The user has called `abort`.
+    Abort,
+}
+
 /// One rank's view of one context. *Members* are numbered by their place in `seats`.
 pub(crate) struct Channel {
     pub(super) link: Arc<Link>,
@@ -18,12 +28,12 @@ pub(crate) struct Channel {
     /// This rank's number as a member.
     pub(super) own: usize,
     pub(super) timeout: Duration,
-    interrupted: AtomicBool,
+    interrupt: OnceLock<Interrupt>,
 }
 
 impl Channel {
     pub(super) fn new(link: Arc<Link>, seats: Box<[Seat]>, own: usize, timeout: Duration) -> Self {
-        Self { link, seats, own, timeout, interrupted: AtomicBool::new(false) }
+        Self { link, seats, own, timeout, interrupt: OnceLock::new() }
     }
 
     /// This rank's number among the members.
@@ -60,28 +70,44 @@ impl Channel {
     }
 
     /// Makes the running session, and any later one, end with `Aborted` instead of waiting.
-    pub fn interrupt(&self) {
-        if !self.interrupted.swap(true, Relaxed) {
+    pub fn interrupt(&self, reason: Interrupt) {
+        if self.interrupt.set(reason).is_ok() {
             self.ring_every_bell();
         }
     }
 
     #[inline]
     pub(super) fn check_interrupt(&self) -> Result<()> {
-        if self.interrupted.load(Relaxed) { Err(Self::abandoned()) } else { Ok(()) }
+        if self.interrupt.get().is_some() { Err(self.interrupted()) } else { Ok(()) }
+    }
+
+    pub(super) fn is_overdue(&self) -> bool {
+        self.interrupt.get() == Some(&Interrupt::Overdue)
     }
 
     /// The end of an operation that was interrupted, or had not started by then.
     #[cold]
-    pub fn abandoned() -> Error {
+    pub fn interrupted(&self) -> Error {
+        if self.interrupt.get() == Some(&Interrupt::Abort) {
+            let rank = self.link.rank;
+            return Error::blaming(
+                ErrorKind::Aborted,
+                vec![rank],
+                format!("rank {rank} aborted the context"),
+            );
+        }
         Error::new(ErrorKind::Aborted, "abandoned, as the context was removed or dropped")
     }
 
     /// Tells the peers that this rank has stopped, and why. No session may run afterwards.
-    pub(super) fn fail(&self, error: &Error, sequence: u64) {
-        // To the peers, a rank that abandons its work has simply left.
-        if !self.interrupted.load(Relaxed) {
+    pub fn fail(&self, error: &Error, sequence: u64) {
+        let is_abandoned = error.kind() == ErrorKind::Aborted && error.ranks().is_empty();
+        if !is_abandoned {
             self.slot(self.own).fault.record(error, sequence);
+        }
+        if let (ErrorKind::PeerLost, [lost, ..]) = (error.kind(), error.ranks()) {
+            let _ =
+                self.link.own.header().first_loss.compare_exchange(0, lost + 1, Relaxed, Relaxed);
         }
         self.seats[self.own].enter(&self.link, Phase::Failed);
         self.ring_every_bell();
@@ -112,15 +138,30 @@ impl Channel {
                 Standing::Failed(report) => _ = reported.get_or_insert((seat.rank(), report)),
             }
         }
-        check_lost(dead, left, "removed or dropped the context")?;
+        check_lost(&self.link, dead, left, "removed or dropped the context")?;
         reported.map_or(Ok(()), |(rank, report)| Err(relay(rank, report)))
     }
 }
 
 /// `PeerLost` if any rank is `dead`, or has `left` in the way that `how` describes.
-pub(super) fn check_lost(dead: Vec<usize>, left: Vec<usize>, how: &str) -> Result<()> {
+pub(super) fn check_lost(
+    link: &Link,
+    mut dead: Vec<usize>,
+    mut left: Vec<usize>,
+    how: &str,
+) -> Result<()> {
     if dead.is_empty() && left.is_empty() {
         return Ok(());
+    }
+    // Those that went because they had lost another of them, in any context, are not to blame.
+    let gone = [&dead[..], &left[..]].concat();
+    let is_cause = |&rank: &usize| {
+        let first_loss = link.segments[rank].header().first_loss.load(Relaxed);
+        first_loss.checked_sub(1).is_none_or(|lost| !gone.contains(&lost))
+    };
+    if gone.iter().any(is_cause) {
+        dead.retain(is_cause);
+        left.retain(is_cause);
     }
     let fates = [(&dead, "exited or died"), (&left, how)];
     let fates = fates.iter().filter(|(ranks, _)| !ranks.is_empty());
@@ -133,6 +174,7 @@ pub(super) fn relay(witness: usize, Report { kind, culprits, .. }: Report) -> Er
     let message = match kind {
         ErrorKind::PeerLost => format!("{} was lost, as rank {witness} found", Ranks(&culprits)),
         ErrorKind::Timeout => format!("rank {witness} gave up waiting for {}", Ranks(&culprits)),
+        ErrorKind::Aborted => format!("{} aborted the context", Ranks(&culprits)),
         _ => format!("rank {witness} failed with {kind:?}"),
     };
     Error::blaming(kind, culprits, message)

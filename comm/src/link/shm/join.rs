@@ -6,6 +6,7 @@
 //! A second says that all have withdrawn, so the key's next context cannot find an old one.
 
 use std::cell::RefCell;
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Acquire;
 use std::time::Duration;
@@ -28,7 +29,14 @@ impl Channel {
     ) -> Result<(Self, Cursor)> {
         link.reclaim();
         let own_seat = link.slots.claim(link, key)?;
-        let search = Search { link, key, ranks, timeout, seats: vec![None; ranks.len()].into() };
+        let search = Search {
+            link,
+            key,
+            ranks,
+            timeout,
+            seats: vec![None; ranks.len()].into(),
+            gave_up: RefCell::default(),
+        };
         search.seats.borrow_mut()[own] = Some(own_seat);
 
         let found = search.run();
@@ -53,6 +61,8 @@ struct Search<'a> {
     ranks: &'a [usize],
     timeout: Duration,
     seats: RefCell<Vec<Option<Seat>>>,
+    /// Ranks that came, and gave up on somebody else. They may try again.
+    gave_up: RefCell<BTreeSet<usize>>,
 }
 
 impl Search<'_> {
@@ -68,6 +78,9 @@ impl Search<'_> {
     fn absent(&self) -> impl Iterator<Item = usize> {
         self.ranks.iter().enumerate().filter_map(|(member, &rank)| {
             let seat = &mut self.seats.borrow_mut()[member];
+            if seat.take_if(|seat| seat.phase(self.link) != Some(Phase::Inviting)).is_some() {
+                self.gave_up.borrow_mut().insert(rank);
+            }
             if seat.is_none() {
                 *seat =
                     self.invitations(rank).find(|(key, _)| key == self.key).map(|found| found.1);
@@ -90,6 +103,10 @@ impl Search<'_> {
         })
     }
 
+    fn lacks(&self, rank: usize) -> bool {
+        self.absent().any(|absent| absent == rank)
+    }
+
     /// A channel of the members found so far.
     fn channel_so_far(&self) -> Channel {
         let seats: Box<[Seat]> = self.seats.borrow().iter().flatten().copied().collect();
@@ -98,14 +115,21 @@ impl Search<'_> {
     }
 
     fn inspect(&self, patience: &mut Patience) -> Result<()> {
-        let absent: Vec<usize> = self.absent().collect();
-        let found = self.channel_so_far();
-        found.check_standing(found.peers())?;
+        let mut absent: Vec<usize> = self.absent().collect();
+        let never_came = |rank: &usize| !self.gave_up.borrow().contains(rank);
+        if absent.iter().any(never_came) {
+            absent.retain(never_came);
+        }
 
         let (dead, alive): (Vec<_>, Vec<_>) =
-            absent.iter().partition(|&&rank| self.link.deaths.has_died(rank));
+            self.ranks.iter().partition(|&&rank| self.link.deaths.has_died(rank));
         let departed = |&rank: &usize| self.link.segments[rank].header().departed.load(Acquire);
-        check_lost(dead, alive.into_iter().filter(departed).collect(), "dropped the manager")?;
+        check_lost(
+            self.link,
+            dead,
+            alive.into_iter().filter(departed).filter(|rank| self.lacks(*rank)).collect(),
+            "dropped the manager",
+        )?;
 
         let scope = || Call::CREATE.scope(self.key);
         check_deadline(patience, scope, || {

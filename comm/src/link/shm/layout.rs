@@ -42,6 +42,8 @@ pub(super) struct Header {
     pub invitation_bell: Bell,
     /// The rank will join no further context.
     pub departed: AtomicBool,
+    /// One more than the first rank that this one has lost; 0 before that.
+    pub first_loss: AtomicUsize,
     /// One more than the number of the core where the rank last waited; 0 before that.
     pub core: Apart<AtomicUsize>,
     /// The [`State`] of each slot. It lies here so that the slot's own pages can be given back.

@@ -19,7 +19,7 @@ mod waiter;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
-pub(crate) use channel::Channel;
+pub(crate) use channel::{Channel, Interrupt};
 pub(crate) use layout::{PAYLOAD_BYTES, SLOT_BYTES};
 pub(crate) use region::{Reducer, Region};
 pub(crate) use session::{Cursor, Session};

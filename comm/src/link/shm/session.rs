@@ -231,8 +231,15 @@ impl<'a> Session<'a> {
             Some(&channel.slot(awaited?).bell)
         };
         channel.link.wait(channel.timeout, &mut first_absent, &mut |patience| {
-            channel.check_interrupt()?;
-            channel.check_standing(members.clone().filter(|&member| needed(member)))?;
+            if channel.is_overdue() {
+                patience.run_out()
+            } else {
+                channel.check_interrupt()?
+            }
+            // In this order: a member may do its part and leave between the two looks.
+            let gone = |&member: &usize| channel.seats[member].has_stopped(&channel.link);
+            channel
+                .check_standing(members.clone().filter(gone).filter(|&member| needed(member)))?;
             let scope = || self.call.scope(&channel.slot(channel.own).key.read());
             check_deadline(patience, scope, &culprits)
         })

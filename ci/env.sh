@@ -4,4 +4,7 @@
 tools=${LEANCOMM_CI_TOOLS:-${XDG_CACHE_HOME:-$HOME/.cache}/leancomm-ci}
 # The oldest Rust that the crates support.
 oldest_rust=1.90.0
-export tools oldest_rust PATH=$tools/bin:$PATH
+# The NCCL that the bindings are made from, and the oldest that they may meet.
+newest_nccl=2.32.7
+oldest_nccl=2.19.3
+export tools oldest_rust newest_nccl oldest_nccl PATH=$tools/bin:$PATH

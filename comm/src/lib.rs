@@ -24,6 +24,9 @@
 //! [`CommContextManager`] finds the peers and holds the contexts, [`CommContext`] has the
 //! collectives, and [`Stream`] and [`HostBuffer`] overlap them with compute. Every wait for a peer
 //! has a deadline, and an [`Error`] names the ranks at fault.
+//!
+//! The feature `cuda` adds GPUs, through NCCL, and `cudarc-0_19` adds that crate's slices and
+//! streams. Both load their libraries at run time.
 
 #[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
 compile_error!("leancomm runs on 64-bit Linux only");
@@ -44,6 +47,8 @@ mod vocabulary;
 pub use device::{
     Buf, BufMut, DeviceContext, DeviceContextPool, Event, HostBuffer, Stream, Workspace,
 };
+#[cfg(feature = "cuda")]
+pub use device::{DeviceBuffer, RawCudaBuffer};
 pub use front::{CommContext, CommContextManager, ContextOptions, ManagerBuilder};
 pub use half;
 pub use vocabulary::{Element, Error, ErrorKind, Footprint, Place, ReduceOp, Result};

@@ -1,6 +1,7 @@
 //! The `leancomm` command.
 
 mod bench;
+mod doctor;
 mod procfs;
 mod run;
 
@@ -9,7 +10,7 @@ use std::process::ExitCode;
 
 use clap::Parser;
 
-/// Starts the ranks of a leancomm job, and benchmarks collectives.
+/// Starts the ranks of a leancomm job, benchmarks collectives, and checks the set-up.
 #[derive(Parser)]
 #[command(name = "leancomm", version)]
 enum Command {
@@ -17,12 +18,15 @@ enum Command {
     Run(run::Options),
     /// Time and check a collective over a range of sizes, as nccl-tests does
     Bench(bench::Options),
+    /// Show the launcher, driver, GPUs and NCCL that leancomm sees, and try an allreduce on each place
+    Doctor,
 }
 
 fn main() -> ExitCode {
     let outcome = match Command::parse() {
         Command::Run(options) => run::launch(&options),
         Command::Bench(options) => bench::main(&options),
+        Command::Doctor => doctor::main(),
     };
     ExitCode::from(exit_code(outcome))
 }

@@ -6,7 +6,7 @@ use std::process::Stdio;
 
 use common::{LEANCOMM, leancomm, outcome};
 use leancomm::{CommContextManager, Place, ReduceOp};
-use leancomm_tests::mentions;
+use leancomm_tests::{Simulator, mentions};
 use serde_json::Value;
 
 fn json(arguments: &str) -> Value {
@@ -57,6 +57,23 @@ fn every_type_op_and_root_checks_out() {
 }
 
 #[test]
+fn it_runs_on_simulated_gpus() {
+    for flags in ["allreduce -d all -o all", "broadcast -r all", "barrier"] {
+        let simulator = Simulator::default();
+        let mut command = leancomm(&format!(
+            "bench {flags} --ranks 5 --place cuda -b 0 -e 4K -i 4K -n 1 -w 0 --json"
+        ));
+        let (code, out, err) = outcome(command.envs(simulator.variables()));
+        assert_eq!((code, err.as_str()), (0, ""));
+        let document: Value = serde_json::from_str(&out).unwrap();
+        assert_eq!((&document["place"], &document["wrong"]), (&"cuda:0".into(), &0.into()));
+    }
+    let (code, _, err) = outcome(&mut leancomm("bench allreduce --place cuda:99"));
+    assert_eq!(code, 1);
+    mentions(err, "libcuda.so.1");
+}
+
+#[test]
 fn sizes_step_by_a_factor_or_by_an_amount() {
     let sizes = |flags: &str| column(&json(&format!("allreduce -d u8 {flags}")), "size");
     assert_eq!(sizes("-e 40"), Value::from([8, 16, 32]));
@@ -91,7 +108,6 @@ fn a_mistake_is_reported_once() {
         ("allreduce -n 0", "--iters"),
         ("allreduce -d i32 -o avg", "floating-point"),
         ("allreduce --place gpu", "not a place"),
-        ("allreduce --place cuda:99", "cuda:99 is unavailable"),
         ("broadcast -r 2", "-r must be below"),
         ("allredcue", "possible values"),
     ] {
@@ -123,7 +139,7 @@ fn a_wrong_element_makes_it_fail() {
 
     let manager =
         CommContextManager::builder().rank(1).world_size(2).rendezvous(format!("{job}:1")).build();
-    let comm = manager.unwrap().create("bench", Place::Cpu).unwrap();
+    let comm = manager.unwrap().create("host", Place::Cpu).unwrap();
     for _out_of_place_and_in_place in 0..2 {
         comm.barrier().unwrap();
         comm.broadcast(&mut [-1f32; 2], 1).and(comm.allreduce(&mut [1f64], ReduceOp::Avg)).unwrap();

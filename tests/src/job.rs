@@ -11,12 +11,18 @@ use std::time::{Duration, Instant};
 
 use leancomm::CommContextManager;
 
+use crate::Simulator;
+
 /// Which of the test's jobs a process belongs to, and its rank there.
 const ROLE: &str = "LEANCOMM_TEST_ROLE";
 const FINISHED: &str = "the rank has finished its part";
 
-/// Only for tests that have already gone wrong.
-const HANG: Duration = Duration::from_secs(110);
+/// How long a job may take before it counts as hung. `ci/mutants` expects hangs, and waits less.
+fn patience() -> Duration {
+    Duration::from_secs(
+        std::env::var("LEANCOMM_TEST_PATIENCE").map_or(110, |seconds| seconds.parse().unwrap()),
+    )
+}
 
 /// Runs `body` in this many processes. Returns what each has printed.
 pub fn processes(ranks: usize, body: impl FnOnce(CommContextManager)) -> Vec<String> {
@@ -28,12 +34,23 @@ pub struct Job {
     ranks: usize,
     variables: Vec<(Option<usize>, String, String)>,
     doomed: Option<usize>,
+    _simulator: Option<Simulator>,
 }
 
 impl Job {
     /// A job of this many processes.
     pub fn of(ranks: usize) -> Self {
-        Self { ranks, variables: Vec::new(), doomed: None }
+        Self { ranks, variables: Vec::new(), doomed: None, _simulator: None }
+    }
+
+    /// A job whose processes load the simulated CUDA driver and NCCL.
+    pub fn simulated(ranks: usize) -> Self {
+        let simulator = Simulator::default();
+        let job = simulator
+            .variables()
+            .into_iter()
+            .fold(Self::of(ranks), |job, (name, value)| job.env(name, value));
+        Self { _simulator: Some(simulator), ..job }
     }
 
     /// Sets a variable for all ranks.
@@ -125,7 +142,7 @@ impl Job {
 
     /// Waits until all have ended, one has failed, or they hang. The rest are killed: `None`.
     fn await_all(&self, children: &mut [Child]) -> Vec<Option<ExitStatus>> {
-        let mut deadline = Instant::now() + HANG;
+        let mut deadline = Instant::now() + patience();
         loop {
             let statuses: Vec<_> =
                 children.iter_mut().map(|child| child.try_wait().unwrap()).collect();

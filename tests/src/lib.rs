@@ -2,10 +2,12 @@
 
 mod gate;
 mod job;
+mod simulator;
 pub mod usage;
 
 pub use gate::Gate;
 pub use job::{Job, processes};
+pub use simulator::Simulator;
 
 use leancomm::{CommContext, CommContextManager, Error, ErrorKind, Place, ReduceOp, Result};
 
@@ -20,6 +22,10 @@ struct Readme;
 #[cfg(doctest)]
 #[doc = include_str!("../../docs/guide.md")]
 struct Guide;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/gpus.md")]
+struct Gpus;
 
 /// The context "world" on the CPU.
 pub fn world(manager: &CommContextManager) -> CommContext {

@@ -124,9 +124,14 @@ fn bad_keys_counts_and_places_are_refused() {
     }
     let hasty = ContextOptions::new(Place::Cpu).timeout(Duration::ZERO);
     fails(manager.create_with("k", hasty), InvalidArgument, &[]);
-    fails(manager.create("k", Place::Cuda(0)), Unavailable, &[]);
-    fails(manager.pool().get(Place::Cuda(0)), Unavailable, &[]);
-    fails(Stream::new(Place::Cuda(0)), Unavailable, &[]);
+    fails(
+        manager.create_with("k", ContextOptions::new(Place::Cpu).max_ctas(0)),
+        InvalidArgument,
+        &[],
+    );
+    fails(manager.create("k", Place::Cuda(usize::MAX)), Unavailable, &[0]);
+    fails(manager.pool().get(Place::Cuda(usize::MAX)), Unavailable, &[]);
+    fails(Stream::new(Place::Cuda(usize::MAX)), Unavailable, &[]);
     let patient = ContextOptions::new(Place::Cpu).timeout(Duration::MAX);
     assert_sums(&manager.create_with("k", patient).unwrap(), 3);
 

@@ -1,13 +1,16 @@
 //! The seam between the front and whatever carries operations out.
 
 mod host;
+#[cfg(feature = "cuda")]
+mod nccl;
 
 use std::time::Duration;
 
 pub(crate) use host::HostBackend;
+#[cfg(feature = "cuda")]
+pub(crate) use nccl::{NcclBackend, Watchdog};
 
-use crate::device::Stream;
-use crate::device::cpu::Operands;
+use crate::device::{Operands, Stream};
 use crate::vocabulary::{Error, ErrorKind, Footprint, Result, Signature};
 
 /// One call, with its arguments checked.

@@ -4,6 +4,7 @@ use crate::os::{Environment, peer_of};
 use crate::vocabulary::{Error, Result};
 
 pub(super) struct Launcher {
+    pub name: &'static str,
     pub rank: &'static str,
     pub size: &'static str,
     pub local_rank: &'static str,
@@ -19,6 +20,7 @@ pub(super) struct Launcher {
 
 /// torchrun, `leancomm run`, and ranks started by hand.
 pub(super) static TORCHRUN: Launcher = Launcher {
+    name: "torchrun, leancomm run, or by hand",
     rank: "RANK",
     size: "WORLD_SIZE",
     local_rank: "LOCAL_RANK",
@@ -34,6 +36,7 @@ pub(super) static TORCHRUN: Launcher = Launcher {
 };
 
 static OPEN_MPI: Launcher = Launcher {
+    name: "Open MPI",
     rank: "OMPI_COMM_WORLD_RANK",
     size: "OMPI_COMM_WORLD_SIZE",
     local_rank: "OMPI_COMM_WORLD_LOCAL_RANK",
@@ -46,6 +49,7 @@ static OPEN_MPI: Launcher = Launcher {
 
 /// The `mpirun` of MPICH and of Intel MPI.
 static HYDRA: Launcher = Launcher {
+    name: "MPICH or Intel MPI",
     rank: "PMI_RANK",
     size: "PMI_SIZE",
     local_rank: "MPI_LOCALRANKID",
@@ -57,6 +61,7 @@ static HYDRA: Launcher = Launcher {
 };
 
 pub(super) static SLURM: Launcher = Launcher {
+    name: "srun",
     rank: "SLURM_PROCID",
     size: "SLURM_STEP_NUM_TASKS",
     local_rank: "SLURM_LOCALID",

@@ -66,6 +66,12 @@ impl Job {
             .collect())
     }
 
+    /// The launcher that counts for this process.
+    pub fn launcher_name() -> &'static str {
+        let nested = nesting::innermost_first(&Environment::current(), Environment::of_ancestors);
+        nested.first().map_or("none", |(launcher, _)| launcher.name)
+    }
+
     /// Lets the launcher know if this rank has failed because of another.
     pub fn tell_launcher(&self, error: &Error) {
         self.notices.send(error);

@@ -1,10 +1,13 @@
 //! What collectives accept as a buffer.
 
 use super::cpu::Storage;
-use crate::vocabulary::{Element, Result};
+#[cfg(feature = "cuda")]
+use super::cuda::DeviceOperand;
+use crate::vocabulary::{Element, Place, Result};
 
 /// A buffer that an operation can read: `[T]`, `[T; N]`, `Vec<T>` or
-/// [`HostBuffer<T>`](crate::HostBuffer). The trait is sealed.
+/// [`HostBuffer<T>`](crate::HostBuffer). The feature `cuda` adds `DeviceBuffer<T>` and
+/// `RawCudaBuffer<T>`, and `cudarc-0_19` adds that crate's slices and views. The trait is sealed.
 pub trait Buf: Readable {
     /// The type of the elements.
     type Element: Element;
@@ -27,32 +30,51 @@ pub trait Writable {
 pub enum Source<'a> {
     Borrowed(&'a [u8]),
     Owned(&'a Storage),
+    #[cfg(feature = "cuda")]
+    Cuda(DeviceOperand<'a>),
 }
 
 /// A buffer to write, without its element type.
 pub enum Target<'a> {
     Borrowed(&'a mut [u8]),
     Owned(&'a mut Storage),
+    #[cfg(feature = "cuda")]
+    Cuda(DeviceOperand<'a>),
 }
 
-impl Source<'_> {
-    #[inline]
-    pub(crate) fn bytes(&self) -> usize {
-        match self {
-            Self::Borrowed(bytes) => bytes.len(),
-            Self::Owned(storage) => storage.len(),
-        }
-    }
-}
+macro_rules! operand_facts {
+    ($($ty:ident),*) => {$(
+        impl $ty<'_> {
+            #[inline]
+            pub(crate) fn bytes(&self) -> usize {
+                match self {
+                    Self::Borrowed(bytes) => bytes.len(),
+                    Self::Owned(storage) => storage.len(),
+                    #[cfg(feature = "cuda")]
+                    Self::Cuda(operand) => operand.bytes,
+                }
+            }
 
-impl Target<'_> {
-    #[inline]
-    pub(crate) fn bytes(&self) -> usize {
-        match self {
-            Self::Borrowed(bytes) => bytes.len(),
-            Self::Owned(storage) => storage.len(),
+            #[inline]
+            pub(crate) fn place(&self) -> Place {
+                match self {
+                    Self::Borrowed(_) | Self::Owned(_) => Place::Cpu,
+                    #[cfg(feature = "cuda")]
+                    Self::Cuda(operand) => operand.gpu.place(),
+                }
+            }
         }
-    }
+    )*};
+}
+operand_facts!(Source, Target);
+
+/// The buffers of one operation.
+pub(crate) struct Operands<'a> {
+    /// `None` if it works in place.
+    pub source: Option<Source<'a>>,
+    pub target: Target<'a>,
+    /// Whether the target's old contents are an input.
+    pub reads_target: bool,
 }
 
 macro_rules! borrowed_buffers {

@@ -2,13 +2,21 @@
 
 mod buffer;
 pub(crate) mod cpu;
+#[cfg(feature = "cuda")]
+pub(crate) mod cuda;
+#[cfg(feature = "cudarc-0_19")]
+mod cudarc_0_19;
+#[cfg(feature = "cuda")]
+mod device_buffer;
 mod host_buffer;
 mod pool;
 mod stream;
 mod workspace;
 
 pub use buffer::{Buf, BufMut};
-pub(crate) use buffer::{Source, Target};
+pub(crate) use buffer::{Operands, Source, Target};
+#[cfg(feature = "cuda")]
+pub use device_buffer::{DeviceBuffer, RawCudaBuffer};
 pub use host_buffer::HostBuffer;
 pub use pool::{DeviceContext, DeviceContextPool};
 pub use stream::{Event, Stream};

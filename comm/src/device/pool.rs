@@ -44,7 +44,7 @@ impl DeviceContextPool {
     pub fn adopt(&self, compute: &Stream) -> Result<DeviceContext> {
         let place = compute.place();
         let context = self.get_or_build(place, || Ok(compute.clone()))?;
-        if !std::ptr::eq(context.stream.cpu()?, compute.cpu()?) {
+        if !context.stream.is_same_as(compute)? {
             let message = format!(
                 "the context of {place} already has another compute stream; adopt before its first use"
             );
@@ -69,7 +69,10 @@ impl DeviceContextPool {
 
     pub(crate) fn footprint(&self) -> Result<Footprint> {
         let contexts = lock(self.contexts.get()?);
-        Ok(Footprint::on_host(contexts.values().map(DeviceContext::workspace_bytes).sum()))
+        let each = contexts
+            .iter()
+            .map(|(&place, context)| Footprint::on(place, context.workspace_bytes()));
+        Ok(each.fold(Footprint::default(), Footprint::plus))
     }
 }
 
@@ -97,11 +100,19 @@ impl DeviceContext {
         &self.stream
     }
 
-    /// Leases `bytes` of scratch, at most 1 TiB, for work on `stream`. It never blocks.
+    /// Leases `bytes` of scratch, at most 1 TiB, for work on `stream`. It waits for no work.
     ///
     /// Once the lease is dropped, the next one for the same stream gets the same memory, even if
     /// the queued work has not run yet. A lease for another stream gets it only after that work.
     pub fn workspace(&self, bytes: usize, stream: &Stream) -> Result<Workspace> {
+        if stream.place() != self.place() {
+            let message = format!(
+                "the workspace is on {}, but the stream is on {}",
+                self.place(),
+                stream.place()
+            );
+            return Err(Error::invalid(message));
+        }
         self.blocks.get()?.lease(bytes, stream)
     }
 

@@ -5,8 +5,10 @@ use std::sync::Arc;
 
 use super::HostBuffer;
 use super::cpu::{CpuEvent, CpuStream, launch_on};
+#[cfg(feature = "cuda")]
+use super::cuda::{CudaEvent, CudaStream, Gpu};
 use crate::os::ProcessLocal;
-use crate::vocabulary::{Element, Place, Result};
+use crate::vocabulary::{Element, Error, Place, Result};
 
 /// A queue of work that runs in order. Clones are the same stream.
 ///
@@ -25,23 +27,39 @@ use crate::vocabulary::{Element, Place, Result};
 /// # Ok::<(), leancomm::Error>(())
 /// ```
 #[derive(Clone)]
-pub struct Stream(ProcessLocal<Arc<CpuStream>>);
+pub struct Stream {
+    queue: ProcessLocal<Queue>,
+    place: Place,
+}
+
+#[derive(Clone)]
+enum Queue {
+    Cpu(Arc<CpuStream>),
+    /// The error is for a conversion that cannot fail by itself.
+    #[cfg(feature = "cuda")]
+    Cuda(Result<Arc<CudaStream>>),
+}
 
 impl Stream {
     /// A new stream on `place`.
     pub fn new(place: Place) -> Result<Self> {
         match place {
-            Place::Cpu => Ok(Self(ProcessLocal::new(Arc::default()))),
-            other => Err(other.unavailable()),
+            Place::Cpu => Ok(Self { queue: ProcessLocal::new(Queue::Cpu(Arc::default())), place }),
+            #[cfg(feature = "cuda")]
+            Place::Cuda(ordinal) => {
+                Ok(Self::on_gpu(place, Ok(CudaStream::create(Gpu::get(ordinal)?, false)?)))
+            }
+            #[cfg(not(feature = "cuda"))]
+            Place::Cuda(_) => Err(Error::without_cuda()),
         }
     }
 
     /// Where the stream's work runs.
     pub fn place(&self) -> Place {
-        Place::Cpu
+        self.place
     }
 
-    /// Queues a task. If it panics, the stream's next sync fails, and later work still runs.
+    /// Queues a task on a CPU stream. If it panics, the next sync fails, and later work still runs.
     ///
     /// A task that waits for its own stream, in any way, gets an error from that call.
     pub fn launch(&self, task: impl FnOnce() + Send + 'static) -> Result<()> {
@@ -61,14 +79,23 @@ impl Stream {
 
     /// An event that stands for all the work queued so far.
     pub fn record(&self) -> Result<Event> {
-        Ok(Event(ProcessLocal::new(self.cpu()?.record())))
+        Ok(Event(ProcessLocal::new(match self.queue.get()? {
+            Queue::Cpu(stream) => Point::Cpu(stream.record()),
+            #[cfg(feature = "cuda")]
+            Queue::Cuda(_) => Point::Cuda(self.cuda()?.record()?),
+        })))
     }
 
     /// Makes later work on this stream wait for `event`. It never blocks the caller.
     ///
-    /// If the event has a failure, this stream's next sync returns it too.
+    /// If the event has a failure, this stream's next sync returns it too. A CPU stream can wait
+    /// only for CPU streams, and a CUDA stream for those of any GPU.
     pub fn wait_event(&self, event: &Event) -> Result<()> {
-        self.cpu()?.wait_event(event.0.get()?)
+        match event.0.get()? {
+            Point::Cpu(event) => self.cpu()?.wait_event(event),
+            #[cfg(feature = "cuda")]
+            Point::Cuda(event) => self.cuda()?.wait_event(event),
+        }
     }
 
     /// Makes later work on this stream wait for all that is queued on `other` now.
@@ -79,12 +106,69 @@ impl Stream {
     /// Blocks until all the work queued so far is done, and returns the first failure since the
     /// last sync. The stream stays usable.
     pub fn synchronize(&self) -> Result<()> {
-        self.cpu()?.synchronize()
+        match self.queue.get()? {
+            Queue::Cpu(stream) => stream.synchronize(),
+            #[cfg(feature = "cuda")]
+            Queue::Cuda(_) => self.cuda()?.synchronize(),
+        }
     }
 
     #[inline]
     pub(crate) fn cpu(&self) -> Result<&CpuStream> {
-        Ok(self.0.get()?)
+        match self.queue.get()? {
+            Queue::Cpu(stream) => Ok(stream),
+            #[cfg(feature = "cuda")]
+            Queue::Cuda(_) => Err(self.misplaced("the CPU")),
+        }
+    }
+
+    pub(crate) fn is_same_as(&self, other: &Self) -> Result<bool> {
+        match self.queue.get()? {
+            Queue::Cpu(stream) => Ok(std::ptr::eq(&**stream, other.cpu()?)),
+            #[cfg(feature = "cuda")]
+            Queue::Cuda(_) => Ok(self.as_raw_cuda()? == other.as_raw_cuda()?),
+        }
+    }
+}
+
+#[cfg(feature = "cuda")]
+#[allow(unsafe_code)]
+impl Stream {
+    /// The application's own `CUstream` or `cudaStream_t`, in the primary context of the GPU with
+    /// this ordinal. It may be the legacy or the per-thread default stream.
+    ///
+    /// # Safety
+    ///
+    /// `raw` is a stream, and is not destroyed while the result or a clone of it is in use.
+    pub unsafe fn from_raw_cuda(ordinal: usize, raw: *mut std::ffi::c_void) -> Result<Self> {
+        // SAFETY: the caller's promise.
+        let stream = unsafe { CudaStream::wrap(Gpu::get(ordinal)?, raw.cast(), None)? };
+        Ok(Self::on_gpu(Place::Cuda(ordinal), Ok(stream)))
+    }
+
+    /// The `CUstream` of a CUDA stream, for launching kernels. It is valid while this stream lives.
+    pub fn as_raw_cuda(&self) -> Result<*mut std::ffi::c_void> {
+        Ok(self.cuda()?.raw().cast())
+    }
+
+    pub(crate) fn on_gpu(place: Place, stream: Result<CudaStream>) -> Self {
+        Self { queue: ProcessLocal::new(Queue::Cuda(stream.map(Arc::new))), place }
+    }
+
+    #[inline]
+    pub(crate) fn cuda(&self) -> Result<&CudaStream> {
+        match self.queue.get()? {
+            Queue::Cuda(stream) => stream.as_deref().map_err(Error::clone),
+            Queue::Cpu(_) => Err(self.misplaced("a GPU")),
+        }
+    }
+
+    #[cold]
+    fn misplaced(&self, needed: &str) -> Error {
+        Error::invalid(format!(
+            "this needs a stream on {needed}, but the stream is on {}",
+            self.place
+        ))
     }
 }
 
@@ -96,20 +180,35 @@ impl fmt::Debug for Stream {
 
 /// A point in a stream, from [`Stream::record`].
 #[derive(Clone)]
-pub struct Event(ProcessLocal<CpuEvent>);
+pub struct Event(ProcessLocal<Point>);
+
+#[derive(Clone)]
+enum Point {
+    Cpu(CpuEvent),
+    #[cfg(feature = "cuda")]
+    Cuda(CudaEvent),
+}
 
 impl Event {
     /// Whether the work before the event has ended, well or badly. It never blocks.
     ///
     /// In a forked child it is `true`, and [`synchronize`](Self::synchronize) has the error.
     pub fn is_done(&self) -> bool {
-        self.0.get().map_or(true, CpuEvent::is_done)
+        self.0.get().map_or(true, |point| match point {
+            Point::Cpu(event) => event.is_done(),
+            #[cfg(feature = "cuda")]
+            Point::Cuda(event) => event.is_done(),
+        })
     }
 
     /// Blocks until the work before the event is done. Returns that work's first failure, unless
     /// a sync of the stream had reported it before the event was recorded.
     pub fn synchronize(&self) -> Result<()> {
-        self.0.get()?.synchronize()
+        match self.0.get()? {
+            Point::Cpu(event) => event.synchronize(),
+            #[cfg(feature = "cuda")]
+            Point::Cuda(event) => event.synchronize(),
+        }
     }
 }
 

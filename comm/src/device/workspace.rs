@@ -3,9 +3,15 @@
 use std::fmt;
 use std::sync::{Arc, Mutex};
 
+use rustix::io::Errno;
+
 use super::cpu::{Storage, launch_on};
+#[cfg(feature = "cuda")]
+use super::cuda::DeviceMemory;
 use super::{HostBuffer, Stream};
 use crate::os::{ProcessLocal, lock};
+#[cfg(feature = "cuda")]
+use crate::vocabulary::Place;
 use crate::vocabulary::{Element, Error, MAX_MEMORY_BYTES, Result};
 
 /// The workspace's memory. There is one block for each lease that was ever in use at one time.
@@ -16,7 +22,7 @@ pub(super) struct Blocks {
 
 #[derive(Default)]
 struct Shelf {
-    free: Vec<Storage>,
+    free: Vec<Block>,
     /// Of all blocks, free or leased.
     bytes: usize,
 }
@@ -36,12 +42,9 @@ impl Blocks {
                 "a workspace of {bytes} bytes is past the limit of 1 TiB"
             )));
         }
-        let queue = stream.cpu()?;
         let mut shelf = lock(&self.shelf);
-        // A block that is busy on another stream would tie this stream to that one.
-        let usable = |block: &Storage| block.pending().is_none_or(|work| queue.has(&work));
         let closest = (shelf.free.iter().enumerate())
-            .filter(|(_, block)| usable(block))
+            .filter(|(_, block)| block.is_free_for(stream))
             .min_by_key(|(_, block)| (block.len() < bytes, block.len().abs_diff(bytes)))
             .map(|(index, block)| (index, block.len()));
 
@@ -50,7 +53,7 @@ impl Blocks {
             too_small => {
                 // Growing by half at least, so that rising sizes don't allocate on every call.
                 let grown = too_small.map_or(0, |(_, len)| len + len / 2);
-                let block = allocate(bytes.max(grown).max(self.least_block_bytes))?;
+                let block = Block::allocate(bytes.max(grown).max(self.least_block_bytes), stream)?;
                 shelf.bytes += block.len();
                 if let Some((index, len)) = too_small {
                     shelf.free.swap_remove(index);
@@ -64,15 +67,49 @@ impl Blocks {
     }
 }
 
-fn allocate(bytes: usize) -> Result<Storage> {
-    bytemuck::allocation::try_zeroed_vec::<u64>(bytes.div_ceil(8)).map(Storage::new).map_err(|()| {
-        Error::io(&format!("allocate a workspace of {bytes} bytes"), rustix::io::Errno::NOMEM)
-    })
+enum Block {
+    Host(Storage),
+    #[cfg(feature = "cuda")]
+    Device(DeviceMemory),
+}
+
+impl Block {
+    fn allocate(bytes: usize, stream: &Stream) -> Result<Self> {
+        match stream.place() {
+            #[cfg(feature = "cuda")]
+            Place::Cuda(_) => DeviceMemory::zeroed(stream.cuda()?.gpu, bytes).map(Self::Device),
+            _ => match bytemuck::allocation::try_zeroed_vec::<u64>(bytes.div_ceil(8)) {
+                Ok(words) => Ok(Self::Host(Storage::new(words))),
+                Err(()) => {
+                    Err(Error::io(&format!("allocate a workspace of {bytes} bytes"), Errno::NOMEM))
+                }
+            },
+        }
+    }
+
+    fn len(&self) -> usize {
+        match self {
+            Self::Host(storage) => storage.len(),
+            #[cfg(feature = "cuda")]
+            Self::Device(memory) => memory.bytes,
+        }
+    }
+
+    /// A block that is busy on another stream would tie `stream` to that one.
+    fn is_free_for(&self, stream: &Stream) -> bool {
+        match self {
+            Self::Host(storage) => {
+                storage.pending().is_none_or(|work| stream.cpu().is_ok_and(|own| own.has(&work)))
+            }
+            #[cfg(feature = "cuda")]
+            Self::Device(memory) => stream.cuda().is_ok_and(|stream| memory.is_free_for(stream)),
+        }
+    }
 }
 
 struct Lease {
     /// `None` only while dropping.
-    block: Option<Storage>,
+    block: Option<Block>,
     home: Arc<Blocks>,
 }
 
@@ -84,8 +121,8 @@ impl Drop for Lease {
 
 /// Scratch memory, leased from a [`DeviceContext`](crate::DeviceContext) for one stream.
 ///
-/// It is seen as a slice of any [`Element`] type, with as many elements as fit. It holds whatever
-/// its last user left. Drop the lease as soon as its work is queued: that work keeps the memory.
+/// On the CPU it is seen as a slice of any [`Element`] type, with as many elements as fit. It holds
+/// whatever its last user left. Drop the lease once its work is queued: that work keeps the memory.
 pub struct Workspace {
     lease: ProcessLocal<Lease>,
     bytes: usize,
@@ -126,10 +163,23 @@ impl Workspace {
             task(bytemuck::cast_slice_mut(data), view(scratch, bytes))
         })
     }
+
+    /// On a GPU: calls `queue` at once with the scratch's device pointer. What it puts on the
+    /// lease's stream runs in order with all other work on the memory.
+    #[cfg(feature = "cuda")]
+    pub fn lend<R>(&mut self, queue: impl FnOnce(u64) -> R) -> Result<R> {
+        match &mut self.lease.get_mut()?.block {
+            Some(Block::Device(memory)) => memory.lend(self.stream.cuda()?, queue),
+            _ => Err(Error::invalid("this workspace is on the CPU; use launch or write")),
+        }
+    }
 }
 
 fn block_of(lease: &mut ProcessLocal<Lease>) -> Result<&mut Storage> {
-    Ok(lease.get_mut()?.block.as_mut().expect("a lease has its block until it is dropped"))
+    match &mut lease.get_mut()?.block {
+        Some(Block::Host(storage)) => Ok(storage),
+        _ => Err(Error::invalid("this workspace is on a GPU; use lend")),
+    }
 }
 
 /// The whole elements within the first `bytes` of a block, which is aligned for all of them.

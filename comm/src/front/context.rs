@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use crate::backend::{Backend, Operation};
 use crate::bootstrap::Job;
-use crate::device::cpu::{CpuStream, Operands};
-use crate::device::{Buf, BufMut, Source, Stream, Target};
+use crate::device::cpu::CpuStream;
+use crate::device::{Buf, BufMut, Operands, Source, Stream, Target};
 use crate::os::ProcessLocal;
 use crate::vocabulary::{Data, Element, Error, Footprint, Place, ReduceOp, Result, Signature};
 
@@ -15,8 +15,8 @@ use crate::vocabulary::{Data, Element, Error, Footprint, Place, ReduceOp, Result
 /// All ranks make the same collective calls in the same order; each call checks that they did.
 /// A communicator's operations run in the order they were issued, whichever streams they are on.
 ///
-/// A call with any borrowed buffer waits its turn on the stream, runs on the caller's thread and
-/// is done on return. A call with only [`HostBuffer`](crate::HostBuffer)s is queued.
+/// A call with borrowed host memory waits its turn on the stream, runs on the caller's thread and
+/// is done on return. A call with only [`HostBuffer`](crate::HostBuffer)s, or on a GPU, is queued.
 ///
 /// A call that is refused with `InvalidArgument` changes no buffer, and the context goes on if all
 /// ranks refused it. After `Mismatch`, `PeerLost` or `Timeout` the context has failed for good.
@@ -95,7 +95,7 @@ impl CommContext {
     /// # Ok::<(), leancomm::Error>(())
     /// ```
     pub fn allreduce<B: BufMut + ?Sized>(&self, buf: &mut B, op: ReduceOp) -> Result<()> {
-        let target = buf.as_target()?;
+        let target = self.usable(buf.as_target())?;
         self.reduce_all(data_in::<B::Element>(target.bytes()), None, target, op)
     }
 
@@ -105,13 +105,13 @@ impl CommContext {
         S: Buf + ?Sized,
         D: BufMut<Element = S::Element> + ?Sized,
     {
-        let source = src.as_source()?;
-        self.reduce_all(data_in::<S::Element>(source.bytes()), Some(source), dst.as_target()?, op)
+        let (source, target) = (self.usable(src.as_source())?, self.usable(dst.as_target())?);
+        self.reduce_all(data_in::<S::Element>(source.bytes()), Some(source), target, op)
     }
 
     /// Copies `buf` of the rank `root` into `buf` on every other rank.
     pub fn broadcast<B: BufMut + ?Sized>(&self, buf: &mut B, root: usize) -> Result<()> {
-        let target = buf.as_target()?;
+        let target = self.usable(buf.as_target())?;
         let signature = Signature::Broadcast { data: data_in::<B::Element>(target.bytes()), root };
         if root >= self.size() {
             return self
@@ -157,6 +157,22 @@ impl CommContext {
 
     #[inline]
     fn issue(&self, signature: Signature, operands: Operands<'_>) -> Result<()> {
+        let buffers = [operands.source.as_ref().map(Source::place), Some(operands.target.place())];
+        let stray = buffers.into_iter().flatten().find(|&place| place != self.place);
+        if let Some(place) = stray.filter(|_| signature != Signature::Barrier) {
+            return self.refuse(
+                signature,
+                &format!("a buffer is on {place}, but the context is on {}", self.place),
+            );
+        }
+        if self.stream.place() != self.place {
+            let reason = format!(
+                "the stream is on {}, but the context is on {}",
+                self.stream.place(),
+                self.place
+            );
+            return self.refuse(signature, &reason);
+        }
         self.backend()?.issue(&mut Operation { signature, operands }, &self.stream)
     }
 
@@ -166,6 +182,12 @@ impl CommContext {
     fn refuse(&self, signature: Signature, reason: &str) -> Result<()> {
         self.backend()?.skip();
         Err(Error::invalid(format!("context {:?}, {signature}: {reason}", self.key)))
+    }
+
+    /// A buffer that cannot be used refuses the call too.
+    #[inline]
+    fn usable<T>(&self, buffer: Result<T>) -> Result<T> {
+        buffer.inspect_err(|_| self.backend().into_iter().for_each(Backend::skip))
     }
 
     #[inline]

@@ -7,6 +7,8 @@ use std::time::Duration;
 
 use super::{CommContext, ContextOptions, ManagerBuilder};
 use crate::backend::{Backend, HostBackend};
+#[cfg(feature = "cuda")]
+use crate::backend::{NcclBackend, Watchdog};
 use crate::bootstrap::{Job, Settings, check_timeout};
 use crate::device::{DeviceContextPool, Stream};
 use crate::link::shm::SLOT_BYTES;
@@ -41,6 +43,8 @@ pub struct CommContextManager {
 struct Registry {
     job: Arc<Job>,
     timeout: Duration,
+    #[cfg(feature = "cuda")]
+    watchdog: Watchdog,
     /// `None` holds the key while its context is being created.
     contexts: Mutex<BTreeMap<Arc<str>, Option<CommContext>>>,
 }
@@ -71,8 +75,13 @@ impl CommContextManager {
 
     pub(super) fn new(job: Job, settings: &Settings) -> Self {
         let (rank, world_size) = (job.rank, job.ranks.len());
-        let registry =
-            Registry { job: Arc::new(job), timeout: settings.timeout, contexts: Mutex::default() };
+        let registry = Registry {
+            job: Arc::new(job),
+            timeout: settings.timeout,
+            #[cfg(feature = "cuda")]
+            watchdog: Watchdog::default(),
+            contexts: Mutex::default(),
+        };
         let pool = DeviceContextPool::new(settings.workspace_bytes);
         Self { registry: ProcessLocal::new(Arc::new(registry)), pool, rank, world_size }
     }
@@ -95,6 +104,27 @@ impl CommContextManager {
     /// The number of ranks on this host.
     pub fn local_size(&self) -> usize {
         self.world_size
+    }
+
+    /// For `leancomm doctor`, and not part of the API.
+    #[doc(hidden)]
+    pub fn launcher_name(&self) -> &'static str {
+        Job::launcher_name()
+    }
+
+    /// This rank's GPU: the one whose ordinal is the local rank, or the only one that the process
+    /// sees, as where the launcher gives each rank its own.
+    pub fn local_cuda_place(&self) -> Result<Place> {
+        #[cfg(not(feature = "cuda"))]
+        return Err(Error::without_cuda());
+        #[cfg(feature = "cuda")]
+        {
+            use crate::device::cuda::Gpu;
+            let ordinal = if Gpu::count()? == 1 { 0 } else { self.local_rank() };
+            Gpu::get(ordinal)
+                .map(Gpu::place)
+                .map_err(|error| error.within(format_args!("local rank {}", self.local_rank())))
+        }
     }
 
     /// Creates the context `key` for buffers on `place`, with a stream of its own.
@@ -122,8 +152,9 @@ impl CommContextManager {
         contexts.insert(key.clone(), None);
         drop(contexts);
 
-        let created =
-            registry.build(&key, &options).map_err(|error| error.within(Call::CREATE.scope(&key)));
+        let created = registry
+            .build(&key, &options)
+            .map_err(|error| error.within(Call::create(false).scope(&key)));
         match &created {
             Ok(context) => lock(&registry.contexts).insert(key, Some(context.clone())),
             Err(_) => lock(&registry.contexts).remove(&key),
@@ -181,11 +212,29 @@ impl CommContextManager {
 impl Registry {
     fn build(&self, key: &Arc<str>, options: &ContextOptions) -> Result<CommContext> {
         let timeout = options.timeout.map_or(Ok(self.timeout), check_timeout)?;
-        let backend: Arc<dyn Backend> = match options.place {
-            Place::Cpu => Arc::new(HostBackend::create(&self.job, key, timeout)?),
-            other => return Err(other.unavailable()),
+        if let Some(max_ctas @ (0 | 1025..)) = options.max_ctas {
+            return Err(Error::invalid(format!("max_ctas must be from 1 to 1024, not {max_ctas}")));
+        }
+        let (backend, stream): (Arc<dyn Backend>, _) = match options.place {
+            Place::Cpu => {
+                (Arc::new(HostBackend::create(&self.job, key, timeout)?), Stream::new(Place::Cpu)?)
+            }
+            #[cfg(feature = "cuda")]
+            Place::Cuda(ordinal) => {
+                let (backend, stream) = NcclBackend::create(
+                    &self.job,
+                    key,
+                    ordinal,
+                    options.max_ctas,
+                    timeout,
+                    &self.watchdog,
+                )?;
+                (Arc::new(backend), stream)
+            }
+            #[cfg(not(feature = "cuda"))]
+            Place::Cuda(_) => return Err(Error::without_cuda()),
         };
-        Ok(CommContext::new(key.clone(), &self.job, backend, Stream::new(options.place)?))
+        Ok(CommContext::new(key.clone(), &self.job, backend, stream))
     }
 }
 

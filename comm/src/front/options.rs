@@ -10,17 +10,25 @@ use crate::vocabulary::Place;
 pub struct ContextOptions {
     pub(super) place: Place,
     pub(super) timeout: Option<Duration>,
+    pub(super) max_ctas: Option<u32>,
 }
 
 impl ContextOptions {
     /// A context of all ranks for buffers on `place`, with the manager's timeout.
     pub fn new(place: Place) -> Self {
-        Self { place, timeout: None }
+        Self { place, timeout: None, max_ctas: None }
     }
 
     /// How long this context waits for a silent peer, in its creation too. It must be above zero.
     pub fn timeout(mut self, timeout: Duration) -> Self {
         self.timeout = Some(timeout);
+        self
+    }
+
+    /// The most thread blocks, from 1 to 1024, that NCCL may use. Fewer need less GPU memory and
+    /// leave more of the GPU to compute. The CPU ignores it.
+    pub fn max_ctas(mut self, max_ctas: u32) -> Self {
+        self.max_ctas = Some(max_ctas);
         self
     }
 }

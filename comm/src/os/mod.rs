@@ -1,6 +1,8 @@
 //! What leancomm needs from the operating system: sleeping and waking, deadlines, forks and the
 //! environment.
 
+#[cfg(feature = "cuda")]
+mod backoff;
 mod environment;
 mod fork;
 mod futex;
@@ -10,6 +12,8 @@ mod socket;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+#[cfg(feature = "cuda")]
+pub(crate) use backoff::Backoff;
 pub(crate) use environment::Environment;
 pub(crate) use fork::ProcessLocal;
 pub(crate) use patience::{Patience, Verdict, warn};

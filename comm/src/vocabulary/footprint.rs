@@ -1,6 +1,8 @@
 //! How much memory leancomm holds.
 
-/// The memory that a manager or a context holds on this rank.
+use super::Place;
+
+/// The memory that a manager or a context holds on this rank, without NCCL's own.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Footprint {
     host_bytes: usize,
@@ -20,6 +22,14 @@ impl Footprint {
 
     pub(crate) fn on_host(host_bytes: usize) -> Self {
         Self { host_bytes, device_bytes: 0 }
+    }
+
+    pub(crate) fn on(place: Place, bytes: usize) -> Self {
+        if place == Place::Cpu {
+            Self::on_host(bytes)
+        } else {
+            Self { host_bytes: 0, device_bytes: bytes }
+        }
     }
 
     pub(crate) fn plus(self, other: Self) -> Self {

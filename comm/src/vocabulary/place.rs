@@ -3,7 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-use super::{Error, ErrorKind};
+use super::Error;
 
 /// Where a buffer lives and a stream runs. Written `cpu` or `cuda:1`.
 ///
@@ -21,16 +21,6 @@ pub enum Place {
     Cpu,
     /// The GPU with this CUDA ordinal.
     Cuda(usize),
-}
-
-impl Place {
-    /// The refusal of a place that this build has no back end for.
-    pub(crate) fn unavailable(self) -> Error {
-        Error::new(
-            ErrorKind::Unavailable,
-            format!("{self} is unavailable: this build of leancomm has no CUDA back end; use cpu"),
-        )
-    }
 }
 
 impl fmt::Display for Place {

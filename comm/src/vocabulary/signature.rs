@@ -14,7 +14,9 @@ pub(crate) struct Data {
 /// An operation without its buffers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Signature {
-    Create,
+    Create {
+        on_gpu: bool,
+    },
     /// Stands in for an operation whose input was spoilt by an earlier failure.
     Skipped,
     Barrier,
@@ -36,7 +38,7 @@ impl Signature {
             [kind | (data.element as u64) << 8 | argument << 32, data.count as u64]
         }
         match self {
-            Self::Create => [1, 0],
+            Self::Create { on_gpu } => [1, on_gpu as u64],
             Self::Skipped => [2, 0],
             Self::Barrier => [3, 0],
             Self::Allreduce { data, op } => pack(4, data, op as u64),
@@ -49,7 +51,7 @@ impl Signature {
         let data = Data { element, count: count as usize };
         let argument = (tag >> 32) as usize;
         Some(match tag as u8 {
-            1 => Self::Create,
+            1 => Self::Create { on_gpu: count != 0 },
             2 => Self::Skipped,
             3 => Self::Barrier,
             4 => Self::Allreduce { data, op: *ReduceOp::ALL.get(argument)? },
@@ -68,7 +70,9 @@ impl fmt::Display for Data {
 impl fmt::Display for Signature {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Create => f.write_str("create"),
+            Self::Create { on_gpu } => {
+                f.write_str(if *on_gpu { "create(cuda)" } else { "create(cpu)" })
+            }
             Self::Skipped => f.write_str("nothing, as earlier work on its buffer had failed"),
             Self::Barrier => f.write_str("barrier"),
             Self::Allreduce { data, op } => write!(f, "allreduce({op}, {data})"),
@@ -86,11 +90,18 @@ pub(crate) struct Call {
 
 impl Call {
     /// A context's creation is its operation 0.
-    pub const CREATE: Self = Self::new(0, Signature::Create);
+    pub const fn create(on_gpu: bool) -> Self {
+        Self::new(0, Signature::Create { on_gpu })
+    }
 
     #[inline]
     pub const fn new(sequence: u64, signature: Signature) -> Self {
         Self { sequence, signature: signature.encode() }
+    }
+
+    /// Stands for the time after operation `sequence`, when no other is open.
+    pub const fn between(sequence: u64) -> Self {
+        Self { sequence: sequence + 1, signature: [0, 0] }
     }
 
     /// The signature as text.
@@ -101,8 +112,11 @@ impl Call {
 
     /// The start of a message about this call in the context `key`.
     pub fn scope(&self, key: &str) -> String {
-        if *self == Self::CREATE {
+        if self.sequence == 0 {
             return format!("creating context {key:?}");
+        }
+        if self.signature == [0, 0] {
+            return format!("context {key:?}");
         }
         format!("context {key:?}, operation {}, {}", self.sequence, self.what())
     }
@@ -139,7 +153,8 @@ impl Call {
 
 #[test]
 fn every_signature_survives_the_trip() {
-    let mut signatures = vec![Signature::Create, Signature::Skipped, Signature::Barrier];
+    let mut signatures =
+        vec![Signature::Create { on_gpu: true }, Signature::Skipped, Signature::Barrier];
     for &element in ElementType::ALL {
         let data = Data { element, count: 5 << 32 };
         signatures.push(Signature::Broadcast { data, root: 1023 });

@@ -1,16 +1,19 @@
 //! `leancomm bench`.
 
+mod buffers;
+mod gpu;
 mod options;
 mod pattern;
 mod report;
 mod trial;
 
 use anyhow::{Context, Result, ensure};
-use leancomm::CommContextManager;
+use leancomm::{CommContextManager, Place};
 
 use crate::{procfs, run};
 pub use options::Options;
 use report::Report;
+use trial::Trial;
 
 pub fn main(options: &Options) -> Result<u8> {
     let sizes = options.sizes()?;
@@ -20,7 +23,6 @@ pub fn main(options: &Options) -> Result<u8> {
         // Checked here as well, so that a mistake is reported once and not by every rank.
         options.cases(ranks)?;
         check_memory(largest, ranks)?;
-        leancomm::Stream::new(options.place)?;
 
         let mut command: Vec<_> = std::env::args_os().collect();
         command[0] = std::env::current_exe().context("cannot find this program's file")?.into();
@@ -31,15 +33,17 @@ pub fn main(options: &Options) -> Result<u8> {
     let manager = CommContextManager::from_env()?;
     let cases = options.cases(manager.world_size())?;
     check_memory(largest, manager.local_size())?;
-    let comm = manager.create("bench", options.place)?;
+    let place = options.place.0.map_or_else(|| manager.local_cuda_place(), Ok)?;
+    let host = manager.create("host", Place::Cpu)?;
+    let comm = if place == Place::Cpu { host.clone() } else { manager.create("bench", place)? };
 
     let mut report = Report::new(options, &comm);
     'cases: for case in cases {
         for &bytes in &sizes {
-            report.add(trial::measure(&comm, options, case, bytes)?);
+            report.add(Trial { comm: &comm, host: &host, options, case }.measure(bytes)?);
             // All ranks stop together when rank 0's reader has gone, as after `| head`.
             let mut stop = [u8::from(report.is_cut_off())];
-            comm.broadcast(&mut stop, 0)?;
+            host.broadcast(&mut stop, 0)?;
             if stop == [1] {
                 break 'cases;
             }

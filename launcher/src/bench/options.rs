@@ -51,9 +51,9 @@ pub struct Options {
     /// Checked calls for each size; 0 turns the check off
     #[arg(short, long, value_name = "N", default_value_t = 1)]
     pub(super) check: u32,
-    /// Where the buffers live
-    #[arg(long, default_value = "cpu")]
-    pub(super) place: Place,
+    /// Where the buffers live: cpu, cuda for each rank's own GPU, or cuda:N
+    #[arg(long, default_value = "cpu", value_parser = place)]
+    pub(super) place: Where,
     /// Print one JSON document instead of the table
     #[arg(long)]
     pub(super) json: bool,
@@ -107,6 +107,10 @@ enum Op {
 #[derive(Clone, Copy)]
 struct Root(Option<usize>);
 
+/// `None` stands for each rank's own GPU.
+#[derive(Clone, Copy)]
+pub(super) struct Where(pub Option<Place>);
+
 /// A collective with its argument.
 #[derive(Clone, Copy)]
 pub(super) enum Collective {
@@ -130,6 +134,10 @@ fn byte_size(text: &str) -> Result<usize, String> {
     let bytes = parse_size::Config::new().with_binary().parse_size(text.trim()).ok();
     let bytes = bytes.filter(|&bytes| bytes <= MAX_BYTES).map(|bytes| bytes as usize);
     bytes.ok_or_else(|| "expected a size up to 1T, such as 8, 64K or 1.5G".to_owned())
+}
+
+fn place(text: &str) -> leancomm::Result<Where> {
+    Ok(Where(if text.trim().eq_ignore_ascii_case("cuda") { None } else { Some(text.parse()?) }))
 }
 
 fn root(text: &str) -> Result<Root, String> {

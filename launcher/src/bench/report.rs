@@ -20,8 +20,8 @@ impl<'a> Report<'a> {
     pub fn new(options: &'a Options, comm: &'a CommContext) -> Self {
         let mut report = Self { options, comm, rows: Vec::new(), written: Ok(()) };
         if !options.json {
-            let Options { iters, warmup_iters, check, place, .. } = options;
-            let (operation, ranks) = (name(options.operation), comm.size());
+            let Options { iters, warmup_iters, check, .. } = options;
+            let (operation, ranks, place) = (name(options.operation), comm.size(), comm.place());
             let columns = |left: [&str; 5], right: [&str; 4]| {
                 format!("#{}", &table_line(left, [right; 2])[1..])
             };

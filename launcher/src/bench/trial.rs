@@ -1,12 +1,12 @@
 //! Timing and checking one case at one size.
 
-use std::time::Instant;
-
-use anyhow::{Context, Result};
+use anyhow::Result;
 use leancomm::half::{bf16, f16};
-use leancomm::{CommContext, ReduceOp};
+use leancomm::{CommContext, Place, ReduceOp};
 
-use super::options::{Case, Collective, Options, Type};
+use super::buffers::{Buffers, zeros};
+use super::gpu::OnGpu;
+use super::options::{Case, Options, Type};
 use super::pattern::{Pattern, Value};
 
 pub struct Row {
@@ -24,71 +24,65 @@ pub struct Timing {
     pub wrong: Option<u64>,
 }
 
-pub fn measure(comm: &CommContext, options: &Options, case: Case, bytes: usize) -> Result<Row> {
-    let measure = match case.element {
-        Type::F16 => measure_as::<f16>,
-        Type::Bf16 => measure_as::<bf16>,
-        Type::F32 => measure_as::<f32>,
-        Type::F64 => measure_as::<f64>,
-        Type::I8 => measure_as::<i8>,
-        Type::U8 => measure_as::<u8>,
-        Type::I32 => measure_as::<i32>,
-        Type::U32 => measure_as::<u32>,
-        Type::I64 => measure_as::<i64>,
-        Type::U64 => measure_as::<u64>,
-        Type::All => unreachable!("a case has one type"),
-    };
-    measure(comm, options, case, bytes)
+pub struct Trial<'a> {
+    /// The context under test.
+    pub comm: &'a CommContext,
+    /// A context on the CPU, for gathering the figures.
+    pub host: &'a CommContext,
+    pub options: &'a Options,
+    pub case: Case,
 }
 
-fn measure_as<T: Value>(
-    comm: &CommContext,
-    options: &Options,
-    case: Case,
-    bytes: usize,
-) -> Result<Row> {
-    let count = bytes / size_of::<T>();
-    let buffer = || {
-        let mut buffer = Vec::new();
-        buffer
-            .try_reserve_exact(count)
-            .with_context(|| format!("cannot allocate {bytes} bytes; lower -e"))?;
-        buffer.resize(count, T::zeroed());
-        anyhow::Ok(buffer)
-    };
-    let mut trial =
-        Trial { comm, options, collective: case.collective, src: buffer()?, dst: buffer()? };
-    let (out_of_place, in_place) = (trial.run(false)?, trial.run(true)?);
-    Ok(Row { case, bytes: count * size_of::<T>(), count, out_of_place, in_place })
-}
+impl Trial<'_> {
+    pub fn measure(&self, bytes: usize) -> Result<Row> {
+        match self.case.element {
+            Type::F16 => self.measure_as::<f16>(bytes),
+            Type::Bf16 => self.measure_as::<bf16>(bytes),
+            Type::F32 => self.measure_as::<f32>(bytes),
+            Type::F64 => self.measure_as::<f64>(bytes),
+            Type::I8 => self.measure_as::<i8>(bytes),
+            Type::U8 => self.measure_as::<u8>(bytes),
+            Type::I32 => self.measure_as::<i32>(bytes),
+            Type::U32 => self.measure_as::<u32>(bytes),
+            Type::I64 => self.measure_as::<i64>(bytes),
+            Type::U64 => self.measure_as::<u64>(bytes),
+            Type::All => unreachable!("a case has one type"),
+        }
+    }
 
-struct Trial<'a, T> {
-    comm: &'a CommContext,
-    options: &'a Options,
-    collective: Collective,
-    src: Vec<T>,
-    dst: Vec<T>,
-}
+    fn measure_as<T: Value>(&self, bytes: usize) -> Result<Row> {
+        let count = bytes / size_of::<T>();
+        let [out_of_place, in_place] = match self.comm.place() {
+            Place::Cuda(ordinal) => self.both_ways(OnGpu::<T>::new(ordinal, count)?)?,
+            _ => self.both_ways([zeros::<T>(count)?, zeros(count)?])?,
+        };
+        Ok(Row { case: self.case, bytes: count * size_of::<T>(), count, out_of_place, in_place })
+    }
 
-impl<T: Value> Trial<'_, T> {
-    fn run(&mut self, in_place: bool) -> Result<Timing> {
-        let (comm, options) = (self.comm, self.options);
-        self.prepare(in_place, 0);
-        (0..options.warmup_iters).try_for_each(|_| self.call(in_place))?;
+    fn both_ways<T: Value>(&self, mut buffers: impl Buffers<T>) -> Result<[Timing; 2]> {
+        Ok([self.run(&mut buffers, false)?, self.run(&mut buffers, true)?])
+    }
+
+    fn run<T: Value, B: Buffers<T>>(&self, buffers: &mut B, in_place: bool) -> Result<Timing> {
+        let Self { comm, host, options, case } = *self;
+        let calls = |buffers: &mut B, times: u32| {
+            (0..times).try_for_each(|_| buffers.call(comm, case.collective, in_place))
+        };
+        self.prepare(buffers, in_place, 0)?;
+        calls(buffers, options.warmup_iters)?;
         comm.barrier()?;
-        let start = Instant::now();
-        (0..options.iters).try_for_each(|_| self.call(in_place))?;
-        let mut micros = [start.elapsed().as_secs_f64() * 1e6 / f64::from(options.iters)];
-        comm.allreduce(&mut micros, ReduceOp::Avg)?;
+        let seconds = buffers.time(comm, |buffers| calls(buffers, options.iters))?;
+        let mut micros = [seconds * 1e6 / f64::from(options.iters)];
+        host.allreduce(&mut micros, ReduceOp::Avg)?;
 
         let mut wrong = 0;
         for round in 1..=options.check {
-            let pattern = self.prepare(in_place, round);
-            self.call(in_place)?;
-            wrong += pattern.count_wrong(&self.dst);
+            let pattern = self.prepare(buffers, in_place, round)?;
+            calls(buffers, 1)?;
+            wrong += pattern.count_wrong(buffers.read_destination()?);
         }
         let mut everywhere = [wrong];
-        comm.allreduce(&mut everywhere, ReduceOp::Sum)?;
+        host.allreduce(&mut everywhere, ReduceOp::Sum)?;
         // That sum came from the library under test, so it cannot clear this rank's own count.
         Ok(Timing {
             micros: micros[0],
@@ -96,29 +90,15 @@ impl<T: Value> Trial<'_, T> {
         })
     }
 
-    fn prepare(&mut self, in_place: bool, round: u32) -> Pattern<T> {
-        let pattern = Pattern::new(self.collective, self.comm.rank(), self.comm.size(), round);
-        if in_place {
-            pattern.fill(&mut self.dst);
-        } else {
-            pattern.fill(&mut self.src);
-            self.dst.fill(T::zeroed());
-        }
-        pattern
-    }
-
-    fn call(&mut self, in_place: bool) -> leancomm::Result<()> {
-        match self.collective {
-            Collective::Allreduce(op) if in_place => self.comm.allreduce(&mut self.dst, op),
-            Collective::Allreduce(op) => self.comm.allreduce_into(&self.src, &mut self.dst, op),
-            Collective::Broadcast { root } => {
-                // Out of place, the root's result is a copy as well, as it is with NCCL.
-                if !in_place && root == self.comm.rank() {
-                    self.dst.copy_from_slice(&self.src);
-                }
-                self.comm.broadcast(&mut self.dst, root)
-            }
-            Collective::Barrier => self.comm.barrier(),
-        }
+    fn prepare<T: Value>(
+        &self,
+        buffers: &mut impl Buffers<T>,
+        in_place: bool,
+        round: u32,
+    ) -> Result<Pattern<T>> {
+        let pattern = Pattern::new(self.case.collective, self.comm, round);
+        buffers.write(1, |dst| dst.fill(T::zeroed()))?;
+        buffers.write(in_place.into(), |input| pattern.fill(input))?;
+        Ok(pattern)
     }
 }

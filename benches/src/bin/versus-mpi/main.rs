@@ -127,10 +127,7 @@ impl Trial<'_> {
         }
         self.check(comm, comm.size() - 1)?;
         self.check(peer, comm.size() - 1)?;
-        Ok([0, 1, 2].map(|column| {
-            samples.sort_by(|a, b| a[column].total_cmp(&b[column]));
-            samples[pairs / 2][column]
-        }))
+        Ok(leancomm_benches::medians(samples))
     }
 }
 

@@ -54,8 +54,9 @@ struct Engine {
 impl HostBackend {
     /// Meets the other ranks of the job under `key`.
     pub fn create(job: &Arc<Job>, key: &Arc<str>, timeout: Duration) -> Result<Self> {
-        let (channel, cursor) = Channel::join(&job.link, key, &job.ranks, job.rank, timeout)
-            .inspect_err(|error| job.tell_launcher(error))?;
+        let (channel, cursor) =
+            Channel::join(&job.link, key, &job.ranks, job.rank, Call::create(false), timeout)
+                .inspect_err(|error| job.tell_launcher(error))?;
         let tools = Mutex::new(Some((cursor, Reducer::new(channel.own(), channel.size()))));
         let engine =
             Engine { key: key.clone(), job: job.clone(), channel, tools, failure: OnceLock::new() };
@@ -133,8 +134,9 @@ impl Backend for HostBackend {
         let tools = lock(&engine.tools);
         if tools.is_some() && engine.health().is_ok() {
             let error = engine.channel.interrupted();
-            engine.channel.fail(&error, lock(&self.issuer).sequence + 1);
-            let _ = engine.failure.set(error.within(format_args!("context {:?}", engine.key)));
+            let call = Call::between(lock(&self.issuer).sequence);
+            engine.channel.fail(&error, call.sequence);
+            engine.fail(call, error);
         }
     }
 
@@ -178,7 +180,9 @@ impl Engine {
                 allreduce::run(session, reducer, Kernel::best(data.element, op), memory)
             }
             Signature::Broadcast { root, .. } => broadcast::run(session, root, memory.1),
-            Signature::Create | Signature::Skipped | Signature::Barrier => session.exchange(),
+            Signature::Create { .. } | Signature::Skipped | Signature::Barrier => {
+                session.exchange()
+            }
         });
         let outcome = outcome.map_err(|error| self.fail(call, error));
         spoilt.and(outcome)

@@ -10,7 +10,7 @@ mod queue;
 mod storage;
 mod timeline;
 
-pub(crate) use operands::{Memory, Operands, launch_on};
+pub(crate) use operands::{Memory, launch_on};
 pub(crate) use queue::{CpuEvent, CpuStream};
 pub(crate) use storage::Storage;
 pub(crate) use timeline::Tail;

@@ -9,20 +9,12 @@ use std::sync::Arc;
 use super::queue::{CpuStream, Dependencies, catching_panics};
 use super::storage::{Block, Storage};
 use super::timeline::{Tail, Tails};
-use crate::device::{Source, Target};
+use crate::device::{Operands, Source, Target};
 use crate::os::lock;
 use crate::vocabulary::Result;
 
 /// An operation's source, unless it works in place, and its target.
 pub(crate) type Memory<'a> = (Option<&'a [u8]>, &'a mut [u8]);
-
-/// The buffers of one operation.
-pub(crate) struct Operands<'a> {
-    pub source: Option<Source<'a>>,
-    pub target: Target<'a>,
-    /// Whether the target's old contents are an input.
-    pub reads_target: bool,
-}
 
 impl Operands<'_> {
     /// The owned buffers: source, then target.
@@ -34,7 +26,7 @@ impl Operands<'_> {
         };
         let target = match &self.target {
             Target::Owned(storage) => Some(&storage.0),
-            Target::Borrowed(_) => None,
+            _ => None,
         };
         [source, target]
     }
@@ -82,10 +74,14 @@ impl Operands<'_> {
             Some(Source::Owned(storage)) => (Some(&*storage.0), None),
             Some(Source::Borrowed(bytes)) => (None, Some(bytes)),
             None => (None, None),
+            #[cfg(feature = "cuda")]
+            Some(Source::Cuda(_)) => unreachable!("the front checks places"),
         };
         let (target_block, target) = match &mut self.target {
             Target::Owned(storage) => (Some(&*storage.0), &mut [][..]),
             Target::Borrowed(bytes) => (None, &mut **bytes),
+            #[cfg(feature = "cuda")]
+            Target::Cuda(_) => unreachable!("the front checks places"),
         };
         // SAFETY: the turn is on both blocks' tails, has come, and lasts until this returns.
         unsafe { run_on([source_block, target_block], (source, target), self.reads_target, work) }

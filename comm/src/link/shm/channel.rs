@@ -172,8 +172,14 @@ pub(super) fn check_lost(
 
 pub(super) fn relay(witness: usize, Report { kind, culprits, .. }: Report) -> Error {
     let message = match kind {
+        ErrorKind::Timeout if culprits.is_empty() => {
+            format!("rank {witness} gave up waiting for NCCL")
+        }
         ErrorKind::PeerLost => format!("{} was lost, as rank {witness} found", Ranks(&culprits)),
         ErrorKind::Timeout => format!("rank {witness} gave up waiting for {}", Ranks(&culprits)),
+        ErrorKind::Backend => {
+            format!("NCCL or the driver failed on {}, whose own error says how", Ranks(&culprits))
+        }
         ErrorKind::Aborted => format!("{} aborted the context", Ranks(&culprits)),
         _ => format!("rank {witness} failed with {kind:?}"),
     };

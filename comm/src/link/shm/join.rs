@@ -19,12 +19,14 @@ use crate::os::Patience;
 use crate::vocabulary::{Call, Ranks, Result};
 
 impl Channel {
-    /// Meets the other `ranks`, among which this rank is member number `own`.
+    /// Meets the other `ranks`, among which this rank is member number `own`, and checks that they
+    /// agree on the `call`.
     pub fn join(
         link: &Arc<Link>,
         key: &str,
         ranks: &[usize],
         own: usize,
+        call: Call,
         timeout: Duration,
     ) -> Result<(Self, Cursor)> {
         link.reclaim();
@@ -43,7 +45,7 @@ impl Channel {
         let channel = search.channel_so_far();
         let mut cursor = Cursor::default();
         let mut exchange =
-            || Session::run(&channel, &mut cursor, Call::CREATE, |session| session.exchange());
+            || Session::run(&channel, &mut cursor, call, |session| session.exchange());
         let joined = found.inspect_err(|error| channel.fail(error, 0)).and_then(|()| {
             exchange()?;
             own_seat.enter(link, Phase::Open);
@@ -131,7 +133,7 @@ impl Search<'_> {
             "dropped the manager",
         )?;
 
-        let scope = || Call::CREATE.scope(self.key);
+        let scope = || Call::create(false).scope(self.key);
         check_deadline(patience, scope, || {
             let mut whom = Ranks(&absent).to_string();
             let other_key = |&rank: &usize| Some((rank, self.invitations(rank).next()?.0));

@@ -90,6 +90,8 @@ pub(super) struct Slot {
     pub bell: Bell,
     pub key: Key,
     pub fault: Fault,
+    /// For a context whose data goes another way: see `journal`.
+    pub tallies: [Counter; 5],
 }
 
 #[repr(C)]

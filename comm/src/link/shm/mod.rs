@@ -6,6 +6,8 @@
 
 mod channel;
 mod join;
+#[cfg(feature = "cuda")]
+mod journal;
 mod layout;
 mod life;
 mod region;
@@ -20,6 +22,8 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 pub(crate) use channel::{Channel, Interrupt};
+#[cfg(feature = "cuda")]
+pub(crate) use journal::{Journal, Tally, Vigil};
 pub(crate) use layout::{PAYLOAD_BYTES, SLOT_BYTES};
 pub(crate) use region::{Reducer, Region};
 pub(crate) use session::{Cursor, Session};

@@ -50,7 +50,7 @@ impl Slots {
         header.directory[index].store(state.0, Release);
         let slot = link.own.slot(index);
         slot.mailbox.clear();
-        slot.progress.0.publish(0);
+        slot.tallies.iter().chain([&slot.progress.0]).for_each(|counter| counter.publish(0));
         slot.fault.kind.store(0, Release);
         slot.key.write(key);
 

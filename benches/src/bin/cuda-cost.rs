@@ -1,0 +1,83 @@
+//! leancomm's own host cost for one queued call on a GPU, against a driver and an NCCL that do
+//! nothing. `benches/costs` runs it with two ranks. It says nothing about any GPU's speed.
+
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use cudarc::driver::CudaContext;
+use leancomm::{CommContext, CommContextManager, DeviceBuffer, Place, ReduceOp::Sum, Stream};
+use leancomm_tests::usage;
+
+#[global_allocator]
+static ALLOCATOR: usage::Counting = usage::Counting;
+
+/// Between two syncs, as in one training step.
+const CALLS: usize = 200;
+const STEPS: usize = 2001;
+
+fn measure(
+    host: &CommContext,
+    comm: &CommContext,
+    case: &str,
+    mut call: impl FnMut(usize) -> leancomm::Result<()>,
+) -> Result<()> {
+    // A rank that gets a whole step ahead of its peer needs the most entries and events.
+    for leader in 0..host.size() {
+        for leads in [true, false] {
+            if (host.rank() == leader) == leads {
+                (0..CALLS).try_for_each(&mut call)?;
+            }
+            host.barrier()?;
+        }
+        comm.barrier()?;
+    }
+
+    let mut times = Vec::with_capacity(STEPS);
+    let allocations = usage::allocations();
+    for _ in 0..STEPS {
+        let start = Instant::now();
+        (0..CALLS).try_for_each(&mut call)?;
+        times.push(start.elapsed() / CALLS as u32);
+        comm.barrier()?;
+    }
+    let allocations = usage::allocations() - allocations;
+    times.sort_unstable();
+    let [median, slow]: [Duration; 2] = [times[STEPS / 2], times[STEPS * 99 / 100]];
+    if host.rank() == 0 {
+        println!(
+            "{case}: {median:?} a call ({slow:?} in the slowest 1% of steps), {allocations} allocations in {} calls",
+            STEPS * CALLS
+        );
+    }
+    Ok(())
+}
+
+fn main() -> Result<()> {
+    let manager = CommContextManager::from_env()?;
+    let place = Place::Cuda(manager.rank());
+    let (host, comm) = (&manager.create("host", Place::Cpu)?, &manager.create("gpu", place)?);
+    let application = CudaContext::new(manager.rank())?;
+
+    let mut buffer = DeviceBuffer::<f32>::zeros(place, 1024)?;
+    measure(host, comm, "a DeviceBuffer on one stream", |_| comm.allreduce(&mut buffer, Sum))?;
+    let handles = [comm.clone(), comm.on(&Stream::new(place)?)];
+    measure(host, comm, "a DeviceBuffer on two streams in turn", |call| {
+        handles[call % 2].allreduce(&mut buffer, Sum)
+    })?;
+    let mut slice = application.new_stream()?.alloc_zeros::<f32>(1024)?;
+    measure(host, comm, "a CudaSlice of another stream", |_| comm.allreduce(&mut slice, Sum))?;
+    let per_thread = comm.on(&application.per_thread_stream().into());
+    measure(host, comm, "the same on the per-thread stream", |_| {
+        per_thread.allreduce(&mut slice, Sum)
+    })?;
+
+    // What a non-blocking NCCL does for each call, on top of the above.
+    let start = Instant::now();
+    (0..STEPS).for_each(|_| std::thread::spawn(|| ()).join().unwrap());
+    if host.rank() == 0 {
+        println!("starting and joining a thread: {:.0?}", start.elapsed() / STEPS as u32);
+    }
+    // The simulator would see these frees as unordered, as its events have done nothing.
+    std::mem::forget((buffer, slice));
+    Ok(())
+}

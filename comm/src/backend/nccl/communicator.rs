@@ -1,0 +1,258 @@
+//! An NCCL communicator that can always be aborted.
+//!
+//! It is non-blocking, because only then does NCCL allow an abort while a call is stuck, as when
+//! it connects to a peer that has died. A call then returns `ncclInProgress` and is polled.
+
+#![allow(unsafe_code)]
+
+use std::ptr;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::{Arc, Mutex, Once};
+use std::time::Duration;
+
+use leancomm_sys::{
+    Nccl, ncclComm_t, ncclConfig_t, ncclDataType_t, ncclRedOp_t, ncclResult_t, ncclUniqueId,
+};
+
+use crate::device::cuda::{CudaStream, Gpu};
+use crate::os::{Backoff, lock};
+use crate::vocabulary::{ElementType, Error, ErrorKind, ReduceOp, Result, Signature};
+
+pub(super) type UniqueId = [u8; size_of::<ncclUniqueId>()];
+
+pub(super) struct Communicator {
+    nccl: &'static Nccl,
+    gpu: &'static Gpu,
+    /// Null once aborted. The lock keeps to NCCL's rule of one thread at a time.
+    handle: Mutex<ncclComm_t>,
+    aborting: Once,
+    aborted: AtomicBool,
+}
+
+// SAFETY: any thread may use the handle, one at a time.
+unsafe impl Send for Communicator {}
+// SAFETY: as above.
+unsafe impl Sync for Communicator {}
+
+fn failure(nccl: &Nccl, result: ncclResult_t) -> Error {
+    Error::new(
+        ErrorKind::Backend,
+        format!("NCCL {} failed: {}", nccl.version, nccl.describe(result)),
+    )
+}
+
+pub(super) fn unique_id(nccl: &Nccl) -> Result<UniqueId> {
+    let mut id = ncclUniqueId { internal: [0; _] };
+    // SAFETY: it writes one id.
+    match unsafe { nccl.api.ncclGetUniqueId(&mut id) } {
+        ncclResult_t::ncclSuccess => Ok(bytemuck::cast(id.internal)),
+        result => Err(failure(nccl, result)),
+    }
+}
+
+impl Communicator {
+    pub fn new(nccl: &'static Nccl, gpu: &'static Gpu) -> Self {
+        Self {
+            nccl,
+            gpu,
+            handle: Mutex::new(ptr::null_mut()),
+            aborting: Once::new(),
+            aborted: AtomicBool::new(false),
+        }
+    }
+
+    /// Connects, for as long as `go_on` succeeds. After a failure the caller aborts.
+    pub fn connect(
+        &self,
+        id: UniqueId,
+        (rank, size): (usize, usize),
+        max_ctas: Option<u32>,
+        go_on: impl FnMut() -> Result<()> + Send,
+    ) -> Result<()> {
+        let connect = || {
+            let _entered = self.gpu.enter()?;
+            let mut config = ncclConfig_t { blocking: 0, ..Default::default() };
+            config.maxCTAs = max_ctas.map_or(config.maxCTAs, |max_ctas| max_ctas as i32);
+            let (id, mut handle) =
+                (ncclUniqueId { internal: bytemuck::cast(id) }, lock(&self.handle));
+            // SAFETY: it writes one handle, and has copied the config when it returns.
+            let result = unsafe {
+                self.nccl.api.ncclCommInitRankConfig(
+                    &mut *handle,
+                    size as i32,
+                    id,
+                    rank as i32,
+                    &mut config,
+                )
+            };
+            self.complete(*handle, result, go_on)
+        };
+        // On a thread of its own, because a failure can leave one of NCCL's groups open on it.
+        std::thread::scope(|scope| {
+            let thread = std::thread::Builder::new()
+                .name("leancomm-connect".to_owned())
+                .spawn_scoped(scope, connect);
+            let thread = thread.map_err(|cause| Error::io("start a thread for NCCL", cause))?;
+            thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+        })
+    }
+
+    /// Returns once the operation is on `stream`, or `go_on` has failed and it never will be.
+    ///
+    /// # Safety
+    ///
+    /// Both pointers are to as much device memory as the signature says, which the stream has the
+    /// right to read and write.
+    #[inline]
+    pub unsafe fn launch(
+        &self,
+        signature: Signature,
+        from: u64,
+        to: u64,
+        stream: &CudaStream,
+        go_on: impl Fn() -> Result<()>,
+    ) -> Result<()> {
+        let (api, from, to, stream) =
+            (&self.nccl.api, from as *const _, to as *mut _, stream.raw().cast());
+        let mut handle = lock(&self.handle);
+        if handle.is_null() {
+            return go_on().and(Err(Error::new(ErrorKind::Aborted, "the context was closed")));
+        }
+        // SAFETY: the caller's promise, and the handle is alive.
+        let result = unsafe {
+            match signature {
+                Signature::Allreduce { data, op } => api.ncclAllReduce(
+                    from,
+                    to,
+                    data.count,
+                    data_type(data.element),
+                    reduction(op),
+                    *handle,
+                    stream,
+                ),
+                Signature::Broadcast { data, root } => api.ncclBroadcast(
+                    from,
+                    to,
+                    data.count,
+                    data_type(data.element),
+                    root as i32,
+                    *handle,
+                    stream,
+                ),
+                Signature::Create { .. } | Signature::Skipped | Signature::Barrier => {
+                    ncclResult_t::ncclSuccess
+                }
+            }
+        };
+        if let Err(error) = self.complete(*handle, result, &go_on) {
+            if go_on().is_err() {
+                // Only the abort's end makes sure that NCCL's thread launches no kernel later.
+                self.abort_now(&mut handle); // edge: no launch after giving up
+            }
+            return Err(error);
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn complete(
+        &self,
+        handle: ncclComm_t,
+        mut result: ncclResult_t,
+        mut go_on: impl FnMut() -> Result<()>,
+    ) -> Result<()> {
+        let mut backoff = Backoff::default();
+        while result == ncclResult_t::ncclInProgress {
+            go_on()?;
+            backoff.pause();
+            result = self.state(handle);
+        }
+        if result == ncclResult_t::ncclSuccess { Ok(()) } else { Err(failure(self.nccl, result)) }
+    }
+
+    fn state(&self, handle: ncclComm_t) -> ncclResult_t {
+        let mut state = ncclResult_t::ncclSuccess;
+        // SAFETY: the caller holds the lock on a live handle.
+        match unsafe { self.nccl.api.ncclCommGetAsyncError(handle, &mut state) } {
+            ncclResult_t::ncclSuccess => state,
+            result => result,
+        }
+    }
+
+    /// A failure that NCCL has met in the background. It does not wait for a caller who is in NCCL:
+    /// that one polls for itself.
+    pub fn health(&self) -> Result<()> {
+        match self
+            .handle
+            .try_lock()
+            .ok()
+            .filter(|handle| !handle.is_null())
+            .map(|handle| self.state(*handle))
+        {
+            None | Some(ncclResult_t::ncclSuccess | ncclResult_t::ncclInProgress) => Ok(()),
+            Some(result) => Err(failure(self.nccl, result)),
+        }
+    }
+
+    /// Ends the kernels and frees the communicator, on another thread: NCCL may block there until
+    /// other communicators' kernels have ended, or until graphs that have captured it are destroyed.
+    ///
+    /// It is also the ordinary end, since `ncclCommDestroy` can wait for peers without a deadline.
+    pub fn abort(self: &Arc<Self>) {
+        self.aborting.call_once(|| {
+            let abort = |this: &Self| this.abort_now(&mut lock(&this.handle));
+            let this = self.clone();
+            if std::thread::Builder::new()
+                .name("leancomm-abort".to_owned())
+                .spawn(move || abort(&this))
+                .is_err()
+            {
+                abort(self);
+            }
+        });
+    }
+
+    /// Gives the abort some time, so that it seldom runs while the process is exiting.
+    pub fn abort_and_linger(self: &Arc<Self>) {
+        self.abort();
+        Backoff::until(Duration::from_secs(5), || self.aborted.load(Acquire));
+    }
+
+    fn abort_now(&self, handle: &mut ncclComm_t) {
+        let handle = std::mem::replace(handle, ptr::null_mut());
+        if !handle.is_null() {
+            let _guards = (self.gpu.enter(), self.gpu.beside_captures());
+            // SAFETY: the handle was alive, and is forgotten now.
+            unsafe { self.nccl.api.ncclCommAbort(handle) };
+        }
+        self.aborted.store(true, Release);
+    }
+}
+
+#[inline]
+fn data_type(element: ElementType) -> ncclDataType_t {
+    match element {
+        ElementType::F16 => ncclDataType_t::ncclFloat16,
+        ElementType::Bf16 => ncclDataType_t::ncclBfloat16,
+        ElementType::F32 => ncclDataType_t::ncclFloat32,
+        ElementType::F64 => ncclDataType_t::ncclFloat64,
+        ElementType::I8 => ncclDataType_t::ncclInt8,
+        ElementType::U8 => ncclDataType_t::ncclUint8,
+        ElementType::I32 => ncclDataType_t::ncclInt32,
+        ElementType::U32 => ncclDataType_t::ncclUint32,
+        ElementType::I64 => ncclDataType_t::ncclInt64,
+        ElementType::U64 => ncclDataType_t::ncclUint64,
+    }
+}
+
+#[inline]
+fn reduction(op: ReduceOp) -> ncclRedOp_t {
+    match op {
+        ReduceOp::Sum => ncclRedOp_t::ncclSum,
+        ReduceOp::Prod => ncclRedOp_t::ncclProd,
+        ReduceOp::Min => ncclRedOp_t::ncclMin,
+        ReduceOp::Max => ncclRedOp_t::ncclMax,
+        ReduceOp::Avg => ncclRedOp_t::ncclAvg,
+    }
+}

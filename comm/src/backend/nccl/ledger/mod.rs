@@ -1,0 +1,261 @@
+//! The outcome of each operation of one context, and the context's failure and end.
+//!
+//! An operation has ended well once its kernel has ended, all ranks have made the same call, and no
+//! peer has broken it off. Callers, syncs and the watchdog all move the book on.
+
+mod book;
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, Mutex, OnceLock};
+use std::time::Duration;
+
+use super::communicator::Communicator;
+use crate::backend::{removed, undrained};
+use crate::bootstrap::Job;
+use crate::device::cuda::{Gpu, Mark, Outcomes};
+use crate::link::shm::{Interrupt, Journal};
+use crate::os::{Backoff, lock};
+use crate::vocabulary::{Call, Error, ErrorKind, Result, Signature};
+use book::{Book, Trouble};
+
+/// Often enough to keep the journal's ring from filling, and seldom enough to cost nothing.
+const CALLS_BETWEEN_ADVANCES: u64 = 32;
+
+/// How long dropping waits for peers to take what this rank's kernels have already sent.
+const FAREWELL: Duration = Duration::from_secs(1);
+
+pub(super) struct Ledger {
+    key: Arc<str>,
+    rank: usize,
+    gpu: &'static Gpu,
+    timeout: Duration,
+    /// `None` in a context of one rank.
+    pub communicator: Option<Arc<Communicator>>,
+    /// `None` once the context has ended, so that streams and buffers keep no link alive.
+    open: Mutex<Option<(Book, Arc<Job>)>>,
+    sequence: AtomicU64,
+    /// The book's, for reading without its lock.
+    finished: AtomicU64,
+    failure: OnceLock<Error>,
+    /// A call has returned the failure, so `remove` need not.
+    reported: AtomicBool,
+    is_removed: AtomicBool,
+}
+
+/// Finds the rank at fault for a failure of NCCL or the driver. That is this rank, unless a peer
+/// has gone: NCCL can notice a death a moment before we do.
+pub(super) fn attribute(error: Error, journal: &Journal, rank: usize, operation: u64) -> Error {
+    if error.kind() != ErrorKind::Backend {
+        return error;
+    }
+    Backoff::until(Duration::from_millis(100), || journal.check_peers(operation).is_err());
+    journal.check_peers(operation).err().unwrap_or(Error::blaming(
+        error.kind(),
+        vec![rank],
+        error.to_string(),
+    ))
+}
+
+impl Ledger {
+    pub fn new(
+        job: &Arc<Job>,
+        key: &Arc<str>,
+        gpu: &'static Gpu,
+        journal: Journal,
+        communicator: Option<Arc<Communicator>>,
+        timeout: Duration,
+    ) -> Self {
+        Self {
+            key: key.clone(),
+            rank: job.rank,
+            gpu,
+            timeout,
+            communicator,
+            open: Mutex::new(Some((Book::new(journal), job.clone()))),
+            sequence: AtomicU64::new(0),
+            finished: AtomicU64::new(0),
+            failure: OnceLock::new(),
+            reported: AtomicBool::new(false),
+            is_removed: AtomicBool::new(false),
+        }
+    }
+
+    #[inline]
+    pub fn health(&self) -> Result<()> {
+        self.failure.get().map_or(Ok(()), |error| Err(error.clone()))
+    }
+
+    /// Whether another operation may be issued.
+    #[inline]
+    pub fn admit(&self) -> Result<()> {
+        if self.is_removed.load(Relaxed) { Err(removed(&self.key)) } else { self.health() }
+    }
+
+    /// Passes an outcome on to a caller.
+    #[inline]
+    pub fn report<T>(&self, outcome: Result<T>) -> Result<T> {
+        outcome.inspect_err(|_| self.reported.store(self.health().is_err(), Relaxed))
+    }
+
+    pub fn skip(&self) {
+        self.sequence.fetch_add(1, Relaxed);
+    }
+
+    /// Runs `step` on the book, unless the context has failed or ended. Its trouble is the failure.
+    #[inline]
+    fn with_book<T>(&self, step: impl FnOnce(&mut Book) -> Result<T, Trouble>) -> Result<T> {
+        let mut open = lock(&self.open);
+        self.health()?;
+        let (book, job) = open.as_mut().ok_or_else(|| removed(&self.key))?;
+        let outcome = step(book);
+        self.finished.store(book.finished, Release);
+        outcome.map_err(|trouble| self.fail(book, job, trouble))
+    }
+
+    /// In this order: peers and local readers must know before the abort lets any kernel end.
+    #[cold]
+    fn fail(&self, book: &Book, job: &Job, (error, call): Trouble) -> Error {
+        let error = attribute(error, &book.journal, self.rank, book.finished + 1);
+        book.journal.0.fail(&error, call.sequence);
+        job.tell_launcher(&error);
+        let error = self.failure.get_or_init(|| error.within(call.scope(&self.key))).clone();
+        self.communicator.iter().for_each(Communicator::abort); // edge: the abort
+        error
+    }
+
+    /// Enters an operation before it is launched, so that its deadline covers the launch too.
+    #[inline]
+    pub fn enter(&self, signature: Signature, reached: Mark) -> Result<u64> {
+        self.with_book(|book| {
+            Ok(book.enter(Call::new(self.sequence.fetch_add(1, Relaxed) + 1, signature), reached))
+        })
+    }
+
+    /// A failure that comes to light here is for a later call to return.
+    #[inline]
+    pub fn launched(&self, operation: u64, done: Mark) {
+        let _ = self.with_book(|book| {
+            book.launched(done);
+            if operation.is_multiple_of(CALLS_BETWEEN_ADVANCES) {
+                book.advance(self.gpu)
+            } else {
+                Ok(())
+            }
+        });
+    }
+
+    /// Fails the context over the operation that is being issued. Returns the context's failure.
+    #[cold]
+    pub fn fail_here(&self, error: Error) -> Error {
+        let failed = self.with_book(|book| Err::<(), _>((error.clone(), self.last_call(book))));
+        failed.err().unwrap_or(error)
+    }
+
+    fn last_call(&self, book: &Book) -> Call {
+        book.last_open().unwrap_or(Call::between(self.sequence.load(Relaxed)))
+    }
+
+    /// The watchdog's look. Returns whether there is any need for another.
+    pub fn inspect(&self) -> bool {
+        self.with_book(|book| self.examine(book, false)).is_ok()
+    }
+
+    fn examine(&self, book: &mut Book, is_overdue: bool) -> Result<(), Trouble> {
+        book.journal.beat();
+        let Some(call) = book.first_open() else { return Ok(()) };
+        // The bad news is gathered first, and counts only if the operation is still open after it.
+        let operation = book.finished + 1;
+        let mut news = book.journal.check_peers(operation);
+        if let Some(communicator) = &self.communicator {
+            let _entered = self.gpu.enter().map_err(|error| (error, call))?;
+            news = news.and_then(|()| communicator.health()); // edge: asynchronous errors
+        }
+        book.advance(self.gpu)?;
+        if book.finished < operation {
+            news.map_err(|error| (error, call))?;
+        }
+        book.check_deadline(self.timeout, &self.key, is_overdue)
+    }
+
+    pub fn abort(&self) {
+        let _ = self.with_book(|book| {
+            book.advance(self.gpu)?;
+            book.journal.0.interrupt(Interrupt::Abort);
+            Err::<(), _>((
+                book.journal.0.interrupted(),
+                book.first_open().unwrap_or(self.last_call(book)),
+            ))
+        });
+    }
+
+    /// Polls the book until `ready` or a failure, for `limit` at most. Returns whether either came.
+    fn poll(&self, limit: Duration, ready: impl Fn(&Book) -> bool) -> bool {
+        Backoff::until(limit, || {
+            self.with_book(|book| book.advance(self.gpu).map(|()| ready(book))).unwrap_or(true)
+        })
+    }
+
+    pub fn drain_and_close(&self) -> Result<()> {
+        self.is_removed.store(true, Relaxed);
+        let drained = self.poll(self.timeout, |book| book.first_open().is_none());
+        if drained {
+            self.poll(self.timeout, |book| !book.journal.is_awaited(book.finished));
+        } else {
+            let _ = self.with_book(|book| self.examine(book, true));
+        }
+        let unreported =
+            |error: &Error| !self.reported.load(Relaxed) && error.kind() != ErrorKind::Aborted;
+        let outcome = match self.health() {
+            Err(error) if unreported(&error) => Err(error),
+            _ if drained => Ok(()),
+            _ => Err(undrained(&self.key, self.timeout)),
+        };
+        self.end();
+        outcome
+    }
+
+    pub fn abandon(&self) {
+        let is_clear =
+            |book: &Book| book.first_open().is_none() && !book.journal.is_awaited(book.finished);
+        self.poll(FAREWELL, |book| book.has_work_on_the_gpu() || is_clear(book));
+        self.end();
+    }
+
+    fn end(&self) {
+        let mut open = lock(&self.open);
+        let Some((book, _)) = open.take() else { return };
+        if let Some(call) = book.first_open() {
+            book.journal.0.interrupt(Interrupt::Abandon);
+            let _ = self.failure.set(book.journal.0.interrupted().within(call.scope(&self.key)));
+        }
+        book.journal.0.close();
+        drop(open);
+        self.communicator.iter().for_each(Communicator::abort_and_linger);
+    }
+
+    pub fn heap_bytes(&self) -> usize {
+        size_of::<Self>() + lock(&self.open).as_ref().map_or(0, |(book, _)| book.heap_bytes())
+    }
+}
+
+impl Outcomes for Ledger {
+    #[inline]
+    fn known(&self, operation: u64) -> Option<Result<()>> {
+        // Read first: once there is a failure, no more operations finish.
+        let failure = self.failure.get();
+        if operation <= self.finished.load(Acquire) {
+            Some(Ok(()))
+        } else {
+            failure.cloned().map(Err)
+        }
+    }
+
+    fn settle(&self, operation: u64) -> Result<()> {
+        // The watchdog keeps the deadline.
+        if self.known(operation).is_none() {
+            self.poll(Duration::MAX, |book| book.finished >= operation);
+        }
+        self.known(operation).unwrap_or_else(|| Err(removed(&self.key)))
+    }
+}

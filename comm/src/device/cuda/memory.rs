@@ -1,0 +1,195 @@
+//! Owned GPU memory, whose work stays in order and which is freed only after that work.
+
+use std::sync::Mutex;
+
+use super::driver::driver;
+use super::{Causes, CudaStream, Gpu, Helper, Mark};
+use crate::os::lock;
+use crate::vocabulary::{Error, MAX_MEMORY_BYTES, Result};
+
+/// Memory that another library has allocated, and frees when it is dropped.
+pub(crate) trait Owner: Send + Sync {
+    /// The stream in whose order the memory is freed.
+    fn stream(&self) -> &CudaStream;
+}
+
+/// What has been issued on a buffer.
+#[derive(Default)]
+pub(crate) struct Trail {
+    pub last: Option<Mark>,
+    /// The operations that the contents come from.
+    pub causes: Causes,
+}
+
+/// Its public functions enter the GPU themselves.
+pub struct DeviceMemory {
+    pub(crate) gpu: &'static Gpu,
+    /// 0 if there are no bytes.
+    pub(crate) pointer: u64,
+    pub(crate) bytes: usize,
+    pub(crate) trail: Mutex<Trail>,
+    owner: Option<Box<dyn Owner>>,
+}
+
+impl DeviceMemory {
+    pub(crate) fn zeroed(gpu: &'static Gpu, bytes: usize) -> Result<Self> {
+        if bytes > MAX_MEMORY_BYTES {
+            return Err(Error::invalid("a device buffer cannot be larger than 1 TiB"));
+        }
+        let mut memory = Self { gpu, pointer: 0, bytes, trail: Mutex::default(), owner: None };
+        if bytes == 0 {
+            return Ok(memory);
+        }
+        let _entered = gpu.enter()?;
+        let (stream, mut pointer) = (gpu.helper(Helper::Copies)?, 0);
+        // SAFETY: each call writes one pointer.
+        let allocated = unsafe {
+            if gpu.has_memory_pools {
+                driver!(cuMemAllocAsync(&mut pointer, bytes, stream.raw()))
+            } else {
+                driver!(cuMemAlloc_v2(&mut pointer, bytes))
+            }
+        };
+        allocated.map_err(|error| {
+            error.within(format_args!("allocating {bytes} bytes on {}", gpu.place()))
+        })?;
+        memory.pointer = pointer;
+        // SAFETY: the memory was just allocated, in this stream's order.
+        unsafe { driver!(cuMemsetD8Async(pointer, 0, bytes, stream.raw()))? };
+        lock(&memory.trail).last = Some(stream.mark()?); // edge: a new buffer's zeros
+        Ok(memory)
+    }
+
+    /// Takes memory over, behind the work on its owner's stream. The caller has entered the GPU.
+    ///
+    /// # Safety
+    ///
+    /// The memory is the owner's, and all work on it is ordered before what its stream does next.
+    #[cfg(feature = "cudarc-0_19")]
+    pub(crate) unsafe fn adopt(pointer: u64, bytes: usize, owner: Box<dyn Owner>) -> Result<Self> {
+        let (gpu, trail) = (owner.stream().gpu, Mutex::<Trail>::default());
+        lock(&trail).last = Some(owner.stream().mark()?); // edge: a slice that is taken over
+        Ok(Self { gpu, pointer, bytes, trail, owner: Some(owner) })
+    }
+
+    /// Whether work on `stream` would not have to wait for another stream.
+    pub(crate) fn is_free_for(&self, stream: &CudaStream) -> bool {
+        // One per-thread stream cannot be told from another, so they all count as one here.
+        let is_own =
+            |last: &Mark| stream.has(last) || stream.is_per_thread() && last.stream.is_none();
+        lock(&self.trail).last.as_ref().is_none_or(|last| is_own(last) || last.has_ended())
+    }
+
+    /// Waits for the work, and returns what its outcome depends on.
+    fn await_work(&self) -> Result<Causes> {
+        let trail = lock(&self.trail);
+        let (last, causes) = (trail.last.clone(), trail.causes.clone());
+        drop(trail);
+        last.as_ref().map_or(Ok(()), Mark::wait)?; // edge: access from the host
+        Ok(causes)
+    }
+
+    /// Waits for the queued work and copies the bytes out, or returns that work's failure.
+    pub(crate) fn read(&self, target: &mut [u8]) -> Result<()> {
+        assert_eq!(target.len(), self.bytes);
+        let _entered = self.gpu.enter()?;
+        self.await_work()?.settle()?;
+        // SAFETY: the lengths are equal, and no work that writes can be issued during the borrow.
+        self.copy(|stream| unsafe {
+            driver!(cuMemcpyDtoHAsync_v2(
+                target.as_mut_ptr().cast(),
+                self.pointer,
+                self.bytes,
+                stream.raw()
+            ))
+        })
+    }
+
+    /// Waits for the queued work and overwrites the bytes, so that its outcome no longer counts.
+    pub(crate) fn write(&mut self, source: &[u8]) -> Result<()> {
+        assert_eq!(source.len(), self.bytes);
+        let _entered = self.gpu.enter()?;
+        self.await_work()?;
+        lock(&self.trail).causes.clear();
+        // SAFETY: the lengths are equal, and no work can be issued during the borrow.
+        self.copy(|stream| unsafe {
+            driver!(cuMemcpyHtoDAsync_v2(
+                self.pointer,
+                source.as_ptr().cast(),
+                self.bytes,
+                stream.raw()
+            ))
+        })
+    }
+
+    /// Runs a copy to its end, so that the host's memory is needed no longer.
+    fn copy(&self, queue: impl FnOnce(&CudaStream) -> Result<()>) -> Result<()> {
+        if self.bytes > 0 {
+            let stream = self.gpu.helper(Helper::Copies)?;
+            queue(stream)?;
+            stream.drain()?; // edge: a copy to or from the host
+        }
+        Ok(())
+    }
+
+    /// Lets `queue` put work on the memory on `stream`, in order with all other work on it.
+    pub(crate) fn lend<R>(
+        &mut self,
+        stream: &CudaStream,
+        queue: impl FnOnce(u64) -> R,
+    ) -> Result<R> {
+        if !std::ptr::eq(stream.gpu, self.gpu) {
+            let (memory, stream) = (self.gpu.place(), stream.gpu.place());
+            return Err(Error::invalid(format!(
+                "memory on {memory} cannot be lent to a stream on {stream}"
+            )));
+        }
+        let _entered = self.gpu.enter()?;
+        if stream.is_capturing()? {
+            return Err(Self::not_in_graphs());
+        }
+        let trail = self.trail.get_mut().unwrap_or_else(std::sync::PoisonError::into_inner);
+        trail.causes.so_far()?;
+        stream.follow(&trail.last)?; // edge: before lent work
+        lock(&stream.causes).merge(&trail.causes);
+
+        // The work that was queued before a panic needs the memory all the same.
+        let outcome =
+            std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| queue(self.pointer)));
+        let _entered_again = self.gpu.enter()?;
+        trail.last = Some(stream.mark()?); // edge: after lent work
+        Ok(outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+    }
+
+    /// A graph runs at times that we do not see, so we could keep no promise about the memory.
+    pub(crate) fn not_in_graphs() -> Error {
+        Error::invalid(
+            "a graph cannot capture work on a DeviceBuffer or a workspace; use a raw buffer or a slice",
+        )
+    }
+
+    fn free(&mut self) -> Result<()> {
+        let _entered = self.gpu.enter()?;
+        let last = lock(&self.trail).last.take();
+        if let Some(owner) = self.owner.take() {
+            owner.stream().follow(&last)?; // edge: before the owner frees
+        } else if self.pointer != 0 && self.gpu.has_memory_pools {
+            let stream = self.gpu.helper(Helper::Frees)?;
+            stream.follow(&last)?; // edge: before a free in stream order
+            // SAFETY: the memory is ours, and the stream follows all work on it.
+            unsafe { driver!(cuMemFreeAsync(self.pointer, stream.raw()))? };
+        } else if self.pointer != 0 {
+            last.as_ref().map_or(Ok(()), Mark::wait)?; // edge: before a plain free
+            // SAFETY: the memory is ours, and all work on it is done.
+            unsafe { driver!(cuMemFree_v2(self.pointer))? };
+        }
+        Ok(())
+    }
+}
+
+impl Drop for DeviceMemory {
+    fn drop(&mut self) {
+        // It fails only if the GPU has, and then runs nothing more.
+        let _ = self.free();
+    }
+}

@@ -1,0 +1,26 @@
+//! Streams and memory on a GPU, over the driver API as cudarc declares it.
+//!
+//! As on the CPU, whatever needs its work in order remembers a *mark* after its last work, and new
+//! work follows that mark. Here a mark is a CUDA event.
+//!
+//! Each line that orders one piece of work after another ends in a comment that starts with
+//! "edge". `ci/mutants` removes them one by one, and expects a test to fail each time.
+
+#![allow(unsafe_code)]
+
+mod causes;
+mod driver;
+mod gpu;
+mod mark;
+mod memory;
+mod operand;
+mod stream;
+
+pub(crate) use causes::{Causes, Outcomes};
+pub(crate) use gpu::{Gpu, Helper};
+pub(crate) use mark::Mark;
+pub(crate) use memory::DeviceMemory;
+#[cfg(feature = "cudarc-0_19")]
+pub(crate) use memory::Owner;
+pub(crate) use operand::{DeviceOperand, Keeper};
+pub(crate) use stream::{CudaEvent, CudaStream};

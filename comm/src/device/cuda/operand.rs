@@ -1,0 +1,113 @@
+//! GPU memory in an operation, and keeping the operation in order with other work on it.
+
+use std::sync::{Arc, MutexGuard};
+
+use super::memory::Trail;
+use super::{CudaStream, DeviceMemory, Gpu, Mark, Outcomes};
+use crate::os::lock;
+use crate::vocabulary::Result;
+
+/// One of an operation's buffers.
+pub struct DeviceOperand<'a> {
+    pub(crate) gpu: &'static Gpu,
+    pub(crate) pointer: u64,
+    pub(crate) bytes: usize,
+    pub(crate) keeper: Keeper<'a>,
+}
+
+/// Who knows about the other work on a buffer.
+pub(crate) enum Keeper<'a> {
+    /// The application alone.
+    Nobody,
+    Owned(&'a DeviceMemory),
+    /// The buffer's own stream.
+    #[cfg(feature = "cudarc-0_19")]
+    Stream(crate::device::cudarc_0_19::Loan<'a>),
+}
+
+impl<'a> DeviceOperand<'a> {
+    pub(crate) fn owned(memory: &'a DeviceMemory) -> Self {
+        Self {
+            gpu: memory.gpu,
+            pointer: memory.pointer,
+            bytes: memory.bytes,
+            keeper: Keeper::Owned(memory),
+        }
+    }
+
+    /// Holds the buffer's order still, for one operation on `stream`.
+    #[inline]
+    pub(crate) fn claim<'s>(&'s self, stream: &'s CudaStream) -> Claim<'s> {
+        let (trail, home) = match &self.keeper {
+            Keeper::Nobody => (None, None),
+            Keeper::Owned(memory) => (Some(lock(&memory.trail)), None),
+            #[cfg(feature = "cudarc-0_19")]
+            Keeper::Stream(loan) => (None, Some(&loan.home)),
+        };
+        Claim { trail, home: home.filter(|home: &&CudaStream| home.raw() != stream.raw()), stream }
+    }
+}
+
+pub(crate) struct Claim<'a> {
+    trail: Option<MutexGuard<'a, Trail>>,
+    /// The buffer's own stream, unless the operation is on that.
+    home: Option<&'a CudaStream>,
+    stream: &'a CudaStream,
+}
+
+impl Claim<'_> {
+    /// The failure that is known to have spoilt the contents.
+    #[inline]
+    pub fn soundness(&self) -> Result<()> {
+        self.trail.as_ref().map_or(Ok(()), |trail| trail.causes.so_far())
+    }
+
+    /// Puts the stream behind the buffer's work so far.
+    #[inline]
+    pub fn begin(&self) -> Result<()> {
+        if let Some(trail) = &self.trail {
+            self.stream.follow(&trail.last)?; // edge: after a buffer's earlier work
+        }
+        if let Some(home) = self.home {
+            self.stream.follow(&home.mark()?)?; // edge: after a slice's own stream
+        }
+        Ok(())
+    }
+
+    /// Puts the buffer's later work, and its freeing, behind the operation.
+    #[inline]
+    pub fn end(&mut self, done: &Mark) -> Result<()> {
+        if let Some(trail) = &mut self.trail {
+            trail.last = Some(done.clone()); // edge: before a buffer's later work
+        }
+        if let Some(home) = self.home {
+            home.follow(done)?; // edge: before a slice's own stream
+        }
+        Ok(())
+    }
+
+    /// Notes that the contents now come from this operation, and from `source` or the old contents
+    /// if it has read them. The stream depends on all of those too.
+    #[inline]
+    pub fn written(
+        &mut self,
+        outcomes: &Arc<dyn Outcomes>,
+        operation: u64,
+        source: Option<&Self>,
+        was_read: bool,
+    ) {
+        let inherited = source.and_then(|source| source.trail.as_ref()).map(|trail| &trail.causes);
+        let mut on_stream = lock(&self.stream.causes);
+        on_stream.add(outcomes, operation);
+        inherited.inspect(|causes| on_stream.merge(causes));
+        if let Some(Trail { causes, .. }) = self.trail.as_deref_mut() {
+            if was_read {
+                on_stream.merge(causes)
+            } else {
+                causes.clear()
+            }
+            causes.add(outcomes, operation);
+            inherited.inspect(|inherited| causes.merge(inherited));
+        }
+    }
+}

@@ -1,0 +1,204 @@
+//! A CUDA stream, ours or the application's.
+
+use std::any::Any;
+use std::ptr;
+use std::sync::Mutex;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+use cudarc::driver::sys::{CUstream, CUstream_flags, CUstreamCaptureStatus};
+
+use super::driver::driver;
+use super::{Causes, Gpu, Mark};
+use crate::os::lock;
+use crate::vocabulary::{Error, Result};
+
+/// The handle that means another stream on each thread.
+const PER_THREAD: usize = 2;
+
+pub(crate) struct CudaStream {
+    pub gpu: &'static Gpu,
+    raw: CUstream,
+    /// Unlike a handle, it is never reused. `None` where we cannot tell one stream from another.
+    pub(super) id: Option<u64>,
+    /// What no sync has reported on yet.
+    pub causes: Mutex<Causes>,
+    is_ours: bool,
+    /// What keeps the application's stream alive.
+    owner: Option<Box<dyn Any + Send + Sync>>,
+}
+
+// SAFETY: a stream may be used from any thread.
+unsafe impl Send for CudaStream {}
+// SAFETY: as above.
+unsafe impl Sync for CudaStream {}
+
+fn new_id(raw: CUstream) -> Option<u64> {
+    static NEXT: AtomicU64 = AtomicU64::new(0);
+    (raw.addr() != PER_THREAD).then(|| NEXT.fetch_add(1, Relaxed))
+}
+
+impl CudaStream {
+    /// A stream that does not synchronize with the legacy default stream. It enters the GPU itself.
+    pub fn create(gpu: &'static Gpu, high_priority: bool) -> Result<Self> {
+        let _entered = gpu.enter()?;
+        let (mut raw, mut lowest, mut highest) = (ptr::null_mut(), 0, 0);
+        // SAFETY: each call writes values of the types that it is given.
+        unsafe {
+            driver!(cuCtxGetStreamPriorityRange(&mut lowest, &mut highest))?;
+            let flags = CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
+            driver!(cuStreamCreateWithPriority(
+                &mut raw,
+                flags,
+                if high_priority { highest } else { 0 }
+            ))?;
+        }
+        Ok(Self { gpu, raw, id: new_id(raw), causes: Mutex::default(), is_ours: true, owner: None })
+    }
+
+    /// The application's stream. It enters the GPU itself.
+    ///
+    /// # Safety
+    ///
+    /// `raw` is a stream, and stays one for as long as the result, which holds `owner`, lives.
+    pub unsafe fn wrap(
+        gpu: &'static Gpu,
+        raw: CUstream,
+        owner: Option<Box<dyn Any + Send + Sync>>,
+    ) -> Result<Self> {
+        let stream =
+            Self { gpu, raw, id: new_id(raw), causes: Mutex::default(), is_ours: false, owner };
+        let _entered = gpu.enter()?;
+        let mut context = ptr::null_mut();
+        // SAFETY: the caller's promise.
+        unsafe { driver!(cuStreamGetCtx(raw, &mut context))? };
+        if context != gpu.context {
+            return Err(Error::invalid(format!(
+                "the stream is not in the primary context of {}",
+                gpu.place()
+            )));
+        }
+        Ok(stream)
+    }
+
+    /// A buffer's own stream, for the length of one call.
+    ///
+    /// # Safety
+    ///
+    /// `raw` is a stream of `gpu` for as long as the result lives.
+    #[cfg(feature = "cudarc-0_19")]
+    pub unsafe fn borrow(gpu: &'static Gpu, raw: CUstream) -> Self {
+        Self { gpu, raw, id: None, causes: Mutex::default(), is_ours: false, owner: None }
+    }
+
+    #[inline]
+    pub fn raw(&self) -> CUstream {
+        self.raw
+    }
+
+    #[inline]
+    pub fn is_per_thread(&self) -> bool {
+        self.raw.addr() == PER_THREAD
+    }
+
+    #[inline]
+    pub fn is_capturing(&self) -> Result<bool> {
+        let mut status = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
+        // SAFETY: the stream is alive, and it writes one value.
+        unsafe { driver!(cuStreamIsCapturing(self.raw, &mut status))? };
+        Ok(status != CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE)
+    }
+
+    #[inline]
+    pub fn mark(&self) -> Result<Mark> {
+        Mark::record(self)
+    }
+
+    /// Whether `mark` is known to be on this stream.
+    #[inline]
+    pub fn has(&self, mark: &Mark) -> bool {
+        self.id.is_some() && self.id == mark.stream
+    }
+
+    /// Holds later work back until `mark`, if there is one.
+    #[inline]
+    pub fn follow<'m>(&self, mark: impl Into<Option<&'m Mark>>) -> Result<()> {
+        match mark.into() {
+            // SAFETY: both handles are alive.
+            Some(mark) if !self.has(mark) => unsafe {
+                driver!(cuStreamWaitEvent(self.raw, mark.raw(), 0))
+            },
+            _ => Ok(()),
+        }
+    }
+
+    /// # Safety
+    ///
+    /// Both ranges are device memory, and the stream has the right to read and write them.
+    pub unsafe fn copy(&self, from: u64, to: u64, bytes: usize) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { driver!(cuMemcpyDtoDAsync_v2(to, from, bytes, self.raw)) }
+    }
+
+    /// Waits for the work on the GPU, whatever its outcome.
+    pub(super) fn drain(&self) -> Result<()> {
+        // SAFETY: the stream is alive.
+        unsafe { driver!(cuStreamSynchronize(self.raw)) }
+    }
+
+    // The rest serve the public handles, and enter the GPU themselves.
+
+    pub fn record(&self) -> Result<CudaEvent> {
+        let _entered = self.gpu.enter()?;
+        let causes = lock(&self.causes).clone();
+        Ok(CudaEvent { mark: self.mark()?, causes })
+    }
+
+    pub fn wait_event(&self, event: &CudaEvent) -> Result<()> {
+        let _entered = self.gpu.enter()?;
+        self.follow(&event.mark)?; // edge: wait_event
+        lock(&self.causes).merge(&event.causes);
+        Ok(())
+    }
+
+    pub fn synchronize(&self) -> Result<()> {
+        let _entered = self.gpu.enter()?;
+        let causes = lock(&self.causes).clone();
+        self.drain()?; // edge: a stream's sync
+        causes.settle().inspect_err(|_| lock(&self.causes).forget_failures())
+    }
+}
+
+impl Drop for CudaStream {
+    fn drop(&mut self) {
+        if !self.is_ours && self.owner.is_none() {
+            return;
+        }
+        // cudarc leaves its context current when it drops a stream.
+        let entered = self.gpu.enter();
+        self.owner = None;
+        if self.is_ours && entered.is_ok() {
+            // SAFETY: this was the last handle. The driver lets queued work finish.
+            let _ = unsafe { driver!(cuStreamDestroy_v2(self.raw)) };
+        }
+    }
+}
+
+/// All the work that a stream had when it was recorded.
+#[derive(Clone)]
+pub(crate) struct CudaEvent {
+    mark: Mark,
+    causes: Causes,
+}
+
+impl CudaEvent {
+    pub fn is_done(&self) -> bool {
+        self.mark.has_ended()
+    }
+
+    pub fn synchronize(&self) -> Result<()> {
+        let _entered = self.mark.gpu().enter()?;
+        self.mark.wait()?; // edge: an event's sync
+        self.causes.settle()
+    }
+}

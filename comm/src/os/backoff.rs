@@ -1,0 +1,32 @@
+//! Polling for something that rings no bell.
+
+use std::time::{Duration, Instant};
+
+const EAGER: Duration = Duration::from_micros(500);
+
+/// Yields at first, and then sleeps for a tenth of the time waited so far, 5 ms at most.
+#[derive(Default)]
+pub(crate) struct Backoff(Option<Instant>);
+
+impl Backoff {
+    pub fn pause(&mut self) {
+        let waited = self.0.get_or_insert_with(Instant::now).elapsed();
+        if waited < EAGER {
+            std::thread::yield_now();
+        } else {
+            std::thread::sleep((waited / 10).min(Duration::from_millis(5)));
+        }
+    }
+
+    /// Polls until `ready`, for `limit` at most. Returns whether it is.
+    pub fn until(limit: Duration, mut ready: impl FnMut() -> bool) -> bool {
+        let mut backoff = Self::default();
+        while !ready() {
+            if backoff.0.is_some_and(|start| start.elapsed() >= limit) {
+                return false;
+            }
+            backoff.pause();
+        }
+        true
+    }
+}

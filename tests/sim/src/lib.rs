@@ -1,0 +1,94 @@
+//! A simulated CUDA driver and NCCL in one shared library, which the tests link to under both
+//! names. It shares nothing with the code under test but the declarations of the C functions.
+//!
+//! It is stricter than the real thing, and ends the process at the first *violation*:
+//!
+//! - Streams run on threads of their own, with seeded delays. No stream waits for another by
+//!   itself, not even the legacy default stream.
+//! - Each access to device memory must be ordered after earlier ones by streams, events or a sync
+//!   on the host. Vector clocks check that as work is queued, whatever the timing.
+//! - Device addresses are not mapped on the host. Memory is poisoned when new and when freed.
+//! - A stream's or an event's own device must be current.
+//! - NCCL is called by one thread at a time on a device, in one order on the GPU, and with no group
+//!   left open. A non-blocking call launches later, from another thread.
+//!
+//! | Variable | Meaning |
+//! |---|---|
+//! | `SIM_DIR` | The folder through which the ranks' NCCLs talk |
+//! | `SIM_GPUS`, `SIM_FIRST_GPU` | How many GPUs the process sees (8), and the first one's identity (0) |
+//! | `SIM_NO_POOLS` | The GPUs lack stream-ordered allocation |
+//! | `SIM_NCCL_VERSION` | The version code to report |
+//! | `SIM_FAULT` | `id`, `init`, `init-hangs`, or in the second collective `launch`, `async`, `stall` |
+//! | `SIM_NOTHING` | The calls of a warm operation do nothing, for measuring their caller |
+
+#![allow(
+    unsafe_code,
+    non_snake_case,
+    clippy::missing_safety_doc,
+    clippy::undocumented_unsafe_blocks
+)]
+
+mod arithmetic;
+mod driver;
+mod memory;
+mod nccl;
+mod streams;
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::ffi::{CStr, CString, c_char};
+use std::sync::{LazyLock, Mutex};
+
+fn setting(name: &str) -> Option<String> {
+    std::env::var(name).ok()
+}
+
+fn number(name: &str) -> Option<usize> {
+    setting(name).map(|value| value.parse().unwrap())
+}
+
+static DOES_NOTHING: LazyLock<bool> = LazyLock::new(|| setting("SIM_NOTHING").is_some());
+
+#[track_caller]
+fn require(condition: bool, violation: &str) {
+    if !condition {
+        violated(violation);
+    }
+}
+
+#[track_caller]
+fn violated(violation: &str) -> ! {
+    eprintln!("simulator: VIOLATION: {violation} ({})", std::panic::Location::caller());
+    std::process::abort()
+}
+
+static COUNTS: LazyLock<Mutex<HashMap<&'static str, usize>>> = LazyLock::new(Mutex::default);
+
+thread_local! {
+    static CALLS: RefCell<Vec<&'static str>> = const { RefCell::new(Vec::new()) };
+}
+
+fn count(name: &'static str, amount: usize) {
+    *COUNTS.lock().unwrap().entry(name).or_default() += amount;
+}
+
+#[inline]
+fn note_call(function: &'static str) {
+    if !*DOES_NOTHING {
+        count(function, 1);
+        let _ = CALLS.try_with(|calls| calls.borrow_mut().push(function));
+    }
+}
+
+/// How often any thread has called a function. `maxCTAs` gives the sum of those limits.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn simCount(name: *const c_char) -> usize {
+    let name = unsafe { CStr::from_ptr(name) }.to_str().unwrap();
+    COUNTS.lock().unwrap().get(name).copied().unwrap_or(0)
+}
+
+/// The functions that this thread has called since it last asked, with spaces between.
+#[unsafe(no_mangle)]
+pub extern "C" fn simTakeCalls() -> *const c_char {
+    CString::new(CALLS.take().join(" ")).unwrap().into_raw()
+}

@@ -50,9 +50,8 @@ impl<T: Element> Buffers<T> for OnGpu<T> {
         let raw = stream.as_raw_cuda()?.cast();
         if bytes > 0 {
             // SAFETY: both buffers have that size, and are lent to the stream.
-            src.lend(stream, |from| {
-                dst.lend(stream, |to| unsafe { result::memcpy_dtod_async(to, from, bytes, raw) })
-            })???;
+            let copy = |from, to| unsafe { result::memcpy_dtod_async(to, from, bytes, raw) };
+            src.lend(stream, |from| dst.lend(stream, |to| copy(from, to)))???;
         }
         Ok(())
     }

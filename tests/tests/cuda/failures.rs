@@ -67,19 +67,21 @@ everywhere! {
     }
 
     fn a_dead_rank_frees_a_caller_who_waits_in_the_driver(job) {
-        job().doomed(0).run(|manager| {
-            let (comm, host) = (warm(&manager, "gpu"), world(&manager));
-            let mut buffer = filled(&comm, 1);
-            if comm.rank() == 0 {
-                host.barrier().unwrap();
-                kill_process(getpid(), Signal::KILL).unwrap();
-            }
-            comm.allreduce(&mut buffer, Sum).and(host.barrier()).unwrap();
-            application(&comm).synchronize().unwrap();
-            mentions(fails(buffer.to_vec(), PeerLost, &[0]), "operation 2, allreduce(sum, 256 x u32)");
-            fails(comm.sync_comm_stream(), PeerLost, &[0]);
-            manager.remove("gpu").unwrap();
-        });
+        for blocking in ["0", "1"] {
+            job().env("NCCL_COMM_BLOCKING", blocking).doomed(0).run(|manager| {
+                let (comm, host) = (warm(&manager, "gpu"), world(&manager));
+                let mut buffer = filled(&comm, 1);
+                if comm.rank() == 0 {
+                    host.barrier().unwrap();
+                    kill_process(getpid(), Signal::KILL).unwrap();
+                }
+                comm.allreduce(&mut buffer, Sum).and(host.barrier()).unwrap();
+                application(&comm).synchronize().unwrap();
+                mentions(fails(buffer.to_vec(), PeerLost, &[0]), "operation 2, allreduce(sum, 256 x u32)");
+                fails(comm.sync_comm_stream(), PeerLost, &[0]);
+                manager.remove("gpu").unwrap();
+            });
+        }
     }
 
     fn a_rank_that_never_connects_ends_the_first_call(job) {

@@ -6,5 +6,5 @@ tools=${LEANCOMM_CI_TOOLS:-${XDG_CACHE_HOME:-$HOME/.cache}/leancomm-ci}
 oldest_rust=1.90.0
 # The NCCL that the bindings are made from, and the oldest that they may meet.
 newest_nccl=2.32.7
-oldest_nccl=2.19.3
+oldest_nccl=2.27.3
 export tools oldest_rust newest_nccl oldest_nccl PATH=$tools/bin:$PATH

@@ -19,8 +19,9 @@ use std::sync::OnceLock;
 
 pub use bindings::*;
 
-/// The first NCCL in which one thread can abort a call that another has left in progress.
-pub const OLDEST_VERSION: Version = Version(21903);
+/// Before it, a non-blocking call's state lay in the calling thread's own storage, and was used
+/// after that thread had ended.
+pub const OLDEST_VERSION: Version = Version(22703);
 
 /// NCCL's version code, shown as in `2.19.3`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 const EAGER: Duration = Duration::from_micros(500);
 
-/// Yields at first, and then sleeps for a tenth of the time waited so far, 5 ms at most.
+/// Yields at first, and then sleeps for a fiftieth of the time waited so far, 5 ms at most.
 #[derive(Default)]
 pub(crate) struct Backoff(Option<Instant>);
 
@@ -14,7 +14,7 @@ impl Backoff {
         if waited < EAGER {
             std::thread::yield_now();
         } else {
-            std::thread::sleep((waited / 10).min(Duration::from_millis(5)));
+            std::thread::sleep((waited / 50).min(Duration::from_millis(5)));
         }
     }
 

@@ -116,6 +116,8 @@ impl Comm {
     fn kernel(&self, from: &Option<Span>, to: &Span, combine: &impl Fn(Vec<Vec<u8>>) -> Vec<u8>) {
         let number = self.kernels.fetch_add(1, SeqCst);
         if number == 1 && has_fault("async") {
+            // After the call has returned, so that only a watchdog can see it.
+            std::thread::sleep(Duration::from_millis(200));
             self.state.store(ncclResult_t::ncclSystemError.0, SeqCst);
         }
         if number == 1 && (has_fault("async") || has_fault("stall")) {

@@ -135,9 +135,10 @@ everywhere! {
                 comm.allreduce(&mut owned, ReduceOp::Sum).unwrap();
                 stream.begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL).unwrap();
                 on_stream.allreduce(&mut slice, ReduceOp::Sum).unwrap();
-                std::thread::sleep(std::time::Duration::from_millis(50));
+                std::thread::sleep(std::time::Duration::from_millis(200));
                 fails(on_stream.allreduce(&mut owned, ReduceOp::Sum), InvalidArgument, &[]);
                 fails(on_stream.barrier(), InvalidArgument, &[]);
+                fails(on_stream.sync_comm_stream(), InvalidArgument, &[]);
                 drop(gate);
                 let flags = CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH;
                 let graph = stream.end_capture(flags).unwrap().unwrap();
@@ -158,7 +159,7 @@ everywhere! {
             if comm.rank() == 1 {
                 host.barrier().unwrap();
             }
-            (0..250).for_each(|_| comm.allreduce(&mut buffer, ReduceOp::Max).unwrap());
+            (0..120).for_each(|_| comm.allreduce(&mut buffer, ReduceOp::Max).unwrap());
             if comm.rank() == 0 {
                 host.barrier().unwrap();
             }

@@ -38,6 +38,16 @@ everywhere! {
         });
     }
 
+    fn a_sync_through_another_handle_of_the_stream_has_the_mismatch_too(job) {
+        job().run(|manager| {
+            let comm = warm(&manager, "world");
+            let stream = application(&comm).new_stream().unwrap();
+            let (on_stream, mut slice) = (|| comm.on(&stream.clone().into()), stream.clone_htod(&[1u32]).unwrap());
+            let issued = on_stream().allreduce(&mut slice, [Sum, Max][comm.rank()]);
+            fails(issued.and_then(|()| on_stream().sync_comm_stream()), Mismatch, &[1]);
+        });
+    }
+
     fn a_failure_follows_the_data_until_it_is_overwritten(job) {
         job().run(|manager| {
             let (broken, sound) = (warm(&manager, "broken"), warm(&manager, "sound"));

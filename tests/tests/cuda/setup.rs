@@ -64,6 +64,16 @@ fn ranks_may_share_a_gpu_if_nccl_allows_it() {
     ] {
         job.run(|manager| _ = warm(&manager, "world"));
     }
+    // But not within one process.
+    Job::simulated(1).env("NCCL_MULTI_RANK_GPU_ENABLE", "1").run_bare(|_| {
+        std::thread::scope(|scope| {
+            for manager in CommContextManager::local(2).unwrap() {
+                scope.spawn(move || {
+                    fails(manager.create("world", Place::Cuda(0)), InvalidArgument, &[0, 1])
+                });
+            }
+        });
+    });
 }
 
 #[test]
@@ -94,7 +104,7 @@ fn what_one_rank_lacks_all_learn_at_once_and_the_cpu_still_works() {
             "/nowhere/libnccl.so.2",
             ["/nowhere/libnccl.so.2", "pip install nvidia-nccl"],
         ),
-        ("SIM_NCCL_VERSION", "21805", ["libnccl.so.2", "NCCL 2.18.5, which is too old"]),
+        ("SIM_NCCL_VERSION", "22605", ["libnccl.so.2", "NCCL 2.26.5, which is too old"]),
     ] {
         Job::simulated(3).env_of(1, name, value).run(|manager| {
             let place = Place::Cuda(manager.rank());

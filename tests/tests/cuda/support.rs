@@ -21,7 +21,12 @@ pub fn real_job() -> Job {
     let job = std::env::vars()
         .filter(|(name, _)| passed_on(name))
         .fold(Job::of(2), |job, (name, value)| job.env(&name, &value));
-    let job = job.env("NCCL_SOCKET_IFNAME", "lo").env("NCCL_IB_DISABLE", "1");
+    let job = job
+        .env("NCCL_SOCKET_IFNAME", "lo")
+        .env("NCCL_IB_DISABLE", "1")
+        .env("NCCL_COMM_BLOCKING", "0");
+    // So that a stream that a test holds up does not share its hardware queue.
+    let job = job.env("CUDA_DEVICE_MAX_CONNECTIONS", "32");
     if std::env::var("LEANCOMM_TEST_GPUS").is_ok_and(|gpus| gpus != "1") {
         return job;
     }

@@ -21,6 +21,9 @@ use crate::vocabulary::{ElementType, Error, ErrorKind, ReduceOp, Result, Signatu
 
 pub(super) type UniqueId = [u8; size_of::<ncclUniqueId>()];
 
+/// How long to wait for an abort that may never end.
+const LINGER: Duration = Duration::from_secs(5);
+
 pub(super) struct Communicator {
     nccl: &'static Nccl,
     gpu: &'static Gpu,
@@ -28,6 +31,8 @@ pub(super) struct Communicator {
     handle: Mutex<ncclComm_t>,
     aborting: Once,
     aborted: AtomicBool,
+    /// NCCL's abort then waits until the graphs are destroyed.
+    pub is_in_a_graph: AtomicBool,
 }
 
 // SAFETY: any thread may use the handle, one at a time.
@@ -59,6 +64,7 @@ impl Communicator {
             handle: Mutex::new(ptr::null_mut()),
             aborting: Once::new(),
             aborted: AtomicBool::new(false),
+            is_in_a_graph: AtomicBool::new(false),
         }
     }
 
@@ -106,7 +112,7 @@ impl Communicator {
     /// right to read and write.
     #[inline]
     pub unsafe fn launch(
-        &self,
+        self: &Arc<Self>,
         signature: Signature,
         from: u64,
         to: u64,
@@ -115,7 +121,7 @@ impl Communicator {
     ) -> Result<()> {
         let (api, from, to, stream) =
             (&self.nccl.api, from as *const _, to as *mut _, stream.raw().cast());
-        let mut handle = lock(&self.handle);
+        let handle = lock(&self.handle);
         if handle.is_null() {
             return go_on().and(Err(Error::new(ErrorKind::Aborted, "the context was closed")));
         }
@@ -146,9 +152,12 @@ impl Communicator {
             }
         };
         if let Err(error) = self.complete(*handle, result, &go_on) {
+            drop(handle);
             if go_on().is_err() {
-                // Only the abort's end makes sure that NCCL's thread launches no kernel later.
-                self.abort_now(&mut handle); // edge: no launch after giving up
+                // Only the abort makes sure that NCCL's thread launches no kernel later. It does
+                // that first, so there is no need to wait for a graph that this caller may hold.
+                let limit = if self.is_in_a_graph.load(Acquire) { LINGER } else { Duration::MAX };
+                self.abort_within(limit); // edge: no launch after giving up
             }
             return Err(error);
         }
@@ -201,26 +210,29 @@ impl Communicator {
     /// It is also the ordinary end, since `ncclCommDestroy` can wait for peers without a deadline.
     pub fn abort(self: &Arc<Self>) {
         self.aborting.call_once(|| {
-            let abort = |this: &Self| this.abort_now(&mut lock(&this.handle));
             let this = self.clone();
             if std::thread::Builder::new()
                 .name("leancomm-abort".to_owned())
-                .spawn(move || abort(&this))
+                .spawn(move || this.abort_now())
                 .is_err()
             {
-                abort(self);
+                self.abort_now();
             }
         });
     }
 
     /// Gives the abort some time, so that it seldom runs while the process is exiting.
     pub fn abort_and_linger(self: &Arc<Self>) {
-        self.abort();
-        Backoff::until(Duration::from_secs(5), || self.aborted.load(Acquire));
+        self.abort_within(LINGER);
     }
 
-    fn abort_now(&self, handle: &mut ncclComm_t) {
-        let handle = std::mem::replace(handle, ptr::null_mut());
+    fn abort_within(self: &Arc<Self>, limit: Duration) {
+        self.abort();
+        Backoff::until(limit, || self.aborted.load(Acquire));
+    }
+
+    fn abort_now(&self) {
+        let handle = std::mem::replace(&mut *lock(&self.handle), ptr::null_mut());
         if !handle.is_null() {
             let _guards = (self.gpu.enter(), self.gpu.beside_captures());
             // SAFETY: the handle was alive, and is forgotten now.

@@ -8,6 +8,7 @@ mod ledger;
 mod setup;
 mod watchdog;
 
+use std::sync::atomic::Ordering::Release;
 use std::sync::{Arc, Mutex};
 
 pub(crate) use watchdog::Watchdog;
@@ -69,7 +70,7 @@ impl NcclBackend {
         let mut queue = || {
             stream.follow(&*order)?; // edge: after the GPU's earlier NCCL work
             source.iter().chain(&target).try_for_each(|claim| claim.begin())?;
-            let number = self.ledger.enter(signature, stream.mark()?)?;
+            let number = self.ledger.enter(signature, stream, stream.mark()?)?;
             let launched = self.launch(signature, buffers, stream, Helper::Bridge);
 
             // Also after a failure, as a kernel may have been launched.
@@ -106,6 +107,7 @@ impl NcclBackend {
         }
         let _one_at_a_time = lock(self.order());
         self.ledger.admit()?;
+        self.ledger.communicator.iter().for_each(|nccl| nccl.is_in_a_graph.store(true, Release));
         self.launch(signature, buffers, stream, Helper::CaptureBridge)
             .map_err(|error| self.ledger.fail_here(error))
     }
@@ -169,7 +171,10 @@ impl Backend for NcclBackend {
     }
 
     fn synchronize(&self, stream: &Stream) -> Result<()> {
-        self.ledger.report(stream.synchronize().and_then(|()| self.ledger.health()))
+        // The application may have wrapped one CUDA stream in several handles.
+        let last = stream.cuda().map_or(0, |stream| self.ledger.last_on(stream));
+        let synced = stream.synchronize().and_then(|()| self.ledger.settle(last));
+        self.ledger.report(synced.and_then(|()| self.ledger.catch_up()))
     }
 
     fn close(&self) -> Result<()> {

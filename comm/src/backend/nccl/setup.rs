@@ -37,13 +37,17 @@ impl Equipment {
         })
     }
 
-    /// A text that two ranks have in common if NCCL would refuse them for sharing a GPU.
-    fn exclusive_claim(&self, rank: usize) -> String {
+    /// Two lines. Ranks that have the first in common share a GPU without NCCL's leave. With the
+    /// second they share it within one process, where each would wait for the other's turn.
+    fn exclusive_claims(&self, rank: usize) -> String {
         let env = Environment::current();
         let may_share = env.get("NCCL_MULTI_RANK_GPU_ENABLE").is_some_and(|value| value != "0");
-        format!(
-            "{:032x} {:?} {:?}",
+        let (gpu, process) = (
             self.stream.gpu.uuid,
+            (std::process::id(), std::fs::read_link("/proc/self/ns/pid").ok()),
+        );
+        format!(
+            "{gpu:x} {:?} {:?}\n{gpu:x} {process:?}",
             may_share.then_some(rank),
             env.get("NCCL_HOSTID")
         )
@@ -92,7 +96,7 @@ impl Meeting<'_> {
         equipment: Result<Equipment>,
         max_ctas: Option<u32>,
     ) -> Result<(CudaStream, Option<Arc<Communicator>>)> {
-        let claim = equipment.as_ref().map(|equipment| equipment.exclusive_claim(self.job.rank));
+        let claim = equipment.as_ref().map(|equipment| equipment.exclusive_claims(self.job.rank));
         let claims = self.share(claim.map(String::into_bytes).map_err(Error::clone))?;
         self.check_claims(&claims)?;
         let Equipment { stream, nccl } = equipment?;
@@ -150,20 +154,23 @@ impl Meeting<'_> {
     }
 
     fn check_claims(&self, claims: &[Vec<u8>]) -> Result<()> {
-        let holders = |claim: &Vec<u8>| -> Vec<usize> {
-            self.job
-                .ranks
-                .iter()
-                .zip(claims)
-                .filter(|(_, other)| *other == claim)
-                .map(|(&rank, _)| rank)
-                .collect()
+        fn lines(claims: &[u8]) -> impl Iterator<Item = &[u8]> {
+            claims.split(|&byte| byte == b'\n')
+        }
+        let holders = |claim: &[u8]| -> Vec<usize> {
+            let holds = |(_, claims): &(_, &Vec<u8>)| lines(claims).any(|other| other == claim);
+            self.job.ranks.iter().zip(claims).filter(holds).map(|(&rank, _)| rank).collect()
         };
-        let Some(ranks) = claims.iter().map(holders).find(|ranks| ranks.len() > 1) else {
+        let Some(ranks) = claims
+            .iter()
+            .flat_map(|claims| lines(claims))
+            .map(holders)
+            .find(|ranks| ranks.len() > 1)
+        else {
             return Ok(());
         };
         let message = format!(
-            "{} are on the same GPU; give each its own, or tell NCCL to allow it, with another NCCL_HOSTID for each \
+            "{} are on the same GPU; give each its own. Separate processes may share one with another NCCL_HOSTID for each \
              or, from 2.30 on, NCCL_MULTI_RANK_GPU_ENABLE=1",
             Ranks(&ranks)
         );

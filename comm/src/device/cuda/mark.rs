@@ -2,12 +2,13 @@
 
 use std::ptr;
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use cudarc::driver::sys::{self, CUevent, CUevent_flags, CUresult};
 
 use super::driver::{check, driver};
 use super::{CudaStream, Gpu};
-use crate::os::lock;
+use crate::os::{Backoff, lock};
 use crate::vocabulary::Result;
 
 pub(super) type SpareEvents = Mutex<Vec<Arc<RawEvent>>>;
@@ -71,8 +72,11 @@ impl Mark {
         query().unwrap_or(true)
     }
 
+    /// Polls, because the driver's own wait spins for as long as a peer stays away.
     pub fn wait(&self) -> Result<()> {
-        // SAFETY: the event is alive.
+        let _beside = self.gpu().beside_captures()?;
+        Backoff::until(Duration::MAX, || self.is_done().unwrap_or(true));
+        // SAFETY: the event is alive. The call returns at once, with any failure of the GPU.
         unsafe { driver!(cuEventSynchronize(self.raw())) }
     }
 }

@@ -127,7 +127,7 @@ impl DeviceMemory {
         if self.bytes > 0 {
             let stream = self.gpu.helper(Helper::Copies)?;
             queue(stream)?;
-            stream.drain()?; // edge: a copy to or from the host
+            stream.mark()?.wait()?; // edge: a copy to or from the host
         }
         Ok(())
     }

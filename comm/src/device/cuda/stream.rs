@@ -140,12 +140,6 @@ impl CudaStream {
         unsafe { driver!(cuMemcpyDtoDAsync_v2(to, from, bytes, self.raw)) }
     }
 
-    /// Waits for the work on the GPU, whatever its outcome.
-    pub(super) fn drain(&self) -> Result<()> {
-        // SAFETY: the stream is alive.
-        unsafe { driver!(cuStreamSynchronize(self.raw)) }
-    }
-
     // The rest serve the public handles, and enter the GPU themselves.
 
     pub fn record(&self) -> Result<CudaEvent> {
@@ -164,7 +158,10 @@ impl CudaStream {
     pub fn synchronize(&self) -> Result<()> {
         let _entered = self.gpu.enter()?;
         let causes = lock(&self.causes).clone();
-        self.drain()?; // edge: a stream's sync
+        if self.is_capturing()? {
+            return Err(Error::invalid("a stream cannot be synced while it captures a graph"));
+        }
+        self.mark()?.wait()?; // edge: a stream's sync
         causes.settle().inspect_err(|_| lock(&self.causes).forget_failures())
     }
 }

@@ -3,16 +3,23 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use crate::device::cuda::{Gpu, Mark};
+use crate::device::cuda::{CudaStream, Gpu, Mark};
 use crate::link::shm::{Journal, Tally, Vigil};
 use crate::vocabulary::{Call, Error, Result, Signature};
 
 struct Entry {
     call: Call,
+    /// The stream's handle, unless that means another stream on each thread.
+    stream: Option<usize>,
     /// Done when the stream has reached the operation.
     reached: Mark,
     /// `None` while NCCL is launching it.
     done: Option<Mark>,
+}
+
+#[inline]
+fn handle_of(stream: &CudaStream) -> Option<usize> {
+    (!stream.is_per_thread()).then(|| stream.raw().addr())
 }
 
 /// A failure, and the call that it belongs to.
@@ -69,6 +76,11 @@ impl Book {
         self.open.back().map(|entry| entry.call)
     }
 
+    pub fn last_on(&self, stream: &CudaStream) -> u64 {
+        let is_on_it = |entry: &Entry| entry.stream.is_some() && entry.stream == handle_of(stream);
+        self.open.iter().rposition(is_on_it).map_or(0, |index| self.finished + 1 + index as u64)
+    }
+
     pub fn has_work_on_the_gpu(&self) -> bool {
         self.ended < self.last()
     }
@@ -79,8 +91,8 @@ impl Book {
 
     /// Returns the operation's number.
     #[inline]
-    pub fn enter(&mut self, call: Call, reached: Mark) -> u64 {
-        self.open.push_back(Entry { call, reached, done: None });
+    pub fn enter(&mut self, call: Call, stream: &CudaStream, reached: Mark) -> u64 {
+        self.open.push_back(Entry { call, stream: handle_of(stream), reached, done: None });
         self.post();
         self.last()
     }

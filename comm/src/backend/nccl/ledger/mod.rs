@@ -13,7 +13,7 @@ use std::time::Duration;
 use super::communicator::Communicator;
 use crate::backend::{removed, undrained};
 use crate::bootstrap::Job;
-use crate::device::cuda::{Gpu, Mark, Outcomes};
+use crate::device::cuda::{CudaStream, Gpu, Mark, Outcomes};
 use crate::link::shm::{Interrupt, Journal};
 use crate::os::{Backoff, lock};
 use crate::vocabulary::{Call, Error, ErrorKind, Result, Signature};
@@ -126,9 +126,13 @@ impl Ledger {
 
     /// Enters an operation before it is launched, so that its deadline covers the launch too.
     #[inline]
-    pub fn enter(&self, signature: Signature, reached: Mark) -> Result<u64> {
+    pub fn enter(&self, signature: Signature, stream: &CudaStream, reached: Mark) -> Result<u64> {
         self.with_book(|book| {
-            Ok(book.enter(Call::new(self.sequence.fetch_add(1, Relaxed) + 1, signature), reached))
+            Ok(book.enter(
+                Call::new(self.sequence.fetch_add(1, Relaxed) + 1, signature),
+                stream,
+                reached,
+            ))
         })
     }
 
@@ -143,6 +147,17 @@ impl Ledger {
                 Ok(())
             }
         });
+    }
+
+    /// The last open operation on `stream`, or 0.
+    pub fn last_on(&self, stream: &CudaStream) -> u64 {
+        self.with_book(|book| Ok(book.last_on(stream))).unwrap_or(0)
+    }
+
+    /// Returns the context's failure, with all that can be known without waiting.
+    pub fn catch_up(&self) -> Result<()> {
+        let _ = self.with_book(|book| book.advance(self.gpu));
+        self.health()
     }
 
     /// Fails the context over the operation that is being issued. Returns the context's failure.

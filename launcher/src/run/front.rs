@@ -31,24 +31,23 @@ pub fn launch(options: &Options) -> Result<u8> {
     let foreign = children::list();
     children::adopt_orphans()?;
     let (from_front, to_supervisor) = io::pipe()?;
-    // If it was inherited as ignored, the kernel would throw exit codes away.
-    // SAFETY: the default disposition runs no code.
-    unsafe { libc::signal(SIGCHLD, libc::SIG_DFL) };
+    // Before any rank can run, so that no signal meant for the ranks kills this process instead.
+    let signals = Signals::new(forwarded_signals().chain([SIGCHLD]))?;
     // SAFETY: there is only one thread, so the child may do anything.
     let supervisor = match unsafe { libc::fork() } {
         ..0 => return Err(io::Error::last_os_error()).context("cannot start the supervisor"),
         pid => Pid::from_raw(pid),
     };
     let Some(supervisor) = supervisor else {
-        drop(to_supervisor);
+        drop((to_supervisor, signals));
         std::process::exit(crate::exit_code(supervisor::supervise(options, from_front)).into());
     };
     drop(from_front);
-    forward_signals(supervisor, to_supervisor).inspect_err(|_| children::kill_all_but(&foreign))
+    forward_signals(signals, supervisor, to_supervisor)
+        .inspect_err(|_| children::kill_all_but(&foreign))
 }
 
-fn forward_signals(supervisor: Pid, mut pipe: PipeWriter) -> Result<u8> {
-    let mut signals = Signals::new(forwarded_signals().chain([SIGCHLD]))?;
+fn forward_signals(mut signals: Signals, supervisor: Pid, mut pipe: PipeWriter) -> Result<u8> {
     let mut interrupted = false;
     loop {
         if let Some((_, status)) = waitpid(Some(supervisor), WaitOptions::NOHANG)? {

@@ -55,6 +55,7 @@ impl Stream {
     }
 
     /// Where the stream's work runs.
+    #[inline]
     pub fn place(&self) -> Place {
         self.place
     }

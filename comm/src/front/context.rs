@@ -3,12 +3,13 @@
 use std::fmt;
 use std::sync::Arc;
 
+use super::flaw::Flaw;
 use crate::backend::{Backend, Operation};
 use crate::bootstrap::Job;
 use crate::device::cpu::CpuStream;
-use crate::device::{Buf, BufMut, Operands, Source, Stream, Target};
+use crate::device::{Buf, BufMut, Operands, Stream, Target};
 use crate::os::ProcessLocal;
-use crate::vocabulary::{Data, Element, Error, Footprint, Place, ReduceOp, Result, Signature};
+use crate::vocabulary::{Data, Element, Footprint, Place, ReduceOp, Result, Signature};
 
 /// One rank's handle to a communicator, bound to a stream.
 ///
@@ -42,6 +43,7 @@ impl CommContext {
     }
 
     /// The number of ranks in the context.
+    #[inline]
     pub fn size(&self) -> usize {
         self.world_ranks.len()
     }
@@ -52,6 +54,7 @@ impl CommContext {
     }
 
     /// Where the context's buffers live.
+    #[inline]
     pub fn place(&self) -> Place {
         self.place
     }
@@ -68,6 +71,7 @@ impl CommContext {
     }
 
     /// The stream on which this handle orders its operations.
+    #[inline]
     pub fn stream(&self) -> &Stream {
         &self.stream
     }
@@ -96,7 +100,10 @@ impl CommContext {
     /// ```
     pub fn allreduce<B: BufMut + ?Sized>(&self, buf: &mut B, op: ReduceOp) -> Result<()> {
         let target = self.usable(buf.as_target())?;
-        self.reduce_all(data_in::<B::Element>(target.bytes()), None, target, op)
+        self.issue(&mut Operation {
+            signature: Signature::Allreduce { data: data_in::<B::Element>(target.bytes()), op },
+            operands: Operands { source: None, target, reads_target: true },
+        })
     }
 
     /// Fills `dst` on every rank with the reduction of all ranks' `src`. Both have one length.
@@ -106,25 +113,26 @@ impl CommContext {
         D: BufMut<Element = S::Element> + ?Sized,
     {
         let (source, target) = (self.usable(src.as_source())?, self.usable(dst.as_target())?);
-        self.reduce_all(data_in::<S::Element>(source.bytes()), Some(source), target, op)
+        self.issue(&mut Operation {
+            signature: Signature::Allreduce { data: data_in::<S::Element>(source.bytes()), op },
+            operands: Operands { source: Some(source), target, reads_target: false },
+        })
     }
 
     /// Copies `buf` of the rank `root` into `buf` on every other rank.
     pub fn broadcast<B: BufMut + ?Sized>(&self, buf: &mut B, root: usize) -> Result<()> {
         let target = self.usable(buf.as_target())?;
-        let signature = Signature::Broadcast { data: data_in::<B::Element>(target.bytes()), root };
-        if root >= self.size() {
-            return self
-                .refuse(signature, &format!("the root must be below the size, {}", self.size()));
-        }
-        self.issue(signature, Operands { source: None, target, reads_target: root == self.rank })
+        self.issue(&mut Operation {
+            signature: Signature::Broadcast { data: data_in::<B::Element>(target.bytes()), root },
+            operands: Operands { source: None, target, reads_target: root == self.rank },
+        })
     }
 
     /// Blocks until every rank has reached its barrier, behind the earlier work on its stream.
     pub fn barrier(&self) -> Result<()> {
         let nothing =
             Operands { source: None, target: Target::Borrowed(&mut []), reads_target: false };
-        self.issue(Signature::Barrier, nothing)
+        self.issue(&mut Operation { signature: Signature::Barrier, operands: nothing })
     }
 
     /// Fails the context, from any thread. Calls that are blocked on it and all later ones return
@@ -133,55 +141,17 @@ impl CommContext {
         self.backend().into_iter().for_each(Backend::abort);
     }
 
+    /// By reference, as moving an operation about costs more than checking it.
     #[inline]
-    fn reduce_all(
-        &self,
-        data: Data,
-        source: Option<Source<'_>>,
-        target: Target<'_>,
-        op: ReduceOp,
-    ) -> Result<()> {
-        let signature = Signature::Allreduce { data, op };
-        if op == ReduceOp::Avg && !data.element.is_float() {
-            return self.refuse(signature, "avg is for floating point only; use sum and divide");
+    fn issue(&self, operation: &mut Operation<'_>) -> Result<()> {
+        let backend = self.backend()?;
+        if let Some(flaw) = Flaw::find(operation, self) {
+            // The call still uses up its number. Otherwise, if only this rank refused it, the peers
+            // would take this rank's next call for this one.
+            backend.skip();
+            return Err(flaw.into_error(operation, self));
         }
-        if source.as_ref().is_some_and(|source| source.bytes() != target.bytes()) {
-            let count = target.bytes() / data.element.bytes();
-            return self.refuse(
-                signature,
-                &format!("src has {} elements, but dst has {count}", data.count),
-            );
-        }
-        self.issue(signature, Operands { reads_target: source.is_none(), source, target })
-    }
-
-    #[inline]
-    fn issue(&self, signature: Signature, operands: Operands<'_>) -> Result<()> {
-        let buffers = [operands.source.as_ref().map(Source::place), Some(operands.target.place())];
-        let stray = buffers.into_iter().flatten().find(|&place| place != self.place);
-        if let Some(place) = stray.filter(|_| signature != Signature::Barrier) {
-            return self.refuse(
-                signature,
-                &format!("a buffer is on {place}, but the context is on {}", self.place),
-            );
-        }
-        if self.stream.place() != self.place {
-            let reason = format!(
-                "the stream is on {}, but the context is on {}",
-                self.stream.place(),
-                self.place
-            );
-            return self.refuse(signature, &reason);
-        }
-        self.backend()?.issue(&mut Operation { signature, operands }, &self.stream)
-    }
-
-    /// The call still uses up its number. Otherwise, if only this rank refused it, the peers would
-    /// take this rank's next call for this one.
-    #[cold]
-    fn refuse(&self, signature: Signature, reason: &str) -> Result<()> {
-        self.backend()?.skip();
-        Err(Error::invalid(format!("context {:?}, {signature}: {reason}", self.key)))
+        backend.issue(operation, &self.stream)
     }
 
     /// A buffer that cannot be used refuses the call too.

@@ -2,6 +2,7 @@
 
 mod builder;
 mod context;
+mod flaw;
 mod manager;
 mod options;
 

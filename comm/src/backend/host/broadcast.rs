@@ -42,12 +42,15 @@ fn read(piece: usize) -> usize {
 impl Transfer for Broadcast<'_> {
     #[inline]
     fn by_letter(&mut self, session: &mut Session<'_>, range: Range<usize>) -> Result<()> {
-        if session.channel().own() == self.root {
-            session.enclose(&self.data[range]);
-            return session.exchange();
+        let (root, data) = (self.root, &mut self.data[range]);
+        let is_root = session.channel().own() == root;
+        if is_root {
+            session.enclose(data);
         }
-        session.exchange_expecting(|peer| if peer == self.root { range.len() } else { 0 })?;
-        session.incoming(self.root).read(&mut self.data[range]);
+        session.exchange_expecting(|member| if member == root { data.len() } else { 0 })?;
+        if !is_root {
+            session.incoming(root).read(data);
+        }
         Ok(())
     }
 
@@ -87,6 +90,7 @@ impl Ring {
     fn send(&self, session: &mut Session<'_>, data: &[u8]) -> Result<bool> {
         let lane = session.offer_lane();
         if let Some(lane) = lane {
+            lane.prefetch::<true>(data.len());
             lane.write(&data[..data.len().min(self.piece_bytes)]);
         }
         session.exchange()?;
@@ -112,7 +116,9 @@ impl Ring {
             if piece > 0 {
                 session.await_mark(once(root), written(piece))?;
             }
-            lane.at(self.offset(piece)).read(bytes);
+            let written = lane.at(self.offset(piece));
+            written.prefetch::<false>(bytes.len());
+            written.read(bytes);
             session.publish(read(piece));
         }
         Ok(true)

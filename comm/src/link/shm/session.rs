@@ -88,7 +88,7 @@ impl<'a> Session<'a> {
         self.exchange_expecting(|_| 0)
     }
 
-    /// As `exchange`, and starts to fetch the data, `bytes_from` each peer, as its letter arrives.
+    /// As `exchange`, and starts to fetch the data, `bytes_from` each member, as its letter arrives.
     #[inline]
     pub fn exchange_expecting(&mut self, bytes_from: impl Fn(usize) -> usize) -> Result<()> {
         let channel = self.channel;
@@ -99,6 +99,8 @@ impl<'a> Session<'a> {
         let slot = channel.slot(channel.own);
         slot.mailbox.letter(step).address(self.call);
         slot.mailbox.post(step);
+        // A look at a letter that is about to be written makes its writer fetch the line again.
+        std::hint::spin_loop();
         let all_posted = channel.peers().all(|peer| {
             let mailbox = &channel.slot(peer).mailbox;
             let posted = channel.link.glance(|| mailbox.has_posted(step));
@@ -108,6 +110,13 @@ impl<'a> Session<'a> {
             }
             posted
         });
+        if all_posted {
+            // Nobody reads our other letter now. Its lines come back while the caller goes on.
+            let likely = (0..channel.size()).map(&bytes_from).max().unwrap_or(0);
+            let next = Region::payload_of(slot.mailbox.letter(step.wrapping_add(1)));
+            next.prefetch::<true>(1);
+            next.at(HEAD_BYTES).prefetch::<true>(likely.saturating_sub(HEAD_BYTES));
+        }
         // Only now, because its fence would keep the reads above from overlapping with the post.
         slot.bell.ring();
         if !all_posted {

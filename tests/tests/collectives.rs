@@ -268,6 +268,17 @@ fn the_corners_of_arithmetic_have_their_stated_values() {
 }
 
 #[test]
+fn a_broadcast_that_goes_past_the_cache_arrives_whole() {
+    processes(3, |manager| {
+        let (comm, len) = (world(&manager), (10 << 20) + 7);
+        let mut data: Vec<u32> = (0..len).map(|index| index * (comm.rank() as u32 + 1)).collect();
+        comm.broadcast(&mut data[3..], 1).unwrap();
+        assert!(data[3..].iter().copied().eq((3..len).map(|index| 2 * index)));
+        assert_eq!(data[2], 2 * (comm.rank() as u32 + 1));
+    });
+}
+
+#[test]
 fn ranks_within_one_process_work_alike() {
     std::thread::scope(|scope| {
         for manager in CommContextManager::local(4).unwrap() {

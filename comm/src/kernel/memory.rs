@@ -21,6 +21,22 @@ pub(crate) unsafe fn copy(from: *const u8, to: *mut u8, bytes: usize) {
     unsafe { std::ptr::copy_nonoverlapping(from, to, bytes) }
 }
 
+/// As `copy`, but past the cache where the processor can, so that `to` is not fetched first.
+///
+/// # Safety
+///
+/// As `ptr::copy_nonoverlapping`.
+#[inline]
+pub(crate) unsafe fn copy_past_cache(from: *const u8, to: *mut u8, bytes: usize) {
+    #[cfg(target_arch = "x86_64")]
+    if bytes >= 2048 && is_x86_feature_detected!("avx2") {
+        // SAFETY: the caller's promise, and the two conditions above.
+        return unsafe { super::x86::copy_past_cache(from, to, bytes) };
+    }
+    // SAFETY: the caller's promise.
+    unsafe { copy(from, to, bytes) }
+}
+
 /// Starts to fetch the lines of `bytes` bytes, all at once. If they are `FOR_WRITING`, they are
 /// taken from the other core in the same trip.
 #[inline]

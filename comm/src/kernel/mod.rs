@@ -18,7 +18,7 @@ use std::sync::LazyLock;
 use half::{bf16, f16};
 
 use crate::vocabulary::{ElementType, ReduceOp};
-pub(crate) use memory::{LINE, copy, prefetch};
+pub(crate) use memory::{LINE, copy, copy_past_cache, prefetch};
 use number::{Avg, Max, Min, Number, Operator, Prod, Sum};
 
 /// One reduction, in raw memory.

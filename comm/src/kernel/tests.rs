@@ -85,7 +85,9 @@ fn sixteen_bit_sums_round_as_half_does() {
 fn copies_change_exactly_their_bytes() {
     let mut rng = fastrand::Rng::with_seed(7);
     let source: Vec<u8> = (0..3000).map(|_| rng.u8(1..)).collect();
-    for bytes in 2040..2320 {
+    for (bytes, copy) in
+        (2040..2320).flat_map(|bytes| [copy, copy_past_cache].map(|copy| (bytes, copy)))
+    {
         let (from, to) = (rng.usize(..128), rng.usize(..128));
         let (mut copied, mut expected) = (vec![0; 3000], vec![0; 3000]);
         expected[to..][..bytes].copy_from_slice(&source[from..][..bytes]);

@@ -137,3 +137,22 @@ pub(super) unsafe fn copy(from: *const u8, to: *mut u8, bytes: usize) {
     }
     copy_pair(last);
 }
+
+/// # Safety
+///
+/// As `copy`.
+#[target_feature(enable = "avx2")]
+pub(super) unsafe fn copy_past_cache(from: *const u8, to: *mut u8, bytes: usize) {
+    let start = to.addr().next_multiple_of(LINE) - to.addr();
+    let end = bytes - (bytes - start) % LINE;
+    // SAFETY: the three parts make up `bytes`, and the middle one is whole aligned lines. The fence
+    // orders the streaming stores before whatever this thread does next.
+    unsafe {
+        to.copy_from_nonoverlapping(from, start);
+        for offset in (start..end).step_by(size_of::<__m256i>()) {
+            _mm256_stream_si256(to.add(offset).cast(), _mm256_loadu_si256(from.add(offset).cast()));
+        }
+        to.add(end).copy_from_nonoverlapping(from.add(end), bytes - end);
+        _mm_sfence();
+    }
+}

@@ -6,7 +6,9 @@
 
 use std::iter::once;
 use std::ops::Range;
+use std::time::Instant;
 
+use super::route::Route;
 use super::transfer::{self, Transfer};
 use crate::kernel::LINE;
 use crate::link::shm::Session;
@@ -15,6 +17,9 @@ use crate::vocabulary::Result;
 /// Below this, a piece costs more in signals than it gains in overlap.
 const SMALLEST_PIECE: usize = 4 << 10;
 const LARGEST_PIECE: usize = 32 << 10;
+
+/// A message from this size on does not stay in the cache anyway.
+const HUGE: usize = 20 << 20;
 
 #[inline]
 pub(super) fn run(session: &mut Session<'_>, root: usize, data: &mut [u8]) -> Result<()> {
@@ -97,12 +102,17 @@ impl Ring {
         let Some(lane) = lane else { return Ok(false) };
 
         let (readers, pieces) = (session.channel().peers(), data.chunks(self.piece_bytes));
-        let last = pieces.len() - 1;
+        let (last, mut route) = (pieces.len() - 1, Route::default());
         for (piece, bytes) in pieces.enumerate().skip(1) {
             if let Some(in_its_place) = piece.checked_sub(self.places) {
                 session.await_mark(readers.clone(), read(in_its_place))?;
             }
-            lane.at(self.offset(piece)).write(bytes);
+            let place = lane.at(self.offset(piece));
+            if data.len() >= HUGE && route.goes_past_cache(piece, Instant::now) {
+                place.write_past_cache(bytes);
+            } else {
+                place.write(bytes);
+            }
             session.publish(written(piece));
         }
         // The lane is only borrowed for this operation.
@@ -112,13 +122,18 @@ impl Ring {
     fn receive(&self, session: &mut Session<'_>, root: usize, data: &mut [u8]) -> Result<bool> {
         session.exchange()?;
         let Some(lane) = session.lane_of(root) else { return Ok(false) };
+        let is_huge = data.len() >= HUGE;
         for (piece, bytes) in data.chunks_mut(self.piece_bytes).enumerate() {
             if piece > 0 {
                 session.await_mark(once(root), written(piece))?;
             }
             let written = lane.at(self.offset(piece));
             written.prefetch::<false>(bytes.len());
-            written.read(bytes);
+            if is_huge {
+                written.read_past_cache(bytes);
+            } else {
+                written.read(bytes);
+            }
             session.publish(read(piece));
         }
         Ok(true)

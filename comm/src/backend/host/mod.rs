@@ -2,6 +2,7 @@
 
 mod allreduce;
 mod broadcast;
+mod route;
 mod transfer;
 
 use std::sync::atomic::AtomicBool;

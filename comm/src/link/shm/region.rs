@@ -6,7 +6,7 @@ use std::marker::PhantomData;
 use std::ptr;
 
 use super::layout::{Letter, PAYLOAD_BYTES};
-use crate::kernel::{Kernel, Reduction, copy, prefetch};
+use crate::kernel::{Kernel, Reduction, copy, copy_past_cache, prefetch};
 
 /// Some bytes of a segment: part of a lane, or of a letter's payload.
 ///
@@ -56,6 +56,20 @@ impl<'a> Region<'a> {
     #[inline]
     pub fn prefetch<const FOR_WRITING: bool>(self, bytes: usize) {
         prefetch::<FOR_WRITING>(self.start, bytes.min(2048));
+    }
+
+    /// As `write`, but to main memory.
+    pub fn write_past_cache(self, source: &[u8]) {
+        assert!(source.len() <= self.len);
+        // SAFETY: in bounds, and a reference cannot overlap a region.
+        unsafe { copy_past_cache(source.as_ptr(), self.start, source.len()) }
+    }
+
+    /// As `read`, but to main memory.
+    pub fn read_past_cache(self, target: &mut [u8]) {
+        assert!(target.len() <= self.len);
+        // SAFETY: in bounds, and a reference cannot overlap a region.
+        unsafe { copy_past_cache(self.start, target.as_mut_ptr(), target.len()) }
     }
 
     /// Fills `target` from the start of the region.

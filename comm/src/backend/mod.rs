@@ -1,10 +1,9 @@
 //! The seam between the front and whatever carries operations out.
 
+mod failure;
 mod host;
 #[cfg(feature = "cuda")]
 mod nccl;
-
-use std::time::Duration;
 
 pub(crate) use host::HostBackend;
 #[cfg(feature = "cuda")]
@@ -42,11 +41,4 @@ pub(crate) trait Backend: Send + Sync {
 
 fn removed(key: &str) -> Error {
     Error::new(ErrorKind::NotFound, format!("context {key:?} was removed"))
-}
-
-fn undrained(key: &str, timeout: Duration) -> Error {
-    let message = format!(
-        "removing context {key:?}: its queued work did not finish in {timeout:?} and was abandoned"
-    );
-    Error::new(ErrorKind::Timeout, message)
 }

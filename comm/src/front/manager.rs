@@ -178,9 +178,9 @@ impl CommContextManager {
 
     /// Drains this rank's queued work on the context `key`, within its deadline, and removes it.
     ///
-    /// It returns a failure of that work that no call has returned yet, and frees the key either
-    /// way. Handles that are left over return `NotFound`, and peers that still need this rank in the
-    /// context get `PeerLost`.
+    /// It returns a failure of that work that no call has returned yet, unless that is `Aborted`,
+    /// and frees the key either way. Handles that are left over return `NotFound`, and peers that
+    /// still need this rank in the context get `PeerLost`.
     pub fn remove(&self, key: &str) -> Result<()> {
         let mut contexts = lock(&self.registry.get()?.contexts);
         let context = contexts.get_mut(key).and_then(Option::take).ok_or_else(|| not_found(key))?;

@@ -127,12 +127,12 @@ impl Ring {
             if piece > 0 {
                 session.await_mark(once(root), written(piece))?;
             }
-            let written = lane.at(self.offset(piece));
-            written.prefetch::<false>(bytes.len());
+            let place = lane.at(self.offset(piece));
+            place.prefetch::<false>(bytes.len());
             if is_huge {
-                written.read_past_cache(bytes);
+                place.read_past_cache(bytes);
             } else {
-                written.read(bytes);
+                place.read(bytes);
             }
             session.publish(read(piece));
         }

@@ -5,11 +5,10 @@ mod broadcast;
 mod route;
 mod transfer;
 
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use super::failure::Failure;
 use super::{Backend, Operation};
 use crate::bootstrap::Job;
 use crate::device::Stream;
@@ -17,15 +16,13 @@ use crate::device::cpu::{Memory, Tail};
 use crate::kernel::Kernel;
 use crate::link::shm::{Channel, Cursor, Interrupt, Reducer, SLOT_BYTES, Session};
 use crate::os::lock;
-use crate::vocabulary::{Call, Error, ErrorKind, Footprint, Result, Signature};
+use crate::vocabulary::{Call, Error, Footprint, Result, Signature};
 
 pub(crate) struct HostBackend {
     issuer: Mutex<Issuer>,
     /// Queued operations keep it alive.
     engine: Arc<Engine>,
     timeout: Duration,
-    /// A call has returned the context's failure, so `remove` need not.
-    reported: AtomicBool,
 }
 
 /// What puts operations in order.
@@ -49,7 +46,7 @@ struct Engine {
     channel: Channel,
     /// `None` once the channel is closed.
     tools: Mutex<Option<(Cursor, Reducer)>>,
-    failure: OnceLock<Error>,
+    failure: Failure,
 }
 
 impl HostBackend {
@@ -59,19 +56,14 @@ impl HostBackend {
             Channel::join(&job.link, key, &job.ranks, job.rank, Call::create(false), timeout)
                 .inspect_err(|error| job.tell_launcher(error))?;
         let tools = Mutex::new(Some((cursor, Reducer::new(channel.own(), channel.size()))));
-        let engine =
-            Engine { key: key.clone(), job: job.clone(), channel, tools, failure: OnceLock::new() };
-        Ok(Self {
-            issuer: Mutex::default(),
-            engine: Arc::new(engine),
-            timeout,
-            reported: AtomicBool::new(false),
-        })
-    }
-
-    #[inline]
-    fn report(&self, outcome: Result<()>) -> Result<()> {
-        outcome.inspect_err(|_| self.reported.store(self.engine.health().is_err(), Relaxed))
+        let engine = Engine {
+            key: key.clone(),
+            job: job.clone(),
+            channel,
+            tools,
+            failure: Failure::default(),
+        };
+        Ok(Self { issuer: Mutex::default(), engine: Arc::new(engine), timeout })
     }
 }
 
@@ -86,7 +78,7 @@ impl Backend for HostBackend {
         if issuer.closed {
             return Err(super::removed(&self.engine.key));
         }
-        self.report(self.engine.health())?;
+        self.engine.failure.report(self.engine.failure.check())?;
         issuer.sequence += 1;
         let sequence = issuer.sequence;
 
@@ -96,7 +88,7 @@ impl Backend for HostBackend {
                 engine.run(sequence, &signature, memory)
             });
         }
-        self.report(
+        self.engine.failure.report(
             operands
                 .run_here(stream, issuer, |memory| self.engine.run(sequence, signature, memory)),
         )
@@ -107,7 +99,7 @@ impl Backend for HostBackend {
     }
 
     fn synchronize(&self, stream: &Stream) -> Result<()> {
-        self.report(stream.synchronize().and_then(|()| self.engine.health()))
+        self.engine.failure.report(stream.synchronize().and_then(|()| self.engine.failure.check()))
     }
 
     fn close(&self) -> Result<()> {
@@ -118,14 +110,8 @@ impl Backend for HostBackend {
 
         let drained = pending.map_or(Ok(true), |work| work.wait_at_most(self.timeout));
         let is_overdue = matches!(drained, Ok(false));
-        let unreported =
-            |error: &Error| !self.reported.load(Relaxed) && error.kind() != ErrorKind::Aborted;
         self.engine.shut_down(if is_overdue { Interrupt::Overdue } else { Interrupt::Abandon });
-        match self.engine.health() {
-            Err(error) if unreported(&error) => Err(error),
-            _ if drained? => Ok(()),
-            _ => Err(super::undrained(&self.engine.key, self.timeout)),
-        }
+        self.engine.failure.on_removal(&self.engine.key, drained, self.timeout)
     }
 
     fn abort(&self) {
@@ -133,7 +119,7 @@ impl Backend for HostBackend {
         engine.channel.interrupt(Interrupt::Abort);
         // A running operation has failed by the time that this lock is free.
         let tools = lock(&engine.tools);
-        if tools.is_some() && engine.health().is_ok() {
+        if tools.is_some() && engine.failure.check().is_ok() {
             let error = engine.channel.interrupted();
             let call = Call::between(lock(&self.issuer).sequence);
             engine.channel.fail(&error, call.sequence);
@@ -155,14 +141,9 @@ impl Drop for HostBackend {
 }
 
 impl Engine {
-    #[inline]
-    fn health(&self) -> Result<()> {
-        self.failure.get().map_or(Ok(()), |error| Err(error.clone()))
-    }
-
     fn run(&self, sequence: u64, signature: &Signature, memory: Result<Memory<'_>>) -> Result<()> {
         let mut tools = lock(&self.tools);
-        self.health()?;
+        self.failure.check()?;
         // With a spoilt input this rank still shows up, so that its peers neither wait for it
         // nor take its data. The context goes on if all ranks do the same.
         let signature = if memory.is_ok() { signature } else { &Signature::Skipped };
@@ -192,7 +173,7 @@ impl Engine {
     #[cold]
     fn fail(&self, call: Call, error: Error) -> Error {
         self.job.tell_launcher(&error);
-        self.failure.get_or_init(|| error.within(call.scope(&self.key))).clone()
+        self.failure.set(&self.key, call, error)
     }
 
     /// Ends the running operation, if any, and leaves the channel.

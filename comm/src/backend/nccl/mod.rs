@@ -133,7 +133,7 @@ impl NcclBackend {
         };
         // SAFETY: as above.
         let launch_on = |stream| unsafe {
-            communicator.launch(signature, from, to, stream, || self.ledger.health())
+            communicator.launch(signature, from, to, stream, || self.ledger.failure.check())
         };
         if !stream.is_per_thread() {
             return launch_on(stream);
@@ -158,10 +158,11 @@ impl Backend for NcclBackend {
         if stream.is_capturing()? {
             return self.capture(*signature, operands, stream);
         }
-        let (number, done) = self.ledger.report(self.enqueue(*signature, operands, stream))?;
+        let (number, done) =
+            self.ledger.failure.report(self.enqueue(*signature, operands, stream))?;
         if *signature == Signature::Barrier {
             done.wait()?; // edge: a barrier's own stream
-            return self.ledger.report(self.ledger.settle(number));
+            return self.ledger.failure.report(self.ledger.settle(number));
         }
         Ok(())
     }
@@ -174,7 +175,7 @@ impl Backend for NcclBackend {
         // The application may have wrapped one CUDA stream in several handles.
         let last = stream.cuda().map_or(0, |stream| self.ledger.last_on(stream));
         let synced = stream.synchronize().and_then(|()| self.ledger.settle(last));
-        self.ledger.report(synced.and_then(|()| self.ledger.catch_up()))
+        self.ledger.failure.report(synced.and_then(|()| self.ledger.catch_up()))
     }
 
     fn close(&self) -> Result<()> {

@@ -7,11 +7,12 @@ mod book;
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use super::communicator::Communicator;
-use crate::backend::{removed, undrained};
+use crate::backend::failure::Failure;
+use crate::backend::removed;
 use crate::bootstrap::Job;
 use crate::device::cuda::{CudaStream, Gpu, Mark, Outcomes};
 use crate::link::shm::{Interrupt, Journal};
@@ -37,9 +38,7 @@ pub(super) struct Ledger {
     sequence: AtomicU64,
     /// The book's, for reading without its lock.
     finished: AtomicU64,
-    failure: OnceLock<Error>,
-    /// A call has returned the failure, so `remove` need not.
-    reported: AtomicBool,
+    pub failure: Failure,
     is_removed: AtomicBool,
 }
 
@@ -75,27 +74,15 @@ impl Ledger {
             open: Mutex::new(Some((Book::new(journal), job.clone()))),
             sequence: AtomicU64::new(0),
             finished: AtomicU64::new(0),
-            failure: OnceLock::new(),
-            reported: AtomicBool::new(false),
+            failure: Failure::default(),
             is_removed: AtomicBool::new(false),
         }
-    }
-
-    #[inline]
-    pub fn health(&self) -> Result<()> {
-        self.failure.get().map_or(Ok(()), |error| Err(error.clone()))
     }
 
     /// Whether another operation may be issued.
     #[inline]
     pub fn admit(&self) -> Result<()> {
-        if self.is_removed.load(Relaxed) { Err(removed(&self.key)) } else { self.health() }
-    }
-
-    /// Passes an outcome on to a caller.
-    #[inline]
-    pub fn report<T>(&self, outcome: Result<T>) -> Result<T> {
-        outcome.inspect_err(|_| self.reported.store(self.health().is_err(), Relaxed))
+        if self.is_removed.load(Relaxed) { Err(removed(&self.key)) } else { self.failure.check() }
     }
 
     pub fn skip(&self) {
@@ -106,7 +93,7 @@ impl Ledger {
     #[inline]
     fn with_book<T>(&self, step: impl FnOnce(&mut Book) -> Result<T, Trouble>) -> Result<T> {
         let mut open = lock(&self.open);
-        self.health()?;
+        self.failure.check()?;
         let (book, job) = open.as_mut().ok_or_else(|| removed(&self.key))?;
         let outcome = step(book);
         self.finished.store(book.finished, Release);
@@ -119,7 +106,7 @@ impl Ledger {
         let error = attribute(error, &book.journal, self.rank, book.finished + 1);
         book.journal.0.fail(&error, call.sequence);
         job.tell_launcher(&error);
-        let error = self.failure.get_or_init(|| error.within(call.scope(&self.key))).clone();
+        let error = self.failure.set(&self.key, call, error);
         self.communicator.iter().for_each(Communicator::abort); // edge: the abort
         error
     }
@@ -157,7 +144,7 @@ impl Ledger {
     /// Returns the context's failure, with all that can be known without waiting.
     pub fn catch_up(&self) -> Result<()> {
         let _ = self.with_book(|book| book.advance(self.gpu));
-        self.health()
+        self.failure.check()
     }
 
     /// Fails the context over the operation that is being issued. Returns the context's failure.
@@ -219,13 +206,7 @@ impl Ledger {
         } else {
             let _ = self.with_book(|book| self.examine(book, true));
         }
-        let unreported =
-            |error: &Error| !self.reported.load(Relaxed) && error.kind() != ErrorKind::Aborted;
-        let outcome = match self.health() {
-            Err(error) if unreported(&error) => Err(error),
-            _ if drained => Ok(()),
-            _ => Err(undrained(&self.key, self.timeout)),
-        };
+        let outcome = self.failure.on_removal(&self.key, Ok(drained), self.timeout);
         self.end();
         outcome
     }
@@ -242,7 +223,7 @@ impl Ledger {
         let Some((book, _)) = open.take() else { return };
         if let Some(call) = book.first_open() {
             book.journal.0.interrupt(Interrupt::Abandon);
-            let _ = self.failure.set(book.journal.0.interrupted().within(call.scope(&self.key)));
+            self.failure.set(&self.key, call, book.journal.0.interrupted());
         }
         book.journal.0.close();
         drop(open);
@@ -258,12 +239,8 @@ impl Outcomes for Ledger {
     #[inline]
     fn known(&self, operation: u64) -> Option<Result<()>> {
         // Read first: once there is a failure, no more operations finish.
-        let failure = self.failure.get();
-        if operation <= self.finished.load(Acquire) {
-            Some(Ok(()))
-        } else {
-            failure.cloned().map(Err)
-        }
+        let failure = self.failure.check().err();
+        if operation <= self.finished.load(Acquire) { Some(Ok(())) } else { failure.map(Err) }
     }
 
     fn settle(&self, operation: u64) -> Result<()> {

@@ -200,6 +200,19 @@ pub struct Api {
         unsafe extern "C" fn(comm: ncclComm_t, asyncError: *mut ncclResult_t) -> ncclResult_t,
         ::libloading::Error,
     >,
+    pub ncclReduce: Result<
+        unsafe extern "C" fn(
+            sendbuff: *const ::core::ffi::c_void,
+            recvbuff: *mut ::core::ffi::c_void,
+            count: usize,
+            datatype: ncclDataType_t,
+            op: ncclRedOp_t,
+            root: ::core::ffi::c_int,
+            comm: ncclComm_t,
+            stream: cudaStream_t,
+        ) -> ncclResult_t,
+        ::libloading::Error,
+    >,
     pub ncclBroadcast: Result<
         unsafe extern "C" fn(
             sendbuff: *const ::core::ffi::c_void,
@@ -224,6 +237,53 @@ pub struct Api {
         ) -> ncclResult_t,
         ::libloading::Error,
     >,
+    pub ncclReduceScatter: Result<
+        unsafe extern "C" fn(
+            sendbuff: *const ::core::ffi::c_void,
+            recvbuff: *mut ::core::ffi::c_void,
+            recvcount: usize,
+            datatype: ncclDataType_t,
+            op: ncclRedOp_t,
+            comm: ncclComm_t,
+            stream: cudaStream_t,
+        ) -> ncclResult_t,
+        ::libloading::Error,
+    >,
+    pub ncclAllGather: Result<
+        unsafe extern "C" fn(
+            sendbuff: *const ::core::ffi::c_void,
+            recvbuff: *mut ::core::ffi::c_void,
+            sendcount: usize,
+            datatype: ncclDataType_t,
+            comm: ncclComm_t,
+            stream: cudaStream_t,
+        ) -> ncclResult_t,
+        ::libloading::Error,
+    >,
+    pub ncclSend: Result<
+        unsafe extern "C" fn(
+            sendbuff: *const ::core::ffi::c_void,
+            count: usize,
+            datatype: ncclDataType_t,
+            peer: ::core::ffi::c_int,
+            comm: ncclComm_t,
+            stream: cudaStream_t,
+        ) -> ncclResult_t,
+        ::libloading::Error,
+    >,
+    pub ncclRecv: Result<
+        unsafe extern "C" fn(
+            recvbuff: *mut ::core::ffi::c_void,
+            count: usize,
+            datatype: ncclDataType_t,
+            peer: ::core::ffi::c_int,
+            comm: ncclComm_t,
+            stream: cudaStream_t,
+        ) -> ncclResult_t,
+        ::libloading::Error,
+    >,
+    pub ncclGroupStart: Result<unsafe extern "C" fn() -> ncclResult_t, ::libloading::Error>,
+    pub ncclGroupEnd: Result<unsafe extern "C" fn() -> ncclResult_t, ::libloading::Error>,
 }
 impl Api {
     pub unsafe fn new<P>(path: P) -> Result<Self, ::libloading::Error>
@@ -248,8 +308,15 @@ impl Api {
         let ncclGetLastError = unsafe { __library.get(b"ncclGetLastError\0") }.map(|sym| *sym);
         let ncclCommGetAsyncError =
             unsafe { __library.get(b"ncclCommGetAsyncError\0") }.map(|sym| *sym);
+        let ncclReduce = unsafe { __library.get(b"ncclReduce\0") }.map(|sym| *sym);
         let ncclBroadcast = unsafe { __library.get(b"ncclBroadcast\0") }.map(|sym| *sym);
         let ncclAllReduce = unsafe { __library.get(b"ncclAllReduce\0") }.map(|sym| *sym);
+        let ncclReduceScatter = unsafe { __library.get(b"ncclReduceScatter\0") }.map(|sym| *sym);
+        let ncclAllGather = unsafe { __library.get(b"ncclAllGather\0") }.map(|sym| *sym);
+        let ncclSend = unsafe { __library.get(b"ncclSend\0") }.map(|sym| *sym);
+        let ncclRecv = unsafe { __library.get(b"ncclRecv\0") }.map(|sym| *sym);
+        let ncclGroupStart = unsafe { __library.get(b"ncclGroupStart\0") }.map(|sym| *sym);
+        let ncclGroupEnd = unsafe { __library.get(b"ncclGroupEnd\0") }.map(|sym| *sym);
         Ok(Api {
             __library,
             ncclGetVersion,
@@ -260,8 +327,15 @@ impl Api {
             ncclGetErrorString,
             ncclGetLastError,
             ncclCommGetAsyncError,
+            ncclReduce,
             ncclBroadcast,
             ncclAllReduce,
+            ncclReduceScatter,
+            ncclAllGather,
+            ncclSend,
+            ncclRecv,
+            ncclGroupStart,
+            ncclGroupEnd,
         })
     }
     pub unsafe fn ncclGetVersion(&self, version: *mut ::core::ffi::c_int) -> ncclResult_t {
@@ -309,6 +383,23 @@ impl Api {
             )
         }
     }
+    pub unsafe fn ncclReduce(
+        &self,
+        sendbuff: *const ::core::ffi::c_void,
+        recvbuff: *mut ::core::ffi::c_void,
+        count: usize,
+        datatype: ncclDataType_t,
+        op: ncclRedOp_t,
+        root: ::core::ffi::c_int,
+        comm: ncclComm_t,
+        stream: cudaStream_t,
+    ) -> ncclResult_t {
+        unsafe {
+            (self.ncclReduce.as_ref().expect("Expected function, got error."))(
+                sendbuff, recvbuff, count, datatype, op, root, comm, stream,
+            )
+        }
+    }
     pub unsafe fn ncclBroadcast(
         &self,
         sendbuff: *const ::core::ffi::c_void,
@@ -340,5 +431,72 @@ impl Api {
                 sendbuff, recvbuff, count, datatype, op, comm, stream,
             )
         }
+    }
+    pub unsafe fn ncclReduceScatter(
+        &self,
+        sendbuff: *const ::core::ffi::c_void,
+        recvbuff: *mut ::core::ffi::c_void,
+        recvcount: usize,
+        datatype: ncclDataType_t,
+        op: ncclRedOp_t,
+        comm: ncclComm_t,
+        stream: cudaStream_t,
+    ) -> ncclResult_t {
+        unsafe {
+            (self.ncclReduceScatter.as_ref().expect("Expected function, got error."))(
+                sendbuff, recvbuff, recvcount, datatype, op, comm, stream,
+            )
+        }
+    }
+    pub unsafe fn ncclAllGather(
+        &self,
+        sendbuff: *const ::core::ffi::c_void,
+        recvbuff: *mut ::core::ffi::c_void,
+        sendcount: usize,
+        datatype: ncclDataType_t,
+        comm: ncclComm_t,
+        stream: cudaStream_t,
+    ) -> ncclResult_t {
+        unsafe {
+            (self.ncclAllGather.as_ref().expect("Expected function, got error."))(
+                sendbuff, recvbuff, sendcount, datatype, comm, stream,
+            )
+        }
+    }
+    pub unsafe fn ncclSend(
+        &self,
+        sendbuff: *const ::core::ffi::c_void,
+        count: usize,
+        datatype: ncclDataType_t,
+        peer: ::core::ffi::c_int,
+        comm: ncclComm_t,
+        stream: cudaStream_t,
+    ) -> ncclResult_t {
+        unsafe {
+            (self.ncclSend.as_ref().expect("Expected function, got error."))(
+                sendbuff, count, datatype, peer, comm, stream,
+            )
+        }
+    }
+    pub unsafe fn ncclRecv(
+        &self,
+        recvbuff: *mut ::core::ffi::c_void,
+        count: usize,
+        datatype: ncclDataType_t,
+        peer: ::core::ffi::c_int,
+        comm: ncclComm_t,
+        stream: cudaStream_t,
+    ) -> ncclResult_t {
+        unsafe {
+            (self.ncclRecv.as_ref().expect("Expected function, got error."))(
+                recvbuff, count, datatype, peer, comm, stream,
+            )
+        }
+    }
+    pub unsafe fn ncclGroupStart(&self) -> ncclResult_t {
+        unsafe { (self.ncclGroupStart.as_ref().expect("Expected function, got error."))() }
+    }
+    pub unsafe fn ncclGroupEnd(&self) -> ncclResult_t {
+        unsafe { (self.ncclGroupEnd.as_ref().expect("Expected function, got error."))() }
     }
 }

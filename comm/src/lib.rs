@@ -26,7 +26,8 @@
 //! has a deadline, and an [`Error`] names the ranks at fault.
 //!
 //! The feature `cuda` adds GPUs, through NCCL, and `cudarc-0_19` adds that crate's slices and
-//! streams. Both load their libraries at run time.
+//! streams. Both load their libraries at run time. The feature `mpi` adds `from_mpi`, for programs
+//! that already use the `mpi` crate.
 
 #[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
 compile_error!("leancomm runs on 64-bit Linux only");
@@ -49,6 +50,6 @@ pub use device::{
 };
 #[cfg(feature = "cuda")]
 pub use device::{DeviceBuffer, RawCudaBuffer};
-pub use front::{CommContext, CommContextManager, ContextOptions, ManagerBuilder};
+pub use front::{CommContext, CommContextManager, ContextOptions, Group, ManagerBuilder};
 pub use half;
 pub use vocabulary::{Element, Error, ErrorKind, Footprint, Place, ReduceOp, Result};

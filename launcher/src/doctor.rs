@@ -30,7 +30,7 @@ pub fn main() -> Result<u8> {
                     manager.local_size()
                 ),
             );
-            say("links", "shared memory");
+            say("links", &manager.link_names());
         }
         Err(error) => say("launcher", &format!("FAILED: {error}")),
     }

@@ -14,7 +14,7 @@ use clap::Parser;
 #[derive(Parser)]
 #[command(name = "leancomm", version)]
 enum Command {
-    /// Start a program once for each rank, on this host
+    /// Start a program once for each of this host's ranks
     Run(run::Options),
     /// Time and check a collective over a range of sizes, as nccl-tests does
     Bench(bench::Options),

@@ -57,6 +57,39 @@ fn every_type_op_and_root_checks_out() {
 }
 
 #[test]
+fn every_operation_checks_out_on_the_cpu_and_on_simulated_gpus() {
+    let operations = [
+        "reduce",
+        "allgather",
+        "allgatherv",
+        "reduce_scatter",
+        "alltoall",
+        "alltoallv",
+        "gather",
+        "scatter",
+        "sendrecv",
+    ];
+    for (operation, place) in
+        operations.into_iter().flat_map(|operation| [(operation, "cpu"), (operation, "cuda")])
+    {
+        let simulator = Simulator::default();
+        let mut command = leancomm(&format!(
+            "bench {operation} --ranks 3 --place {place} -r 2 -o prod -b 0 -e 50K -i 50K -n 1 -w 0 --json"
+        ));
+        let (code, out, err) = outcome(command.envs(simulator.variables()));
+        assert_eq!((code, err.as_str()), (0, ""), "{operation} on {place}");
+        let document: Value = serde_json::from_str(&out).unwrap();
+        let (row, is_whole) =
+            (&document["results"][1], ["reduce", "sendrecv"].contains(&operation));
+        assert_eq!(
+            (&document["wrong"], &row["size"]),
+            (&0.into(), &if is_whole { 51_200 } else { 51_192 }.into())
+        );
+        assert_eq!(row["in_place"].is_null(), operation != "reduce");
+    }
+}
+
+#[test]
 fn it_runs_on_simulated_gpus() {
     for flags in ["allreduce -d all -o all", "broadcast -r all", "barrier"] {
         let simulator = Simulator::default();
@@ -127,7 +160,9 @@ fn a_closed_pipe_ends_it_quietly() {
 /// This test is rank 1. It makes the benchmark's calls, with data of its own.
 #[test]
 fn a_wrong_element_makes_it_fail() {
-    let job = format!("bench-test-{}", std::process::id());
+    // An address of loopback's that no other test has.
+    let [_, a, b, c] = std::process::id().to_be_bytes();
+    let job = format!("127.{a}.{b}.{c}");
     let mut command = leancomm("bench broadcast -r 1 -b 8 -e 8 -n 1 -w 0");
     command.env_clear().envs([
         ("RANK", "0"),

@@ -328,3 +328,22 @@ fn a_reader_that_never_reads_does_not_hold_a_signal_up() {
     job.signal(Signal::TERM);
     assert!(job.child.wait().unwrap().code().is_some_and(|code| code > 128));
 }
+
+#[test]
+fn a_node_of_several_gets_its_share_of_the_ranks() {
+    let flags = "run --nnodes 3 --node-rank 1 --nproc-per-node 2 --master_addr first --master-port=7 --tag-output sh -c";
+    let script = "echo $RANK $WORLD_SIZE $LOCAL_RANK $LOCAL_WORLD_SIZE $GROUP_RANK $MASTER_ADDR:$MASTER_PORT; exit $LOCAL_RANK";
+    let (code, out, err) = outcome(leancomm(flags).arg(script));
+    let mut lines: Vec<_> = out.lines().collect();
+    lines.sort_unstable();
+    assert_eq!((code, lines), (1, vec!["[2] 2 6 0 2 1 first:7", "[3] 3 6 1 2 1 first:7"]));
+    mentions(err, "rank 3 failed first");
+
+    for (flags, reason) in [
+        ("--nnodes 2", "needs --master-addr"),
+        ("--node-rank 1", "below --nnodes, 1"),
+        ("--nnodes 40000", "65536 ranks"),
+    ] {
+        mentions(outcome(&mut leancomm(&format!("run -n 2 {flags} true"))).2, reason);
+    }
+}

@@ -29,6 +29,9 @@ pub fn processes(ranks: usize, body: impl FnOnce(CommContextManager)) -> Vec<Str
     Job::of(ranks).run(body)
 }
 
+/// Four ranks on one host, two and two, unevenly and out of order, and all on TCP. See [`Job::on`].
+pub const LAYOUTS: [&str; 4] = ["aaaa", "aabb", "abcb", "aaaa tcp"];
+
 /// A job whose ranks are started by hand.
 pub struct Job {
     ranks: usize,
@@ -51,6 +54,17 @@ impl Job {
             .into_iter()
             .fold(Self::of(ranks), |job, (name, value)| job.env(name, value));
         Self { _simulator: Some(simulator), ..job }
+    }
+
+    /// Pretends that the ranks are on the hosts that the letters of `layout` name, linked by TCP
+    /// over loopback. With " tcp" after them, all ranks use that.
+    pub fn on(mut self, layout: &str) -> Self {
+        let (hosts, transport) = layout.split_once(' ').unwrap_or((layout, "auto"));
+        assert_eq!(hosts.len(), self.ranks);
+        for (rank, host) in hosts.chars().enumerate().filter(|_| hosts.contains('b')) {
+            self = self.env_of(rank, "_LEANCOMM_HOST", &host.to_string());
+        }
+        self.env("LEANCOMM_TRANSPORT", transport).env("LEANCOMM_IFNAME", "lo")
     }
 
     /// Sets a variable for all ranks.

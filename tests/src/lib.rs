@@ -2,11 +2,14 @@
 
 mod gate;
 mod job;
+mod process;
 mod simulator;
+pub mod suite;
 pub mod usage;
 
 pub use gate::Gate;
-pub use job::{Job, processes};
+pub use job::{Job, LAYOUTS, processes};
+pub use process::{await_end_of, pid_of, raise, raise_soon};
 pub use simulator::Simulator;
 
 use leancomm::{CommContext, CommContextManager, Error, ErrorKind, Place, ReduceOp, Result};

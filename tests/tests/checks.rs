@@ -19,7 +19,7 @@ fn a_call_that_all_ranks_refuse_changes_nothing() {
             (comm.allreduce(&mut owned, ReduceOp::Avg), "floating point"),
             (
                 comm.allreduce_into(&[1, 2], &mut data, ReduceOp::Sum),
-                "src has 2 elements, but dst has 3",
+                "dst has 3 elements, but needs 2, as src has",
             ),
             (
                 comm.allreduce_into(&[1; 4], &mut owned, ReduceOp::Sum),

@@ -1,83 +1,13 @@
-//! The collectives against a plain loop over the ranks, bit for bit.
-
-use std::fmt::Debug;
+//! Allreduce and broadcast on one host against a plain loop over the ranks, bit for bit, at every
+//! offset and in every form of the call.
 
 use leancomm::half::{bf16, f16};
 use leancomm::{CommContext, CommContextManager, Element, HostBuffer, Place, ReduceOp};
+use leancomm_tests::suite::{OPS, Reference};
 use leancomm_tests::{Job, assert_sums, processes, world};
 use proptest::prelude::*;
 use proptest::strategy::ValueTree;
 use proptest::test_runner::TestRunner;
-
-const OPS: [ReduceOp; 5] =
-    [ReduceOp::Sum, ReduceOp::Prod, ReduceOp::Min, ReduceOp::Max, ReduceOp::Avg];
-
-trait Reference: Element + Debug {
-    fn random(rng: &mut fastrand::Rng) -> Self;
-    /// `None` where the op is not defined.
-    fn reduce(op: ReduceOp, inputs: &[Self]) -> Option<Self>;
-    /// The same bits, or both NaN.
-    fn same(self, other: Self) -> bool;
-}
-
-macro_rules! integers {
-    ($($ty:ident),*) => {$(
-        impl Reference for $ty {
-            fn random(rng: &mut fastrand::Rng) -> Self {
-                rng.$ty(..)
-            }
-            fn reduce(op: ReduceOp, inputs: &[Self]) -> Option<Self> {
-                inputs.iter().copied().reduce(match op {
-                    ReduceOp::Sum => Self::wrapping_add,
-                    ReduceOp::Prod => Self::wrapping_mul,
-                    ReduceOp::Min => Self::min,
-                    ReduceOp::Max => Self::max,
-                    _ => return None,
-                })
-            }
-            fn same(self, other: Self) -> bool {
-                self == other
-            }
-        }
-    )*};
-}
-integers!(i8, u8, i32, u32, i64, u64);
-
-macro_rules! floats {
-    ($($ty:ident in $wide:ident: $widen:expr, $narrow:expr;)*) => {$(
-        impl Reference for $ty {
-            fn random(rng: &mut fastrand::Rng) -> Self {
-                match rng.u8(..40) {
-                    0 => $narrow([0.0, -0.0, $wide::INFINITY, -$wide::INFINITY, $wide::NAN][rng.usize(..5)]),
-                    1 => Self::from_bits(rng.u64(..) as _),
-                    2 => Self::from_bits(rng.u8(..).into()),
-                    // Close enough in size that the order of the additions shows in the result.
-                    _ => $narrow(((rng.f64() - 0.5) * f64::from(1 << rng.u8(..6))) as $wide),
-                }
-            }
-            fn reduce(op: ReduceOp, inputs: &[Self]) -> Option<Self> {
-                let wide = inputs.iter().copied().map($widen);
-                Some($narrow(match op {
-                    _ if inputs.iter().any(|input| input.is_nan()) => $wide::NAN,
-                    ReduceOp::Sum => wide.reduce(|a, b| a + b)?,
-                    ReduceOp::Avg => wide.reduce(|a, b| a + b)? / inputs.len() as $wide,
-                    ReduceOp::Prod => wide.reduce(|a, b| a * b)?,
-                    ReduceOp::Min => wide.min_by($wide::total_cmp)?,
-                    _ => wide.max_by($wide::total_cmp)?,
-                }))
-            }
-            fn same(self, other: Self) -> bool {
-                self.to_bits() == other.to_bits() || self.is_nan() && other.is_nan()
-            }
-        }
-    )*};
-}
-floats! {
-    f16 in f32: f16::to_f32_const, f16::from_f32_const;
-    bf16 in f32: bf16::to_f32, bf16::from_f32;
-    f32 in f32: f32::from, f32::from;
-    f64 in f64: f64::from, f64::from;
-}
 
 #[derive(Clone, Copy, Debug)]
 struct Case {
@@ -147,11 +77,11 @@ fn check_allreduce<T: Reference>(comm: &CommContext, op: ReduceOp, case: Case) {
             dst.into_vec().unwrap()
         }
     };
-    let mut column = Vec::new();
+    let (mut column, hosts) = (Vec::new(), [(0..comm.size()).collect()]);
     for (index, &got) in result.iter().enumerate() {
         column.clear();
         column.extend(inputs.iter().map(|input| input[index]));
-        let expected = T::reduce(op, &column).unwrap();
+        let expected = T::reduce(op, &column, &hosts).unwrap();
         assert!(
             got.same(expected),
             "{case:?}: {op} of {column:?} at {index} is {got:?}, not {expected:?}"
@@ -164,7 +94,7 @@ fn check_allreduce<T: Reference>(comm: &CommContext, op: ReduceOp, case: Case) {
 }
 
 fn check_type<T: Reference>(comm: &CommContext, next_case: &mut impl FnMut() -> Case) {
-    for op in OPS.into_iter().filter(|&op| T::reduce(op, &[T::zeroed()]).is_some()) {
+    for op in OPS.into_iter().filter(|&op| T::reduce(op, &[T::zeroed()], &[vec![0]]).is_some()) {
         check_allreduce::<T>(comm, op, next_case());
     }
     let case = next_case();

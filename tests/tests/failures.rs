@@ -8,33 +8,10 @@ use leancomm::ErrorKind::{Aborted, InvalidArgument, Mismatch, PeerLost, Timeout}
 use leancomm::{
     CommContext, CommContextManager, ContextOptions, HostBuffer, Place, ReduceOp, Result,
 };
-use leancomm_tests::{Job, assert_sums, fails, mentions, processes, world};
-use rustix::process::{Pid, Signal, WaitOptions, getpid, kill_process, waitpid};
-
-fn raise(signal: Signal) {
-    kill_process(getpid(), signal).unwrap();
-}
-
-/// Strikes wherever the rank's other thread happens to be.
-fn raise_soon(signal: Signal, seed: u64) {
-    let delay = Duration::from_micros(fastrand::Rng::with_seed(seed).u64(..20_000));
-    std::thread::spawn(move || {
-        std::thread::sleep(delay);
-        raise(signal);
-    });
-}
-
-fn pid_of(comm: &CommContext, rank: usize) -> Pid {
-    let mut pid = [std::process::id() as i32];
-    comm.broadcast(&mut pid, rank).unwrap();
-    Pid::from_raw(pid[0]).unwrap()
-}
-
-fn await_end_of(process: Pid) {
-    while rustix::process::test_kill_process(process).is_ok() {
-        std::thread::sleep(Duration::from_millis(10));
-    }
-}
+use leancomm_tests::{
+    Job, assert_sums, await_end_of, fails, mentions, pid_of, processes, raise, raise_soon, world,
+};
+use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
 
 /// A context with a short deadline. The barrier keeps a slow start from using it up.
 fn impatient(
@@ -139,7 +116,7 @@ fn a_silent_rank_is_named_in_a_warning_then_in_a_timeout_and_learns_of_it_later(
         &all,
         "leancomm: warning: context \"dp\", operation 2, allreduce(sum, 1 x f32): still waiting",
     );
-    mentions(&all, "waited 2s for rank 1 (last seen in operation 1, broadcast(root 0, 3 x u8))");
+    mentions(&all, "waited 2s for rank 1 (last seen in operation 1, broadcast(root 0, 3 x u8);");
     mentions(&outputs[1], "gave up waiting for rank 1");
 }
 
@@ -149,7 +126,7 @@ fn a_rank_that_creates_another_key_is_named_with_that_key() {
         let patient = world(&manager);
         if manager.rank() == 0 {
             let error = fails(impatient(&manager, &patient, "modle"), Timeout, &[1]);
-            mentions(error, "rank 1 (rank 1 is creating \"model\")");
+            mentions(error, "rank 1 (creating context \"model\")");
         } else {
             patient.barrier().unwrap();
         }

@@ -18,12 +18,7 @@ fn a_process_started_alone_is_a_world_of_one() {
 
 #[test]
 fn variables_may_have_spaces_and_either_case() {
-    let job = Job::of(2)
-        .env("TORCHELASTIC_RUN_ID", "")
-        .env("MASTER_ADDR", &format!("job-{}", std::process::id()));
-    let job = job
-        .env_of(1, "MASTER_ADDR", &format!(" JOB-{}\r", std::process::id()))
-        .env_of(1, "RANK", " 1 ");
+    let job = Job::of(2).env_of(1, "MASTER_ADDR", " LocalHost\r").env_of(1, "RANK", " 1 ");
     job.env("LEANCOMM_TRANSPORT", "Auto ")
         .env("LEANCOMM_TIMEOUT", "2 MIN")
         .run(|manager| assert_sums(&world(&manager), 9));
@@ -56,7 +51,9 @@ fn two_jobs_at_once_never_meet() {
     Job::of(6).run_bare(|process| {
         let job = process % 2;
         let builder = CommContextManager::builder().rank(process / 2).world_size(3);
-        let manager = builder.rendezvous(format!("test-{}:{job}", parent())).build().unwrap();
+        // An address of loopback's that no other test has.
+        let [_, a, b, c] = parent().get().to_be_bytes();
+        let manager = builder.rendezvous(format!("127.{a}.{b}.{c}:{job}")).build().unwrap();
         let mut sum = [job as u32];
         world(&manager).allreduce(&mut sum, ReduceOp::Sum).unwrap();
         assert_eq!(sum, [3 * job as u32]);

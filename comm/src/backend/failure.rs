@@ -32,11 +32,18 @@ impl Failure {
     }
 
     /// What `remove` returns, given whether the queued work has `drained` within `timeout`.
-    pub fn on_removal(&self, key: &str, drained: Result<bool>, timeout: Duration) -> Result<()> {
+    pub fn on_removal(
+        &self,
+        key: &str,
+        own_rank: usize,
+        drained: Result<bool>,
+        timeout: Duration,
+    ) -> Result<()> {
+        let is_own_doing = |error: &Error| {
+            error.kind() == ErrorKind::Aborted && error.ranks().iter().all(|&rank| rank == own_rank)
+        };
         match self.check() {
-            Err(error) if !self.reported.load(Relaxed) && error.kind() != ErrorKind::Aborted => {
-                Err(error)
-            }
+            Err(error) if !self.reported.load(Relaxed) && !is_own_doing(&error) => Err(error),
             _ if drained? => Ok(()),
             _ => Err(Error::new(
                 ErrorKind::Timeout,

@@ -9,22 +9,47 @@ pub(crate) use host::HostBackend;
 #[cfg(feature = "cuda")]
 pub(crate) use nccl::{NcclBackend, Watchdog};
 
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::bootstrap::Job;
 use crate::device::{Operands, Stream};
-use crate::vocabulary::{Error, ErrorKind, Footprint, Result, Signature};
+use crate::link::Team;
+use crate::link::shm::Cursor;
+use crate::vocabulary::{Error, ErrorKind, Footprint, Place, Request, Result};
 
 /// One call, with its arguments checked.
 pub(crate) struct Operation<'a> {
-    pub signature: Signature,
+    pub request: Request<'a>,
     pub operands: Operands<'a>,
+}
+
+/// What a new context is to be, on any place.
+pub(crate) struct Charter<'a> {
+    pub job: &'a Arc<Job>,
+    pub key: &'a Arc<str>,
+    /// The members' world ranks, of which this rank is one.
+    pub ranks: Arc<[usize]>,
+    pub timeout: Duration,
+}
+
+impl Charter<'_> {
+    fn join(&self, place: Place) -> Result<(Team, Cursor)> {
+        Team::join(&self.job.link, self.key, self.ranks.clone(), place, self.timeout)
+            .inspect_err(|error| self.job.tell_launcher(error))
+    }
 }
 
 /// One rank's communicator on one place. Dropping it abandons unfinished work, and neither
 /// panics nor waits for peers.
 pub(crate) trait Backend: Send + Sync {
-    /// Gives the operation the next number, and runs or queues it on `stream`.
+    /// Runs or queues the operation on `stream`. A collective gets the next number.
     fn issue(&self, operation: &mut Operation<'_>, stream: &Stream) -> Result<()>;
 
-    /// Uses up a number for a call that the front has refused.
+    /// As `issue`. The collectives get one number together, and come before the messages.
+    fn issue_group(&self, operations: &mut [Operation<'_>], stream: &Stream) -> Result<()>;
+
+    /// Uses up a number for a collective that the front has refused.
     fn skip(&self);
 
     /// Waits for the work on `stream`, and returns its failure or the communicator's.

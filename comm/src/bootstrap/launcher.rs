@@ -1,5 +1,7 @@
 //! The launchers, and the variables in which each describes a rank.
 
+use std::os::fd::RawFd;
+
 use crate::os::{Environment, peer_of};
 use crate::vocabulary::{Error, Result};
 
@@ -28,14 +30,14 @@ pub(super) static TORCHRUN: Launcher = Launcher {
     job_variables: &["TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT"],
     applies: |_| true,
     job_stem: |env| {
-        let host = required(env, "MASTER_ADDR", "the ranks need it to find each other")?;
-        required(env, "MASTER_PORT", "the ranks need it to find each other")?;
-        let port = env.parse("MASTER_PORT", "a port from 0 to 65535", |port| port.parse().ok())?;
-        Ok(address(host, port.unwrap_or_default()))
+        let (host, port) = master_of(env)?;
+        // One spelling. On one host nothing listens there, and it only names the job.
+        let is_loopback = ["::1", "127.0.0.1"].contains(&host.as_str());
+        Ok(format!("{}:{port}", if is_loopback { "localhost" } else { &host }))
     },
 };
 
-static OPEN_MPI: Launcher = Launcher {
+pub(super) static OPEN_MPI: Launcher = Launcher {
     name: "Open MPI",
     rank: "OMPI_COMM_WORLD_RANK",
     size: "OMPI_COMM_WORLD_SIZE",
@@ -48,7 +50,7 @@ static OPEN_MPI: Launcher = Launcher {
 };
 
 /// The `mpirun` of MPICH and of Intel MPI.
-static HYDRA: Launcher = Launcher {
+pub(super) static HYDRA: Launcher = Launcher {
     name: "MPICH or Intel MPI",
     rank: "PMI_RANK",
     size: "PMI_SIZE",
@@ -79,7 +81,28 @@ pub(super) static SLURM: Launcher = Launcher {
 /// In the order in which they are usually nested, from the inside out.
 pub(super) static LAUNCHERS: [&Launcher; 4] = [&TORCHRUN, &OPEN_MPI, &HYDRA, &SLURM];
 
+impl PartialEq for Launcher {
+    fn eq(&self, other: &Self) -> bool {
+        std::ptr::eq(self, other)
+    }
+}
+
 impl Launcher {
+    /// What shows that the job has other hosts, if anything does.
+    pub fn spans_hosts(&self, env: &Environment) -> Result<Option<String>> {
+        if self == &SLURM {
+            let nodes = env.number("SLURM_STEP_NUM_NODES")?.filter(|&nodes| nodes > 1);
+            return Ok(nodes.map(|nodes| format!("SLURM_STEP_NUM_NODES is {nodes}")));
+        }
+        let sizes = env
+            .number(self.local_size)?
+            .zip(env.number(self.size)?)
+            .filter(|(local, all)| local < all);
+        Ok(sizes.map(|(local, all)| {
+            format!("{}={local} is below {}={all}", self.local_size, self.size)
+        }))
+    }
+
     pub fn is_present(&self, env: &Environment) -> bool {
         env.get(self.rank).is_some() && (self.applies)(env)
     }
@@ -95,23 +118,40 @@ fn required<'a>(env: &'a Environment, name: &str, reason: &str) -> Result<&'a st
     env.get(name).ok_or_else(|| Error::invalid(format!("{name} is not set, and {reason}")))
 }
 
-/// One spelling for a host and port. Nothing listens there: on one host it only names the job.
-fn address(host: &str, port: u16) -> String {
-    match host.trim().trim_matches(['[', ']']).to_ascii_lowercase().as_str() {
-        "localhost" | "::1" | "127.0.0.1" => format!("localhost:{port}"),
-        host => format!("{host}:{port}"),
-    }
+/// `MASTER_ADDR`, in lower case and without brackets, and `MASTER_PORT`.
+pub(super) fn master_of(env: &Environment) -> Result<(String, u16)> {
+    let host = required(env, "MASTER_ADDR", "the ranks need it to find each other")?;
+    required(env, "MASTER_PORT", "the ranks need it to find each other")?;
+    let port = env.parse("MASTER_PORT", "a port from 0 to 65535", |port| port.parse().ok())?;
+    Ok((host.trim_matches(['[', ']']).to_ascii_lowercase(), port.unwrap_or_default()))
+}
+
+pub(super) fn hydra_socket(env: &Environment) -> Result<RawFd> {
+    let value = required(env, "PMI_FD", "it is the channel to the launcher")?;
+    value.parse().ok().filter(|&socket| peer_of(socket).is_some()).ok_or_else(|| {
+        Error::invalid(format!(
+            "PMI_FD={value:?} is not a socket to the launcher; a wrapper or MPI_Finalize may have closed it, and a program that uses \
+             MPI itself should call CommContextManager::from_mpi"
+        ))
+    })
+}
+
+/// The process at the other end of `PMI_FD`. It is 0 as seen from a container with its own pids.
+fn hydra_pid(env: &Environment) -> Result<i32> {
+    Ok(peer_of(hydra_socket(env)?).map_or(0, |peer| peer.pid))
+}
+
+/// Ranks that a wrapper has put in containers may not share memory, although they are on one host.
+pub(super) fn is_in_hydras_network(env: &Environment) -> bool {
+    let network = |process: &str| std::fs::read_link(format!("/proc/{process}/ns/net")).ok();
+    hydra_pid(env).is_ok_and(|pid| {
+        pid != 0 && network(&pid.to_string()).is_none_or(|theirs| Some(theirs) == network("self"))
+    })
 }
 
 /// Hydra has no job id. But one proxy starts a job's ranks on a host, and it is the process at the
-/// other end of `PMI_FD`. Asking the kernel for it leaves the channel untouched for `MPI_Init`.
+/// other end of `PMI_FD`. Asking the kernel for it leaves the channel untouched.
 fn hydra_proxy(env: &Environment) -> Result<String> {
-    let value = required(env, "PMI_FD", "it tells MPICH's jobs apart")?;
-    let Some(peer) = value.parse().ok().and_then(peer_of).filter(|peer| peer.pid != 0) else {
-        return Err(Error::invalid(format!(
-            "PMI_FD={value:?} is not a socket to the launcher; a wrapper or MPI_Finalize may have closed it"
-        )));
-    };
     // Containers can share a network, and so our socket's name, and repeat each other's pids.
-    Ok(format!("{} {:?}", peer.pid, std::fs::read_link("/proc/self/ns/pid").ok()))
+    Ok(format!("{} {:?}", hydra_pid(env)?, std::fs::read_link("/proc/self/ns/pid").ok()))
 }

@@ -3,11 +3,23 @@
 use std::time::Duration;
 
 use crate::os::Environment;
-use crate::vocabulary::{Error, ErrorKind, MAX_MEMORY_BYTES, Result};
+use crate::vocabulary::{Error, MAX_MEMORY_BYTES, Result};
 
 const MAX_SECRET_BYTES: usize = 1024;
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Transport {
+    Auto,
+    Shm,
+    Tcp,
+}
+
 pub(crate) struct Settings {
+    pub transport: Transport,
+    /// The names of the network interfaces to use. Empty for any.
+    pub interfaces: Vec<String>,
+    /// Lets tests put ranks of one machine on different hosts, without being root.
+    pub pretended_host: Option<String>,
     pub timeout: Duration,
     /// Empty if there is none.
     pub secret: String,
@@ -22,13 +34,13 @@ impl Settings {
         timeout: Option<Duration>,
         secret: Option<&str>,
     ) -> Result<Self> {
-        let is_tcp =
-            |choice: &str| ["auto", "shm", "tcp"].contains(&choice).then_some(choice == "tcp");
-        if env.parse("LEANCOMM_TRANSPORT", "one of auto, shm and tcp", is_tcp)? == Some(true) {
-            let message = "LEANCOMM_TRANSPORT asks for tcp, but this version has only shm";
-            return Err(Error::new(ErrorKind::Unavailable, message));
-        }
-
+        let transport =
+            env.parse("LEANCOMM_TRANSPORT", "one of auto, shm and tcp", |choice| match choice {
+                "auto" => Some(Transport::Auto),
+                "shm" => Some(Transport::Shm),
+                "tcp" => Some(Transport::Tcp),
+                _ => None,
+            })?;
         let secret = secret.or(env.get("LEANCOMM_SECRET")).unwrap_or_default().trim().to_owned();
         if secret.len() > MAX_SECRET_BYTES {
             let message =
@@ -42,7 +54,15 @@ impl Settings {
                 .unwrap_or(Duration::from_secs(600)),
         };
         let size = |name| env.parse(name, "a size up to 1T, such as 65536, 512K or 4M", byte_size);
+        let names = env
+            .get("LEANCOMM_IFNAME")
+            .unwrap_or_default()
+            .split([',', ' '])
+            .filter(|name| !name.is_empty());
         Ok(Self {
+            transport: transport.unwrap_or(Transport::Auto),
+            interfaces: names.map(str::to_owned).collect(),
+            pretended_host: env.get("_LEANCOMM_HOST").map(str::to_owned),
             timeout,
             secret,
             staging_bytes: size("LEANCOMM_STAGING_BYTES")?.unwrap_or(4 << 20),
@@ -131,7 +151,7 @@ mod tests {
             ),
             ("LEANCOMM_STAGING_BYTES", &["lots", "-4M", "4X", "2T", "1,5M", "1e99"]),
             ("LEANCOMM_WORKSPACE_BYTES", &["M"]),
-            ("LEANCOMM_TRANSPORT", &["udp", " TCP "]),
+            ("LEANCOMM_TRANSPORT", &["udp"]),
         ];
         for (name, values) in cases {
             for value in values {
@@ -139,6 +159,7 @@ mod tests {
                 assert!(error.to_string().contains(name), "{error}");
             }
         }
-        assert!(read("LEANCOMM_TRANSPORT", " SHM ").is_ok());
+        assert!(read("LEANCOMM_TRANSPORT", " TCP ").unwrap().transport == Transport::Tcp);
+        assert_eq!(read("LEANCOMM_IFNAME", " eth0, ib0 ,").unwrap().interfaces, ["eth0", "ib0"]);
     }
 }

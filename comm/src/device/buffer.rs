@@ -70,9 +70,9 @@ operand_facts!(Source, Target);
 
 /// The buffers of one operation.
 pub(crate) struct Operands<'a> {
-    /// `None` if it works in place.
+    /// `None` if it works in place, or reads nothing.
     pub source: Option<Source<'a>>,
-    pub target: Target<'a>,
+    pub target: Option<Target<'a>>,
     /// Whether the target's old contents are an input.
     pub reads_target: bool,
 }

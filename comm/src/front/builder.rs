@@ -4,9 +4,9 @@ use std::fmt;
 use std::time::Duration;
 
 use super::CommContextManager;
-use crate::bootstrap::{Given, Job, Settings};
+use crate::bootstrap::{Exchange, Given, Job, Settings};
 use crate::os::Environment;
-use crate::vocabulary::Result;
+use crate::vocabulary::{Error, ErrorKind, Result};
 
 /// Builds a [`CommContextManager`]. Whatever is not set here comes from the environment.
 ///
@@ -21,29 +21,30 @@ use crate::vocabulary::Result;
 ///     .build()?;
 /// # Ok::<(), leancomm::Error>(())
 /// ```
-#[derive(Clone, Default)]
+#[derive(Default)]
 #[must_use]
-pub struct ManagerBuilder {
+pub struct ManagerBuilder<'a> {
     given: Given,
     secret: Option<String>,
     timeout: Option<Duration>,
+    exchange: Option<Exchange<'a>>,
 }
 
-impl ManagerBuilder {
+impl<'a> ManagerBuilder<'a> {
     /// This process's rank, from 0, in place of the launcher's.
     pub fn rank(mut self, rank: usize) -> Self {
         self.given.rank = Some(rank);
         self
     }
 
-    /// The number of ranks, at most 1024, in place of the launcher's.
+    /// The number of ranks, at most 65,536, in place of the launcher's.
     pub fn world_size(mut self, world_size: usize) -> Self {
         self.given.world_size = Some(world_size);
         self
     }
 
     /// `HOST:PORT`, in place of `MASTER_ADDR` and `MASTER_PORT`. On one host it only names the
-    /// job, and no port is opened.
+    /// job, and no port is opened. Across hosts rank 0 listens there during start-up.
     pub fn rendezvous(mut self, address: impl Into<String>) -> Self {
         self.given.rendezvous = Some(address.into());
         self
@@ -61,16 +62,41 @@ impl ManagerBuilder {
         self
     }
 
+    /// Finds the peers through the program's own allgather, and not through a launcher.
+    ///
+    /// [`build`](Self::build) calls `allgather` twice, with equally many bytes on all ranks. It
+    /// returns all ranks' bytes, joined in rank order, which also gives the rank and the world size.
+    /// The bytes hold the job's secret, so they must reach nobody else. Its deadline is its own.
+    ///
+    /// ```
+    /// let alone = |own: &[u8]| Ok::<_, std::io::Error>(own.to_vec());
+    /// let manager = leancomm::CommContextManager::builder().exchange(alone).build()?;
+    /// assert_eq!(manager.world_size(), 1);
+    /// # Ok::<(), leancomm::Error>(())
+    /// ```
+    pub fn exchange<E: fmt::Display>(
+        mut self,
+        mut allgather: impl FnMut(&[u8]) -> Result<Vec<u8>, E> + 'a,
+    ) -> Self {
+        let failed =
+            |cause: E| Error::new(ErrorKind::Io, format!("the program's exchange failed: {cause}"));
+        self.exchange = Some(Box::new(move |own| allgather(own).map_err(failed)));
+        self
+    }
+
     /// Meets the other ranks. It blocks until all of them have made the call.
     pub fn build(self) -> Result<CommContextManager> {
         let env = Environment::current();
         let settings = Settings::read(&env, self.timeout, self.secret.as_deref())?;
-        Ok(CommContextManager::new(Job::join(&self.given, &settings, &env)?, &settings))
+        Ok(CommContextManager::new(
+            Job::join(&self.given, self.exchange, &settings, &env)?,
+            &settings,
+        ))
     }
 }
 
 // By hand, to keep the secret out of logs.
-impl fmt::Debug for ManagerBuilder {
+impl fmt::Debug for ManagerBuilder<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("ManagerBuilder")
             .field("rank", &self.given.rank)

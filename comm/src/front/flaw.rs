@@ -2,63 +2,168 @@
 
 use super::CommContext;
 use crate::backend::Operation;
-use crate::vocabulary::{Error, Place, ReduceOp, Signature};
+use crate::device::{Source, Target};
+use crate::vocabulary::{Data, Error, Place, ReduceOp, Signature};
 
 pub(super) enum Flaw {
     AverageOfIntegers,
-    Lengths {
-        src: usize,
-        dst: usize,
+    /// A buffer has not the number of elements that it `needs`, which is that of `rule`.
+    Length {
+        buffer: &'static str,
+        has: usize,
+        needs: u128,
+        rule: &'static str,
     },
-    Root,
+    NotDivisible(usize),
+    CountsLength(&'static str, usize),
+    OwnCounts(usize, usize),
+    NoSuchRank(&'static str),
+    /// A message to this rank itself that has no equal counterpart in its group.
+    Unpaired,
     /// A buffer or the stream is not where the context is.
     Elsewhere(&'static str, Place),
 }
 
+type Checked = Result<(), Flaw>;
+
+#[inline]
+fn require(holds: bool, flaw: Flaw) -> Checked {
+    if holds { Ok(()) } else { Err(flaw) }
+}
+
+#[inline]
+fn reducible(data: Data, op: ReduceOp) -> Checked {
+    require(op != ReduceOp::Avg || data.element.is_float(), Flaw::AverageOfIntegers)
+}
+
 impl Flaw {
-    #[inline]
-    pub fn find(
-        Operation { signature, operands }: &Operation<'_>,
-        comm: &CommContext,
-    ) -> Option<Self> {
-        let elsewhere =
-            |what, place| (place != comm.place()).then_some(Self::Elsewhere(what, place));
-        let stream = || elsewhere("the stream", comm.stream().place());
-        match *signature {
-            Signature::Barrier => return stream(),
-            Signature::Broadcast { root, .. } if root >= comm.size() => return Some(Self::Root),
+    #[inline(always)]
+    pub fn find(operation: &Operation<'_>, comm: &CommContext) -> Checked {
+        let Operation { request, operands } = operation;
+        let at_home = |what, place| require(place == comm.place(), Self::Elsewhere(what, place));
+        match request.signature {
+            Signature::Barrier | Signature::Split { .. } => {
+                return at_home("the stream", comm.stream().place());
+            }
+            Signature::Broadcast { root, .. } => {
+                require(root < comm.size(), Self::NoSuchRank("root"))?
+            }
             Signature::Allreduce { data, op } => {
-                if op == ReduceOp::Avg && !data.element.is_float() {
-                    return Some(Self::AverageOfIntegers);
-                }
-                let bytes = operands.target.bytes();
+                reducible(data, op)?;
+                let bytes = operands.target.as_ref().map_or(0, Target::bytes);
                 if operands.source.as_ref().is_some_and(|source| source.bytes() != bytes) {
-                    return Some(Self::Lengths {
-                        src: data.count,
-                        dst: bytes / data.element.bytes(),
+                    let has = bytes / data.element.bytes();
+                    return Err(Self::Length {
+                        buffer: "dst",
+                        has,
+                        needs: data.count as u128,
+                        rule: "as src has",
                     });
                 }
             }
-            _ => {}
+            Signature::Send { peer, .. } | Signature::Recv { peer, .. } => {
+                require(peer < comm.size(), Self::NoSuchRank("peer"))?
+            }
+            _ => Self::find_in_blocks(operation, comm)?,
         }
-        (operands.source.as_ref())
-            .and_then(|source| elsewhere("a buffer", source.place()))
-            .or_else(|| elsewhere("a buffer", operands.target.place()))
-            .or_else(stream)
+        operands.source.iter().try_for_each(|source| at_home("a buffer", source.place()))?;
+        operands.target.iter().try_for_each(|target| at_home("a buffer", target.place()))?;
+        at_home("the stream", comm.stream().place())
+    }
+
+    fn find_in_blocks(
+        Operation { request, operands }: &Operation<'_>,
+        comm: &CommContext,
+    ) -> Checked {
+        let (own, size) = (comm.rank(), comm.size());
+        let src = ("src", operands.source.as_ref().map_or(0, Source::bytes));
+        let dst = ("dst", operands.target.as_ref().map_or(0, Target::bytes));
+        let length = |(buffer, bytes): (&'static str, usize), data: Data, needs: u128, rule| {
+            let unit = data.element.bytes();
+            if bytes as u128 == needs * unit as u128 {
+                Ok(())
+            } else {
+                Err(Self::Length { buffer, has: bytes / unit, needs, rule })
+            }
+        };
+        let for_each_rank = |buffer, block: Data| {
+            length(buffer, block, block.count as u128 * size as u128, "a block for each rank")
+        };
+        let counted = |buffer, data: Data, name, counts: &[usize]| {
+            require(counts.len() == size, Self::CountsLength(name, counts.len()))?;
+            length(
+                buffer,
+                data,
+                counts.iter().map(|&count| count as u128).sum(),
+                "the sum of its counts",
+            )
+        };
+        let rooted = |root| require(root < size, Self::NoSuchRank("root"));
+        let [src_counts, dst_counts] = request.counts;
+        match request.signature {
+            Signature::Reduce { data, op, root } => reducible(data, op).and(rooted(root)),
+            Signature::Allgather { block } => for_each_rank(dst, block),
+            Signature::ReduceScatter { block, op } => {
+                reducible(block, op).and(for_each_rank(src, block))
+            }
+            Signature::Gather { block, root } if root == own => for_each_rank(dst, block),
+            Signature::Scatter { block, root } if root == own => for_each_rank(src, block),
+            Signature::Gather { root, .. } | Signature::Scatter { root, .. } => rooted(root),
+            Signature::Alltoall { block } if block.bytes() * size != src.1 => {
+                Err(Self::NotDivisible(src.1 / block.element.bytes()))
+            }
+            Signature::Alltoall { block } => {
+                length(dst, block, (block.count * size) as u128, "as src has")
+            }
+            Signature::Allgatherv { total, .. } => {
+                counted(dst, total, "counts", dst_counts)?;
+                length(src, total, dst_counts[own] as u128, "this rank's count")
+            }
+            Signature::Alltoallv { element, .. } => {
+                counted(src, Data { element, count: 0 }, "src_counts", src_counts)?;
+                counted(dst, Data { element, count: 0 }, "dst_counts", dst_counts)?;
+                require(
+                    src_counts[own] == dst_counts[own],
+                    Self::OwnCounts(src_counts[own], dst_counts[own]),
+                )
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// The first message to or from this rank itself that its counterpart does not match.
+    pub fn find_unpaired<'o, 'a>(
+        operations: &'o [Operation<'a>],
+        own: usize,
+    ) -> Option<&'o Operation<'a>> {
+        let own_messages = |is_send: bool| {
+            operations.iter().filter_map(move |operation| match operation.request.signature {
+                Signature::Send { data, peer } if peer == own && is_send => Some((data, operation)),
+                Signature::Recv { data, peer } if peer == own && !is_send => {
+                    Some((data, operation))
+                }
+                _ => None,
+            })
+        };
+        let mut receipts = own_messages(false);
+        let unmatched = own_messages(true)
+            .find(|(data, _)| receipts.next().is_none_or(|(expected, _)| expected != *data));
+        unmatched.or_else(|| receipts.next()).map(|(_, operation)| operation)
     }
 
     #[cold]
     pub fn into_error(self, operation: &Operation<'_>, comm: &CommContext) -> Error {
+        let size = comm.size();
         let reason = match self {
-            Self::AverageOfIntegers => {
-                "avg is for floating point only; use sum and divide".to_owned()
-            }
-            Self::Lengths { src, dst } => format!("src has {src} elements, but dst has {dst}"),
-            Self::Root => format!("the root must be below the size, {}", comm.size()),
-            Self::Elsewhere(what, place) => {
-                format!("{what} is on {place}, but the context is on {}", comm.place())
-            }
+            Self::AverageOfIntegers => "avg is for floating point only; use sum and divide".to_owned(),
+            Self::Length { buffer, has, needs, rule } => format!("{buffer} has {has} elements, but needs {needs}, {rule}"),
+            Self::NotDivisible(has) => format!("src has {has} elements, which {size} ranks cannot share evenly"),
+            Self::CountsLength(name, has) => format!("{name} has {has} entries, but needs one for each of the {size} ranks"),
+            Self::OwnCounts(sent, received) => format!("this rank sends {sent} elements to itself, but expects {received}"),
+            Self::NoSuchRank(role) => format!("the {role} must be below the size, {size}"),
+            Self::Unpaired => "a message to this rank itself needs its send and its recv in one group, with the same type and length".to_owned(),
+            Self::Elsewhere(what, place) => format!("{what} is on {place}, but the context is on {}", comm.place()),
         };
-        Error::invalid(format!("context {:?}, {}: {reason}", comm.key(), operation.signature))
+        Error::invalid(format!("context {:?}, {}: {reason}", comm.key(), operation.request))
     }
 }

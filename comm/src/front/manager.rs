@@ -1,19 +1,15 @@
 //! The manager: one rank's contexts, by key.
 
-use std::collections::BTreeMap;
 use std::fmt;
-use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::sync::Arc;
 
+use super::registry::Registry;
 use super::{CommContext, ContextOptions, ManagerBuilder};
-use crate::backend::{Backend, HostBackend};
-#[cfg(feature = "cuda")]
-use crate::backend::{NcclBackend, Watchdog};
-use crate::bootstrap::{Job, Settings, check_timeout};
-use crate::device::{DeviceContextPool, Stream};
+use crate::bootstrap::{Job, Neighbourhood, Settings};
+use crate::device::DeviceContextPool;
 use crate::link::shm::SLOT_BYTES;
 use crate::os::{Environment, ProcessLocal, lock};
-use crate::vocabulary::{Call, Error, ErrorKind, Footprint, MAX_KEY_BYTES, Place, Result};
+use crate::vocabulary::{Error, ErrorKind, Footprint, Place, Result};
 
 /// One rank's links to its peers, and its communicator contexts by key. Clones are the same manager.
 ///
@@ -38,21 +34,7 @@ pub struct CommContextManager {
     pool: DeviceContextPool,
     rank: usize,
     world_size: usize,
-}
-
-struct Registry {
-    job: Arc<Job>,
-    timeout: Duration,
-    #[cfg(feature = "cuda")]
-    watchdog: Watchdog,
-    /// `None` holds the key while its context is being created.
-    contexts: Mutex<BTreeMap<Arc<str>, Option<CommContext>>>,
-}
-
-impl Drop for Registry {
-    fn drop(&mut self) {
-        self.job.link.depart();
-    }
+    local: Neighbourhood,
 }
 
 impl CommContextManager {
@@ -63,7 +45,7 @@ impl CommContextManager {
     }
 
     /// As [`from_env`](Self::from_env), with settings from the program.
-    pub fn builder() -> ManagerBuilder {
+    pub fn builder<'a>() -> ManagerBuilder<'a> {
         ManagerBuilder::default()
     }
 
@@ -74,16 +56,10 @@ impl CommContextManager {
     }
 
     pub(super) fn new(job: Job, settings: &Settings) -> Self {
-        let (rank, world_size) = (job.rank, job.ranks.len());
-        let registry = Registry {
-            job: Arc::new(job),
-            timeout: settings.timeout,
-            #[cfg(feature = "cuda")]
-            watchdog: Watchdog::default(),
-            contexts: Mutex::default(),
-        };
+        let (rank, world_size, local) = (job.rank, job.ranks.len(), job.local);
+        let registry = Registry::new(job, settings.timeout);
         let pool = DeviceContextPool::new(settings.workspace_bytes);
-        Self { registry: ProcessLocal::new(Arc::new(registry)), pool, rank, world_size }
+        Self { registry: ProcessLocal::new(Arc::new(registry)), pool, rank, world_size, local }
     }
 
     /// This rank's number in the job, from 0.
@@ -98,18 +74,24 @@ impl CommContextManager {
 
     /// This rank's number among those on its host.
     pub fn local_rank(&self) -> usize {
-        self.rank
+        self.local.rank
     }
 
     /// The number of ranks on this host.
     pub fn local_size(&self) -> usize {
-        self.world_size
+        self.local.size
     }
 
     /// For `leancomm doctor`, and not part of the API.
     #[doc(hidden)]
     pub fn launcher_name(&self) -> &'static str {
         Job::launcher_name()
+    }
+
+    /// For `leancomm doctor`, and not part of the API.
+    #[doc(hidden)]
+    pub fn link_names(&self) -> String {
+        self.registry.get().map_or(String::new(), |registry| registry.job.link.describe())
     }
 
     /// This rank's GPU: the one whose ordinal is the local rank, or the only one that the process
@@ -120,10 +102,10 @@ impl CommContextManager {
         #[cfg(feature = "cuda")]
         {
             use crate::device::cuda::Gpu;
-            let ordinal = if Gpu::count()? == 1 { 0 } else { self.local_rank() };
+            let ordinal = if Gpu::count()? == 1 { 0 } else { self.local.device };
             Gpu::get(ordinal)
                 .map(Gpu::place)
-                .map_err(|error| error.within(format_args!("local rank {}", self.local_rank())))
+                .map_err(|error| error.within(format_args!("local rank {}", self.local.device)))
         }
     }
 
@@ -137,29 +119,7 @@ impl CommContextManager {
 
     /// As [`create`](Self::create), with more options.
     pub fn create_with(&self, key: &str, options: ContextOptions) -> Result<CommContext> {
-        let registry = self.registry.get()?;
-        if !(1..=MAX_KEY_BYTES).contains(&key.len()) {
-            let message =
-                format!("a context's key has 1 to {MAX_KEY_BYTES} bytes, not {}", key.len());
-            return Err(Error::invalid(message));
-        }
-        let key: Arc<str> = key.into();
-        let mut contexts = lock(&registry.contexts);
-        if contexts.contains_key(&key) {
-            let message = format!("context {key:?} already exists; get it, or remove it first");
-            return Err(Error::new(ErrorKind::AlreadyExists, message));
-        }
-        contexts.insert(key.clone(), None);
-        drop(contexts);
-
-        let created = registry
-            .build(&key, &options)
-            .map_err(|error| error.within(Call::create(false).scope(&key)));
-        match &created {
-            Ok(context) => lock(&registry.contexts).insert(key, Some(context.clone())),
-            Err(_) => lock(&registry.contexts).remove(&key),
-        };
-        created
+        self.registry.get()?.reserve(key)?.fill(&options)
     }
 
     /// The context `key`, on its own stream.
@@ -178,8 +138,8 @@ impl CommContextManager {
 
     /// Drains this rank's queued work on the context `key`, within its deadline, and removes it.
     ///
-    /// It returns a failure of that work that no call has returned yet, unless that is `Aborted`,
-    /// and frees the key either way. Handles that are left over return `NotFound`, and peers that
+    /// It returns a failure of that work that no call has returned yet, unless that is this rank's
+    /// own `abort`, and frees the key either way. Handles that are left over return `NotFound`, and peers that
     /// still need this rank in the context get `PeerLost`.
     pub fn remove(&self, key: &str) -> Result<()> {
         let mut contexts = lock(&self.registry.get()?.contexts);
@@ -206,35 +166,6 @@ impl CommContextManager {
             .flatten()
             .map(|context| context.footprint().host_bytes() - SLOT_BYTES);
         registry.job.link.footprint().plus(pool).plus(Footprint::on_host(heap.sum()))
-    }
-}
-
-impl Registry {
-    fn build(&self, key: &Arc<str>, options: &ContextOptions) -> Result<CommContext> {
-        let timeout = options.timeout.map_or(Ok(self.timeout), check_timeout)?;
-        if let Some(max_ctas @ (0 | 1025..)) = options.max_ctas {
-            return Err(Error::invalid(format!("max_ctas must be from 1 to 1024, not {max_ctas}")));
-        }
-        let (backend, stream): (Arc<dyn Backend>, _) = match options.place {
-            Place::Cpu => {
-                (Arc::new(HostBackend::create(&self.job, key, timeout)?), Stream::new(Place::Cpu)?)
-            }
-            #[cfg(feature = "cuda")]
-            Place::Cuda(ordinal) => {
-                let (backend, stream) = NcclBackend::create(
-                    &self.job,
-                    key,
-                    ordinal,
-                    options.max_ctas,
-                    timeout,
-                    &self.watchdog,
-                )?;
-                (Arc::new(backend), stream)
-            }
-            #[cfg(not(feature = "cuda"))]
-            Place::Cuda(_) => return Err(Error::without_cuda()),
-        };
-        Ok(CommContext::new(key.clone(), &self.job, backend, stream))
     }
 }
 

@@ -1,12 +1,20 @@
 //! What programs call: it checks arguments once, and turns each call into an operation.
 
 mod builder;
+mod calls;
+mod collectives;
 mod context;
 mod flaw;
+#[cfg(feature = "mpi")]
+mod from_mpi;
+mod group;
 mod manager;
+mod offspring;
 mod options;
+mod registry;
 
 pub use builder::ManagerBuilder;
 pub use context::CommContext;
+pub use group::Group;
 pub use manager::CommContextManager;
 pub use options::ContextOptions;

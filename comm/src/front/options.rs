@@ -1,14 +1,16 @@
 //! Options for creating a context.
 
+use std::sync::Arc;
 use std::time::Duration;
 
-use crate::vocabulary::Place;
+use crate::vocabulary::{MAX_RANKS, Place};
 
 /// How [`CommContextManager::create_with`](crate::CommContextManager::create_with) builds a context.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct ContextOptions {
     pub(super) place: Place,
+    pub(super) ranks: Option<Arc<[usize]>>,
     pub(super) timeout: Option<Duration>,
     pub(super) max_ctas: Option<u32>,
 }
@@ -16,7 +18,17 @@ pub struct ContextOptions {
 impl ContextOptions {
     /// A context of all ranks for buffers on `place`, with the manager's timeout.
     pub fn new(place: Place) -> Self {
-        Self { place, timeout: None, max_ctas: None }
+        Self { place, ranks: None, timeout: None, max_ctas: None }
+    }
+
+    /// The world ranks of the members, in the order in which the context numbers them.
+    ///
+    /// Only they make the call, all with the same list. Other ranks may have another context under
+    /// the same key.
+    pub fn ranks(mut self, ranks: impl IntoIterator<Item = usize>) -> Self {
+        // A list that is any longer is refused anyway, and an endless one must not be collected.
+        self.ranks = Some(ranks.into_iter().take(MAX_RANKS + 1).collect());
+        self
     }
 
     /// How long this context waits for a silent peer, in its creation too. It must be above zero.

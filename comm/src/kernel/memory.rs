@@ -2,6 +2,9 @@
 
 pub(crate) const LINE: usize = 64;
 
+/// A message from this size on does not stay in the cache anyway.
+pub(crate) const HUGE_BYTES: usize = 20 << 20;
+
 /// As `ptr::copy_nonoverlapping`, but without its worst case.
 ///
 /// From 2 KiB up glibc copies with `rep movsb`. On Zen 3 that is ten times slower when the two
@@ -35,6 +38,17 @@ pub(crate) unsafe fn copy_past_cache(from: *const u8, to: *mut u8, bytes: usize)
     }
     // SAFETY: the caller's promise.
     unsafe { copy(from, to, bytes) }
+}
+
+/// As `copy_from_slice`, with the two above.
+#[inline]
+pub(crate) fn copy_slice(from: &[u8], to: &mut [u8], goes_past_cache: bool) {
+    assert_eq!(from.len(), to.len());
+    let (bytes, from, to) = (from.len(), from.as_ptr(), to.as_mut_ptr());
+    // SAFETY: the lengths are equal, and the borrows keep the two apart.
+    unsafe {
+        if goes_past_cache { copy_past_cache(from, to, bytes) } else { copy(from, to, bytes) }
+    }
 }
 
 /// Starts to fetch the lines of `bytes` bytes, all at once. If they are `FOR_WRITING`, they are

@@ -7,6 +7,7 @@
 
 mod memory;
 mod number;
+mod partial;
 #[cfg(test)]
 mod tests;
 mod tiles;
@@ -16,10 +17,12 @@ mod x86;
 use std::sync::LazyLock;
 
 use half::{bf16, f16};
+use smallvec::SmallVec;
 
 use crate::vocabulary::{ElementType, ReduceOp};
-pub(crate) use memory::{LINE, copy, copy_past_cache, prefetch};
+pub(crate) use memory::{HUGE_BYTES, LINE, copy, copy_past_cache, copy_slice, prefetch};
 use number::{Avg, Max, Min, Number, Operator, Prod, Sum};
+pub(crate) use partial::Partial;
 
 /// One reduction, in raw memory.
 #[derive(Clone, Copy)]
@@ -55,6 +58,21 @@ impl Kernel {
         // SAFETY: kernels are selected only from supported instruction sets, and the caller
         // vouches for the memory.
         unsafe { self.0(reduction) }
+    }
+}
+
+impl Kernel {
+    /// Reduces `inputs` of the same length into `output`. `None` stands for `output` itself.
+    pub fn fold<'a>(self, inputs: impl Iterator<Item = Option<&'a [u8]>>, output: &mut [u8]) {
+        let (bytes, output) = (output.len(), output.as_mut_ptr());
+        let start = |input: &[u8]| {
+            assert_eq!(input.len(), bytes);
+            input.as_ptr().cast_mut()
+        };
+        let inputs: SmallVec<[_; 16]> = inputs.map(|input| input.map_or(output, start)).collect();
+        assert!(!inputs.is_empty());
+        // SAFETY: the lengths are checked, only `output` is written, and the borrows keep it apart.
+        unsafe { self.run(&Reduction { inputs: &inputs, output, bytes, write_back_except: None }) }
     }
 }
 

@@ -18,12 +18,7 @@ impl Environment {
     /// The variables that this process's parent started with, then its parent's, and so on for
     /// as far as they can be read.
     pub fn of_ancestors() -> impl Iterator<Item = Self> {
-        let parent_of = |pid: &String| {
-            let status = std::fs::read(format!("/proc/{pid}/status")).ok()?;
-            let status = String::from_utf8_lossy(&status);
-            status.lines().find_map(|line| Some(line.strip_prefix("PPid:")?.trim().to_owned()))
-        };
-        std::iter::successors(parent_of(&"self".to_owned()), parent_of).map_while(|pid| {
+        ancestors().map_while(|pid| {
             let block = std::fs::read(format!("/proc/{pid}/environ")).ok()?;
             let block = String::from_utf8_lossy(&block);
             Some(block.split('\0').filter_map(|entry| entry.split_once('=')).collect())
@@ -56,4 +51,14 @@ impl<Text: Into<String>> FromIterator<(Text, Text)> for Environment {
     fn from_iter<I: IntoIterator<Item = (Text, Text)>>(variables: I) -> Self {
         Self(variables.into_iter().map(|(name, value)| (name.into(), value.into())).collect())
     }
+}
+
+/// The pids of this process's parent, its parent, and so on.
+pub(crate) fn ancestors() -> impl Iterator<Item = String> {
+    let parent_of = |pid: &String| {
+        let status = std::fs::read(format!("/proc/{pid}/status")).ok()?;
+        let status = String::from_utf8_lossy(&status);
+        status.lines().find_map(|line| Some(line.strip_prefix("PPid:")?.trim().to_owned()))
+    };
+    std::iter::successors(parent_of(&"self".to_owned()), parent_of)
 }

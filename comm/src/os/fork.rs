@@ -3,21 +3,35 @@
 //! The child has none of the parent's threads, may have inherited locked mutexes, and must not
 //! speak to the peers in the parent's name.
 
+use std::ops::Deref;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::sync::Once;
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 
 use crate::vocabulary::{Error, Result};
 
 /// How many forks lie between the first process and this one. Cheaper than `getpid`.
 static FORK_DEPTH: AtomicU32 = AtomicU32::new(0);
 
+/// A bit for each descriptor that is [`ParentOnly`].
+static PARENT_ONLY: [AtomicU64; 1024] = [const { AtomicU64::new(0) }; _];
+
 #[allow(unsafe_code)]
-fn count_forks() {
+fn watch_forks() {
     extern "C" fn in_child() {
         FORK_DEPTH.fetch_add(1, Relaxed);
+        for (index, word) in
+            PARENT_ONLY.iter().enumerate().filter(|(_, word)| word.load(Relaxed) != 0)
+        {
+            let bits = word.swap(0, Relaxed);
+            for bit in (0..64).filter(|bit| bits >> bit & 1 == 1) {
+                // SAFETY: its owner is behind a `ProcessLocal`, or on a thread that the child lacks.
+                unsafe { libc::close(64 * index as i32 + bit) };
+            }
+        }
     }
     static REGISTERED: Once = Once::new();
-    // SAFETY: the handler only changes an atomic, which is allowed right after a fork.
+    // SAFETY: the handler only changes atomics and closes descriptors, which is allowed right after a fork.
     REGISTERED.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(in_child)) });
 }
 
@@ -31,7 +45,7 @@ pub(crate) struct ProcessLocal<T> {
 
 impl<T> ProcessLocal<T> {
     pub fn new(value: T) -> Self {
-        count_forks();
+        watch_forks();
         Self { value: Some(value), fork_depth: FORK_DEPTH.load(Relaxed) }
     }
 
@@ -67,5 +81,42 @@ impl<T> Drop for ProcessLocal<T> {
         if self.is_inherited() {
             std::mem::forget(self.value.take());
         }
+    }
+}
+
+/// A socket that a forked child does not keep open, so that its end is this process's end.
+pub(crate) struct ParentOnly<S: AsFd>(S);
+
+impl<S: AsFd> ParentOnly<S> {
+    pub fn new(socket: S) -> Self {
+        watch_forks();
+        let this = Self(socket);
+        this.entry().map(|(word, bit)| word.fetch_or(bit, Relaxed));
+        this
+    }
+
+    fn entry(&self) -> Option<(&'static AtomicU64, u64)> {
+        let number = self.0.as_fd().as_raw_fd() as usize;
+        Some((PARENT_ONLY.get(number / 64)?, 1 << (number % 64)))
+    }
+}
+
+impl<S: AsFd> Drop for ParentOnly<S> {
+    fn drop(&mut self) {
+        self.entry().map(|(word, bit)| word.fetch_and(!bit, Relaxed));
+    }
+}
+
+impl<S: AsFd> Deref for ParentOnly<S> {
+    type Target = S;
+
+    fn deref(&self) -> &S {
+        &self.0
+    }
+}
+
+impl<S: AsFd> AsFd for ParentOnly<S> {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
     }
 }

@@ -1,7 +1,6 @@
 //! What leancomm needs from the operating system: sleeping and waking, deadlines, forks and the
 //! environment.
 
-#[cfg(feature = "cuda")]
 mod backoff;
 mod environment;
 mod fork;
@@ -12,13 +11,23 @@ mod socket;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-#[cfg(feature = "cuda")]
 pub(crate) use backoff::Backoff;
-pub(crate) use environment::Environment;
-pub(crate) use fork::ProcessLocal;
+pub(crate) use environment::{Environment, ancestors};
+pub(crate) use fork::{ParentOnly, ProcessLocal};
 pub(crate) use patience::{Patience, Verdict, warn};
 pub(crate) use signal::{Bell, Counter, Mailbox};
-pub(crate) use socket::peer_of;
+pub(crate) use socket::{Backlog, await_events, peer_of};
+
+/// Bytes from the kernel's generator.
+pub(crate) fn random<const N: usize>() -> crate::vocabulary::Result<[u8; N]> {
+    let mut bytes = [0; N];
+    // Up to 256 bytes come whole.
+    rustix::io::retry_on_intr(|| {
+        rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty())
+    })
+    .map_err(|errno| crate::vocabulary::Error::io("get random numbers", errno))?;
+    Ok(bytes)
+}
 
 /// Locks a mutex. No user code runs under our locks, so poison carries no news.
 #[inline]

@@ -33,6 +33,14 @@ impl Patience {
         Self { timeout, waited: Duration::ZERO, last_look: Instant::now(), warned: false }
     }
 
+    pub fn timeout(&self) -> Duration {
+        self.timeout
+    }
+
+    pub fn waited(&self) -> Duration {
+        self.waited
+    }
+
     /// Makes the next look the last.
     pub fn run_out(&mut self) {
         self.waited = self.timeout;

@@ -47,11 +47,11 @@ impl ErrorKind {
     ];
 
     /// The number under which the kind travels between ranks. It is never 0.
-    pub(crate) fn code(self) -> u32 {
-        self as u32 + 1
+    pub(crate) fn code(self) -> u8 {
+        self as u8 + 1
     }
 
-    pub(crate) fn from_code(code: u32) -> Option<Self> {
+    pub(crate) fn from_code(code: u8) -> Option<Self> {
         Self::ALL.into_iter().find(|kind| kind.code() == code)
     }
 }
@@ -65,6 +65,8 @@ struct Details {
     kind: ErrorKind,
     ranks: Vec<usize>,
     message: String,
+    /// Another rank has worded the message for passing on.
+    is_hearsay: bool,
 }
 
 impl Error {
@@ -88,8 +90,16 @@ impl Error {
         message: impl Into<String>,
     ) -> Self {
         ranks.sort_unstable();
-        let message = message.into();
-        Self(Arc::new(Details { kind, ranks, message }))
+        ranks.dedup();
+        Self(Arc::new(Details { kind, ranks, message: message.into(), is_hearsay: false }))
+    }
+
+    pub(super) fn hearsay(kind: ErrorKind, ranks: Vec<usize>, message: &str) -> Self {
+        Self(Arc::new(Details { kind, ranks, message: message.to_owned(), is_hearsay: true }))
+    }
+
+    pub(super) fn is_hearsay(&self) -> bool {
+        self.0.is_hearsay
     }
 
     pub(crate) fn invalid(message: impl Into<String>) -> Self {
@@ -114,6 +124,10 @@ impl Error {
             _ => "",
         };
         Self::new(ErrorKind::Io, format!("could not {attempt}: {cause}{remedy}"))
+    }
+
+    pub(crate) fn with_remark(&self, remark: impl fmt::Display) -> Self {
+        Self::blaming(self.kind(), self.ranks().to_vec(), format!("{self}{remark}"))
     }
 
     /// The same failure, with where it happened in front.

@@ -1,13 +1,23 @@
 //! The words that every other layer uses.
 
+mod call;
+mod codec;
+mod digest;
 mod element;
 mod error;
 mod footprint;
 mod place;
 mod ranks;
 mod reduce_op;
+mod report;
+mod request;
 mod signature;
 
+pub(crate) use call::{Call, disagreement};
+#[cfg(test)]
+pub(crate) use codec::fuzz;
+pub(crate) use codec::{PROTOCOL, Reader, Writer, other_protocol};
+pub(crate) use digest::{digest, digest_of_text};
 pub use element::Element;
 pub(crate) use element::ElementType;
 pub use error::{Error, ErrorKind, Result};
@@ -15,7 +25,12 @@ pub use footprint::Footprint;
 pub use place::Place;
 pub(crate) use ranks::Ranks;
 pub use reduce_op::ReduceOp;
-pub(crate) use signature::{Call, Data, Signature};
+pub(crate) use report::Report;
+pub(crate) use request::{Blocks, Listed, OwnedRequest, Request, weight};
+pub(crate) use signature::{Data, Signature};
+
+/// The most ranks that a job may have.
+pub(crate) const MAX_RANKS: usize = 65_536;
 
 /// The most ranks that a job may have on one host.
 pub(crate) const MAX_LOCAL_RANKS: usize = 1024;

@@ -2,24 +2,57 @@
 
 use std::fmt;
 
-use super::{ElementType, Error, ErrorKind, Ranks, ReduceOp};
+use super::{ElementType, Error, ErrorKind, ReduceOp};
 
-/// The contents of a buffer.
+/// The contents of a buffer, or of one rank's block in it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Data {
     pub element: ElementType,
     pub count: usize,
 }
 
-/// An operation without its buffers.
+impl Data {
+    #[inline]
+    pub fn bytes(self) -> usize {
+        self.count * self.element.bytes()
+    }
+
+    /// The word that goes in front of a message.
+    #[inline]
+    pub fn encode(self) -> u64 {
+        (self.count as u64) << 4 | self.element as u64
+    }
+
+    /// The error for a message, from the world rank and the word of its sender and its receiver.
+    #[cold]
+    pub fn mismatch((sender, sent): (usize, u64), (receiver, expected): (usize, u64)) -> Error {
+        let [sent, expected] =
+            [sent, expected].map(|word| match ElementType::ALL.get(word as usize & 15) {
+                Some(&element) => Self { element, count: (word >> 4) as usize }.to_string(),
+                None => "an unknown type".to_owned(),
+            });
+        let message = format!(
+            "ranks disagree\n  rank {sender}: send({sent})\n  rank {receiver}: recv({expected})"
+        );
+        Error::blaming(ErrorKind::Mismatch, vec![sender], message)
+    }
+}
+
+/// An operation without its buffers. Roots and peers are ranks in the context.
+///
+/// Lists stand here as digests. Where the ranks' arguments must pair up and not be equal, there is
+/// a *balance*: a number whose sum over all ranks is zero if they do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Signature {
-    Create {
-        on_gpu: bool,
-    },
+    Create,
     /// Stands in for an operation whose input was spoilt by an earlier failure.
     Skipped,
+    /// Not an operation: the ranks are finding out how they came to disagree.
+    Inquest,
     Barrier,
+    Split {
+        key: u64,
+    },
     Allreduce {
         data: Data,
         op: ReduceOp,
@@ -28,36 +61,127 @@ pub(crate) enum Signature {
         data: Data,
         root: usize,
     },
+    Reduce {
+        data: Data,
+        op: ReduceOp,
+        root: usize,
+    },
+    Allgather {
+        block: Data,
+    },
+    Allgatherv {
+        total: Data,
+        counts: u64,
+    },
+    ReduceScatter {
+        block: Data,
+        op: ReduceOp,
+    },
+    Alltoall {
+        block: Data,
+    },
+    Alltoallv {
+        element: ElementType,
+        balance: u64,
+    },
+    Gather {
+        block: Data,
+        root: usize,
+    },
+    Scatter {
+        block: Data,
+        root: usize,
+    },
+    Send {
+        data: Data,
+        peer: usize,
+    },
+    Recv {
+        data: Data,
+        peer: usize,
+    },
+    /// Several collectives.
+    Group {
+        list: u64,
+        balance: u64,
+    },
 }
 
+const ALLTOALLV: u8 = 13;
+const GROUP: u8 = 18;
+
 impl Signature {
-    /// The form that travels between ranks. Equal words mean equal signatures.
+    /// The form that travels between ranks. The first word has the kind in 8 bits, the element type
+    /// and the op in 4 each, and 48 bits of a root, peer or digest.
     #[inline]
     pub const fn encode(self) -> [u64; 2] {
-        const fn pack(kind: u64, data: Data, argument: u64) -> [u64; 2] {
-            [kind | (data.element as u64) << 8 | argument << 32, data.count as u64]
+        const fn pack(kind: u8, data: Data, op: ReduceOp, argument: u64) -> [u64; 2] {
+            let tag = kind as u64 | (data.element as u64) << 8 | (op as u64) << 12;
+            [tag | argument << 16, data.count as u64]
         }
+        const NO_OP: ReduceOp = ReduceOp::Sum;
         match self {
-            Self::Create { on_gpu } => [1, on_gpu as u64],
+            Self::Create => [1, 0],
             Self::Skipped => [2, 0],
-            Self::Barrier => [3, 0],
-            Self::Allreduce { data, op } => pack(4, data, op as u64),
-            Self::Broadcast { data, root } => pack(5, data, root as u64),
+            Self::Inquest => [3, 0],
+            Self::Barrier => [4, 0],
+            Self::Split { key } => [5, key],
+            Self::Allreduce { data, op } => pack(6, data, op, 0),
+            Self::Broadcast { data, root } => pack(7, data, NO_OP, root as u64),
+            Self::Reduce { data, op, root } => pack(8, data, op, root as u64),
+            Self::Allgather { block } => pack(9, block, NO_OP, 0),
+            Self::Allgatherv { total, counts } => pack(10, total, NO_OP, counts),
+            Self::ReduceScatter { block, op } => pack(11, block, op, 0),
+            Self::Alltoall { block } => pack(12, block, NO_OP, 0),
+            Self::Alltoallv { element, balance } => {
+                pack(ALLTOALLV, Data { element, count: balance as usize }, NO_OP, 0)
+            }
+            Self::Gather { block, root } => pack(14, block, NO_OP, root as u64),
+            Self::Scatter { block, root } => pack(15, block, NO_OP, root as u64),
+            Self::Send { data, peer } => pack(16, data, NO_OP, peer as u64),
+            Self::Recv { data, peer } => pack(17, data, NO_OP, peer as u64),
+            Self::Group { list, balance } => [GROUP as u64 | list << 16, balance],
         }
     }
 
-    fn decode([tag, count]: [u64; 2]) -> Option<Self> {
-        let element = *ElementType::ALL.get(usize::from((tag >> 8) as u8))?;
+    pub fn decode([tag, count]: [u64; 2]) -> Option<Self> {
+        let element = *ElementType::ALL.get((tag >> 8 & 15) as usize)?;
+        let op = *ReduceOp::ALL.get((tag >> 12 & 15) as usize)?;
         let data = Data { element, count: count as usize };
-        let argument = (tag >> 32) as usize;
+        let (digest, rank) = (tag >> 16, (tag >> 16) as usize);
         Some(match tag as u8 {
-            1 => Self::Create { on_gpu: count != 0 },
+            1 => Self::Create,
             2 => Self::Skipped,
-            3 => Self::Barrier,
-            4 => Self::Allreduce { data, op: *ReduceOp::ALL.get(argument)? },
-            5 => Self::Broadcast { data, root: argument },
+            3 => Self::Inquest,
+            4 => Self::Barrier,
+            5 => Self::Split { key: count },
+            6 => Self::Allreduce { data, op },
+            7 => Self::Broadcast { data, root: rank },
+            8 => Self::Reduce { data, op, root: rank },
+            9 => Self::Allgather { block: data },
+            10 => Self::Allgatherv { total: data, counts: digest },
+            11 => Self::ReduceScatter { block: data, op },
+            12 => Self::Alltoall { block: data },
+            ALLTOALLV => Self::Alltoallv { element, balance: count },
+            14 => Self::Gather { block: data, root: rank },
+            15 => Self::Scatter { block: data, root: rank },
+            16 => Self::Send { data, peer: rank },
+            17 => Self::Recv { data, peer: rank },
+            GROUP => Self::Group { list: digest, balance: count },
             _ => return None,
         })
+    }
+
+    /// Whether the second word of an encoded signature is a balance.
+    #[inline]
+    pub fn has_balance([tag, _]: [u64; 2]) -> bool {
+        matches!(tag as u8, ALLTOALLV | GROUP)
+    }
+
+    /// Whether it is a `send` or a `recv`, and so has no place among the collectives.
+    #[inline]
+    pub fn is_message(&self) -> bool {
+        matches!(self, Self::Send { .. } | Self::Recv { .. })
     }
 }
 
@@ -69,96 +193,59 @@ impl fmt::Display for Data {
 
 impl fmt::Display for Signature {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let short = |digest: &u64| format!("#{:06x}", digest & 0xff_ffff);
         match self {
-            Self::Create { on_gpu } => {
-                f.write_str(if *on_gpu { "create(cuda)" } else { "create(cpu)" })
-            }
+            Self::Create => f.write_str("create"),
             Self::Skipped => f.write_str("nothing, as earlier work on its buffer had failed"),
+            Self::Inquest => f.write_str("a comparison of the ranks' calls"),
             Self::Barrier => f.write_str("barrier"),
+            Self::Split { key } => write!(f, "split(key {})", short(key)),
             Self::Allreduce { data, op } => write!(f, "allreduce({op}, {data})"),
             Self::Broadcast { data, root } => write!(f, "broadcast(root {root}, {data})"),
-        }
-    }
-}
-
-/// What one rank called: the operation's number in its context, and its encoded signature.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Call {
-    pub sequence: u64,
-    pub signature: [u64; 2],
-}
-
-impl Call {
-    /// A context's creation is its operation 0.
-    pub const fn create(on_gpu: bool) -> Self {
-        Self::new(0, Signature::Create { on_gpu })
-    }
-
-    #[inline]
-    pub const fn new(sequence: u64, signature: Signature) -> Self {
-        Self { sequence, signature: signature.encode() }
-    }
-
-    /// Stands for the time after operation `sequence`, when no other is open.
-    pub const fn between(sequence: u64) -> Self {
-        Self { sequence: sequence + 1, signature: [0, 0] }
-    }
-
-    /// The signature as text.
-    pub fn what(&self) -> String {
-        Signature::decode(self.signature)
-            .map_or_else(|| "an unknown operation".to_owned(), |signature| signature.to_string())
-    }
-
-    /// The start of a message about this call in the context `key`.
-    pub fn scope(&self, key: &str) -> String {
-        if self.sequence == 0 {
-            return format!("creating context {key:?}");
-        }
-        if self.signature == [0, 0] {
-            return format!("context {key:?}");
-        }
-        format!("context {key:?}, operation {}, {}", self.sequence, self.what())
-    }
-
-    /// The `Mismatch` for each world rank's call. It blames those outside the largest agreeing
-    /// set. A tie goes to the set listed first, so that every rank blames the same ones.
-    pub fn mismatch(calls: impl Iterator<Item = (usize, Self)>) -> Error {
-        let mut sets: Vec<(Self, Vec<usize>)> = Vec::new();
-        for (rank, call) in calls {
-            match sets.iter_mut().find(|(agreed, _)| *agreed == call) {
-                Some((_, ranks)) => ranks.push(rank),
-                None => sets.push((call, vec![rank])),
+            Self::Reduce { data, op, root } => write!(f, "reduce({op}, root {root}, {data})"),
+            Self::Allgather { block } => write!(f, "allgather({block} each)"),
+            Self::Allgatherv { total, counts } => {
+                write!(f, "allgatherv({total} in all, counts {})", short(counts))
             }
+            Self::ReduceScatter { block, op } => write!(f, "reduce_scatter({op}, {block} each)"),
+            Self::Alltoall { block } => write!(f, "alltoall({block} each)"),
+            Self::Alltoallv { element, .. } => write!(f, "alltoallv({element})"),
+            Self::Gather { block, root } => write!(f, "gather(root {root}, {block} each)"),
+            Self::Scatter { block, root } => write!(f, "scatter(root {root}, {block} each)"),
+            Self::Send { data, peer } => write!(f, "send({data}, to {peer})"),
+            Self::Recv { data, peer } => write!(f, "recv({data}, from {peer})"),
+            Self::Group { list, .. } => write!(f, "group(list {})", short(list)),
         }
-        sets.sort_by_key(|(_, ranks)| std::cmp::Reverse(ranks.len()));
-
-        let in_step = sets.windows(2).all(|pair| pair[0].0.sequence == pair[1].0.sequence);
-        let labels: Vec<_> = sets.iter().map(|(_, ranks)| format!("{}:", Ranks(ranks))).collect();
-        let width = labels.iter().map(String::len).max().unwrap_or(0);
-        let mut message = "ranks disagree".to_owned();
-        for ((call, _), label) in sets.iter().zip(&labels) {
-            message += &format!("\n  {label:width$} {}", call.what());
-            if !in_step {
-                message += &format!(" as operation {}", call.sequence);
-            }
-        }
-        if !in_step {
-            message += "\n  the numbers differ because only some ranks had a call refused";
-        }
-        let outsiders = sets.into_iter().skip(1).flat_map(|(_, ranks)| ranks).collect();
-        Error::blaming(ErrorKind::Mismatch, outsiders, message)
     }
 }
 
 #[test]
 fn every_signature_survives_the_trip() {
-    let mut signatures =
-        vec![Signature::Create { on_gpu: true }, Signature::Skipped, Signature::Barrier];
-    for &element in ElementType::ALL {
-        let data = Data { element, count: 5 << 32 };
-        signatures.push(Signature::Broadcast { data, root: 1023 });
-        signatures.extend(ReduceOp::ALL.map(|op| Signature::Allreduce { data, op }));
+    use Signature::*;
+    let (digest, balance, root) = (0xfedc_ba98_7654, u64::MAX - 5, 65_535);
+    let mut signatures = vec![
+        Create,
+        Skipped,
+        Inquest,
+        Barrier,
+        Split { key: balance },
+        Group { list: digest, balance },
+    ];
+    for (&element, op) in ElementType::ALL.iter().zip(ReduceOp::ALL.into_iter().cycle()) {
+        let data @ block = Data { element, count: 5 << 32 };
+        signatures.extend([
+            Allreduce { data, op },
+            Broadcast { data, root },
+            Reduce { data, op, root },
+        ]);
+        signatures.extend([Allgather { block }, Allgatherv { total: data, counts: digest }]);
+        signatures.extend([ReduceScatter { block, op }, Alltoall { block }]);
+        signatures.extend([
+            Alltoallv { element, balance },
+            Gather { block, root },
+            Scatter { block, root },
+        ]);
+        signatures.extend([Send { data, peer: root }, Recv { data, peer: root }]);
     }
     for signature in signatures {
         assert_eq!(Signature::decode(signature.encode()), Some(signature));

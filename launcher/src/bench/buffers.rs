@@ -3,9 +3,10 @@
 use std::time::Instant;
 
 use anyhow::{Context, Result};
-use leancomm::{BufMut, CommContext, Element};
+use leancomm::{BufMut, CommContext, Element, ReduceOp};
 
-use super::options::Collective;
+use super::options::{Collective, Operation};
+use super::shape::Shape;
 
 pub trait Buffers<T: Element> {
     type Buffer: BufMut<Element = T>;
@@ -22,18 +23,34 @@ pub trait Buffers<T: Element> {
         calls: impl FnOnce(&mut Self) -> Result<()>,
     ) -> Result<f64>;
 
-    fn call(&mut self, comm: &CommContext, collective: Collective, in_place: bool) -> Result<()> {
-        // Out of place, the root's result is a copy as well, as it is with NCCL.
-        if matches!(collective, Collective::Broadcast { root } if !in_place && root == comm.rank())
+    fn call(&mut self, comm: &CommContext, shape: &Shape, in_place: bool) -> Result<()> {
+        let Collective { operation, op, root } = shape.collective;
+        let (op, root, own, size) =
+            (op.unwrap_or(ReduceOp::Sum), root.unwrap_or(0), comm.rank(), comm.size());
+        // Out of place, the root's result starts as a copy of its source, as it does with NCCL.
+        if matches!(operation, Operation::Broadcast | Operation::Reduce) && !in_place && root == own
         {
             self.copy_source_to_destination(comm)?;
         }
-        let [src, dst] = self.both();
-        Ok(match collective {
-            Collective::Allreduce(op) if in_place => comm.allreduce(dst, op),
-            Collective::Allreduce(op) => comm.allreduce_into(src, dst, op),
-            Collective::Broadcast { root } => comm.broadcast(dst, root),
-            Collective::Barrier => comm.barrier(),
+        let ([src, dst], [src_counts, dst_counts]) = (self.both(), &shape.counts);
+        Ok(match operation {
+            Operation::Allreduce if in_place => comm.allreduce(dst, op),
+            Operation::Allreduce => comm.allreduce_into(src, dst, op),
+            Operation::Broadcast => comm.broadcast(dst, root),
+            Operation::Reduce => {
+                comm.reduce(if in_place || root == own { dst } else { src }, op, root)
+            }
+            Operation::Allgather => comm.allgather(src, dst),
+            Operation::Allgatherv => comm.allgatherv(src, dst, dst_counts),
+            Operation::ReduceScatter => comm.reduce_scatter(src, dst, op),
+            Operation::Alltoall => comm.alltoall(src, dst),
+            Operation::Alltoallv => comm.alltoallv(src, src_counts, dst, dst_counts),
+            Operation::Gather => comm.gather(src, dst, root),
+            Operation::Scatter => comm.scatter(src, dst, root),
+            Operation::Sendrecv => {
+                comm.group().send(src, (own + 1) % size).recv(dst, (own + size - 1) % size).launch()
+            }
+            Operation::Barrier => comm.barrier(),
         }?)
     }
 }

@@ -17,11 +17,11 @@ pub struct OnGpu<T: Element> {
 }
 
 impl<T: Element> OnGpu<T> {
-    pub fn new(ordinal: usize, count: usize) -> Result<Self> {
-        let buffer = || DeviceBuffer::zeros(Place::Cuda(ordinal), count);
+    pub fn new(ordinal: usize, lens: [usize; 2]) -> Result<Self> {
+        let buffer = |count| DeviceBuffer::zeros(Place::Cuda(ordinal), count);
         Ok(Self {
-            buffers: [buffer()?, buffer()?],
-            on_host: zeros(count)?,
+            buffers: [buffer(lens[0])?, buffer(lens[1])?],
+            on_host: zeros(lens[0].max(lens[1]))?,
             context: CudaContext::new(ordinal)?,
         })
     }
@@ -35,13 +35,15 @@ impl<T: Element> Buffers<T> for OnGpu<T> {
     }
 
     fn write(&mut self, which: usize, fill: impl FnOnce(&mut [T])) -> Result<()> {
-        fill(&mut self.on_host);
-        Ok(self.buffers[which].copy_from(&self.on_host)?)
+        let on_host = &mut self.on_host[..self.buffers[which].len()];
+        fill(on_host);
+        Ok(self.buffers[which].copy_from(on_host)?)
     }
 
     fn read_destination(&mut self) -> Result<&[T]> {
-        self.buffers[1].copy_to(&mut self.on_host)?;
-        Ok(&self.on_host)
+        let on_host = &mut self.on_host[..self.buffers[1].len()];
+        self.buffers[1].copy_to(on_host)?;
+        Ok(on_host)
     }
 
     fn copy_source_to_destination(&mut self, comm: &CommContext) -> Result<()> {

@@ -5,6 +5,7 @@ mod gpu;
 mod options;
 mod pattern;
 mod report;
+mod shape;
 mod trial;
 
 use anyhow::{Context, Result, ensure};

@@ -9,7 +9,7 @@ const MAX_SIZES: usize = 100_000;
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// The collective
+    /// The operation
     #[arg(ignore_case = true)]
     pub(super) operation: Operation,
     /// Start this many ranks; without it, be one rank under whichever launcher started this
@@ -45,7 +45,7 @@ pub struct Options {
     /// The reduce op
     #[arg(short, long, default_value = "sum", ignore_case = true)]
     op: Op,
-    /// The root of a broadcast, or all
+    /// The root, where there is one, or all
     #[arg(short, long, default_value = "0", value_parser = root)]
     root: Root,
     /// Checked calls for each size; 0 turns the check off
@@ -65,6 +65,20 @@ pub(super) enum Operation {
     Allreduce,
     #[value(alias = "bcast")]
     Broadcast,
+    Reduce,
+    #[value(aliases = ["all_gather", "all-gather"])]
+    Allgather,
+    Allgatherv,
+    #[value(name = "reduce_scatter", aliases = ["reduce-scatter", "reducescatter"])]
+    ReduceScatter,
+    #[value(aliases = ["all_to_all", "all-to-all"])]
+    Alltoall,
+    Alltoallv,
+    Gather,
+    Scatter,
+    /// Each rank sends to the next and receives from the one before, in a group
+    #[value(aliases = ["send", "recv", "send_recv"])]
+    Sendrecv,
     Barrier,
 }
 
@@ -111,12 +125,12 @@ struct Root(Option<usize>);
 #[derive(Clone, Copy)]
 pub(super) struct Where(pub Option<Place>);
 
-/// A collective with its argument.
+/// An operation with the arguments that it has.
 #[derive(Clone, Copy)]
-pub(super) enum Collective {
-    Allreduce(ReduceOp),
-    Broadcast { root: usize },
-    Barrier,
+pub(super) struct Collective {
+    pub operation: Operation,
+    pub op: Option<ReduceOp>,
+    pub root: Option<usize>,
 }
 
 #[derive(Clone, Copy)]
@@ -174,21 +188,33 @@ impl Options {
     }
 
     pub(super) fn cases(&self, ranks: usize) -> Result<Vec<Case>> {
-        let collectives: Vec<_> = match self.operation {
-            Operation::Barrier => {
-                return Ok(vec![Case { collective: Collective::Barrier, element: Type::U8 }]);
-            }
-            Operation::Allreduce => {
-                let all =
-                    [ReduceOp::Sum, ReduceOp::Prod, ReduceOp::Min, ReduceOp::Max, ReduceOp::Avg];
-                let chosen = |op: &ReduceOp| self.op == Op::All || op.to_string() == name(self.op);
-                all.into_iter().filter(chosen).map(Collective::Allreduce).collect()
-            }
-            Operation::Broadcast => {
-                let chosen = |&root: &usize| self.root.0.is_none_or(|chosen| chosen == root);
-                (0..ranks).filter(chosen).map(|root| Collective::Broadcast { root }).collect()
-            }
-        };
+        use Operation::*;
+        let operation = self.operation;
+        if operation == Barrier {
+            return Ok(vec![Case {
+                collective: Collective { operation, op: None, root: None },
+                element: Type::U8,
+            }]);
+        }
+        let (mut ops, mut roots) = (vec![None], vec![None]);
+        if matches!(operation, Allreduce | Reduce | ReduceScatter) {
+            let all = [ReduceOp::Sum, ReduceOp::Prod, ReduceOp::Min, ReduceOp::Max, ReduceOp::Avg];
+            ops = all
+                .into_iter()
+                .filter(|op| self.op == Op::All || op.to_string() == name(self.op))
+                .map(Some)
+                .collect();
+        }
+        if matches!(operation, Broadcast | Reduce | Gather | Scatter) {
+            roots = (0..ranks)
+                .filter(|&root| self.root.0.is_none_or(|chosen| chosen == root))
+                .map(Some)
+                .collect();
+        }
+        let collectives: Vec<_> = ops
+            .iter()
+            .flat_map(|&op| roots.iter().map(move |&root| Collective { operation, op, root }))
+            .collect();
         ensure!(!collectives.is_empty(), "-r must be below the number of ranks, {ranks}");
 
         let chosen =
@@ -205,7 +231,7 @@ impl Options {
 
 impl Case {
     fn is_defined(&self) -> bool {
-        !matches!(self.collective, Collective::Allreduce(ReduceOp::Avg))
+        self.collective.op != Some(ReduceOp::Avg)
             || matches!(self.element, Type::F16 | Type::Bf16 | Type::F32 | Type::F64)
     }
 }

@@ -9,6 +9,7 @@ use leancomm::half::{bf16, f16};
 use leancomm::{CommContext, Element, Place, ReduceOp};
 
 use super::options::Collective;
+use super::shape::Stretch;
 
 const PERIOD: usize = 1021;
 
@@ -39,59 +40,77 @@ values! {
     i8, u8, i32, u32, i64, u64: 0.0, |value| value as i64;
 }
 
-/// One period of a rank's input and of the result.
+/// One period of the inputs and of their reduction.
 pub struct Pattern<T> {
-    input: Vec<T>,
-    result: Vec<RangeInclusive<T>>,
+    op: Option<ReduceOp>,
+    rank: usize,
+    ranks: usize,
+    round: u32,
+    reduced: Vec<RangeInclusive<T>>,
 }
 
 impl<T: Value> Pattern<T> {
     /// Each `round` has other numbers, so that leftovers from the last do not pass.
-    pub fn new(collective: Collective, comm: &CommContext, round: u32) -> Self {
-        let (rank, ranks) = (comm.rank(), comm.size());
-        let input = |rank: usize, index: usize| {
-            let index = index + round as usize;
-            match collective {
-                // Only three ranks have a factor above 1, so no product overflows.
-                Collective::Allreduce(ReduceOp::Prod) if (index + rank) % ranks >= 3 => 1.0,
-                Collective::Allreduce(ReduceOp::Prod) => (2 + (index / 2 + rank) % 3) as f64,
-                _ => (1 + (index * 31 + rank * 17) % 101) as f64,
-            }
-        };
+    pub fn new(Collective { op, .. }: Collective, comm: &CommContext, round: u32) -> Self {
+        let mut this =
+            Self { op, rank: comm.rank(), ranks: comm.size(), round, reduced: Vec::new() };
         let result = |index: usize| {
-            let inputs = (0..ranks).map(|rank| input(rank, index));
-            match collective {
-                Collective::Allreduce(ReduceOp::Prod) => inputs.product(),
-                Collective::Allreduce(ReduceOp::Min) => inputs.fold(f64::MAX, f64::min),
-                Collective::Allreduce(ReduceOp::Max) => inputs.fold(f64::MIN, f64::max),
-                Collective::Allreduce(ReduceOp::Avg) => inputs.sum::<f64>() / ranks as f64,
-                Collective::Broadcast { root } => input(root, index),
-                Collective::Allreduce(_) | Collective::Barrier => inputs.sum(),
+            let inputs = (0..this.ranks).map(|rank| this.input(rank, index));
+            match op {
+                Some(ReduceOp::Prod) => inputs.product(),
+                Some(ReduceOp::Min) => inputs.fold(f64::MAX, f64::min),
+                Some(ReduceOp::Max) => inputs.fold(f64::MIN, f64::max),
+                Some(ReduceOp::Avg) => inputs.sum::<f64>() / this.ranks as f64,
+                _ => inputs.sum(),
             }
         };
         // The CPU is exact. NCCL may round a sum once for each rank.
-        let rounds = comm.place() != Place::Cpu
-            && matches!(collective, Collective::Allreduce(ReduceOp::Sum | ReduceOp::Avg));
-        let slack = if rounds { ranks as f64 * T::ROUNDING } else { 0.0 };
+        let rounds =
+            comm.place() != Place::Cpu && matches!(op, Some(ReduceOp::Sum | ReduceOp::Avg));
+        let slack = if rounds { this.ranks as f64 * T::ROUNDING } else { 0.0 };
         let allowed = |exact: f64| {
             T::from_exact(exact * (1.0 - slack))..=T::from_exact(exact * (1.0 + slack))
         };
-        Self {
-            input: (0..PERIOD).map(|index| T::from_exact(input(rank, index))).collect(),
-            result: (0..PERIOD).map(|index| allowed(result(index))).collect(),
+        this.reduced = (0..PERIOD).map(|index| allowed(result(index))).collect();
+        this
+    }
+
+    fn input(&self, rank: usize, index: usize) -> f64 {
+        let index = index + self.round as usize;
+        match self.op {
+            // Only three ranks have a factor above 1, so no product overflows.
+            Some(ReduceOp::Prod) if (index + rank) % self.ranks >= 3 => 1.0,
+            Some(ReduceOp::Prod) => (2 + (index / 2 + rank) % 3) as f64,
+            _ => (1 + (index * 31 + rank * 17) % 101) as f64,
         }
+    }
+
+    fn period_of(&self, rank: usize) -> impl Iterator<Item = T> {
+        (0..PERIOD).map(move |index| T::from_exact(self.input(rank, index)))
     }
 
     pub fn fill(&self, buffer: &mut [T]) {
+        let input: Vec<_> = self.period_of(self.rank).collect();
         for period in buffer.chunks_mut(PERIOD) {
-            period.copy_from_slice(&self.input[..period.len()]);
+            period.copy_from_slice(&input[..period.len()]);
         }
     }
 
-    pub fn count_wrong(&self, buffer: &[T]) -> u64 {
-        let wrong_in = |period: &[T]| {
-            period.iter().zip(&self.result).filter(|(got, allowed)| !allowed.contains(got)).count()
+    /// `buffer` starts with the `stretches`, one after the other.
+    pub fn count_wrong(&self, mut buffer: &[T], stretches: &[Stretch]) -> u64 {
+        let wrong_in = |&Stretch { from, offset, len }: &Stretch| {
+            let period = from.map_or(self.reduced.clone(), |rank| {
+                self.period_of(rank).map(|value| value..=value).collect()
+            });
+            let allowed = period.iter().cycle().skip(offset % PERIOD);
+            buffer
+                .split_off(..len)
+                .unwrap_or_default()
+                .iter()
+                .zip(allowed)
+                .filter(|(got, allowed)| !allowed.contains(got))
+                .count()
         };
-        buffer.chunks(PERIOD).map(wrong_in).sum::<usize>() as u64
+        stretches.iter().map(wrong_in).sum::<usize>() as u64
     }
 }

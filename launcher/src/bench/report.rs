@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use leancomm::CommContext;
 use serde_json::{Value, json};
 
-use super::options::{Collective, Options, name};
+use super::options::{Collective, Operation, Options, name};
 use super::trial::{Row, Timing};
 
 pub struct Report<'a> {
@@ -45,7 +45,8 @@ impl<'a> Report<'a> {
                 op.unwrap_or("none".to_owned()),
                 root.map_or("-1".to_owned(), |root| root.to_string()),
             ];
-            let cells = |timing: &Timing| {
+            let cells = |timing: Option<&Timing>| {
+                let Some(timing) = timing else { return ["N/A"; 4].map(str::to_owned) };
                 let [algbw, busbw] = self.bandwidths(&row, timing);
                 let wrong = timing.wrong.map_or("N/A".to_owned(), |wrong| wrong.to_string());
                 [
@@ -55,7 +56,10 @@ impl<'a> Report<'a> {
                     wrong,
                 ]
             };
-            self.print(&table_line(left, [&row.out_of_place, &row.in_place].map(cells)));
+            self.print(&table_line(
+                left,
+                row.timings.each_ref().map(|timing| cells(timing.as_ref())),
+            ));
         }
         self.rows.push(row);
     }
@@ -67,8 +71,11 @@ impl<'a> Report<'a> {
 
     /// Prints the end, and returns the exit code.
     pub fn finish(mut self) -> Result<u8> {
-        let timings =
-            || self.rows.iter().flat_map(|row| [(row, &row.out_of_place), (row, &row.in_place)]);
+        let timings = || {
+            self.rows
+                .iter()
+                .flat_map(|row| row.timings.iter().flatten().map(move |timing| (row, timing)))
+        };
         let wrong: Option<u64> = timings().map(|(_, timing)| timing.wrong).sum();
         let busbw = timings().map(|(row, timing)| self.bandwidths(row, timing)[1]);
         let average_busbw = busbw.sum::<f64>() / timings().count() as f64;
@@ -119,18 +126,22 @@ impl<'a> Report<'a> {
             "type": name(row.case.element),
             "redop": op,
             "root": root,
-            "out_of_place": timing(&row.out_of_place),
-            "in_place": timing(&row.in_place),
+            "out_of_place": row.timings[0].as_ref().map(timing),
+            "in_place": row.timings[1].as_ref().map(timing),
         })
     }
 
     /// In GB/s: the size over the time, and that scaled to what each rank's link has to carry.
     fn bandwidths(&self, row: &Row, timing: &Timing) -> [f64; 2] {
         let (algbw, ranks) = (row.bytes as f64 / timing.micros / 1e3, self.comm.size() as f64);
-        match row.case.collective {
-            Collective::Allreduce(_) => [algbw, algbw * 2.0 * (ranks - 1.0) / ranks],
-            Collective::Broadcast { .. } | Collective::Barrier => [algbw, algbw],
-        }
+        let factor = match row.case.collective.operation {
+            Operation::Allreduce => 2.0 * (ranks - 1.0) / ranks,
+            Operation::Broadcast | Operation::Reduce | Operation::Sendrecv | Operation::Barrier => {
+                1.0
+            }
+            _ => (ranks - 1.0) / ranks,
+        };
+        [algbw, algbw * factor]
     }
 
     fn print(&mut self, lines: &str) {
@@ -142,11 +153,8 @@ impl<'a> Report<'a> {
 
 /// The row's reduce op and root, where it has them.
 fn arguments(row: &Row) -> (Option<String>, Option<usize>) {
-    match row.case.collective {
-        Collective::Allreduce(op) => (Some(op.to_string()), None),
-        Collective::Broadcast { root } => (None, Some(root)),
-        Collective::Barrier => (None, None),
-    }
+    let Collective { op, root, .. } = row.case.collective;
+    (op.map(|op| op.to_string()), root)
 }
 
 fn table_line<T: std::fmt::Display>(

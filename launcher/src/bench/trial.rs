@@ -8,13 +8,14 @@ use super::buffers::{Buffers, zeros};
 use super::gpu::OnGpu;
 use super::options::{Case, Options, Type};
 use super::pattern::{Pattern, Value};
+use super::shape::Shape;
 
 pub struct Row {
     pub case: Case,
     pub bytes: usize,
     pub count: usize,
-    pub out_of_place: Timing,
-    pub in_place: Timing,
+    /// Out of place and in place, where the operation has that form.
+    pub timings: [Option<Timing>; 2],
 }
 
 pub struct Timing {
@@ -51,22 +52,42 @@ impl Trial<'_> {
     }
 
     fn measure_as<T: Value>(&self, bytes: usize) -> Result<Row> {
-        let count = bytes / size_of::<T>();
-        let [out_of_place, in_place] = match self.comm.place() {
-            Place::Cuda(ordinal) => self.both_ways(OnGpu::<T>::new(ordinal, count)?)?,
-            _ => self.both_ways([zeros::<T>(count)?, zeros(count)?])?,
+        let shape = Shape::new(self.case.collective, self.comm, bytes / size_of::<T>());
+        let timings = match self.comm.place() {
+            Place::Cuda(ordinal) => {
+                self.both_ways(OnGpu::<T>::new(ordinal, shape.lens())?, &shape)?
+            }
+            _ => self.both_ways([zeros::<T>(shape.lens()[0])?, zeros(shape.lens()[1])?], &shape)?,
         };
-        Ok(Row { case: self.case, bytes: count * size_of::<T>(), count, out_of_place, in_place })
+        Ok(Row {
+            case: self.case,
+            bytes: shape.total * size_of::<T>(),
+            count: shape.count,
+            timings,
+        })
     }
 
-    fn both_ways<T: Value>(&self, mut buffers: impl Buffers<T>) -> Result<[Timing; 2]> {
-        Ok([self.run(&mut buffers, false)?, self.run(&mut buffers, true)?])
+    fn both_ways<T: Value>(
+        &self,
+        mut buffers: impl Buffers<T>,
+        shape: &Shape,
+    ) -> Result<[Option<Timing>; 2]> {
+        let out_of_place = self.run(&mut buffers, shape, false)?;
+        Ok([
+            Some(out_of_place),
+            shape.can_be_in_place().then(|| self.run(&mut buffers, shape, true)).transpose()?,
+        ])
     }
 
-    fn run<T: Value, B: Buffers<T>>(&self, buffers: &mut B, in_place: bool) -> Result<Timing> {
-        let Self { comm, host, options, case } = *self;
+    fn run<T: Value, B: Buffers<T>>(
+        &self,
+        buffers: &mut B,
+        shape: &Shape,
+        in_place: bool,
+    ) -> Result<Timing> {
+        let Self { comm, host, options, .. } = *self;
         let calls = |buffers: &mut B, times: u32| {
-            (0..times).try_for_each(|_| buffers.call(comm, case.collective, in_place))
+            (0..times).try_for_each(|_| buffers.call(comm, shape, in_place))
         };
         self.prepare(buffers, in_place, 0)?;
         calls(buffers, options.warmup_iters)?;
@@ -79,7 +100,7 @@ impl Trial<'_> {
         for round in 1..=options.check {
             let pattern = self.prepare(buffers, in_place, round)?;
             calls(buffers, 1)?;
-            wrong += pattern.count_wrong(buffers.read_destination()?);
+            wrong += pattern.count_wrong(buffers.read_destination()?, &shape.received);
         }
         let mut everywhere = [wrong];
         host.allreduce(&mut everywhere, ReduceOp::Sum)?;

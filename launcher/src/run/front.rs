@@ -27,6 +27,7 @@ pub(super) fn forwarded_signals() -> impl Iterator<Item = i32> {
 /// Runs the job and returns its exit code. The process must have no other thread yet.
 #[allow(unsafe_code)]
 pub fn launch(options: &Options) -> Result<u8> {
+    options.nodes.check(options.ranks)?;
     // A shell that ran us with `exec` may have left children that are none of our business.
     let foreign = children::list();
     children::adopt_orphans()?;

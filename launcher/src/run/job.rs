@@ -16,7 +16,8 @@ use crate::report;
 const LINGER: Duration = Duration::from_secs(1);
 
 pub struct Job {
-    /// By rank, `None` once it has ended. Until then its id cannot be reused.
+    first_rank: usize,
+    /// By local rank, `None` once it has ended. Until then its id cannot be reused.
     running: Vec<Option<Pid>>,
     pub blame: Blame,
     grace: Duration,
@@ -32,9 +33,10 @@ pub struct Job {
 }
 
 impl Job {
-    pub fn new(pids: Vec<Pid>, grace: Duration) -> Self {
+    pub fn new(first_rank: usize, pids: Vec<Pid>, grace: Duration) -> Self {
         let (running, blame) = (pids.into_iter().map(Some).collect(), Blame::default());
         Self {
+            first_rank,
             running,
             blame,
             grace,
@@ -65,7 +67,7 @@ impl Job {
             if let Some(failure) = code.or(status.terminating_signal().map(Failure::Signal))
                 && !self.terminated
             {
-                self.blame.record(rank, failure);
+                self.blame.record(self.first_rank + rank, failure);
                 // After the user's signal, the others have their grace to end in.
                 if self.ended_by.is_none() {
                     self.terminate_at.get_or_insert(Instant::now() + LINGER);
@@ -120,7 +122,7 @@ impl Job {
             for rank in (0..self.running.len())
                 .filter(|&rank| self.running[rank].is_some() && !self.terminated)
             {
-                self.blame.record(rank, Failure::Signal(Signal::KILL.as_raw()));
+                self.blame.record(self.first_rank + rank, Failure::Signal(Signal::KILL.as_raw()));
             }
             self.running.fill(None);
         }

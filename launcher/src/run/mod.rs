@@ -10,6 +10,7 @@ mod blame;
 mod children;
 mod front;
 mod job;
+mod nodes;
 mod output;
 mod ranks;
 mod supervisor;
@@ -30,9 +31,11 @@ const DEFAULT_GRACE_SECONDS: u32 = 10;
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// The number of ranks
-    #[arg(short = 'n', long, value_name = "N", value_parser = rank_count())]
+    /// The number of ranks on this host
+    #[arg(short = 'n', long, visible_alias = "nproc-per-node", alias = "nproc_per_node", value_name = "N", value_parser = rank_count())]
     ranks: usize,
+    #[command(flatten)]
+    nodes: nodes::Nodes,
     /// Start each line of output with its rank, as in "[2] "
     #[arg(long, conflicts_with = "log_dir")]
     tag_output: bool,
@@ -51,9 +54,16 @@ pub struct Options {
 }
 
 impl Options {
+    /// The ranks that this command starts.
+    fn world_ranks(&self) -> std::ops::Range<usize> {
+        let first = self.nodes.node_rank * self.ranks;
+        first..first + self.ranks
+    }
+
     pub fn with_defaults(ranks: usize, command: Vec<OsString>) -> Self {
         Self {
             ranks,
+            nodes: nodes::Nodes::default(),
             tag_output: false,
             log_dir: None,
             no_bind: false,

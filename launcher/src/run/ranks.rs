@@ -2,13 +2,11 @@
 
 use std::fs::{self, File};
 use std::io;
-use std::net::{Ipv4Addr, SocketAddrV4};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result};
-use rustix::net::{self, AddressFamily, SocketType};
 use rustix::process::{Pid, Signal, getpid, getppid, set_parent_process_death_signal};
 use rustix::thread::{CpuSet, sched_setaffinity};
 
@@ -44,18 +42,19 @@ impl std::error::Error for CannotStart {}
 
 /// Starts each rank in a process group of its own. Returns their ids, and their output pipes.
 pub fn start(options: &Options, notices: &str) -> Result<(Vec<Pid>, Vec<Source>)> {
-    let job = job_variables(options.ranks, notices);
+    let job = job_variables(options, notices);
     let shares = if options.no_bind { None } else { binding::shares(options.ranks) };
     let (mut pids, mut sources) = (Vec::new(), Vec::new());
-    for rank in 0..options.ranks {
+    for (local_rank, rank) in options.world_ranks().enumerate() {
         let mut command = Command::new(&options.command[0]);
         command.args(&options.command[1..]).envs(job.clone()).process_group(0);
-        command.envs(["RANK", "LOCAL_RANK", "ROLE_RANK"].map(|name| (name, rank.to_string())));
+        command.envs(["RANK", "ROLE_RANK"].map(|name| (name, rank.to_string())));
+        command.env("LOCAL_RANK", local_rank.to_string());
         if std::env::var_os("PYTHONUNBUFFERED").is_none() {
             // As under torchrun: output that Python holds back is lost when a rank is ended.
             command.env("PYTHONUNBUFFERED", "1");
         }
-        command.stdin(if rank == 0 { Stdio::inherit() } else { Stdio::null() });
+        command.stdin(if local_rank == 0 { Stdio::inherit() } else { Stdio::null() });
         if let Some(dir) = &options.log_dir {
             let path = log_path(dir, rank);
             let log = fs::create_dir_all(dir)
@@ -72,7 +71,7 @@ pub fn start(options: &Options, notices: &str) -> Result<(Vec<Pid>, Vec<Source>)
             };
             command.stdout(pipe_to(Sink::Stdout)?).stderr(pipe_to(Sink::Stderr)?);
         }
-        bind_and_tether(&mut command, shares.as_ref().map(|shares| shares[rank]));
+        bind_and_tether(&mut command, shares.as_ref().map(|shares| shares[local_rank]));
 
         let program = options.command[0].display().to_string();
         pids.push(Pid::from_child(
@@ -86,38 +85,21 @@ pub fn log_path(dir: &Path, rank: usize) -> PathBuf {
     dir.join(format!("rank-{rank}.log"))
 }
 
-/// What torchrun sets alike for all ranks on a single node, and the pipe for notices.
-fn job_variables(ranks: usize, notices: &str) -> Vec<(&'static str, String)> {
-    let sizes =
-        ["WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"].map(|name| (name, ranks.to_string()));
+/// What torchrun sets alike for all ranks on a node, and the pipe for notices.
+fn job_variables(options: &Options, notices: &str) -> Vec<(&'static str, String)> {
     let fixed = [
-        ("GROUP_RANK", "0"),
-        ("GROUP_WORLD_SIZE", "1"),
         ("ROLE_NAME", "default"),
-        ("MASTER_ADDR", "127.0.0.1"),
         ("TORCHELASTIC_RESTART_COUNT", "0"),
         ("TORCHELASTIC_MAX_RESTARTS", "0"),
         ("TORCHELASTIC_USE_AGENT_STORE", "False"),
         ("_LEANCOMM_NOTICES", notices),
     ];
-    // The run id, and not the port, is what keeps two jobs apart.
-    let run_id = format!("{}-{:016x}", std::process::id(), fastrand::u64(..));
-    let unique = [
-        ("MASTER_PORT", free_port().unwrap_or(29500).to_string()),
-        ("TORCHELASTIC_RUN_ID", run_id),
-    ];
-    sizes
+    options
+        .nodes
+        .variables(options.ranks)
         .into_iter()
         .chain(fixed.map(|(name, value)| (name, value.to_owned())))
-        .chain(unique)
         .collect()
-}
-
-/// For programs that listen on `MASTER_PORT` themselves. Nothing listens here.
-fn free_port() -> Option<u16> {
-    let socket = net::socket(AddressFamily::INET, SocketType::STREAM, None).ok()?;
-    net::bind(&socket, &SocketAddrV4::new(Ipv4Addr::LOCALHOST, 0)).ok()?;
-    Some(SocketAddrV4::try_from(net::getsockname(&socket).ok()?).ok()?.port())
 }
 
 /// Binds the rank to its share, and lets it die with the supervisor, should both that and the

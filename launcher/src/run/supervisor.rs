@@ -52,7 +52,8 @@ fn run_job(options: &Options, mut front: PipeReader) -> Result<u8> {
     }
 
     let (pids, sources) = ranks::start(options, &notices_path)?;
-    let mut job = Job::new(pids, Duration::from_secs(options.grace.into()));
+    let mut job =
+        Job::new(options.world_ranks().start, pids, Duration::from_secs(options.grace.into()));
     // On a thread of its own, so that a slow reader of our output cannot hold signals up.
     let (mut pumping, until_pumped) = io::pipe()?;
     ioctl_fionbio(&pumping, true)?;

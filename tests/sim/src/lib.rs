@@ -30,6 +30,7 @@
 
 mod arithmetic;
 mod driver;
+mod kernel;
 mod memory;
 mod nccl;
 mod streams;

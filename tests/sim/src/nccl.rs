@@ -3,7 +3,7 @@
 //! Like NCCL, it has no deadline and compares nothing: ranks that differ in size hang, and others
 //! get wrong data. The first collective connects, and an aborted kernel sends its peers rubbish.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 use std::ffi::{c_char, c_int, c_void};
 use std::path::PathBuf;
@@ -15,7 +15,8 @@ use std::time::Duration;
 
 use leancomm_sys::*;
 
-use crate::memory::{Access, POISON, Span};
+use crate::kernel::{self, Task};
+use crate::memory::{Access, Span};
 use crate::streams::{CURRENT, Point, Work, current, world};
 use crate::{DOES_NOTHING, arithmetic, count, note_call, number, require, setting, violated};
 
@@ -23,17 +24,19 @@ const SUCCESS: ncclResult_t = ncclResult_t::ncclSuccess;
 const IN_PROGRESS: ncclResult_t = ncclResult_t::ncclInProgress;
 
 #[derive(Default)]
-struct Comm {
+pub struct Comm {
     prefix: PathBuf,
-    rank: usize,
-    size: usize,
+    pub rank: usize,
+    pub size: usize,
     device: usize,
     is_blocking: bool,
     state: AtomicU32,
-    aborted: AtomicBool,
+    pub aborted: AtomicBool,
     in_a_call: AtomicBool,
     calls: AtomicUsize,
     kernels: AtomicUsize,
+    /// How many times each thing has happened, for numbering files.
+    tallies: Mutex<HashMap<String, usize>>,
     launcher: Mutex<Option<JoinHandle<()>>>,
     last_kernel: Mutex<Option<Point>>,
 }
@@ -42,7 +45,10 @@ static COMMS: LazyLock<Mutex<HashMap<usize, Arc<Comm>>>> = LazyLock::new(Mutex::
 static ISSUING: [AtomicBool; 64] = [const { AtomicBool::new(false) }; 64];
 
 thread_local! {
+    /// A failure has left a group open.
     static GROUP_IS_OPEN: Cell<bool> = const { Cell::new(false) };
+    /// The group that the caller has started: the communicator, stream and work of each call in it.
+    static GROUP: RefCell<Option<Vec<(usize, usize, Task)>>> = const { RefCell::new(None) };
 }
 
 fn has_fault(fault: &str) -> bool {
@@ -61,16 +67,16 @@ fn with_comm(handle: ncclComm_t, call: impl FnOnce(&Arc<Comm>) -> ncclResult_t) 
 }
 
 impl Comm {
-    fn file(&self, round: &str, rank: usize) -> PathBuf {
+    pub fn file(&self, round: &str, rank: usize) -> PathBuf {
         self.prefix.with_extension(format!("{round}-{rank}"))
     }
 
-    fn stall(&self) {
+    pub fn stall(&self) {
         self.wait_until(|| false);
     }
 
     /// Returns whether it was `ready` before an abort.
-    fn wait_until(&self, mut ready: impl FnMut() -> bool) -> bool {
+    pub fn wait_until(&self, mut ready: impl FnMut() -> bool) -> bool {
         while !self.aborted.load(SeqCst) {
             if ready() {
                 return true;
@@ -80,12 +86,23 @@ impl Comm {
         false
     }
 
-    /// Every rank's bytes, or `None` after an abort.
-    fn swap(&self, round: &str, own: &[u8]) -> Option<Vec<Vec<u8>>> {
+    /// How often this has been asked before about `what`.
+    pub fn next_number(&self, what: String) -> usize {
+        let mut tallies = self.tallies.lock().unwrap();
+        let tally = tallies.entry(what).or_default();
+        std::mem::replace(tally, *tally + 1)
+    }
+
+    pub fn publish(&self, round: &str, own: &[u8]) {
         let unfinished = self.file("unfinished", self.rank);
         std::fs::write(&unfinished, own)
             .and_then(|()| std::fs::rename(unfinished, self.file(round, self.rank)))
             .unwrap();
+    }
+
+    /// Every rank's bytes, or `None` after an abort.
+    pub fn swap(&self, round: &str, own: &[u8]) -> Option<Vec<Vec<u8>>> {
+        self.publish(round, own);
         let read = |rank| {
             self.wait_until(|| self.file(round, rank).exists())
                 .then(|| std::fs::read(self.file(round, rank)).unwrap())
@@ -113,7 +130,7 @@ impl Comm {
         IN_PROGRESS
     }
 
-    fn kernel(&self, from: &Option<Span>, to: &Span, combine: &impl Fn(Vec<Vec<u8>>) -> Vec<u8>) {
+    fn kernel(&self, tasks: &[Task]) {
         let number = self.kernels.fetch_add(1, SeqCst);
         if number == 1 && has_fault("async") {
             // After the call has returned, so that only a watchdog can see it.
@@ -123,32 +140,10 @@ impl Comm {
         if number == 1 && (has_fault("async") || has_fault("stall")) {
             return self.stall();
         }
-        let rubbish = to.with(|bytes| vec![POISON; bytes.len()]);
-        let own = from
-            .as_ref()
-            .filter(|_| !self.aborted.load(SeqCst))
-            .map(|from| from.with(|bytes| bytes.to_vec()));
-        let result = match self.swap(&number.to_string(), own.as_ref().unwrap_or(&rubbish)) {
-            Some(inputs) if inputs.iter().all(|input| input.len() == rubbish.len()) => {
-                // All have sent this round's data, so they have read the last round's.
-                let _ =
-                    std::fs::remove_file(self.file(&number.wrapping_sub(1).to_string(), self.rank));
-                combine(inputs)
-            }
-            _ => {
-                self.stall();
-                rubbish
-            }
-        };
-        to.with(|bytes| bytes.copy_from_slice(&result));
+        kernel::run(self, tasks);
     }
 
-    fn collective(
-        self: &Arc<Self>,
-        (from, to, bytes): (Option<*const c_void>, *mut c_void, usize),
-        stream: cudaStream_t,
-        combine: impl Fn(Vec<Vec<u8>>) -> Vec<u8> + Send + Sync + 'static,
-    ) -> ncclResult_t {
+    fn launch(self: &Arc<Self>, tasks: Vec<Task>, stream: usize) -> ncclResult_t {
         require(
             !GROUP_IS_OPEN.get(),
             "a collective is lost in a group that a failure has left open",
@@ -162,27 +157,19 @@ impl Comm {
             !ISSUING[self.device].swap(true, SeqCst),
             "two communicators are issued to at once on one device",
         );
-        let (from, to) = (
-            from.map(|from| Span::at(from.addr() as u64, bytes)),
-            Span::at(to.addr() as u64, bytes),
-        );
-        let (call, stream) = (self.calls.fetch_add(1, SeqCst), stream.addr());
+        let call = self.calls.fetch_add(1, SeqCst);
         self.start(move |comm| {
             // An abort does not stop the launch: it only waits for it.
-            if call == 0 {
-                comm.swap("connect", &[]);
-            }
+            tasks.iter().for_each(|task| task.connect(comm));
             let fails = call == 1 && has_fault("launch");
             if !fails {
                 let accesses =
-                    from.iter().map(Span::read).chain([to.write(), Access::Nccl]).collect();
+                    tasks.iter().flat_map(Task::accesses).chain([Access::Nccl]).collect();
                 let (runner, mut world) = (comm.clone(), world());
                 let stream = world.own(stream);
                 world.submit(
                     stream,
-                    Work::new("an NCCL kernel", accesses, move || {
-                        runner.kernel(&from, &to, &combine)
-                    }),
+                    Work::new("an NCCL kernel", accesses, move || runner.kernel(&tasks)),
                 );
                 if let point @ Point::Queued { .. } = world.record(stream) {
                     *comm.last_kernel.lock().unwrap() = Some(point);
@@ -204,6 +191,35 @@ impl Comm {
         COMMS.lock().unwrap().remove(&handle.addr());
         SUCCESS
     }
+}
+
+/// Launches a call's work, or adds it to the caller's group.
+fn submit(
+    handle: ncclComm_t,
+    stream: cudaStream_t,
+    task: impl FnOnce(&Comm) -> Task,
+) -> ncclResult_t {
+    if *DOES_NOTHING {
+        return SUCCESS;
+    }
+    with_comm(handle, |comm| {
+        GROUP.with_borrow_mut(|group| match group {
+            Some(calls) => {
+                calls.push((handle.addr(), stream.addr(), task(comm)));
+                SUCCESS
+            }
+            None => comm.launch(vec![task(comm)], stream.addr()),
+        })
+    })
+}
+
+fn span(pointer: *const c_void, count: usize, data_type: ncclDataType_t) -> Span {
+    Span::at(pointer.addr() as u64, count * arithmetic::element_bytes(data_type.0))
+}
+
+fn rank_in(comm: &Comm, rank: c_int) -> usize {
+    require((0..comm.size as c_int).contains(&rank), "a root or a peer is not in the communicator");
+    rank as usize
 }
 
 /// Exports functions, and checks their types against the bindings.
@@ -277,26 +293,64 @@ functions! {
     }
     fn ncclCommDestroy(handle: ncclComm_t) -> ncclResult_t { with_comm(handle, |comm| comm.end(handle)) }
 
+    fn ncclGroupStart() -> ncclResult_t {
+        require(GROUP.replace(Some(Vec::new())).is_none(), "a group is started within another");
+        SUCCESS
+    }
+
+    fn ncclGroupEnd() -> ncclResult_t {
+        let calls = GROUP.take().unwrap_or_else(|| violated("a group is ended that was not started"));
+        let Some(&(handle, stream, _)) = calls.first() else { return SUCCESS };
+        require(calls.iter().all(|call| (call.0, call.1) == (handle, stream)), "a group has several communicators or streams");
+        let tasks = calls.into_iter().map(|(.., task)| task).collect();
+        with_comm(std::ptr::without_provenance_mut(handle), |comm| comm.launch(tasks, stream))
+    }
+
     fn ncclAllReduce(
-        from: *const c_void, to: *mut c_void, count: usize, data_type: ncclDataType_t, op: ncclRedOp_t, handle: ncclComm_t, stream: cudaStream_t
+        from: *const c_void, to: *mut c_void, count: usize, kind: ncclDataType_t, op: ncclRedOp_t, handle: ncclComm_t, stream: cudaStream_t
     ) -> ncclResult_t {
-        if *DOES_NOTHING {
-            return SUCCESS;
-        }
-        let buffers = (Some(from), to, count * arithmetic::element_bytes(data_type.0));
-        with_comm(handle, |comm| comm.collective(buffers, stream, move |inputs| arithmetic::reduce(data_type.0, op.0, &inputs)))
+        let reduce = move |inputs: Vec<_>| arithmetic::reduce(kind.0, op.0, &inputs);
+        submit(handle, stream, |_| Task::collective(Some(span(from, count, kind)), Some(span(to, count, kind)), reduce))
+    }
+
+    fn ncclReduce(
+        from: *const c_void, to: *mut c_void, count: usize, kind: ncclDataType_t, op: ncclRedOp_t, root: c_int, handle: ncclComm_t, stream: cudaStream_t
+    ) -> ncclResult_t {
+        submit(handle, stream, |comm| {
+            let to = (rank_in(comm, root) == comm.rank).then(|| span(to, count, kind));
+            Task::collective(Some(span(from, count, kind)), to, move |inputs| arithmetic::reduce(kind.0, op.0, &inputs))
+        })
     }
 
     fn ncclBroadcast(
-        from: *const c_void, to: *mut c_void, count: usize, data_type: ncclDataType_t, root: c_int, handle: ncclComm_t, stream: cudaStream_t
+        from: *const c_void, to: *mut c_void, count: usize, kind: ncclDataType_t, root: c_int, handle: ncclComm_t, stream: cudaStream_t
     ) -> ncclResult_t {
-        if *DOES_NOTHING {
-            return SUCCESS;
-        }
-        with_comm(handle, |comm| {
-            let buffers = ((root as usize == comm.rank).then_some(from), to, count * arithmetic::element_bytes(data_type.0));
-            comm.collective(buffers, stream, move |mut inputs| inputs.swap_remove(root as usize))
+        submit(handle, stream, |comm| {
+            let from = (rank_in(comm, root) == comm.rank).then(|| span(from, count, kind));
+            Task::collective(from, Some(span(to, count, kind)), move |mut inputs| inputs.swap_remove(root as usize))
         })
+    }
+
+    fn ncclAllGather(from: *const c_void, to: *mut c_void, count: usize, kind: ncclDataType_t, handle: ncclComm_t, stream: cudaStream_t) -> ncclResult_t {
+        submit(handle, stream, |comm| Task::collective(Some(span(from, count, kind)), Some(span(to, count * comm.size, kind)), |inputs| inputs.concat()))
+    }
+
+    fn ncclReduceScatter(
+        from: *const c_void, to: *mut c_void, count: usize, kind: ncclDataType_t, op: ncclRedOp_t, handle: ncclComm_t, stream: cudaStream_t
+    ) -> ncclResult_t {
+        submit(handle, stream, |comm| {
+            let (rank, bytes) = (comm.rank, count * arithmetic::element_bytes(kind.0));
+            let own_block = move |inputs: Vec<_>| arithmetic::reduce(kind.0, op.0, &inputs)[rank * bytes..][..bytes].to_vec();
+            Task::collective(Some(span(from, count * comm.size, kind)), Some(span(to, count, kind)), own_block)
+        })
+    }
+
+    fn ncclSend(from: *const c_void, count: usize, kind: ncclDataType_t, peer: c_int, handle: ncclComm_t, stream: cudaStream_t) -> ncclResult_t {
+        submit(handle, stream, |comm| Task::Send(rank_in(comm, peer), span(from, count, kind)))
+    }
+
+    fn ncclRecv(to: *mut c_void, count: usize, kind: ncclDataType_t, peer: c_int, handle: ncclComm_t, stream: cudaStream_t) -> ncclResult_t {
+        submit(handle, stream, |comm| Task::Recv(rank_in(comm, peer), span(to, count, kind)))
     }
 }
 

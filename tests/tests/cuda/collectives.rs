@@ -87,7 +87,7 @@ everywhere! {
                 (comm.on(&cpu).broadcast(&mut buffer, 0), "the stream is on cpu"),
                 (host.on(comm.stream()).barrier(), "the stream is on cuda:"),
                 (comm.broadcast(&mut buffer, 2), "root must be below"),
-                (comm.allreduce_into(&DeviceBuffer::zeros(comm.place(), 1).unwrap(), &mut buffer, ReduceOp::Sum), "src has 1"),
+                (comm.allreduce_into(&DeviceBuffer::zeros(comm.place(), 1).unwrap(), &mut buffer, ReduceOp::Sum), "needs 1, as src has"),
                 (comm.stream().launch(|| ()), "needs a stream on the CPU"),
                 (comm.stream().wait_stream(&cpu), "needs a stream on the CPU"),
                 (cpu.wait_stream(comm.stream()), "needs a stream on a GPU"),

@@ -186,7 +186,8 @@ fn a_kernel_that_ends_on_an_aborted_peers_rubbish_has_failed() {
                 drop(gate);
             }
             fails(buffer.to_vec(), Aborted, &[1]);
-            manager.remove("gpu").unwrap();
+            // A peer's abort is news to `remove`, and a rank's own is not.
+            assert_eq!(manager.remove("gpu").is_err(), comm.rank() == 0);
         }
     });
 }
@@ -200,7 +201,7 @@ fn an_error_in_nccl_is_blamed_on_its_rank_by_all() {
             mentions(&error, "operation 2, allreduce");
             mentions(
                 &error,
-                if comm.rank() == 2 { "simulated failure (code" } else { "failed on rank 2" },
+                if comm.rank() == 2 { "simulated failure (code" } else { "on rank 2: NCCL" },
             );
         });
     }

@@ -31,4 +31,5 @@ mod failures;
 mod order;
 mod real_nccl;
 mod setup;
+mod suite;
 mod support;

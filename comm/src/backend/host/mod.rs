@@ -1,33 +1,36 @@
 //! The back end for CPU buffers: algorithms over the host links, ordered on CPU streams.
 
-mod allreduce;
-mod broadcast;
-mod route;
-mod transfer;
+mod across;
+mod collectives;
+mod engine;
+mod fused;
+mod inquest;
+mod island;
+mod messages;
 
-use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::sync::{Arc, Mutex, MutexGuard};
 
-use super::failure::Failure;
-use super::{Backend, Operation};
-use crate::bootstrap::Job;
+#[cfg(feature = "cuda")]
+pub(super) use collectives::Tools;
+
+use super::{Backend, Charter, Operation};
 use crate::device::Stream;
-use crate::device::cpu::{Memory, Tail};
-use crate::kernel::Kernel;
-use crate::link::shm::{Channel, Cursor, Interrupt, Reducer, SLOT_BYTES, Session};
+use crate::device::cpu::{Batch, Tail};
+use crate::link::shm::{Interrupt, Reducer, SLOT_BYTES};
 use crate::os::lock;
-use crate::vocabulary::{Call, Error, Footprint, Result, Signature};
+use crate::vocabulary::{Footprint, OwnedRequest, Place, Request, Result};
+use engine::Engine;
 
 pub(crate) struct HostBackend {
     issuer: Mutex<Issuer>,
     /// Queued operations keep it alive.
     engine: Arc<Engine>,
-    timeout: Duration,
 }
 
 /// What puts operations in order.
 #[derive(Default)]
 struct Issuer {
+    /// The number of the last collective.
     sequence: u64,
     tail: Tail,
     closed: bool,
@@ -39,59 +42,71 @@ impl AsMut<Tail> for Issuer {
     }
 }
 
-/// What runs operations, one at a time.
-struct Engine {
-    key: Arc<str>,
-    job: Arc<Job>,
-    channel: Channel,
-    /// `None` once the channel is closed.
-    tools: Mutex<Option<(Cursor, Reducer)>>,
-    failure: Failure,
-}
-
 impl HostBackend {
-    /// Meets the other ranks of the job under `key`.
-    pub fn create(job: &Arc<Job>, key: &Arc<str>, timeout: Duration) -> Result<Self> {
-        let (channel, cursor) =
-            Channel::join(&job.link, key, &job.ranks, job.rank, Call::create(false), timeout)
-                .inspect_err(|error| job.tell_launcher(error))?;
-        let tools = Mutex::new(Some((cursor, Reducer::new(channel.own(), channel.size()))));
-        let engine = Engine {
-            key: key.clone(),
-            job: job.clone(),
-            channel,
-            tools,
-            failure: Failure::default(),
-        };
-        Ok(Self { issuer: Mutex::default(), engine: Arc::new(engine), timeout })
+    /// Meets the other members.
+    pub fn create(charter: &Charter<'_>) -> Result<Self> {
+        let (team, cursor) = charter.join(Place::Cpu)?;
+        Ok(Self {
+            issuer: Mutex::default(),
+            engine: Arc::new(Engine::new(charter.job, charter.key, team, cursor)),
+        })
+    }
+
+    /// Gives a collective its number.
+    #[inline]
+    fn admit(&self, is_collective: bool) -> Result<MutexGuard<'_, Issuer>> {
+        let mut issuer = lock(&self.issuer);
+        if issuer.closed {
+            return Err(super::removed(&self.engine.key));
+        }
+        self.engine.failure.report(self.engine.failure.check())?;
+        issuer.sequence += u64::from(is_collective);
+        Ok(issuer)
     }
 }
 
 impl Backend for HostBackend {
     fn issue(
         &self,
-        Operation { signature, operands }: &mut Operation<'_>,
+        Operation { request, operands }: &mut Operation<'_>,
         stream: &Stream,
     ) -> Result<()> {
         let stream = stream.cpu()?;
-        let mut issuer = lock(&self.issuer);
-        if issuer.closed {
-            return Err(super::removed(&self.engine.key));
-        }
-        self.engine.failure.report(self.engine.failure.check())?;
-        issuer.sequence += 1;
+        let mut issuer = self.admit(!request.signature.is_message())?;
         let sequence = issuer.sequence;
-
         if operands.can_be_queued() {
-            let (engine, signature) = (self.engine.clone(), *signature);
+            let (engine, request) = (self.engine.clone(), request.to_owned());
             return operands.enqueue(stream, &mut issuer.tail, move |memory| {
-                engine.run(sequence, &signature, memory)
+                engine.run(sequence, &request.lend(), memory)
             });
         }
         self.engine.failure.report(
-            operands
-                .run_here(stream, issuer, |memory| self.engine.run(sequence, signature, memory)),
+            operands.run_here(stream, issuer, |memory| self.engine.run(sequence, request, memory)),
         )
+    }
+
+    fn issue_group(&self, operations: &mut [Operation<'_>], stream: &Stream) -> Result<()> {
+        let stream = stream.cpu()?;
+        let requests: Vec<_> = operations.iter().map(|operation| operation.request).collect();
+        let joint = Request::joint_signature(requests.iter());
+        let batch = Batch::of(operations.iter_mut().map(|operation| &mut operation.operands));
+        let mut issuer = self.admit(joint.is_some())?;
+        let sequence = issuer.sequence;
+        if batch.can_be_queued() {
+            let (engine, requests): (_, Vec<_>) =
+                (self.engine.clone(), requests.into_iter().map(Request::to_owned).collect());
+            return batch.enqueue(stream, &mut issuer.tail, move |memories| {
+                engine.run_group(
+                    sequence,
+                    joint,
+                    &requests.iter().map(OwnedRequest::lend).collect::<Vec<_>>(),
+                    memories,
+                )
+            });
+        }
+        self.engine.failure.report(batch.run_here(stream, issuer, |memories| {
+            self.engine.run_group(sequence, joint, &requests, memories)
+        }))
     }
 
     fn skip(&self) {
@@ -108,28 +123,21 @@ impl Backend for HostBackend {
         let pending = issuer.tail.pending();
         drop(issuer);
 
-        let drained = pending.map_or(Ok(true), |work| work.wait_at_most(self.timeout));
+        let team = &self.engine.team;
+        let timeout = team.channel.timeout;
+        let drained = pending.map_or(Ok(true), |work| work.wait_at_most(timeout));
         let is_overdue = matches!(drained, Ok(false));
         self.engine.shut_down(if is_overdue { Interrupt::Overdue } else { Interrupt::Abandon });
-        self.engine.failure.on_removal(&self.engine.key, drained, self.timeout)
+        self.engine.failure.on_removal(&self.engine.key, team.ranks[team.own], drained, timeout)
     }
 
     fn abort(&self) {
-        let engine = &self.engine;
-        engine.channel.interrupt(Interrupt::Abort);
-        // A running operation has failed by the time that this lock is free.
-        let tools = lock(&engine.tools);
-        if tools.is_some() && engine.failure.check().is_ok() {
-            let error = engine.channel.interrupted();
-            let call = Call::between(lock(&self.issuer).sequence);
-            engine.channel.fail(&error, call.sequence);
-            engine.fail(call, error);
-        }
+        self.engine.abort(|| lock(&self.issuer).sequence);
     }
 
     fn footprint(&self) -> Footprint {
-        let channel = &self.engine.channel;
-        let lists = channel.heap_bytes() + Reducer::heap_bytes(channel.size());
+        let team = &self.engine.team;
+        let lists = team.heap_bytes() + Reducer::heap_bytes(team.channel.size());
         Footprint::on_host(SLOT_BYTES + size_of::<Self>() + size_of::<Engine>() + lists)
     }
 }
@@ -137,50 +145,5 @@ impl Backend for HostBackend {
 impl Drop for HostBackend {
     fn drop(&mut self) {
         self.engine.shut_down(Interrupt::Abandon);
-    }
-}
-
-impl Engine {
-    fn run(&self, sequence: u64, signature: &Signature, memory: Result<Memory<'_>>) -> Result<()> {
-        let mut tools = lock(&self.tools);
-        self.failure.check()?;
-        // With a spoilt input this rank still shows up, so that its peers neither wait for it
-        // nor take its data. The context goes on if all ranks do the same.
-        let signature = if memory.is_ok() { signature } else { &Signature::Skipped };
-        let call = Call::new(sequence, *signature);
-        let Some((cursor, reducer)) = &mut *tools else {
-            return Err(self.fail(call, self.channel.interrupted()));
-        };
-
-        let mut spoilt = Ok(());
-        let memory = memory.unwrap_or_else(|error| {
-            spoilt = Err(error);
-            (None, &mut [])
-        });
-        let outcome = Session::run(&self.channel, cursor, call, |session| match *signature {
-            Signature::Allreduce { data, op } => {
-                allreduce::run(session, reducer, Kernel::best(data.element, op), memory)
-            }
-            Signature::Broadcast { root, .. } => broadcast::run(session, root, memory.1),
-            Signature::Create { .. } | Signature::Skipped | Signature::Barrier => {
-                session.exchange()
-            }
-        });
-        let outcome = outcome.map_err(|error| self.fail(call, error));
-        spoilt.and(outcome)
-    }
-
-    #[cold]
-    fn fail(&self, call: Call, error: Error) -> Error {
-        self.job.tell_launcher(&error);
-        self.failure.set(&self.key, call, error)
-    }
-
-    /// Ends the running operation, if any, and leaves the channel.
-    fn shut_down(&self, reason: Interrupt) {
-        self.channel.interrupt(reason);
-        if lock(&self.tools).take().is_some() {
-            self.channel.close();
-        }
     }
 }

@@ -15,9 +15,10 @@ use leancomm_sys::{
     Nccl, ncclComm_t, ncclConfig_t, ncclDataType_t, ncclRedOp_t, ncclResult_t, ncclUniqueId,
 };
 
+use super::steps::{Function, Step};
 use crate::device::cuda::{CudaStream, Gpu};
 use crate::os::{Backoff, lock};
-use crate::vocabulary::{ElementType, Error, ErrorKind, ReduceOp, Result, Signature};
+use crate::vocabulary::{ElementType, Error, ErrorKind, ReduceOp, Result};
 
 pub(super) type UniqueId = [u8; size_of::<ncclUniqueId>()];
 
@@ -104,51 +105,37 @@ impl Communicator {
         })
     }
 
-    /// Returns once the operation is on `stream`, or `go_on` has failed and it never will be.
+    /// Returns once the steps are on `stream`, or `go_on` has failed and they never will be.
     ///
     /// # Safety
     ///
-    /// Both pointers are to as much device memory as the signature says, which the stream has the
+    /// Their addresses are of as much device memory as they need, which the stream has the
     /// right to read and write.
     #[inline]
     pub unsafe fn launch(
         self: &Arc<Self>,
-        signature: Signature,
-        from: u64,
-        to: u64,
+        steps: &[Step],
         stream: &CudaStream,
         go_on: impl Fn() -> Result<()>,
     ) -> Result<()> {
-        let (api, from, to, stream) =
-            (&self.nccl.api, from as *const _, to as *mut _, stream.raw().cast());
         let handle = lock(&self.handle);
         if handle.is_null() {
             return go_on().and(Err(Error::new(ErrorKind::Aborted, "the context was closed")));
         }
-        // SAFETY: the caller's promise, and the handle is alive.
+        // SAFETY: the caller's promise, and the handle is alive. A group is ended whatever happens
+        // in it, so that none stays open on this thread.
         let result = unsafe {
-            match signature {
-                Signature::Allreduce { data, op } => api.ncclAllReduce(
-                    from,
-                    to,
-                    data.count,
-                    data_type(data.element),
-                    reduction(op),
-                    *handle,
-                    stream,
-                ),
-                Signature::Broadcast { data, root } => api.ncclBroadcast(
-                    from,
-                    to,
-                    data.count,
-                    data_type(data.element),
-                    root as i32,
-                    *handle,
-                    stream,
-                ),
-                Signature::Create { .. } | Signature::Skipped | Signature::Barrier => {
-                    ncclResult_t::ncclSuccess
-                }
+            if let [step] = steps {
+                self.call(step, *handle, stream)
+            } else {
+                let is_failure = |result: &ncclResult_t| {
+                    ![ncclResult_t::ncclSuccess, ncclResult_t::ncclInProgress].contains(result)
+                };
+                let started = std::iter::once(self.nccl.api.ncclGroupStart());
+                let failure = started
+                    .chain(steps.iter().map(|step| self.call(step, *handle, stream)))
+                    .find(is_failure);
+                failure.unwrap_or(self.nccl.api.ncclGroupEnd())
             }
         };
         if let Err(error) = self.complete(*handle, result, &go_on) {
@@ -162,6 +149,52 @@ impl Communicator {
             return Err(error);
         }
         Ok(())
+    }
+
+    /// # Safety
+    ///
+    /// As `launch`, and the caller holds the lock on a live handle.
+    #[inline]
+    unsafe fn call(
+        &self,
+        &Step { function, from, to, data }: &Step,
+        handle: ncclComm_t,
+        stream: &CudaStream,
+    ) -> ncclResult_t {
+        let (api, from, to, stream) =
+            (&self.nccl.api, from as *const _, to as *mut _, stream.raw().cast());
+        let (count, kind) = (data.count, data_type(data.element));
+        // SAFETY: the caller's promise.
+        unsafe {
+            match function {
+                Function::AllReduce(op) => {
+                    api.ncclAllReduce(from, to, count, kind, reduction(op), handle, stream)
+                }
+                Function::Broadcast { root } => {
+                    api.ncclBroadcast(from, to, count, kind, root as i32, handle, stream)
+                }
+                Function::Reduce(op, root) => api.ncclReduce(
+                    from,
+                    to,
+                    count,
+                    kind,
+                    reduction(op),
+                    root as i32,
+                    handle,
+                    stream,
+                ),
+                Function::AllGather => api.ncclAllGather(from, to, count, kind, handle, stream),
+                Function::ReduceScatter(op) => {
+                    api.ncclReduceScatter(from, to, count, kind, reduction(op), handle, stream)
+                }
+                Function::Send { peer } => {
+                    api.ncclSend(from, count, kind, peer as i32, handle, stream)
+                }
+                Function::Recv { peer } => {
+                    api.ncclRecv(to, count, kind, peer as i32, handle, stream)
+                }
+            }
+        }
     }
 
     #[inline]

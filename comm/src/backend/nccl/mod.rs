@@ -3,9 +3,11 @@
 //! NCCL has no deadlines and compares nothing between ranks. So each operation is also entered in
 //! a *ledger*, which checks its signature and watches it to its end, and aborts NCCL if that fails.
 
+mod claims;
 mod communicator;
 mod ledger;
 mod setup;
+mod steps;
 mod watchdog;
 
 use std::sync::atomic::Ordering::Release;
@@ -14,17 +16,19 @@ use std::sync::{Arc, Mutex};
 pub(crate) use watchdog::Watchdog;
 
 use super::{Backend, Operation};
-use crate::device::cuda::{
-    CudaStream, DeviceMemory, DeviceOperand, Gpu, Helper, Keeper, Mark, Outcomes,
-};
-use crate::device::{Operands, Source, Stream, Target};
+use crate::device::Stream;
+use crate::device::cuda::{CudaStream, DeviceMemory, Gpu, Helper, Keeper, Mark, Outcomes};
 use crate::link::shm::SLOT_BYTES;
 use crate::os::lock;
 use crate::vocabulary::{Error, Footprint, Result, Signature};
+use claims::{Claims, buffers_of};
 use ledger::Ledger;
+use steps::Steps;
 
 pub(crate) struct NcclBackend {
     gpu: &'static Gpu,
+    /// This rank's number in the context, and the context's size.
+    seat: (usize, usize),
     ledger: Arc<Ledger>,
     /// The ledger, as streams and buffers hold it.
     outcomes: Arc<dyn Outcomes>,
@@ -32,13 +36,9 @@ pub(crate) struct NcclBackend {
     order_alone: Option<Mutex<Option<Mark>>>,
 }
 
-/// An operation's source, unless it works in place, and its target, unless it is a barrier.
-type Buffers<'a> = [Option<&'a DeviceOperand<'a>>; 2];
-
-fn buffers_of<'a>(operands: &'a Operands<'a>) -> Buffers<'a> {
-    let source =
-        if let Some(Source::Cuda(source)) = &operands.source { Some(source) } else { None };
-    [source, if let Target::Cuda(target) = &operands.target { Some(target) } else { None }]
+/// Whether it has no buffers, and blocks its caller.
+fn is_meeting(operations: &[Operation<'_>]) -> bool {
+    matches!(operations[0].request.signature, Signature::Barrier | Signature::Split { .. })
 }
 
 impl NcclBackend {
@@ -47,39 +47,46 @@ impl NcclBackend {
         self.order_alone.as_ref().unwrap_or(&self.gpu.nccl_order)
     }
 
-    /// Queues an operation. Returns its number in the ledger, and the mark after it.
+    /// Issues some collectives, or else some messages.
     #[inline]
-    fn enqueue(
-        &self,
-        signature: Signature,
-        operands: &Operands<'_>,
-        stream: &CudaStream,
-    ) -> Result<(u64, Mark)> {
-        let buffers = buffers_of(operands);
+    fn issue_alike(&self, operations: &[Operation<'_>], stream: &Stream) -> Result<()> {
+        let stream = stream.cuda().inspect_err(|_| self.refuse(operations))?;
+        let _entered = self.gpu.enter()?;
+        if stream.is_capturing()? {
+            return self.capture(operations, stream);
+        }
+        let (number, done) = self.ledger.failure.report(self.enqueue(operations, stream))?;
+        if is_meeting(operations) {
+            done.wait()?; // edge: a barrier's own stream
+            return self.ledger.failure.report(self.ledger.settle(number));
+        }
+        Ok(())
+    }
+
+    fn refuse(&self, operations: &[Operation<'_>]) {
+        if !operations[0].request.signature.is_message() {
+            self.skip();
+        }
+    }
+
+    /// Returns the operations' number in the ledger, and the mark after them.
+    #[inline]
+    fn enqueue(&self, operations: &[Operation<'_>], stream: &CudaStream) -> Result<(u64, Mark)> {
         let mut order = lock(self.order());
-        let [mut source, mut target] =
-            buffers.map(|buffer| buffer.map(|buffer| buffer.claim(stream)));
+        let mut claims = Claims::new(operations, stream);
         self.ledger.admit()?;
-        let inputs = [source.as_ref(), target.as_ref().filter(|_| operands.reads_target)];
-        inputs
-            .into_iter()
-            .flatten()
-            .try_for_each(|input| input.soundness())
-            .inspect_err(|_| self.skip())?;
+        claims.soundness().inspect_err(|_| self.refuse(operations))?;
 
         let mut queue = || {
             stream.follow(&*order)?; // edge: after the GPU's earlier NCCL work
-            source.iter().chain(&target).try_for_each(|claim| claim.begin())?;
-            let number = self.ledger.enter(signature, stream, stream.mark()?)?;
-            let launched = self.launch(signature, buffers, stream, Helper::Bridge);
+            claims.begin()?;
+            let number = self.ledger.enter(operations, stream, stream.mark()?)?;
+            let launched = self.launch(operations, stream, Helper::Bridge);
 
             // Also after a failure, as a kernel may have been launched.
             let done = stream.mark()?;
             *order = Some(done.clone()); // edge: before the GPU's later NCCL work
-            source.iter_mut().chain(&mut target).try_for_each(|claim| claim.end(&done))?;
-            if let Some(target) = &mut target {
-                target.written(&self.outcomes, number, source.as_ref(), operands.reads_target);
-            }
+            claims.end(&done, &self.outcomes, number)?;
             launched?;
             self.ledger.launched(number, done.clone());
             Ok((number, done))
@@ -87,28 +94,27 @@ impl NcclBackend {
         queue().map_err(|error| self.ledger.fail_here(error))
     }
 
-    /// Puts the operation in the graph that `stream` is capturing. The graph may run at any time,
-    /// so the operation gets no order beyond the stream's, no check and no deadline.
+    /// Puts the operations in the graph that `stream` is capturing. The graph may run at any time,
+    /// so they get no order beyond the stream's, no check and no deadline.
     #[cold]
-    fn capture(
-        &self,
-        signature: Signature,
-        operands: &Operands<'_>,
-        stream: &CudaStream,
-    ) -> Result<()> {
-        let buffers = buffers_of(operands);
-        if signature == Signature::Barrier {
+    fn capture(&self, operations: &[Operation<'_>], stream: &CudaStream) -> Result<()> {
+        if is_meeting(operations) {
             return Err(Error::invalid(
-                "a graph cannot capture a barrier, which blocks its caller",
+                "a graph cannot capture a barrier or a split, which blocks its caller",
             ));
         }
-        if buffers.iter().flatten().any(|buffer| matches!(buffer.keeper, Keeper::Owned(_))) {
+        if operations
+            .iter()
+            .flat_map(buffers_of)
+            .flatten()
+            .any(|buffer| matches!(buffer.keeper, Keeper::Owned(_)))
+        {
             return Err(DeviceMemory::not_in_graphs());
         }
         let _one_at_a_time = lock(self.order());
         self.ledger.admit()?;
         self.ledger.communicator.iter().for_each(|nccl| nccl.is_in_a_graph.store(true, Release));
-        self.launch(signature, buffers, stream, Helper::CaptureBridge)
+        self.launch(operations, stream, Helper::CaptureBridge)
             .map_err(|error| self.ledger.fail_here(error))
     }
 
@@ -117,23 +123,29 @@ impl NcclBackend {
     #[allow(unsafe_code)]
     fn launch(
         &self,
-        signature: Signature,
-        [source, target]: Buffers<'_>,
+        operations: &[Operation<'_>],
         stream: &CudaStream,
         bridge: Helper,
     ) -> Result<()> {
-        let Some(target) = target.filter(|target| target.bytes > 0) else { return Ok(()) };
-        let (from, to) = (source.unwrap_or(target).pointer, target.pointer);
-        let Some(communicator) = &self.ledger.communicator else {
-            if from == to {
-                return Ok(());
-            }
-            // SAFETY: the front has checked the lengths, and the caller has ordered the stream.
-            return unsafe { stream.copy(from, to, target.bytes) };
+        let addressed = operations.iter().map(|operation| {
+            let [from, to] =
+                buffers_of(operation).map(|buffer| buffer.map(|buffer| buffer.pointer));
+            (&operation.request, from.or(to).unwrap_or(0), to.unwrap_or(0))
+        });
+        let steps = Steps::of(self.seat.0, self.seat.1, addressed);
+        // SAFETY: the front has checked the lengths, and the caller has ordered the stream.
+        steps
+            .copies
+            .iter()
+            .try_for_each(|&(from, to, bytes)| unsafe { stream.copy(from, to, bytes) })?;
+        let Some(communicator) =
+            self.ledger.communicator.as_ref().filter(|_| !steps.calls.is_empty())
+        else {
+            return Ok(());
         };
         // SAFETY: as above.
         let launch_on = |stream| unsafe {
-            communicator.launch(signature, from, to, stream, || self.ledger.failure.check())
+            communicator.launch(&steps.calls, stream, || self.ledger.failure.check())
         };
         if !stream.is_per_thread() {
             return launch_on(stream);
@@ -148,23 +160,16 @@ impl NcclBackend {
 }
 
 impl Backend for NcclBackend {
-    fn issue(
-        &self,
-        Operation { signature, operands }: &mut Operation<'_>,
-        stream: &Stream,
-    ) -> Result<()> {
-        let stream = stream.cuda().inspect_err(|_| self.skip())?;
-        let _entered = self.gpu.enter()?;
-        if stream.is_capturing()? {
-            return self.capture(*signature, operands, stream);
-        }
-        let (number, done) =
-            self.ledger.failure.report(self.enqueue(*signature, operands, stream))?;
-        if *signature == Signature::Barrier {
-            done.wait()?; // edge: a barrier's own stream
-            return self.ledger.failure.report(self.ledger.settle(number));
-        }
-        Ok(())
+    fn issue(&self, operation: &mut Operation<'_>, stream: &Stream) -> Result<()> {
+        self.issue_alike(std::slice::from_ref(operation), stream)
+    }
+
+    fn issue_group(&self, operations: &mut [Operation<'_>], stream: &Stream) -> Result<()> {
+        let is_message = |operation: &Operation<'_>| operation.request.signature.is_message();
+        operations.sort_by_key(is_message);
+        operations
+            .chunk_by(|one, next| is_message(one) == is_message(next))
+            .try_for_each(|alike| self.issue_alike(alike, stream))
     }
 
     fn skip(&self) {

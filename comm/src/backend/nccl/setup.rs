@@ -3,22 +3,27 @@
 //! The ranks first tell each other whether they are ready, so that one without a driver or NCCL
 //! fails all of them at once. Only then does NCCL's unique id go round.
 
+use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
 
 use leancomm_sys::Nccl;
 
 use super::communicator::{Communicator, UniqueId, unique_id};
-use super::ledger::{Ledger, attribute};
+use super::ledger::{Ledger, Watch, attribute, check_peers, local_suspects};
 use super::{NcclBackend, Watchdog};
-use crate::bootstrap::Job;
+use crate::backend::Charter;
+use crate::backend::host::Tools;
 use crate::device::Stream;
 use crate::device::cuda::{CudaStream, Gpu};
-use crate::link::shm::{Channel, Cursor, Journal, PAYLOAD_BYTES, Session, Vigil};
+use crate::link::{Suspects, Team};
 use crate::os::Environment;
-use crate::vocabulary::{Call, Error, ErrorKind, Ranks, Result};
+use crate::vocabulary::{
+    Call, Data, ElementType, Error, ErrorKind, Place, Ranks, Reader, Request, Result, Signature,
+    Writer,
+};
 
-const CREATE: Call = Call::create(true);
+/// What each rank can tell the others at a time. It fits in a letter, so it takes no staging.
+const SHARED_BYTES: usize = 1024;
 
 /// What a rank needs before it can take part.
 struct Equipment {
@@ -55,66 +60,64 @@ impl Equipment {
 }
 
 impl NcclBackend {
-    /// Meets the other ranks of the job under `key`. Returns the context's own stream too.
+    /// Meets the other members. Returns the context's own stream too.
     pub fn create(
-        job: &Arc<Job>,
-        key: &Arc<str>,
+        charter: &Charter<'_>,
         ordinal: usize,
         max_ctas: Option<u32>,
-        timeout: Duration,
         watchdog: &Watchdog,
     ) -> Result<(Self, Stream)> {
-        let equipment = Equipment::gather(ordinal, job.ranks.len());
-        let (channel, cursor) =
-            Channel::join(&job.link, key, &job.ranks, job.rank, CREATE, timeout)
-                .inspect_err(|error| job.tell_launcher(error))?;
-        let mut meeting = Meeting { job, key, timeout, journal: Journal(channel), cursor };
+        let equipment = Equipment::gather(ordinal, charter.ranks.len());
+        let (team, cursor) = charter.join(Place::Cuda(ordinal))?;
+        let mut meeting =
+            Meeting { rank: charter.job.rank, tools: Tools::new(&team, cursor), team };
         let (stream, communicator) = meeting.hold(equipment, max_ctas).inspect_err(|error| {
-            job.tell_launcher(error);
-            meeting.journal.0.close();
+            charter.job.tell_launcher(error);
+            meeting.team.channel.close();
         })?;
 
         let (gpu, order_alone) = (stream.gpu, communicator.is_none().then(Mutex::default));
-        let ledger = Arc::new(Ledger::new(job, key, gpu, meeting.journal, communicator, timeout));
-        let backend = Self { gpu, outcomes: ledger.clone(), ledger, order_alone };
+        let seat = (meeting.team.own, meeting.team.size());
+        let ledger =
+            Arc::new(Ledger::new(charter.job, charter.key, gpu, meeting.team, communicator));
+        let backend = Self { gpu, seat, outcomes: ledger.clone(), ledger, order_alone };
         watchdog.watch(&backend.ledger)?;
         Ok((backend, Stream::on_gpu(gpu.place(), Ok(stream))))
     }
 }
 
-struct Meeting<'a> {
-    job: &'a Job,
-    key: &'a str,
-    timeout: Duration,
-    journal: Journal,
-    cursor: Cursor,
+struct Meeting {
+    rank: usize,
+    team: Team,
+    tools: Tools,
 }
 
-impl Meeting<'_> {
+impl Meeting {
     fn hold(
         &mut self,
         equipment: Result<Equipment>,
         max_ctas: Option<u32>,
     ) -> Result<(CudaStream, Option<Arc<Communicator>>)> {
-        let claim = equipment.as_ref().map(|equipment| equipment.exclusive_claims(self.job.rank));
+        let claim = equipment.as_ref().map(|equipment| equipment.exclusive_claims(self.rank));
         let claims = self.share(claim.map(String::into_bytes).map_err(Error::clone))?;
         self.check_claims(&claims)?;
         let Equipment { stream, nccl } = equipment?;
         let Some(nccl) = nccl else { return Ok((stream, None)) };
 
-        let own = self.journal.0.own();
+        let own = self.team.own;
         let ids =
             self.share(if own == 0 { unique_id(nccl).map(Vec::from) } else { Ok(Vec::new()) })?;
-        let id = UniqueId::try_from(&ids[0][..]).expect("member 0 has sent an id");
+        let id = UniqueId::try_from(&ids[0][..])
+            .map_err(|_| Error::new(ErrorKind::Mismatch, "no id for NCCL has come"))?;
         let communicator = Arc::new(Communicator::new(nccl, stream.gpu));
-        // The last exchange also says that all have read the id, which the journal overwrites.
-        let connected = self.connect(&communicator, id, max_ctas).and_then(|()| self.exchange());
+        // The barrier also says that all have read the id, which the journal overwrites.
+        let connected = self.connect(&communicator, id, max_ctas).and_then(|()| self.barrier());
         connected.inspect_err(|_| communicator.abort_and_linger())?;
         Ok((stream, Some(communicator)))
     }
 
-    fn exchange(&mut self) -> Result<()> {
-        Session::run(&self.journal.0, &mut self.cursor, CREATE, |session| session.exchange())
+    fn barrier(&mut self) -> Result<()> {
+        self.tools.run(&self.team, Call::CREATE, &Request::of(Signature::Barrier), (None, &mut []))
     }
 
     /// Gives every member each member's bytes. If any has an error instead, all fail with it.
@@ -123,52 +126,49 @@ impl Meeting<'_> {
             |error| (error.kind().code(), error.to_string().into()),
             |bytes| (0, bytes),
         );
-        body.truncate(PAYLOAD_BYTES - 8);
-        let letter = [&kind.to_le_bytes()[..], &(body.len() as u32).to_le_bytes(), &body].concat();
+        body.truncate(SHARED_BYTES - 8);
+        let mut own = Writer::default().byte(kind).small(body.len()).raw(&body).0;
+        own.resize(SHARED_BYTES, 0);
 
-        let mut letters = Vec::new();
-        Session::run(&self.journal.0, &mut self.cursor, CREATE, |session| {
-            session.enclose(&letter);
-            session.exchange()?;
-            letters.extend((0..session.channel().size()).map(|member| {
-                let mut head = [0u32; 2];
-                session.incoming(member).read(bytemuck::bytes_of_mut(&mut head));
-                let mut body = vec![0; head[1] as usize];
-                session.incoming(member).at(8).read(&mut body);
-                (ErrorKind::from_code(head[0]), body)
-            }));
-            Ok(())
-        })?;
+        let mut all = vec![0; SHARED_BYTES * self.team.size()];
+        let request = Request::of(Signature::Allgather {
+            block: Data { element: ElementType::U8, count: SHARED_BYTES },
+        });
+        self.tools.run(&self.team, Call::CREATE, &request, (Some(&own), &mut all))?;
+        let read = |mut reader: Reader<'_>| {
+            Some((
+                ErrorKind::from_code(reader.byte()?),
+                reader.small().and_then(|len| reader.raw(len))?.to_vec(),
+            ))
+        };
+        let letters: Vec<_> =
+            all.chunks(SHARED_BYTES).map(|bytes| read(Reader(bytes)).unwrap_or_default()).collect();
 
         let failed = letters
             .iter()
-            .zip(self.job.ranks.iter())
+            .zip(self.team.ranks.iter())
             .filter_map(|((kind, text), &rank)| Some(((*kind)?, text, rank)));
         let failed: Vec<_> = failed.collect();
         let Some(&(kind, text, _)) = failed.first() else {
             return Ok(letters.into_iter().map(|(_, body)| body).collect());
         };
-        let ranks: Vec<_> = failed.iter().map(|&(.., rank)| rank).collect();
+        let mut ranks: Vec<_> = failed.iter().map(|&(.., rank)| rank).collect();
+        ranks.sort_unstable();
         let message = format!("on {}: {}", Ranks(&ranks), String::from_utf8_lossy(text));
         Err(Error::blaming(kind, ranks, message))
     }
 
     fn check_claims(&self, claims: &[Vec<u8>]) -> Result<()> {
-        fn lines(claims: &[u8]) -> impl Iterator<Item = &[u8]> {
-            claims.split(|&byte| byte == b'\n')
+        let mut holders = BTreeMap::<_, Vec<usize>>::new();
+        for (&rank, claims) in self.team.ranks.iter().zip(claims) {
+            claims
+                .split(|&byte| byte == b'\n')
+                .for_each(|claim| holders.entry(claim).or_default().push(rank));
         }
-        let holders = |claim: &[u8]| -> Vec<usize> {
-            let holds = |(_, claims): &(_, &Vec<u8>)| lines(claims).any(|other| other == claim);
-            self.job.ranks.iter().zip(claims).filter(holds).map(|(&rank, _)| rank).collect()
-        };
-        let Some(ranks) = claims
-            .iter()
-            .flat_map(|claims| lines(claims))
-            .map(holders)
-            .find(|ranks| ranks.len() > 1)
-        else {
+        let Some(mut ranks) = holders.into_values().filter(|ranks| ranks.len() > 1).min() else {
             return Ok(());
         };
+        ranks.sort_unstable();
         let message = format!(
             "{} are on the same GPU; give each its own. Separate processes may share one with another NCCL_HOSTID for each \
              or, from 2.30 on, NCCL_MULTI_RANK_GPU_ENABLE=1",
@@ -183,15 +183,17 @@ impl Meeting<'_> {
         id: UniqueId,
         max_ctas: Option<u32>,
     ) -> Result<()> {
-        let (journal, mut vigil) = (&self.journal, Vigil::new(self.timeout));
-        let connected =
-            communicator.connect(id, (journal.0.own(), journal.0.size()), max_ctas, || {
-                journal.beat();
-                journal.check_peers(1)?;
-                journal.check_deadline(&mut vigil, 0, || CREATE.scope(self.key))
-            });
+        let (team, mut watch) = (&self.team, Watch::new(&self.team));
+        let connected = communicator.connect(id, (team.own, team.size()), max_ctas, || {
+            team.journal().beat();
+            check_peers(team, 1)?;
+            watch.look(team, Call::CREATE, |pulses| {
+                local_suspects(team, 0, pulses).unwrap_or(Suspects(Vec::new(), ""))
+            })
+        });
+        team.channel.end_vigil();
         connected
-            .map_err(|error| attribute(error, journal, self.job.rank, 1))
-            .inspect_err(|error| journal.0.fail(error, 0))
+            .map_err(|error| attribute(error, self.rank, || check_peers(team, 1)))
+            .inspect_err(|error| team.channel.fail(error, 0))
     }
 }

@@ -9,6 +9,9 @@ use crate::vocabulary::{Error, Result};
 
 const TICK: Duration = Duration::from_millis(10);
 
+/// While ranks on other islands depend on what this one passes on.
+const QUICK_TICK: Duration = Duration::from_millis(1);
+
 /// Its thread runs for as long as the list is not empty, which may be longer than the manager.
 #[derive(Default)]
 pub(crate) struct Watchdog(Arc<Mutex<Vec<Weak<Ledger>>>>);
@@ -29,10 +32,17 @@ impl Watchdog {
 }
 
 fn patrol(watched: &Mutex<Vec<Weak<Ledger>>>) {
+    let mut is_pressed = false;
     loop {
-        std::thread::sleep(TICK);
+        std::thread::sleep(if std::mem::take(&mut is_pressed) { QUICK_TICK } else { TICK });
         let mut watched = lock(watched);
-        watched.retain(|ledger| ledger.upgrade().is_some_and(|ledger| ledger.inspect()));
+        watched.retain(|ledger| {
+            ledger
+                .upgrade()
+                .and_then(|ledger| ledger.inspect())
+                .inspect(|presses| is_pressed |= presses)
+                .is_some()
+        });
         if watched.is_empty() {
             return;
         }

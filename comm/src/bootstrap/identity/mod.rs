@@ -1,9 +1,9 @@
 //! Which rank of which job this process is.
 
-use super::launcher::{Launcher, SLURM, TORCHRUN};
+use super::launcher::{Launcher, TORCHRUN};
 use super::nesting::innermost_first;
 use crate::os::Environment;
-use crate::vocabulary::{Error, ErrorKind, MAX_LOCAL_RANKS, Result};
+use crate::vocabulary::{Error, MAX_RANKS, Result};
 
 /// Variables that only a rank has. Without a rank they are the remains of a mistake.
 const SIGNS_OF_A_RANK: [&str; 15] = [
@@ -32,12 +32,16 @@ pub(crate) struct Given {
     pub rendezvous: Option<String>,
 }
 
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Clone, Copy)]
 pub(super) struct Identity {
     pub rank: usize,
     pub size: usize,
-    /// What the job's ranks have in common. `None` in a world of one.
-    pub job: Option<String>,
+    /// As far as the launcher says.
+    pub local_rank: Option<usize>,
+    pub local_size: Option<usize>,
+    pub launcher: &'static Launcher,
+    /// An outer launcher whose numbers a script has copied into `RANK` and `WORLD_SIZE`.
+    pub copied_from: Option<&'static Launcher>,
 }
 
 /// A number, and where it came from.
@@ -76,21 +80,18 @@ impl Identity {
             (None, None) => return Self::alone(given, env),
         };
         check_range(rank, size)?;
+        let (mut local_rank, mut local_size) = (None, None);
         if given.rank.is_none() && given.world_size.is_none() {
             check_rivals(env, &nested, size)?;
-            check_one_host(env, launcher, rank, size)?;
+            (local_rank, local_size) = local_numbers(env, launcher, size)?;
         }
-
-        let job = match &given.rendezvous {
-            Some(address) => Some(job_at(address)?),
-            None if size.0 == 1 => None,
-            // A script may copy the launcher's numbers into RANK and WORLD_SIZE, and nothing else.
-            None => Some(launcher.job(env).or_else(|error| {
-                let outer = nested.iter().skip(1).find(|(outer, _)| agree(env, launcher, outer));
-                outer.map_or(Err(error), |(outer, _)| outer.job(env))
-            })?),
-        };
-        Ok(Self { rank: rank.0, size: size.0, job: job.filter(|_| size.0 > 1) })
+        let is_script = launcher == &TORCHRUN && env.get("TORCHELASTIC_RUN_ID").is_none();
+        let copied_from = nested
+            .iter()
+            .skip(1)
+            .map(|(outer, _)| *outer)
+            .find(|outer| is_script && agree(env, launcher, outer));
+        Ok(Self { rank: rank.0, size: size.0, local_rank, local_size, launcher, copied_from })
     }
 
     fn alone(given: &Given, env: &Environment) -> Result<Self> {
@@ -102,7 +103,14 @@ impl Identity {
                 "{name} is set, but no launcher's rank is (RANK, OMPI_COMM_WORLD_RANK, PMI_RANK or \
                  srun's); set RANK and WORLD_SIZE, or unset {name} to run alone"
             ))),
-            None => Ok(Self { rank: 0, size: 1, job: None }),
+            None => Ok(Self {
+                rank: 0,
+                size: 1,
+                local_rank: None,
+                local_size: None,
+                launcher: &TORCHRUN,
+                copied_from: None,
+            }),
         }
     }
 }
@@ -112,8 +120,8 @@ fn partial(present: impl std::fmt::Display, missing: &str) -> Error {
 }
 
 fn check_range(rank: Stated, size: Stated) -> Result<()> {
-    if !(1..=MAX_LOCAL_RANKS).contains(&size.0) {
-        return Err(Error::invalid(format!("{size}, but a job has 1 to {MAX_LOCAL_RANKS} ranks")));
+    if !(1..=MAX_RANKS).contains(&size.0) {
+        return Err(Error::invalid(format!("{size}, but a job has 1 to {MAX_RANKS} ranks")));
     }
     if rank.0 >= size.0 {
         return Err(Error::invalid(format!("{rank} must be below {size}; ranks count from 0")));
@@ -149,43 +157,18 @@ fn check_rivals(env: &Environment, nested: &[(&Launcher, usize)], size: Stated) 
     }
 }
 
-fn check_one_host(
+fn local_numbers(
     env: &Environment,
     launcher: &Launcher,
-    rank: Stated,
     size: Stated,
-) -> Result<()> {
-    let across_hosts = |evidence: String| {
-        let message =
-            format!("{evidence}, so the job spans hosts; this version runs on one host only");
-        Err(Error::new(ErrorKind::Unavailable, message))
-    };
-    if std::ptr::eq(launcher, &SLURM)
-        && let Some(nodes @ Stated(2.., _)) = stated(env, "SLURM_STEP_NUM_NODES")?
-    {
-        return across_hosts(nodes.to_string());
-    }
-    let local_size = stated(env, launcher.local_size)?.unwrap_or(size);
-    if local_size.0 > size.0 {
+) -> Result<(Option<usize>, Option<usize>)> {
+    let (local_rank, local_size) =
+        (stated(env, launcher.local_rank)?, stated(env, launcher.local_size)?);
+    if let Some(local_size) = local_size.filter(|local_size| local_size.0 > size.0) {
         return Err(Error::invalid(format!("{local_size} cannot be above {size}")));
     }
-    let local_rank = stated(env, launcher.local_rank)?;
-    check_range(local_rank.unwrap_or(Stated(0, rank.1)), local_size)?;
-    if local_size.0 < size.0 {
-        return across_hosts(format!("{local_size} is below {size}"));
-    }
-    Ok(())
-}
-
-/// The same job as with `MASTER_ADDR` and `MASTER_PORT` set by hand.
-fn job_at(address: &str) -> Result<String> {
-    let parts = address.rsplit_once(':').filter(|(host, _)| !host.trim().is_empty());
-    let Some((host, port)) = parts.filter(|(_, port)| port.trim().parse::<u16>().is_ok()) else {
-        return Err(Error::invalid(format!(
-            "the rendezvous {address:?} is not HOST:PORT, as in localhost:29500"
-        )));
-    };
-    TORCHRUN.job(&[("MASTER_ADDR", host), ("MASTER_PORT", port)].into_iter().collect())
+    check_range(local_rank.unwrap_or(Stated(0, launcher.local_rank)), local_size.unwrap_or(size))?;
+    Ok((local_rank.map(|stated| stated.0), local_size.map(|stated| stated.0)))
 }
 
 #[cfg(test)]

@@ -1,26 +1,37 @@
 use super::*;
+use crate::bootstrap::{Route, Settings};
+use crate::vocabulary::ErrorKind;
 
 const BY_HAND: &str = "RANK=1 WORLD_SIZE=4 MASTER_ADDR=localhost MASTER_PORT=29500";
 const OPEN_MPI: &str =
     "OMPI_COMM_WORLD_RANK=2 OMPI_COMM_WORLD_SIZE=3 PMIX_NAMESPACE=77 PMIX_RANK=2";
 const SRUN: &str = "SLURM_PROCID=4 SLURM_STEP_NUM_TASKS=5 SLURM_JOB_ID=9 SLURM_STEP_ID=0";
 
+/// The rank, the size and the route.
+type Found = (usize, usize, Route);
+
 fn env(variables: &str) -> Environment {
     variables.split(' ').filter_map(|entry| entry.split_once('=')).collect()
 }
 
 /// `layers` are what each process from the outermost to this one added to the environment.
-fn find_under(given: &Given, layers: &[&str]) -> Result<Identity> {
+fn find_under(given: &Given, layers: &[&str]) -> Result<Found> {
     let ancestors = || (0..layers.len()).rev().map(|count| env(&layers[..count].join(" ")));
-    Identity::find(given, &env(&layers.join(" ")), ancestors)
+    let own = env(&layers.join(" "));
+    let identity = Identity::find(given, &own, ancestors)?;
+    Ok((
+        identity.rank,
+        identity.size,
+        Route::choose(&identity, given, &Settings::read(&own, None, None)?, &own)?,
+    ))
 }
 
-fn find(variables: &str) -> Result<Identity> {
+fn find(variables: &str) -> Result<Found> {
     find_under(&Given::default(), &[variables])
 }
 
-fn numbers(identity: Result<Identity>) -> (usize, usize) {
-    identity.map(|identity| (identity.rank, identity.size)).unwrap()
+fn numbers(identity: Result<Found>) -> (usize, usize) {
+    identity.map(|(rank, size, _)| (rank, size)).unwrap()
 }
 
 #[test]
@@ -33,11 +44,7 @@ fn a_process_that_is_no_rank_is_alone() {
         "SLURM_PROCID=0 SLURM_NTASKS=8 SLURM_JOB_ID=9 SLURM_LOCALID=0",
         "SLURM_PROCID=0 SLURM_NTASKS=8 SLURM_JOB_ID=9 SLURM_STEP_ID=4294967290",
     ] {
-        assert_eq!(
-            find(variables).unwrap(),
-            Identity { rank: 0, size: 1, job: None },
-            "{variables}"
-        );
+        assert_eq!(find(variables).unwrap(), (0, 1, Route::Alone), "{variables}");
     }
 }
 
@@ -60,7 +67,8 @@ fn a_partial_or_contradictory_environment_names_the_variable() {
         (&format!("{BY_HAND} RANK=-1"), "RANK=\"-1\""),
         (&format!("{BY_HAND} RANK=4"), "RANK=4 must be below WORLD_SIZE=4"),
         (&format!("{BY_HAND} WORLD_SIZE=0"), "WORLD_SIZE=0"),
-        (&format!("{BY_HAND} WORLD_SIZE=99999999999"), "1 to 1024"),
+        (&format!("{BY_HAND} WORLD_SIZE=99999999999"), "1 to 65536"),
+        (&format!("{BY_HAND} WORLD_SIZE=1025"), "1 to 1024 ranks on a host"),
         (&format!("{BY_HAND} LOCAL_RANK=4"), "LOCAL_RANK=4"),
         (&format!("{BY_HAND} LOCAL_WORLD_SIZE=5"), "LOCAL_WORLD_SIZE=5"),
         (&format!("{BY_HAND} {OPEN_MPI}"), "contradicts OMPI_COMM_WORLD_RANK=2"),
@@ -73,13 +81,42 @@ fn a_partial_or_contradictory_environment_names_the_variable() {
 }
 
 #[test]
-fn a_job_across_hosts_is_refused_at_once() {
-    for variables in [
-        format!("{BY_HAND} LOCAL_WORLD_SIZE=2"),
+fn a_job_across_hosts_takes_the_launchers_channel_or_needs_a_secret() {
+    let (open_mpi, srun) = (
         format!("{OPEN_MPI} OMPI_COMM_WORLD_LOCAL_SIZE=1"),
         format!("{SRUN} SLURM_STEP_NUM_NODES=2"),
+    );
+    let route = |layers: &[&str]| find_under(&Given::default(), layers).map(|found| found.2);
+    for layers in [
+        &[&open_mpi[..]][..],
+        &[&srun, "PMIX_RANK=4"],
+        &[&open_mpi, "RANK=2 WORLD_SIZE=3 MASTER_ADDR=a MASTER_PORT=1"],
     ] {
-        assert_eq!(find(&variables).unwrap_err().kind(), ErrorKind::Unavailable);
+        assert_eq!(route(layers).unwrap(), Route::Pmix, "{layers:?}");
+    }
+    assert!(route(&[&srun]).unwrap_err().to_string().contains("--mpi=pmix"));
+
+    // No host has an address from the range for documentation, and nothing is sent to it.
+    let by_address = [
+        format!("{BY_HAND} LOCAL_WORLD_SIZE=2"),
+        format!("{BY_HAND} MASTER_ADDR=192.0.2.1"),
+        format!("{srun} MASTER_ADDR=a MASTER_PORT=1"),
+    ];
+    for variables in by_address {
+        assert!(
+            route(&[&variables]).unwrap_err().to_string().contains("needs LEANCOMM_SECRET"),
+            "{variables}"
+        );
+        assert!(
+            matches!(route(&[&variables, "LEANCOMM_SECRET=x"]), Ok(Route::Master(_))),
+            "{variables}"
+        );
+    }
+    for variables in ["", "MASTER_ADDR=a LOCAL_WORLD_SIZE=4"] {
+        assert!(
+            matches!(route(&[BY_HAND, variables, "LEANCOMM_SECRET=x"]), Ok(Route::OneHost(_))),
+            "{variables}"
+        );
     }
 }
 
@@ -102,7 +139,7 @@ fn a_script_may_copy_the_launchers_numbers() {
 
 #[test]
 fn jobs_differ_and_spellings_do_not() {
-    let job = |base: &str, change: &str| find(&format!("{base} {change}")).unwrap().job;
+    let job = |base: &str, change: &str| find(&format!("{base} {change}")).unwrap().2;
     assert_eq!(job(BY_HAND, ""), job(BY_HAND, "RANK=0 MASTER_ADDR=127.0.0.1 MASTER_PORT=029500\r"));
     for (base, change) in [
         (BY_HAND, "MASTER_PORT=29501"),

@@ -4,12 +4,14 @@
 //! a timeline is a *mark*. Whatever else needs its work in order (a communicator, an owned
 //! buffer) remembers the mark of its last work in a [`Tail`], and new work waits for that too.
 
+mod batch;
 mod failures;
 mod operands;
 mod queue;
 mod storage;
 mod timeline;
 
+pub(crate) use batch::Batch;
 pub(crate) use operands::{Memory, launch_on};
 pub(crate) use queue::{CpuEvent, CpuStream};
 pub(crate) use storage::Storage;

@@ -13,7 +13,7 @@ use crate::device::{Operands, Source, Target};
 use crate::os::lock;
 use crate::vocabulary::Result;
 
-/// An operation's source, unless it works in place, and its target.
+/// An operation's source, unless it works in place, and its target, which is empty if it has none.
 pub(crate) type Memory<'a> = (Option<&'a [u8]>, &'a mut [u8]);
 
 impl Operands<'_> {
@@ -25,7 +25,7 @@ impl Operands<'_> {
             _ => None,
         };
         let target = match &self.target {
-            Target::Owned(storage) => Some(&storage.0),
+            Some(Target::Owned(storage)) => Some(&storage.0),
             _ => None,
         };
         [source, target]
@@ -33,7 +33,8 @@ impl Operands<'_> {
 
     #[inline]
     pub fn can_be_queued(&self) -> bool {
-        matches!((&self.source, &self.target), (None | Some(Source::Owned(_)), Target::Owned(_)))
+        !matches!(self.source, Some(Source::Borrowed(_)))
+            && !matches!(self.target, Some(Target::Borrowed(_)))
     }
 
     /// Queues `work`, which gets the memory, or the failure that has spoilt an input.
@@ -78,10 +79,11 @@ impl Operands<'_> {
             Some(Source::Cuda(_)) => unreachable!("the front checks places"),
         };
         let (target_block, target) = match &mut self.target {
-            Target::Owned(storage) => (Some(&*storage.0), &mut [][..]),
-            Target::Borrowed(bytes) => (None, &mut **bytes),
+            Some(Target::Owned(storage)) => (Some(&*storage.0), &mut [][..]),
+            None => (None, &mut [][..]),
+            Some(Target::Borrowed(bytes)) => (None, &mut **bytes),
             #[cfg(feature = "cuda")]
-            Target::Cuda(_) => unreachable!("the front checks places"),
+            Some(Target::Cuda(_)) => unreachable!("the front checks places"),
         };
         // SAFETY: the turn is on both blocks' tails, has come, and lasts until this returns.
         unsafe { run_on([source_block, target_block], (source, target), self.reads_target, work) }

@@ -22,5 +22,5 @@ pub(crate) use mark::Mark;
 pub(crate) use memory::DeviceMemory;
 #[cfg(feature = "cudarc-0_19")]
 pub(crate) use memory::Owner;
-pub(crate) use operand::{DeviceOperand, Keeper};
+pub(crate) use operand::{Claim, DeviceOperand, Keeper};
 pub(crate) use stream::{CudaEvent, CudaStream};

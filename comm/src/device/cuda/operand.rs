@@ -86,6 +86,13 @@ impl Claim<'_> {
         Ok(())
     }
 
+    /// Notes that the stream depends on an operation that writes nothing here, and on its source.
+    pub fn only_read(&self, outcomes: &Arc<dyn Outcomes>, operation: u64) {
+        let mut on_stream = lock(&self.stream.causes);
+        on_stream.add(outcomes, operation);
+        self.trail.iter().for_each(|trail| on_stream.merge(&trail.causes));
+    }
+
     /// Notes that the contents now come from this operation, and from `source` or the old contents
     /// if it has read them. The stream depends on all of those too.
     #[inline]

@@ -4,11 +4,12 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use super::Link;
 use super::layout::{Phase, Slot};
-use super::seat::{Report, Seat, Standing};
-use crate::os::{Patience, Verdict, warn};
-use crate::vocabulary::{Error, ErrorKind, Ranks, Result};
+use super::{Host, Seat};
+use crate::link::Link;
+use crate::link::blame::Standing;
+use crate::os::Patience;
+use crate::vocabulary::{Call, Error, ErrorKind, Report, Result};
 
 /// Why this rank stops waiting on a channel.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -21,19 +22,64 @@ pub(crate) enum Interrupt {
     Abort,
 }
 
-/// One rank's view of one context. *Members* are numbered by their place in `seats`.
+/// One rank's view of one context on its island. *Members* are numbered by their place in `seats`.
 pub(crate) struct Channel {
-    pub(super) link: Arc<Link>,
-    pub(super) seats: Box<[Seat]>,
+    pub(in crate::link) link: Arc<Link>,
+    pub(in crate::link) seats: Box<[Seat]>,
     /// This rank's number as a member.
     pub(super) own: usize,
-    pub(super) timeout: Duration,
+    /// The context has no members elsewhere.
+    pub(super) is_whole: bool,
+    pub timeout: Duration,
+    /// That of the context's pipes, once they are open.
+    pub(in crate::link) id: OnceLock<u64>,
     interrupt: OnceLock<Interrupt>,
 }
 
 impl Channel {
-    pub(super) fn new(link: Arc<Link>, seats: Box<[Seat]>, own: usize, timeout: Duration) -> Self {
-        Self { link, seats, own, timeout, interrupt: OnceLock::new() }
+    pub(super) fn new(
+        link: Arc<Link>,
+        seats: Box<[Seat]>,
+        own: usize,
+        is_whole: bool,
+        timeout: Duration,
+    ) -> Self {
+        Self {
+            link,
+            seats,
+            own,
+            is_whole,
+            timeout,
+            id: OnceLock::new(),
+            interrupt: OnceLock::new(),
+        }
+    }
+
+    pub(in crate::link) fn open_pipes(&self, id: u64) {
+        if self.id.set(id).is_ok() {
+            self.link.pipes.open(id);
+        }
+    }
+
+    /// An id that no context of the job has, if this rank's own is not to be this context's.
+    pub(in crate::link) fn spare_id(&self) -> u64 {
+        self.seats[self.own].id(self.host())
+    }
+
+    #[inline]
+    pub(super) fn host(&self) -> &Host {
+        &self.link.host
+    }
+
+    /// A member's world rank.
+    pub fn rank_of(&self, member: usize) -> usize {
+        self.seats[member].rank(self.host())
+    }
+
+    /// Lets peers who tire of waiting for this rank see where it is.
+    #[inline]
+    pub fn note_call(&self, call: Call) {
+        self.slot(self.own).note_call(call);
     }
 
     /// This rank's number among the members.
@@ -57,7 +103,7 @@ impl Channel {
     /// How much of a lane an operation may use.
     #[inline]
     pub fn lane_bytes(&self) -> usize {
-        self.link.staging.usable_bytes
+        self.host().staging.usable_bytes
     }
 
     pub fn heap_bytes(&self) -> usize {
@@ -66,23 +112,32 @@ impl Channel {
 
     #[inline]
     pub(super) fn slot(&self, member: usize) -> &Slot {
-        self.seats[member].slot(&self.link)
+        self.seats[member].slot(self.host())
     }
 
     /// Makes the running session, and any later one, end with `Aborted` instead of waiting.
     pub fn interrupt(&self, reason: Interrupt) {
         if self.interrupt.set(reason).is_ok() {
             self.ring_every_bell();
+            self.host().post_bell().ring();
         }
     }
 
     #[inline]
-    pub(super) fn check_interrupt(&self) -> Result<()> {
+    pub(in crate::link) fn check_interrupt(&self) -> Result<()> {
         if self.interrupt.get().is_some() { Err(self.interrupted()) } else { Ok(()) }
     }
 
-    pub(super) fn is_overdue(&self) -> bool {
-        self.interrupt.get() == Some(&Interrupt::Overdue)
+    /// As `check_interrupt`, but an overdue wait gets one more look, to name the ranks at fault.
+    pub(in crate::link) fn check_interrupt_or_run_out(
+        &self,
+        patience: &mut Patience,
+    ) -> Result<()> {
+        if self.interrupt.get() != Some(&Interrupt::Overdue) {
+            return self.check_interrupt();
+        }
+        patience.run_out();
+        Ok(())
     }
 
     /// The end of an operation that was interrupted, or had not started by then.
@@ -101,22 +156,30 @@ impl Channel {
 
     /// Tells the peers that this rank has stopped, and why. No session may run afterwards.
     pub fn fail(&self, error: &Error, sequence: u64) {
-        let is_abandoned = error.kind() == ErrorKind::Aborted && error.ranks().is_empty();
-        if !is_abandoned {
-            self.slot(self.own).fault.record(error, sequence);
-        }
+        let host = self.host();
         if let (ErrorKind::PeerLost, [lost, ..]) = (error.kind(), error.ranks()) {
-            let _ =
-                self.link.own.header().first_loss.compare_exchange(0, lost + 1, Relaxed, Relaxed);
+            let _ = host.own.header().first_loss.compare_exchange(0, lost + 1, Relaxed, Relaxed);
         }
-        self.seats[self.own].enter(&self.link, Phase::Failed);
+        if error.kind() == ErrorKind::Timeout {
+            host.own.header().last_timeout.publish(error.ranks().iter().copied());
+        }
+        let is_abandoned = self.interrupt.get().is_some()
+            && error.kind() == ErrorKind::Aborted
+            && error.ranks().is_empty();
+        if !is_abandoned {
+            let report = Report::of(error, self.link.rank, sequence);
+            self.slot(self.own).record(&report);
+            self.id.get().inspect(|&&id| self.link.fail_pipes(id, &report));
+        }
+        self.seats[self.own].enter(host, Phase::Failed);
         self.ring_every_bell();
     }
 
     /// Leaves the context. To be called once, with no session running or to come.
     pub fn close(&self) {
-        self.link.slots.retire(&self.link, self.seats[self.own], &self.seats);
-        self.link.reclaim();
+        self.id.get().inspect(|&&id| self.link.close_pipes(id));
+        self.host().slots.retire(self.host(), self.seats[self.own], &self.seats);
+        self.host().reclaim();
     }
 
     /// A sleeper lies on the bell of whichever member it awaits.
@@ -125,86 +188,33 @@ impl Channel {
     }
 
     /// Fails if one of `needed` is gone or has failed.
-    ///
-    /// Those that went without a word are at fault. One that failed was itself let down, so its
-    /// report is passed on in place of its name.
-    pub(super) fn check_standing(&self, needed: impl Iterator<Item = usize>) -> Result<()> {
-        let (mut dead, mut left, mut reported) = (Vec::new(), Vec::new(), None);
-        for seat in needed.map(|member| self.seats[member]) {
-            match seat.standing(&self.link) {
-                Standing::Active => {}
-                Standing::Dead => dead.push(seat.rank()),
-                Standing::Left => left.push(seat.rank()),
-                Standing::Failed(report) => _ = reported.get_or_insert((seat.rank(), report)),
-            }
-        }
-        check_lost(&self.link, dead, left, "removed or dropped the context")?;
-        reported.map_or(Ok(()), |(rank, report)| Err(relay(rank, report)))
+    pub(in crate::link) fn check_standing(
+        &self,
+        needed: impl Iterator<Item = usize>,
+    ) -> Result<()> {
+        self.check_standings(
+            needed.map(|member| (self.rank_of(member), self.seats[member].standing(self.host()))),
+        )
     }
-}
 
-/// `PeerLost` if any rank is `dead`, or has `left` in the way that `how` describes.
-pub(super) fn check_lost(
-    link: &Link,
-    mut dead: Vec<usize>,
-    mut left: Vec<usize>,
-    how: &str,
-) -> Result<()> {
-    if dead.is_empty() && left.is_empty() {
-        return Ok(());
+    pub(in crate::link) fn check_standings(
+        &self,
+        standings: impl Iterator<Item = (usize, Standing)>,
+    ) -> Result<()> {
+        self.link.check_standings(standings, "removed or dropped the context")
     }
-    // Those that went because they had lost another of them, in any context, are not to blame.
-    let gone = [&dead[..], &left[..]].concat();
-    let is_cause = |&rank: &usize| {
-        let first_loss = link.segments[rank].header().first_loss.load(Relaxed);
-        first_loss.checked_sub(1).is_none_or(|lost| !gone.contains(&lost))
-    };
-    if gone.iter().any(is_cause) {
-        dead.retain(is_cause);
-        left.retain(is_cause);
-    }
-    let fates = [(&dead, "exited or died"), (&left, how)];
-    let fates = fates.iter().filter(|(ranks, _)| !ranks.is_empty());
-    let fates: Vec<_> = fates.map(|(ranks, fate)| format!("{} {fate}", Ranks(ranks))).collect();
-    let message = format!("{} while still needed", fates.join(", and "));
-    Err(Error::blaming(ErrorKind::PeerLost, [dead, left].concat(), message))
-}
 
-pub(super) fn relay(witness: usize, Report { kind, culprits, .. }: Report) -> Error {
-    let message = match kind {
-        ErrorKind::Timeout if culprits.is_empty() => {
-            format!("rank {witness} gave up waiting for NCCL")
-        }
-        ErrorKind::PeerLost => format!("{} was lost, as rank {witness} found", Ranks(&culprits)),
-        ErrorKind::Timeout => format!("rank {witness} gave up waiting for {}", Ranks(&culprits)),
-        ErrorKind::Backend => {
-            format!("NCCL or the driver failed on {}, whose own error says how", Ranks(&culprits))
-        }
-        ErrorKind::Aborted => format!("{} aborted the context", Ranks(&culprits)),
-        _ => format!("rank {witness} failed with {kind:?}"),
-    };
-    Error::blaming(kind, culprits, message)
-}
+    /// One look at the deadline of a wait for the `awaited` world ranks.
+    pub(in crate::link) fn keep_vigil(
+        &self,
+        call: Call,
+        patience: &mut Patience,
+        awaited: impl Iterator<Item = usize> + Clone,
+    ) -> Result<()> {
+        self.link.keep_vigil(self.seats[self.own], call, patience, awaited)
+    }
 
-/// Warns or fails with `Timeout` when it is time. `absent` gives the ranks and a text about them,
-/// and `scope` says where they are missed.
-pub(super) fn check_deadline(
-    patience: &mut Patience,
-    scope: impl FnOnce() -> String,
-    absent: impl FnOnce() -> (Vec<usize>, String),
-) -> Result<()> {
-    let verdict = patience.look();
-    if verdict == Verdict::Wait {
-        return Ok(());
+    pub fn end_vigil(&self) {
+        self.slot(self.own).vigil.end();
     }
-    match absent() {
-        (ranks, _) if ranks.is_empty() => {}
-        (_, whom) if verdict == Verdict::Warn => {
-            warn(&format!("{}: {}", scope(), patience.warning(&whom)))
-        }
-        (ranks, whom) => {
-            return Err(Error::blaming(ErrorKind::Timeout, ranks, patience.complaint(&whom)));
-        }
-    }
-    Ok(())
 }

@@ -1,16 +1,16 @@
-//! What lies where in a segment: a header, the slots, then the lanes.
+//! What lies where in a segment: a header, the slots, the rings, then the lanes.
 //!
 //! Everything here is valid as zeroed memory. Fields that change often are kept off the cache
 //! lines of those that peers read in every operation. A change to this file needs a new
-//! `VERSION` in the rendezvous.
+//! `PROTOCOL`.
 
 use std::cell::UnsafeCell;
 use std::mem::offset_of;
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicU16, AtomicU32, AtomicU64, AtomicUsize};
 
 use crate::kernel::LINE;
 use crate::os::{Bell, Counter, Mailbox};
-use crate::vocabulary::{MAX_KEY_BYTES, MAX_LOCAL_RANKS};
+use crate::vocabulary::{MAX_KEY_BYTES, MAX_LOCAL_RANKS, Report};
 
 /// The most contexts that a rank may hold at a time.
 pub(super) const MAX_CONTEXTS: usize = 4096;
@@ -25,9 +25,16 @@ pub(crate) const SLOT_BYTES: usize = size_of::<Slot>();
 
 /// The parts start at multiples of the largest common page size.
 pub(super) const SLOTS_OFFSET: usize = size_of::<Header>().next_multiple_of(64 << 10);
-pub(super) const LANES_OFFSET: usize = SLOTS_OFFSET + MAX_CONTEXTS * SLOT_BYTES;
+pub(super) const RINGS_OFFSET: usize = SLOTS_OFFSET + MAX_CONTEXTS * SLOT_BYTES;
+pub(super) const RINGS_BYTES: usize = MAX_LOCAL_RANKS * 2 * RING_HEAD_BYTES;
+pub(super) const LANES_OFFSET: usize = RINGS_OFFSET + RINGS_BYTES;
 
-const _: () = assert!(SLOT_BYTES == 3072 && LANES_OFFSET.is_multiple_of(64 << 10));
+pub(super) const CELLS: usize = 62;
+pub(super) const CELL_BYTES: usize = LINE - size_of::<Counter>();
+pub(super) const RING_HEAD_BYTES: usize = size_of::<RingHead>();
+
+const _: () =
+    assert!(SLOT_BYTES == 4096 && RING_HEAD_BYTES == 4096 && LANES_OFFSET.is_multiple_of(64 << 10));
 
 /// Two cache lines, since processors fetch them in pairs.
 #[repr(C, align(128))]
@@ -46,6 +53,12 @@ pub(super) struct Header {
     pub first_loss: AtomicUsize,
     /// One more than the number of the core where the rank last waited; 0 before that.
     pub core: Apart<AtomicUsize>,
+    /// Rung for any news on the rank's pipes.
+    pub post_bell: Apart<Bell>,
+    /// Whom the rank has last given up waiting for, in any context, and when.
+    pub last_timeout: Vigil,
+    /// A bit for each peer to which the rank's ring has memory.
+    pub open_rings: [AtomicU64; MAX_LOCAL_RANKS / 64],
     /// The [`State`] of each slot. It lies here so that the slot's own pages can be given back.
     pub directory: [AtomicU32; MAX_CONTEXTS],
 }
@@ -82,16 +95,19 @@ impl State {
 
 /// One rank's part of one context. Only the owner writes it, apart from the bell.
 #[repr(C)]
-pub(super) struct Slot {
-    pub mailbox: Mailbox<Letter>,
+pub(in crate::link) struct Slot {
+    pub(super) mailbox: Mailbox<Letter>,
     /// How far the owner is within an operation that uses lanes.
-    pub progress: Apart<Counter>,
+    pub(super) progress: Apart<Counter>,
     /// Rung after each post, each step of progress and each change of phase.
-    pub bell: Bell,
-    pub key: Key,
-    pub fault: Fault,
+    pub(super) bell: Bell,
+    pub(super) last_call: [AtomicU64; 3],
+    pub(super) key: Text<{ MAX_KEY_BYTES / 8 }>,
+    /// Why the owner stopped, so that its peers blame the same ranks and not the owner.
+    pub(super) fault: Text<{ Report::MAX_BYTES / 8 }>,
+    pub vigil: Vigil,
     /// For a context whose data goes another way: see `journal`.
-    pub tallies: [Counter; 5],
+    pub(super) tallies: [Counter; 8],
 }
 
 #[repr(C)]
@@ -101,19 +117,34 @@ pub(super) struct Letter {
     pub payload: UnsafeCell<[u8; PAYLOAD_BYTES]>,
 }
 
-/// The context's key. Atomic, because a peer may be reading it as the slot changes hands.
+/// Bytes that a peer may be reading as the slot changes hands.
 #[repr(C)]
-pub(super) struct Key {
+pub(super) struct Text<const WORDS: usize> {
     pub len: AtomicUsize,
-    pub words: [AtomicU64; MAX_KEY_BYTES / 8],
+    pub words: [AtomicU64; WORDS],
 }
 
-/// Why the owner stopped, so that its peers blame the same ranks and not the owner.
+/// Whom the owner has been waiting for, if it has for long.
 #[repr(C)]
-pub(super) struct Fault {
-    /// The code of an error kind, or 0 for no fault.
-    pub kind: AtomicU32,
-    pub sequence: AtomicU64,
-    /// A bit for each rank.
-    pub culprits: [AtomicU64; MAX_LOCAL_RANKS / 64],
+pub(in crate::link) struct Vigil {
+    /// When that was last true, or 0.
+    pub(super) confirmed: AtomicU64,
+    pub(super) count: AtomicUsize,
+    /// The first of the world ranks.
+    pub(super) awaited: [AtomicU16; 96],
+}
+
+/// The start of a ring. Its bulk follows.
+#[repr(C)]
+pub(super) struct RingHead {
+    /// The cells and the bytes of bulk that the reader is done with. Only the reader writes them.
+    pub taken: Apart<[Counter; 2]>,
+    pub cells: [Cell; CELLS],
+}
+
+#[repr(C, align(64))]
+pub(super) struct Cell {
+    /// The number of the record, from 1.
+    pub stamp: Counter,
+    pub bytes: UnsafeCell<[u8; CELL_BYTES]>,
 }

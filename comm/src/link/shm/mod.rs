@@ -1,34 +1,43 @@
-//! The link between ranks on one host: shared memory.
+//! The link between the ranks of one island: shared memory.
 //!
 //! Each rank owns one *segment*, which all the others map. In it lie a *slot* for each of the
-//! rank's contexts and a few *lanes* of staging, which one operation at a time may borrow. The
-//! slots of one context's members form a [`Channel`], and an operation on it is a [`Session`].
+//! rank's contexts, a *ring* to each peer, and a few *lanes* of staging, which one operation at a
+//! time may borrow. The slots of one context's members form a [`Channel`], and an operation on it
+//! is a [`Session`].
 
 mod channel;
-mod join;
 #[cfg(feature = "cuda")]
 mod journal;
 mod layout;
 mod life;
 mod region;
+mod ring;
+mod search;
 mod seat;
 mod segment;
 mod session;
 mod slots;
 mod staging;
+mod statements;
 mod waiter;
 
 use std::os::fd::OwnedFd;
-use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
 
 pub(crate) use channel::{Channel, Interrupt};
 #[cfg(feature = "cuda")]
-pub(crate) use journal::{Journal, Tally, Vigil};
+pub(crate) use journal::{Journal, Posting, Tally};
 pub(crate) use layout::{PAYLOAD_BYTES, SLOT_BYTES};
 pub(crate) use region::{Reducer, Region};
+pub(super) use ring::Ring;
+pub(super) use search::{Search, TIME_TO_NOTICE};
+pub(super) use seat::Seat;
 pub(crate) use session::{Cursor, Session};
+pub(super) use waiter::{POLLS, SPIN};
 
-use crate::vocabulary::{Footprint, Result};
+use crate::os::Bell;
+use crate::vocabulary::Result;
 use life::Deaths;
 use segment::{OwnSegment, Segment};
 use slots::Slots;
@@ -38,38 +47,51 @@ use waiter::Waiter;
 /// What a rank hands to the others on its host: its segment, and the notice of its death.
 pub(crate) type Credentials = [OwnedFd; 2];
 
-/// One rank's end of the link. Its manager and its contexts share it.
-pub(crate) struct Link {
-    rank: usize,
+/// One rank's view of its island. A rank's *index* is its place in `ranks`.
+pub(crate) struct Host {
+    /// The world ranks, in ascending order.
+    pub(super) ranks: Arc<[usize]>,
+    index: usize,
     own: OwnSegment,
-    /// Every rank's segment, this rank's included.
+    /// By index, this rank's included.
     segments: Arc<[Arc<Segment>]>,
     deaths: Deaths,
     slots: Slots,
     staging: Staging,
     waiter: Waiter,
+    /// Invitations over which a creation has failed already.
+    spent: Mutex<Vec<Seat>>,
 }
 
-impl Link {
-    /// Links this process to others. `swap` turns this rank's credentials into every rank's.
+impl Host {
+    /// Links this process to others. `swap` turns this rank's credentials into those of all `ranks`.
     pub fn between_processes(
         rank: usize,
+        ranks: &[usize],
         staging_cap: usize,
         swap: impl FnOnce(Credentials) -> Result<Vec<Credentials>>,
     ) -> Result<Self> {
         let own = OwnSegment::create(staging_cap)?;
         let (lifeline, notice) = life::lifeline()?;
+        let index = ranks.partition_point(|&other| other < rank);
         let mut segments = Vec::new();
         let mut notices = Vec::new();
         for (peer, [memory, notice]) in swap([own.share()?, notice])?.into_iter().enumerate() {
-            segments.push(if peer == rank {
+            segments.push(if peer == index {
                 own.mapping()
             } else {
                 Arc::new(Segment::map(&memory)?)
             });
             notices.push(notice);
         }
-        Ok(Self::new(rank, own, segments.into(), Deaths::watch(notices, lifeline)?))
+        Ok(Self::new(ranks.into(), index, own, segments.into(), Deaths::watch(notices, lifeline)?))
+    }
+
+    /// An island of one.
+    pub fn alone(rank: usize, staging_cap: usize) -> Result<Self> {
+        let own = OwnSegment::create(staging_cap)?;
+        let segments = [own.mapping()].into();
+        Ok(Self::new([rank].into(), 0, own, segments, Deaths::default()))
     }
 
     /// Links `ranks` ranks that all live in this process.
@@ -77,25 +99,57 @@ impl Link {
         let owned: Vec<_> =
             (0..ranks).map(|_| OwnSegment::create(staging_cap)).collect::<Result<_>>()?;
         let segments: Arc<[_]> = owned.iter().map(OwnSegment::mapping).collect();
-        let link = |(rank, own)| Self::new(rank, own, segments.clone(), Deaths::default());
-        Ok(owned.into_iter().enumerate().map(link).collect())
+        let ranks: Arc<[_]> = (0..ranks).collect();
+        let host = |(index, own)| {
+            Self::new(ranks.clone(), index, own, segments.clone(), Deaths::default())
+        };
+        Ok(owned.into_iter().enumerate().map(host).collect())
     }
 
-    fn new(rank: usize, own: OwnSegment, segments: Arc<[Arc<Segment>]>, deaths: Deaths) -> Self {
+    fn new(
+        ranks: Arc<[usize]>,
+        index: usize,
+        own: OwnSegment,
+        segments: Arc<[Arc<Segment>]>,
+        deaths: Deaths,
+    ) -> Self {
         let staging = Staging::new(&own, &segments);
         Self {
-            rank,
+            ranks,
+            index,
             own,
             segments,
             deaths,
             slots: Slots::default(),
             staging,
             waiter: Waiter::default(),
+            spent: Mutex::default(),
         }
     }
 
-    /// Tells those who wait in `create` that this rank will join no further context.
-    pub fn depart(&self) {
+    pub(super) fn rank(&self) -> usize {
+        self.ranks[self.index]
+    }
+
+    pub(super) fn index_of(&self, rank: usize) -> Option<usize> {
+        self.ranks.binary_search(&rank).ok()
+    }
+
+    /// Rung for any news on this rank's pipes.
+    #[inline]
+    pub(super) fn post_bell(&self) -> &Bell {
+        &self.own.header().post_bell.0
+    }
+
+    pub(super) fn refresh_deaths(&self) {
+        self.deaths.refresh();
+    }
+
+    pub(super) fn first_loss_of(&self, index: usize) -> Option<usize> {
+        self.segments[index].header().first_loss.load(Relaxed).checked_sub(1)
+    }
+
+    pub(super) fn depart(&self) {
         self.own.depart();
     }
 
@@ -107,8 +161,11 @@ impl Link {
     }
 
     /// The shared memory that this rank owns.
-    pub fn footprint(&self) -> Footprint {
+    pub(super) fn bytes(&self) -> usize {
         self.reclaim();
-        Footprint::on_host(size_of::<layout::Header>() + self.slots.bytes() + self.staging.bytes())
+        size_of::<layout::Header>()
+            + self.slots.bytes()
+            + self.staging.bytes()
+            + ring::bytes_in_use(self)
     }
 }

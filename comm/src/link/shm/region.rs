@@ -2,13 +2,13 @@
 
 #![allow(unsafe_code)]
 
+use std::cell::UnsafeCell;
 use std::marker::PhantomData;
 use std::ptr;
 
-use super::layout::{Letter, PAYLOAD_BYTES};
 use crate::kernel::{Kernel, Reduction, copy, copy_past_cache, prefetch};
 
-/// Some bytes of a segment: part of a lane, or of a letter's payload.
+/// Some bytes of a segment: part of a lane, a ring or a letter.
 ///
 /// Accesses are checked against the bounds. Whose turn it is to write is the protocol's business:
 /// no reference points at these bytes, and any value in them is valid data.
@@ -30,9 +30,9 @@ impl<'a> Region<'a> {
     }
 
     #[inline]
-    pub(super) fn payload_of(letter: &'a Letter) -> Self {
-        // SAFETY: the payload is a cell of that size, and is reached only through regions.
-        unsafe { Self::new(letter.payload.get().cast(), PAYLOAD_BYTES) }
+    pub(super) fn of_cell<const BYTES: usize>(cell: &'a UnsafeCell<[u8; BYTES]>) -> Self {
+        // SAFETY: the cell has that size, and the segments' cells are reached only through regions.
+        unsafe { Self::new(cell.get().cast(), BYTES) }
     }
 
     /// The region from `offset` on.

@@ -17,7 +17,10 @@ use rustix::io::{Errno, retry_on_intr};
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 use rustix::process::{Resource, getrlimit};
 
-use super::layout::{Header, LANES_OFFSET, MAX_CONTEXTS, SLOT_BYTES, SLOTS_OFFSET, Slot};
+use super::layout::{
+    Header, LANES_OFFSET, MAX_CONTEXTS, RING_HEAD_BYTES, RINGS_OFFSET, RingHead, SLOT_BYTES,
+    SLOTS_OFFSET, Slot,
+};
 use super::region::Region;
 use super::staging::Plan;
 use crate::vocabulary::{Error, Result};
@@ -62,6 +65,20 @@ impl Segment {
         unsafe { &*self.base.add(slot_range(index).start).cast() }
     }
 
+    /// The ring to the rank with this index, and its bulk.
+    #[inline]
+    pub fn ring(&self, reader: usize, bulk_bytes: usize) -> (&RingHead, Region<'_>) {
+        let start = ring_range(reader, bulk_bytes).start;
+        // SAFETY: the ring is aligned and within the mapping, its head consists of atomics and
+        // cells, and no reference ever points into a bulk, whose size all ranks agree on.
+        unsafe {
+            (
+                &*self.base.add(start).cast(),
+                Region::new(self.base.add(start + RING_HEAD_BYTES), bulk_bytes),
+            )
+        }
+    }
+
     /// The lane that starts at `offset`, if it lies among the segment's lanes.
     #[inline]
     pub fn lane(&self, offset: usize, bytes: usize) -> Option<Region<'_>> {
@@ -82,6 +99,14 @@ impl Drop for Segment {
 pub(super) fn slot_range(index: usize) -> Range<usize> {
     let start = SLOTS_OFFSET + index * SLOT_BYTES;
     start..start + SLOT_BYTES
+}
+
+#[inline]
+fn ring_range(reader: usize, bulk_bytes: usize) -> Range<usize> {
+    let bytes = RING_HEAD_BYTES + bulk_bytes;
+    let start = RINGS_OFFSET + reader * bytes;
+    assert!(start + bytes <= LANES_OFFSET && bulk_bytes.is_multiple_of(RING_HEAD_BYTES));
+    start..start + bytes
 }
 
 /// This rank's segment.
@@ -123,6 +148,10 @@ impl OwnSegment {
 
     pub fn commit(&self, range: Range<usize>) -> Result<()> {
         commit(&self.memory, range)
+    }
+
+    pub fn commit_ring(&self, reader: usize, bulk_bytes: usize) -> Result<()> {
+        self.commit(ring_range(reader, bulk_bytes))
     }
 
     /// Gives whole pages back to the system. They read as zeros afterwards.

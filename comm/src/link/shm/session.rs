@@ -6,12 +6,11 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::channel::{check_deadline, relay};
-use super::layout::{HEAD_BYTES, Letter};
-use super::seat::Standing;
+use super::layout::{HEAD_BYTES, Letter, PAYLOAD_BYTES};
 use super::staging::Lane;
 use super::{Channel, Region};
-use crate::vocabulary::{Call, Ranks, Result};
+use crate::link::blame::Standing;
+use crate::vocabulary::{Call, Result};
 
 /// Where a channel stands between operations. It is the same on all members.
 #[derive(Default)]
@@ -27,6 +26,8 @@ pub(crate) struct Session<'a> {
     cursor: &'a mut Cursor,
     call: Call,
     lane: Option<Lane>,
+    /// The calls in the last exchange did not agree. All members have seen that.
+    has_disagreed: bool,
 }
 
 impl<'a> Session<'a> {
@@ -38,13 +39,14 @@ impl<'a> Session<'a> {
         call: Call,
         algorithm: impl FnOnce(&mut Self) -> Result<()>,
     ) -> Result<()> {
-        let mut session = Self { channel, cursor, call, lane: None };
+        channel.note_call(call);
+        let mut session = Self { channel, cursor, call, lane: None, has_disagreed: false };
         let outcome = algorithm(&mut session);
         match &outcome {
             Ok(()) => session.give_back_lane(),
             Err(error) => {
                 if let Some(lane) = session.lane {
-                    channel.link.staging.set_aside(lane, &channel.seats);
+                    channel.host().staging.set_aside(lane, &channel.seats);
                 }
                 channel.fail(error, call.sequence);
             }
@@ -57,11 +59,57 @@ impl<'a> Session<'a> {
         self.channel
     }
 
+    #[inline]
+    pub fn call(&self) -> Call {
+        self.call
+    }
+
+    /// The members' calls in the last exchange.
+    pub fn calls(&self) -> impl Iterator<Item = Call> + Clone {
+        (0..self.channel.size()).map(|member| self.letter(member, self.cursor.step).call())
+    }
+
+    pub fn has_disagreed(&self) -> bool {
+        self.has_disagreed
+    }
+
+    /// Goes on under another call, as after a disagreement.
+    pub fn turn_to(&mut self, call: Call) {
+        self.call = call;
+    }
+
+    pub fn has_next_letter_from(&self, member: usize) -> bool {
+        self.channel.slot(member).mailbox.has_posted(self.cursor.step.wrapping_add(1))
+    }
+
+    /// Gives every member each member's bytes, however many. It is slow, and not for buffers.
+    pub fn share(&mut self, own: &[u8]) -> Result<Vec<Vec<u8>>> {
+        self.enclose(&own.len().to_ne_bytes());
+        self.exchange()?;
+        let room_for = |member| vec![0; self.incoming_number(member)];
+        let mut all: Vec<_> = (0..self.channel.size()).map(room_for).collect();
+        for start in (0..all.iter().map(Vec::len).max().unwrap_or(0)).step_by(PAYLOAD_BYTES) {
+            let piece = |len: usize| start.min(len)..len.min(start + PAYLOAD_BYTES);
+            self.enclose(&own[piece(own.len())]);
+            self.exchange()?;
+            for (member, bytes) in all.iter_mut().enumerate() {
+                let piece = piece(bytes.len());
+                self.incoming(member).read(&mut bytes[piece]);
+            }
+        }
+        Ok(all)
+    }
+
+    /// The payload of this rank's next letter.
+    #[inline]
+    pub fn outgoing(&self) -> Region<'a> {
+        self.letter(self.channel.own, self.cursor.step.wrapping_add(1)).payload()
+    }
+
     /// Puts `data` in this rank's next letter.
     #[inline]
     pub fn enclose(&self, data: &[u8]) {
-        let payload =
-            Region::payload_of(self.letter(self.channel.own, self.cursor.step.wrapping_add(1)));
+        let payload = self.outgoing();
         // The peers poll the head's line and so keep taking it away. Written last, just before the
         // stamp, it has to be won back only once.
         let (head, rest) = data.split_at(data.len().min(HEAD_BYTES));
@@ -74,7 +122,15 @@ impl<'a> Session<'a> {
     /// The payload that `member` sent in the last exchange.
     #[inline]
     pub fn incoming(&self, member: usize) -> Region<'a> {
-        Region::payload_of(self.letter(member, self.cursor.step))
+        self.letter(member, self.cursor.step).payload()
+    }
+
+    /// The number with which that payload starts.
+    #[inline]
+    pub fn incoming_number(&self, member: usize) -> usize {
+        let mut number = [0; size_of::<usize>()];
+        self.incoming(member).read(&mut number);
+        usize::from_ne_bytes(number)
     }
 
     #[inline]
@@ -103,17 +159,17 @@ impl<'a> Session<'a> {
         std::hint::spin_loop();
         let all_posted = channel.peers().all(|peer| {
             let mailbox = &channel.slot(peer).mailbox;
-            let posted = channel.link.glance(|| mailbox.has_posted(step));
+            let posted = channel.host().glance(|| mailbox.has_posted(step));
             let rest = bytes_from(peer).saturating_sub(HEAD_BYTES);
             if posted {
-                Region::payload_of(mailbox.letter(step)).at(HEAD_BYTES).prefetch::<false>(rest);
+                mailbox.letter(step).payload().at(HEAD_BYTES).prefetch::<false>(rest);
             }
             posted
         });
         if all_posted {
             // Nobody reads our other letter now. Its lines come back while the caller goes on.
             let likely = (0..channel.size()).map(&bytes_from).max().unwrap_or(0);
-            let next = Region::payload_of(slot.mailbox.letter(step.wrapping_add(1)));
+            let next = slot.mailbox.letter(step.wrapping_add(1)).payload();
             next.prefetch::<true>(1);
             next.at(HEAD_BYTES).prefetch::<true>(likely.saturating_sub(HEAD_BYTES));
         }
@@ -122,36 +178,46 @@ impl<'a> Session<'a> {
         if !all_posted {
             let posted = |member| channel.slot(member).mailbox.has_posted(step);
             // Nobody can finish while a letter is missing, so all members are needed until then.
-            self.wait(channel.peers(), posted, |_| true, || self.silent_members(step))?;
+            self.wait(channel.peers(), posted, |_| true)?;
         }
 
         let in_order = |member| {
             self.letter(member, step).call() == self.call
-                && channel.seats[member].is_open(&channel.link)
+                && channel.seats[member].is_open(channel.host())
         };
-        if channel.peers().all(in_order) { Ok(()) } else { self.examine_letters(step) }
+        if channel.peers().all(in_order) { Ok(()) } else { self.examine_letters() }
     }
 
-    /// Some letter differs from ours, or its sender is not plainly open.
-    #[cold]
-    fn examine_letters(&self, step: u64) -> Result<()> {
-        let Channel { link, seats, .. } = self.channel;
-        let call_of = |member: usize| self.letter(member, step).call();
+    /// Some letter differs from ours, if only in its balance, or its sender is not plainly open.
+    #[inline(never)]
+    fn examine_letters(&mut self) -> Result<()> {
+        let (channel, host) = (self.channel, self.channel.host());
         // Only in `create` can a slot have changed hands, and its letter is then not for us.
-        self.channel.check_standing(
-            self.channel.peers().filter(|&peer| seats[peer].phase(link).is_none()),
-        )?;
-        if self.channel.peers().any(|peer| call_of(peer) != self.call) {
-            let calls =
-                seats.iter().enumerate().map(|(member, seat)| (seat.rank(), call_of(member)));
-            return Err(Call::mismatch(calls));
+        if self.call == Call::CREATE {
+            channel.check_standing(
+                channel.peers().filter(|&peer| channel.seats[peer].phase(host).is_none()),
+            )?;
+        }
+        // Part of a context cannot judge the balance.
+        if !(if channel.is_whole {
+            Call::agree(self.calls())
+        } else {
+            Call::joined(self.calls()).is_some()
+        }) {
+            self.has_disagreed = true;
+            let calls: Vec<_> = self
+                .calls()
+                .enumerate()
+                .map(|(member, call)| (channel.rank_of(member), call))
+                .collect();
+            return Err(Call::mismatch(&calls, |index| calls[index].1.what()));
         }
         // The letters are in order. But if a peer has given up on this operation, we are late.
-        for seat in self.channel.peers().map(|peer| seats[peer]) {
-            if let Standing::Failed(report) = seat.standing(link)
+        for seat in channel.peers().map(|peer| channel.seats[peer]) {
+            if let Standing::Failed(report) = seat.standing(host)
                 && report.sequence == self.call.sequence
             {
-                return Err(relay(seat.rank(), report));
+                return Err(report.to_error());
             }
         }
         Ok(())
@@ -160,29 +226,27 @@ impl<'a> Session<'a> {
     /// Borrows a lane if one is free, and says in the next letter whether and where.
     #[inline]
     pub fn offer_lane(&mut self) -> Option<Region<'a>> {
-        let link = &*self.channel.link;
+        let host = self.channel.host();
         if self.lane.is_none() {
-            self.lane = link.staging.borrow(&link.own);
+            self.lane = host.staging.borrow(&host.own);
         }
-        let offset = self.lane.as_ref().map_or(0, |lane| link.staging.offset(lane));
+        let offset = self.lane.as_ref().map_or(0, |lane| host.staging.offset(lane));
         self.enclose(&offset.to_ne_bytes());
-        link.own.lane(offset, self.channel.lane_bytes())
+        host.own.lane(offset, self.channel.lane_bytes())
     }
 
     /// The lane that `member` offered in the last exchange.
     #[inline]
     pub fn lane_of(&self, member: usize) -> Option<Region<'a>> {
-        let mut offset = [0; size_of::<usize>()];
-        self.incoming(member).read(&mut offset);
-        let segment = &self.channel.link.segments[self.channel.seats[member].rank()];
-        segment.lane(usize::from_ne_bytes(offset), self.channel.lane_bytes())
+        let segment = &self.channel.host().segments[self.channel.seats[member].owner()];
+        segment.lane(self.incoming_number(member), self.channel.lane_bytes())
     }
 
     /// Returns the lane, which no peer may be using.
     #[inline]
     pub fn give_back_lane(&mut self) {
         if let Some(lane) = self.lane.take() {
-            self.channel.link.staging.give_back(lane);
+            self.channel.host().staging.give_back(lane);
         }
     }
 
@@ -203,10 +267,10 @@ impl<'a> Session<'a> {
         self.channel.check_interrupt()?;
         let progress = self.progress_at(mark);
         let reached = |member| self.channel.slot(member).progress.0.has_reached(progress);
-        if members.clone().all(|member| self.channel.link.glance(|| reached(member))) {
+        if members.clone().all(|member| self.channel.host().glance(|| reached(member))) {
             return Ok(());
         }
-        self.wait(members, reached, |member| !reached(member), || self.hindmost_members())
+        self.wait(members, reached, |member| !reached(member))
     }
 
     /// Ends the use of marks. All members name the same `last`, which none of them has passed.
@@ -221,14 +285,13 @@ impl<'a> Session<'a> {
     }
 
     /// Waits until all of `members` have `arrived`. It fails if one that is `needed` has gone, and
-    /// at the deadline, which it blames on the `culprits`.
+    /// at the deadline.
     #[inline(never)]
     fn wait(
         &self,
         members: impl Iterator<Item = usize> + Clone,
-        arrived: impl Fn(usize) -> bool,
+        arrived: impl Fn(usize) -> bool + Copy,
         needed: impl Fn(usize) -> bool,
-        culprits: impl Fn() -> (Vec<usize>, String),
     ) -> Result<()> {
         let channel = self.channel;
         let mut remaining = members.clone();
@@ -239,51 +302,31 @@ impl<'a> Session<'a> {
             }
             Some(&channel.slot(awaited?).bell)
         };
-        channel.link.wait(channel.timeout, &mut first_absent, &mut |patience| {
-            if channel.is_overdue() {
-                patience.run_out()
-            } else {
-                channel.check_interrupt()?
-            }
+        let mut has_kept_vigil = false;
+        let outcome = channel.host().wait(channel.timeout, &mut first_absent, &mut |patience| {
+            channel.check_interrupt_or_run_out(patience)?;
             // In this order: a member may do its part and leave between the two looks.
-            let gone = |&member: &usize| channel.seats[member].has_stopped(&channel.link);
+            let gone = |&member: &usize| channel.seats[member].has_stopped(channel.host());
             channel
                 .check_standing(members.clone().filter(gone).filter(|&member| needed(member)))?;
-            let scope = || self.call.scope(&channel.slot(channel.own).key.read());
-            check_deadline(patience, scope, &culprits)
-        })
-    }
-
-    /// The ranks that have not posted `step`, and what the first of them did last.
-    fn silent_members(&self, step: u64) -> (Vec<usize>, String) {
-        let channel = self.channel;
-        let silent: Vec<_> =
-            channel.peers().filter(|&peer| !channel.slot(peer).mailbox.has_posted(step)).collect();
-        let ranks: Vec<_> = silent.iter().map(|&member| channel.seats[member].rank()).collect();
-        let mut whom = Ranks(&ranks).to_string();
-        if let Some(&member) = silent.first().filter(|_| step != 1) {
-            let last = self.letter(member, step.wrapping_sub(1)).call();
-            whom += &format!(" (last seen in operation {}, {})", last.sequence, last.what());
+            has_kept_vigil = true;
+            let absent = members.clone().filter(|&member| !arrived(member));
+            channel.keep_vigil(self.call, patience, absent.map(|member| channel.rank_of(member)))
+        });
+        if has_kept_vigil {
+            channel.end_vigil();
         }
-        (ranks, whom)
-    }
-
-    /// The ranks with the least progress. Any others may only be waiting for those.
-    fn hindmost_members(&self) -> (Vec<usize>, String) {
-        let channel = self.channel;
-        let mark_of = |peer| channel.slot(peer).progress.0.lead_over(self.cursor.origin).max(0);
-        let marks: Vec<_> =
-            channel.peers().map(|peer| (channel.seats[peer].rank(), mark_of(peer))).collect();
-        let least = marks.iter().map(|&(_, mark)| mark).min();
-        let ranks: Vec<_> =
-            marks.iter().filter(|&&(_, mark)| Some(mark) == least).map(|&(rank, _)| rank).collect();
-        let whom = format!("{} (stalled within this operation)", Ranks(&ranks));
-        (ranks, whom)
+        outcome
     }
 }
 
 // The stamp orders these accesses.
 impl Letter {
+    #[inline]
+    pub(super) fn payload(&self) -> Region<'_> {
+        Region::of_cell(&self.payload)
+    }
+
     #[inline]
     fn address(&self, call: Call) {
         self.sequence.store(call.sequence, Relaxed);

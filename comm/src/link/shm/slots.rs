@@ -6,12 +6,12 @@
 use std::sync::Mutex;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
-use super::Link;
+use super::Host;
 use super::layout::{MAX_CONTEXTS, Phase, SLOT_BYTES, SLOTS_OFFSET, State};
 use super::seat::Seat;
 use super::segment::slot_range;
 use crate::os::lock;
-use crate::vocabulary::{Error, Result};
+use crate::vocabulary::{Call, Error, Result};
 
 #[derive(Default)]
 pub(super) struct Slots(Mutex<Book>);
@@ -30,7 +30,7 @@ struct Retired {
 
 impl Slots {
     /// Takes a slot and invites the peers to it under `key`.
-    pub fn claim(&self, link: &Link, key: &str) -> Result<Seat> {
+    pub fn claim(&self, host: &Host, key: &str, invitation: &[u8]) -> Result<Seat> {
         let mut book = lock(&self.0);
         let index = book.taken.iter().position(|taken| !taken).unwrap_or(book.taken.len());
         if index == MAX_CONTEXTS {
@@ -38,44 +38,47 @@ impl Slots {
                 "a rank can hold {MAX_CONTEXTS} contexts at a time; remove some, on all their ranks"
             )));
         }
-        link.own.commit(slot_range(index))?;
+        host.own.commit(slot_range(index))?;
         if index == book.taken.len() {
             book.taken.push(false);
         }
         book.taken[index] = true;
 
         // The generation changes first, so that no straggler takes the new contents for the old.
-        let header = link.own.header();
+        let header = host.own.header();
         let state = State(header.directory[index].load(Acquire)).next_generation();
         header.directory[index].store(state.0, Release);
-        let slot = link.own.slot(index);
+        let slot = host.own.slot(index);
         slot.mailbox.clear();
         slot.tallies.iter().chain([&slot.progress.0]).for_each(|counter| counter.publish(0));
-        slot.fault.kind.store(0, Release);
-        slot.key.write(key);
+        slot.fault.write(&[]);
+        slot.vigil.end();
+        slot.note_call(Call::CREATE);
+        slot.key.write(key.as_bytes());
+        slot.mailbox.letter(0).payload().write(invitation);
 
-        let seat = Seat::new(link.rank, index, state);
+        let seat = Seat::new(host.index, index, state);
         header.slots_end.store(book.taken.len(), Release);
-        seat.enter(link, Phase::Inviting);
+        seat.enter(host, Phase::Inviting);
         header.invitation_bell.ring();
         Ok(seat)
     }
 
     /// Closes `own` and keeps its slot until the `members` have let go.
-    pub fn retire(&self, link: &Link, own: Seat, members: &[Seat]) {
-        own.enter(link, Phase::Closed);
+    pub fn retire(&self, host: &Host, own: Seat, members: &[Seat]) {
+        own.enter(host, Phase::Closed);
         lock(&self.0).retired.push(Retired { index: own.index(), members: members.into() });
     }
 
-    pub fn reclaim(&self, link: &Link) {
+    pub fn reclaim(&self, host: &Host) {
         let Book { taken, retired } = &mut *lock(&self.0);
-        let let_go = |slot: &mut Retired| slot.members.iter().all(|seat| seat.has_let_go(link));
+        let let_go = |slot: &mut Retired| slot.members.iter().all(|seat| seat.has_let_go(host));
         for Retired { index, .. } in retired.extract_if(.., let_go) {
             taken[index] = false;
-            release_unshared_pages(link, taken, index);
+            release_unshared_pages(host, taken, index);
         }
         taken.truncate(taken.iter().rposition(|&taken| taken).map_or(0, |last| last + 1));
-        link.own.header().slots_end.store(taken.len(), Release);
+        host.own.header().slots_end.store(taken.len(), Release);
     }
 
     pub fn bytes(&self) -> usize {
@@ -84,14 +87,14 @@ impl Slots {
 }
 
 /// Gives back those pages of a freed slot on which no other slot is taken.
-fn release_unshared_pages(link: &Link, taken: &[bool], index: usize) {
+fn release_unshared_pages(host: &Host, taken: &[bool], index: usize) {
     let page = rustix::param::page_size();
     let slot_at = |offset: usize| (offset - SLOTS_OFFSET) / SLOT_BYTES;
     let slot = slot_range(index);
     for start in (slot.start / page * page..slot.end).step_by(page) {
         let mut neighbours = slot_at(start)..=slot_at(start + page - 1);
         if neighbours.all(|neighbour| taken.get(neighbour) != Some(&true)) {
-            link.own.release(start..start + page);
+            host.own.release(start..start + page);
         }
     }
 }

@@ -9,7 +9,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::{Arc, Mutex};
 
-use super::Link;
+use super::Host;
 use super::layout::LANES_OFFSET;
 use super::seat::Seat;
 use super::segment::{OwnSegment, Segment};
@@ -108,13 +108,13 @@ impl Staging {
         lock(&self.book).set_aside.push((lane, members.into()));
     }
 
-    pub fn reclaim(&self, link: &Link) {
+    pub fn reclaim(&self, host: &Host) {
         let Book { committed, set_aside } = &mut *lock(&self.book);
         let safe = |(_, members): &mut (Lane, Box<[Seat]>)| {
-            members.iter().all(|seat| seat.has_stopped(link))
+            members.iter().all(|seat| seat.has_stopped(host))
         };
         for (Lane(index), _) in set_aside.extract_if(.., safe) {
-            link.own.release(self.plan.range(index));
+            host.own.release(self.plan.range(index));
             *committed &= !(1 << index);
         }
     }

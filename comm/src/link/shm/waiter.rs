@@ -5,15 +5,15 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use super::Link;
+use super::Host;
 use crate::os::{Bell, Patience};
 use crate::vocabulary::Result;
 
 /// Polls between two looks at the clock.
-const POLLS: usize = 128;
+pub(crate) const POLLS: usize = 128;
 
 /// Longer than a wake-up takes. Otherwise two ranks can fall into waking each other in turn.
-const SPIN: Duration = Duration::from_micros(200);
+pub(crate) const SPIN: Duration = Duration::from_micros(200);
 
 #[derive(Default)]
 pub(super) struct Waiter {
@@ -21,11 +21,16 @@ pub(super) struct Waiter {
     crowded: AtomicBool,
 }
 
-impl Link {
+impl Host {
+    #[inline]
+    pub(in crate::link) fn is_crowded(&self) -> bool {
+        self.waiter.crowded.load(Relaxed)
+    }
+
     /// Spins for a few microseconds at most, with no system call. Returns whether it is `ready`.
     #[inline]
     pub(super) fn glance(&self, mut ready: impl FnMut() -> bool) -> bool {
-        let mut polls = if self.waiter.crowded.load(Relaxed) { 0 } else { POLLS };
+        let mut polls = if self.is_crowded() { 0 } else { POLLS };
         while !ready() {
             if polls == 0 {
                 return false;
@@ -70,14 +75,15 @@ impl Link {
 
     /// Publishes this rank's core and looks for another rank on it. This catches more ranks than
     /// cores, ranks bound to one core, and a scheduler that has put two together.
-    fn shares_its_core(&self) -> bool {
+    pub(in crate::link) fn shares_its_core(&self) -> bool {
         let core = rustix::thread::sched_getcpu() + 1;
         let published = &self.own.header().core.0;
         if published.load(Relaxed) != core {
             published.store(core, Relaxed);
         }
         let cores = self.segments.iter().map(|segment| segment.header().core.0.load(Relaxed));
-        let crowded = cores.enumerate().any(|(rank, theirs)| rank != self.rank && theirs == core);
+        let crowded =
+            cores.enumerate().any(|(index, theirs)| index != self.index && theirs == core);
         self.waiter.crowded.store(crowded, Relaxed);
         crowded
     }

@@ -1,14 +1,23 @@
 //! The operations that are still open, and moving them on as the GPU and the peers allow.
 
 use std::collections::VecDeque;
-use std::time::Duration;
 
+use smallvec::SmallVec;
+
+use super::collectives::{self, Collectives};
+use super::messages::{Message, Messages};
+use super::{Trouble, Watch};
 use crate::device::cuda::{CudaStream, Gpu, Mark};
-use crate::link::shm::{Journal, Tally, Vigil};
-use crate::vocabulary::{Call, Error, Result, Signature};
+use crate::link::Team;
+use crate::link::shm::{Posting, Tally};
+use crate::vocabulary::{Call, Result, Signature};
 
+/// A collective or a group of them, or else some messages.
 struct Entry {
     call: Call,
+    /// How many collectives there have been, with this one if it is one.
+    collectives: u64,
+    messages: Option<SmallVec<[Message; 2]>>,
     /// The stream's handle, unless that means another stream on each thread.
     stream: Option<usize>,
     /// Done when the stream has reached the operation.
@@ -22,39 +31,37 @@ fn handle_of(stream: &CudaStream) -> Option<usize> {
     (!stream.is_per_thread()).then(|| stream.raw().addr())
 }
 
-/// A failure, and the call that it belongs to.
-pub(super) type Trouble = (Error, Call);
-
-/// The numbers are those of [`Tally`]. Operations end on the GPU in the order of their numbers.
+/// Entries are numbered from 1, and end on the GPU in that order.
 pub(super) struct Book {
-    pub journal: Journal,
-    /// The operations after the last finished one.
+    pub team: Team,
+    collectives: Collectives,
+    pub messages: Messages,
+    /// The entries after the last finished one.
     open: VecDeque<Entry>,
     pub finished: u64,
-    posted: u64,
-    checked: u64,
     started: u64,
     /// The last that has ended on the GPU.
     ended: u64,
-    /// As of the last look at the journal.
-    room: u64,
-    /// For the first open operation.
-    vigil: Option<Vigil>,
+    /// How many collectives there are among all entries, and among the finished ones.
+    entered_collectives: u64,
+    finished_collectives: u64,
+    /// For the first open entry.
+    watch: Option<Watch>,
 }
 
 impl Book {
-    pub fn new(journal: Journal) -> Self {
-        let room = journal.room();
+    pub fn new(team: Team) -> Self {
         Self {
-            journal,
+            collectives: Collectives::new(&team),
+            team,
+            messages: Messages::default(),
             open: VecDeque::new(),
             finished: 0,
-            posted: 0,
-            checked: 0,
             started: 0,
             ended: 0,
-            room,
-            vigil: None,
+            entered_collectives: 0,
+            finished_collectives: 0,
+            watch: None,
         }
     }
 
@@ -64,8 +71,17 @@ impl Book {
     }
 
     #[inline]
-    fn entry(&self, operation: u64) -> &Entry {
-        &self.open[(operation - self.finished - 1) as usize]
+    fn entry(&self, number: u64) -> &Entry {
+        &self.open[(number - self.finished - 1) as usize]
+    }
+
+    /// How many collectives there are up to an entry that is open, or the last finished one.
+    fn collectives_up_to(&self, number: u64) -> u64 {
+        if number > self.finished {
+            self.entry(number).collectives
+        } else {
+            self.finished_collectives
+        }
     }
 
     pub fn first_open(&self) -> Option<Call> {
@@ -86,18 +102,57 @@ impl Book {
     }
 
     pub fn heap_bytes(&self) -> usize {
-        self.open.capacity() * size_of::<Entry>() + self.journal.0.heap_bytes()
+        self.open.capacity() * size_of::<Entry>()
+            + self.team.heap_bytes()
+            + self.collectives.heap_bytes()
+            + self.messages.heap_bytes()
     }
 
-    /// Returns the operation's number.
+    /// With `uses_messages`, NCCL carries it out by sends and receipts.
     #[inline]
-    pub fn enter(&mut self, call: Call, stream: &CudaStream, reached: Mark) -> u64 {
-        self.open.push_back(Entry { call, stream: handle_of(stream), reached, done: None });
-        self.post();
-        self.last()
+    pub fn enter_collective(
+        &mut self,
+        call: Call,
+        uses_messages: bool,
+        stream: &CudaStream,
+        reached: Mark,
+    ) {
+        self.entered_collectives += 1;
+        self.collectives.enter(
+            &self.team,
+            Posting { call, balance: if uses_messages { self.messages.balance } else { 0 } },
+        );
+        self.enter(call, None, stream, reached);
     }
 
-    /// For the last operation entered.
+    pub fn enter_messages(
+        &mut self,
+        call: Call,
+        signatures: impl Iterator<Item = Signature>,
+        stream: &CudaStream,
+        reached: Mark,
+    ) -> Result<()> {
+        let messages = signatures
+            .filter_map(|signature| self.messages.enter(&self.team, signature).transpose());
+        let messages = messages.collect::<Result<_>>()?;
+        self.enter(call, Some(messages), stream, reached);
+        Ok(())
+    }
+
+    #[inline]
+    fn enter(
+        &mut self,
+        call: Call,
+        messages: Option<SmallVec<[Message; 2]>>,
+        stream: &CudaStream,
+        reached: Mark,
+    ) {
+        self.team.channel.note_call(call);
+        let (collectives, stream) = (self.entered_collectives, handle_of(stream));
+        self.open.push_back(Entry { call, collectives, messages, stream, reached, done: None });
+    }
+
+    /// For the last entry.
     #[inline]
     pub fn launched(&mut self, done: Mark) {
         if let Some(entry) = self.open.back_mut() {
@@ -105,43 +160,38 @@ impl Book {
         }
     }
 
-    /// What has no room in the journal waits here, so that a caller never waits for a peer.
-    #[inline]
-    fn post(&mut self) {
-        while self.posted < self.last().min(self.room) {
-            self.posted += 1;
-            self.journal.post(self.posted, self.entry(self.posted).call);
-        }
-    }
-
     /// Does all that can be done without waiting.
     pub fn advance(&mut self, gpu: &Gpu) -> Result<(), Trouble> {
-        let Some(first) = self.first_open() else { return Ok(()) };
-        self.room = self.journal.room();
-        self.post();
-        for operation in
-            self.checked + 1..=self.posted.min(self.journal.of_all_peers(Tally::Posted))
-        {
-            let call = self.entry(operation).call;
-            self.journal.compare(operation, call).map_err(|error| (error, call))?;
-            self.checked = operation;
-        }
-        self.journal.publish(Tally::Checked, self.checked);
-
+        let Some(first) = self.first_open() else { return self.messages.advance(&self.team) };
         if self.has_work_on_the_gpu() {
             self.ask_the_gpu(gpu).map_err(|error| (error, first))?;
-            self.journal.publish(Tally::Started, self.started);
+            self.team.journal().publish(Tally::Started, self.collectives_up_to(self.started));
         }
+        let ended = self.collectives_up_to(self.ended);
+        let good = self.collectives.advance(&self.team, ended)?;
+        self.messages.advance(&self.team)?;
 
-        let mut good = self.ended.min(self.checked);
-        good = good.min(self.journal.unbroken()); // edge: no result from an aborted peer
-        while self.finished < good && !self.waits_at_a_barrier() {
+        while self.finished < self.ended && self.has_ended_well(&self.open[0], good) {
+            self.finished_collectives = self.open[0].collectives;
             self.open.pop_front();
             self.finished += 1;
-            self.vigil = None;
+            self.end_watch();
         }
-        self.journal.publish(Tally::Finished, self.finished);
+        self.team.journal().publish(Tally::Finished, self.finished_collectives);
         Ok(())
+    }
+
+    fn has_ended_well(&self, entry: &Entry, good: u64) -> bool {
+        if let Some(messages) = &entry.messages {
+            return messages.iter().all(|message| self.messages.is_good(&self.team, message));
+        }
+        // These have no kernel. They are over when the streams of all ranks have reached them.
+        let is_meeting = matches!(
+            Signature::decode(entry.call.signature),
+            Some(Signature::Barrier | Signature::Split { .. })
+        );
+        entry.collectives <= good
+            && (!is_meeting || self.team.journal().of_all(Tally::Started) >= entry.collectives)
     }
 
     fn ask_the_gpu(&mut self, gpu: &Gpu) -> Result<()> {
@@ -156,38 +206,66 @@ impl Book {
                 at_most = middle - 1;
             }
         }
+        let newly_ended = self
+            .open
+            .range((self.ended - self.finished) as usize..(ended - self.finished) as usize);
+        newly_ended
+            .flat_map(|entry| entry.messages.iter().flatten())
+            .for_each(|&message| self.messages.note_end(message));
         let next_has_started = ended < self.last() && self.entry(ended + 1).reached.is_done()?;
         (self.ended, self.started) = (ended, ended + u64::from(next_has_started));
         Ok(())
     }
 
-    /// A barrier has no kernel. It is over when the streams of all ranks have reached it.
-    fn waits_at_a_barrier(&self) -> bool {
-        self.open[0].call.signature == Signature::Barrier.encode()
-            && self.journal.of_all_peers(Tally::Started) <= self.finished
+    /// Fails if a rank has gone that the first open entry needs.
+    pub fn check_peers(&mut self) -> Result<()> {
+        let Some(messages) = self.open.front().and_then(|first| first.messages.as_ref()) else {
+            return collectives::check_peers(&self.team, self.finished_collectives + 1);
+        };
+        self.team.refresh_deaths();
+        // In this order: a peer may do its part and leave between the two looks.
+        let gone: Vec<_> =
+            self.messages.needed(messages).filter(|&member| !self.team.is_active(member)).collect();
+        self.messages.advance(&self.team).map_err(|(error, _)| error)?;
+        self.team
+            .check_standing(self.messages.needed(messages).filter(|member| gone.contains(member)))
     }
 
-    /// Holds the first open operation to its deadline. The clock runs only while it waits for
-    /// peers, and not for this rank's own earlier work on the GPU.
-    pub fn check_deadline(
-        &mut self,
-        timeout: Duration,
-        key: &str,
-        is_overdue: bool,
-    ) -> Result<(), Trouble> {
-        let (Some(first), operation) = (self.open.front(), self.finished + 1) else {
-            return Ok(());
-        };
-        if self.checked >= operation && self.started < operation && first.done.is_some() {
-            self.vigil = None;
+    /// Whether a peer that is still there has yet to finish something that this rank has.
+    pub fn is_awaited(&self) -> bool {
+        self.team.refresh_deaths();
+        self.team.journal().is_awaited(self.finished_collectives)
+            || self.messages.is_awaited(&self.team)
+    }
+
+    fn end_watch(&mut self) {
+        if self.watch.take().is_some() {
+            self.team.channel.end_vigil();
+        }
+    }
+
+    /// Holds the first open entry to its deadline. The clock runs only while it waits for peers,
+    /// and not for this rank's own earlier work on the GPU.
+    pub fn check_deadline(&mut self, is_overdue: bool) -> Result<(), Trouble> {
+        let Some(first) = self.open.front() else { return Ok(()) };
+        let is_checked = first
+            .messages
+            .as_ref()
+            .map_or(self.collectives.checked >= first.collectives, |messages| {
+                self.messages.are_checked(messages)
+            });
+        if is_checked && self.started <= self.finished && first.done.is_some() {
+            self.end_watch();
             return Ok(());
         }
-        let vigil = self.vigil.get_or_insert_with(|| Vigil::new(timeout));
+        let watch = self.watch.get_or_insert_with(|| Watch::new(&self.team));
         if is_overdue {
-            vigil.run_out();
+            watch.patience.run_out();
         }
-        self.journal
-            .check_deadline(vigil, operation, || first.call.scope(key))
-            .map_err(|error| (error, first.call))
+        let looked = watch.look(&self.team, first.call, |pulses| match &first.messages {
+            Some(messages) => self.messages.suspects(messages),
+            None => self.collectives.suspects(&self.team, first.collectives, pulses),
+        });
+        looked.map_err(|error| (error, first.call))
     }
 }

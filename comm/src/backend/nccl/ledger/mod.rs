@@ -4,21 +4,33 @@
 //! peer has broken it off. Callers, syncs and the watchdog all move the book on.
 
 mod book;
+mod collectives;
+mod messages;
+mod relay;
+mod watch;
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+pub(super) use collectives::{check_peers, local_suspects};
+pub(super) use watch::Watch;
+
 use super::communicator::Communicator;
+use super::steps::uses_messages;
 use crate::backend::failure::Failure;
-use crate::backend::removed;
+use crate::backend::{Operation, removed};
 use crate::bootstrap::Job;
 use crate::device::cuda::{CudaStream, Gpu, Mark, Outcomes};
-use crate::link::shm::{Interrupt, Journal};
+use crate::link::Team;
+use crate::link::shm::Interrupt;
 use crate::os::{Backoff, lock};
-use crate::vocabulary::{Call, Error, ErrorKind, Result, Signature};
-use book::{Book, Trouble};
+use crate::vocabulary::{Call, Error, ErrorKind, Request, Result};
+use book::Book;
+
+/// A failure, and the call that it belongs to.
+type Trouble = (Error, Call);
 
 /// Often enough to keep the journal's ring from filling, and seldom enough to cost nothing.
 const CALLS_BETWEEN_ADVANCES: u64 = 32;
@@ -44,16 +56,16 @@ pub(super) struct Ledger {
 
 /// Finds the rank at fault for a failure of NCCL or the driver. That is this rank, unless a peer
 /// has gone: NCCL can notice a death a moment before we do.
-pub(super) fn attribute(error: Error, journal: &Journal, rank: usize, operation: u64) -> Error {
+pub(super) fn attribute(
+    error: Error,
+    rank: usize,
+    mut check_peers: impl FnMut() -> Result<()>,
+) -> Error {
     if error.kind() != ErrorKind::Backend {
         return error;
     }
-    Backoff::until(Duration::from_millis(100), || journal.check_peers(operation).is_err());
-    journal.check_peers(operation).err().unwrap_or(Error::blaming(
-        error.kind(),
-        vec![rank],
-        error.to_string(),
-    ))
+    Backoff::until(Duration::from_millis(100), || check_peers().is_err());
+    check_peers().err().unwrap_or(Error::blaming(error.kind(), vec![rank], error.to_string()))
 }
 
 impl Ledger {
@@ -61,17 +73,16 @@ impl Ledger {
         job: &Arc<Job>,
         key: &Arc<str>,
         gpu: &'static Gpu,
-        journal: Journal,
+        team: Team,
         communicator: Option<Arc<Communicator>>,
-        timeout: Duration,
     ) -> Self {
         Self {
             key: key.clone(),
             rank: job.rank,
             gpu,
-            timeout,
+            timeout: team.channel.timeout,
             communicator,
-            open: Mutex::new(Some((Book::new(journal), job.clone()))),
+            open: Mutex::new(Some((Book::new(team), job.clone()))),
             sequence: AtomicU64::new(0),
             finished: AtomicU64::new(0),
             failure: Failure::default(),
@@ -102,24 +113,45 @@ impl Ledger {
 
     /// In this order: peers and local readers must know before the abort lets any kernel end.
     #[cold]
-    fn fail(&self, book: &Book, job: &Job, (error, call): Trouble) -> Error {
-        let error = attribute(error, &book.journal, self.rank, book.finished + 1);
-        book.journal.0.fail(&error, call.sequence);
+    fn fail(&self, book: &mut Book, job: &Job, (error, call): Trouble) -> Error {
+        let error = attribute(error, self.rank, || book.check_peers());
+        book.team.channel.fail(&error, call.sequence);
         job.tell_launcher(&error);
         let error = self.failure.set(&self.key, call, error);
+        if book.team.spans_islands() && !book.messages.is_unused() {
+            book.team.settle_network();
+        }
         self.communicator.iter().for_each(Communicator::abort); // edge: the abort
         error
     }
 
-    /// Enters an operation before it is launched, so that its deadline covers the launch too.
+    /// Enters some collectives, or else some messages, before they are launched, so that their
+    /// deadline covers the launch too. Returns their number.
     #[inline]
-    pub fn enter(&self, signature: Signature, stream: &CudaStream, reached: Mark) -> Result<u64> {
+    pub fn enter(
+        &self,
+        operations: &[Operation<'_>],
+        stream: &CudaStream,
+        reached: Mark,
+    ) -> Result<u64> {
+        let signatures = operations.iter().map(|operation| operation.request.signature);
+        let joint = Request::joint_signature(operations.iter().map(|operation| &operation.request));
         self.with_book(|book| {
-            Ok(book.enter(
-                Call::new(self.sequence.fetch_add(1, Relaxed) + 1, signature),
-                stream,
-                reached,
-            ))
+            if let Some(joint) = joint {
+                let call = Call::new(self.sequence.fetch_add(1, Relaxed) + 1, joint);
+                book.enter_collective(
+                    call,
+                    signatures.clone().any(|signature| uses_messages(&signature)),
+                    stream,
+                    reached,
+                );
+            } else {
+                let call =
+                    Call::new(self.sequence.load(Relaxed) + 1, operations[0].request.signature);
+                book.enter_messages(call, signatures, stream, reached)
+                    .map_err(|error| (error, call))?;
+            }
+            Ok(book.last())
         })
     }
 
@@ -158,17 +190,22 @@ impl Ledger {
         book.last_open().unwrap_or(Call::between(self.sequence.load(Relaxed)))
     }
 
-    /// The watchdog's look. Returns whether there is any need for another.
-    pub fn inspect(&self) -> bool {
-        self.with_book(|book| self.examine(book, false)).is_ok()
+    /// The watchdog's look. Returns whether other islands are waiting for the next, if there is any
+    /// need for one.
+    pub fn inspect(&self) -> Option<bool> {
+        self.with_book(|book| {
+            self.examine(book, false)
+                .map(|()| book.team.spans_islands() && book.first_open().is_some())
+        })
+        .ok()
     }
 
     fn examine(&self, book: &mut Book, is_overdue: bool) -> Result<(), Trouble> {
-        book.journal.beat();
-        let Some(call) = book.first_open() else { return Ok(()) };
+        book.team.journal().beat();
+        let Some(call) = book.first_open() else { return book.advance(self.gpu) };
         // The bad news is gathered first, and counts only if the operation is still open after it.
         let operation = book.finished + 1;
-        let mut news = book.journal.check_peers(operation);
+        let mut news = book.check_peers();
         if let Some(communicator) = &self.communicator {
             let _entered = self.gpu.enter().map_err(|error| (error, call))?;
             news = news.and_then(|()| communicator.health()); // edge: asynchronous errors
@@ -177,15 +214,15 @@ impl Ledger {
         if book.finished < operation {
             news.map_err(|error| (error, call))?;
         }
-        book.check_deadline(self.timeout, &self.key, is_overdue)
+        book.check_deadline(is_overdue)
     }
 
     pub fn abort(&self) {
         let _ = self.with_book(|book| {
             book.advance(self.gpu)?;
-            book.journal.0.interrupt(Interrupt::Abort);
+            book.team.channel.interrupt(Interrupt::Abort);
             Err::<(), _>((
-                book.journal.0.interrupted(),
+                book.team.channel.interrupted(),
                 book.first_open().unwrap_or(self.last_call(book)),
             ))
         });
@@ -202,18 +239,17 @@ impl Ledger {
         self.is_removed.store(true, Relaxed);
         let drained = self.poll(self.timeout, |book| book.first_open().is_none());
         if drained {
-            self.poll(self.timeout, |book| !book.journal.is_awaited(book.finished));
+            self.poll(self.timeout, |book| !book.is_awaited());
         } else {
             let _ = self.with_book(|book| self.examine(book, true));
         }
-        let outcome = self.failure.on_removal(&self.key, Ok(drained), self.timeout);
+        let outcome = self.failure.on_removal(&self.key, self.rank, Ok(drained), self.timeout);
         self.end();
         outcome
     }
 
     pub fn abandon(&self) {
-        let is_clear =
-            |book: &Book| book.first_open().is_none() && !book.journal.is_awaited(book.finished);
+        let is_clear = |book: &Book| book.first_open().is_none() && !book.is_awaited();
         self.poll(FAREWELL, |book| book.has_work_on_the_gpu() || is_clear(book));
         self.end();
     }
@@ -222,10 +258,10 @@ impl Ledger {
         let mut open = lock(&self.open);
         let Some((book, _)) = open.take() else { return };
         if let Some(call) = book.first_open() {
-            book.journal.0.interrupt(Interrupt::Abandon);
-            self.failure.set(&self.key, call, book.journal.0.interrupted());
+            book.team.channel.interrupt(Interrupt::Abandon);
+            self.failure.set(&self.key, call, book.team.channel.interrupted());
         }
-        book.journal.0.close();
+        book.team.channel.close();
         drop(open);
         self.communicator.iter().for_each(Communicator::abort_and_linger);
     }

@@ -24,9 +24,14 @@ fn converse(
     own: &Credentials,
     patience: &mut Patience,
 ) -> Result<Option<Vec<Credentials>>> {
-    let Meeting { rank, size, .. } = *meeting;
+    let (rank, size) = (meeting.rank, meeting.ranks.len());
     let mut awaited = meeting.absent(|other| other == rank);
-    let hello = Message::Hello { rank, size, secret: meeting.secret.to_owned() };
+    let hello = Message::Hello {
+        rank,
+        size,
+        wants_tcp: meeting.wants_tcp(),
+        secret: meeting.secret.to_owned(),
+    };
     connection.send(&hello, std::slice::from_ref(own), || {
         meeting.check_deadline(patience, || awaited.clone())
     })?;

@@ -10,7 +10,7 @@ use std::time::Instant;
 
 use super::route::Route;
 use super::transfer::{self, Transfer};
-use crate::kernel::LINE;
+use crate::kernel::{HUGE_BYTES, LINE};
 use crate::link::shm::Session;
 use crate::vocabulary::Result;
 
@@ -18,11 +18,12 @@ use crate::vocabulary::Result;
 const SMALLEST_PIECE: usize = 4 << 10;
 const LARGEST_PIECE: usize = 32 << 10;
 
-/// A message from this size on does not stay in the cache anyway.
-const HUGE: usize = 20 << 20;
-
 #[inline]
-pub(super) fn run(session: &mut Session<'_>, root: usize, data: &mut [u8]) -> Result<()> {
+pub(in crate::backend::host) fn run(
+    session: &mut Session<'_>,
+    root: usize,
+    data: &mut [u8],
+) -> Result<()> {
     if session.channel().size() == 1 {
         return Ok(());
     }
@@ -108,7 +109,7 @@ impl Ring {
                 session.await_mark(readers.clone(), read(in_its_place))?;
             }
             let place = lane.at(self.offset(piece));
-            if data.len() >= HUGE && route.goes_past_cache(piece, Instant::now) {
+            if data.len() >= HUGE_BYTES && route.goes_past_cache(piece, Instant::now) {
                 place.write_past_cache(bytes);
             } else {
                 place.write(bytes);
@@ -122,7 +123,7 @@ impl Ring {
     fn receive(&self, session: &mut Session<'_>, root: usize, data: &mut [u8]) -> Result<bool> {
         session.exchange()?;
         let Some(lane) = session.lane_of(root) else { return Ok(false) };
-        let is_huge = data.len() >= HUGE;
+        let is_huge = data.len() >= HUGE_BYTES;
         for (piece, bytes) in data.chunks_mut(self.piece_bytes).enumerate() {
             if piece > 0 {
                 session.await_mark(once(root), written(piece))?;

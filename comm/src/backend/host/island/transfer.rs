@@ -5,12 +5,18 @@ use std::ops::Range;
 use crate::link::shm::{PAYLOAD_BYTES, Session};
 use crate::vocabulary::Result;
 
-/// How much goes by letter before the ranks look for free lanes again.
-const BYTES_BETWEEN_OFFERS: usize = 128 * PAYLOAD_BYTES;
+/// After so many letters the ranks look for free lanes again.
+const LETTERS_BETWEEN_OFFERS: usize = 128;
 
 /// An algorithm in both of its forms.
 pub(super) trait Transfer {
-    /// Moves the bytes in `range`, which fit in a letter, with one exchange.
+    /// How many of the bytes fit in a letter.
+    #[inline]
+    fn letter_bytes(&self) -> usize {
+        PAYLOAD_BYTES
+    }
+
+    /// Moves the bytes in `range`, which fit in a letter.
     fn by_letter(&mut self, session: &mut Session<'_>, range: Range<usize>) -> Result<()>;
 
     /// Offers lanes in one exchange. If all that are needed were free, moves the bytes from `start`
@@ -26,22 +32,23 @@ pub(super) fn run(
     mut transfer: impl Transfer,
     bytes: usize,
 ) -> Result<()> {
-    if bytes <= PAYLOAD_BYTES {
+    let letter_bytes = transfer.letter_bytes();
+    if bytes <= letter_bytes {
         return transfer.by_letter(session, 0..bytes);
     }
-    for stretch in pieces(0..bytes, BYTES_BETWEEN_OFFERS) {
+    for stretch in pieces(0..bytes, LETTERS_BETWEEN_OFFERS * letter_bytes) {
         if transfer.by_lanes(session, stretch.start)? {
             break;
         }
         session.give_back_lane();
-        pieces(stretch, PAYLOAD_BYTES).try_for_each(|range| transfer.by_letter(session, range))?;
+        pieces(stretch, letter_bytes).try_for_each(|range| transfer.by_letter(session, range))?;
     }
     Ok(())
 }
 
 /// `whole` in pieces of `size`. The last may be shorter.
 #[inline]
-pub(super) fn pieces(
+pub(in crate::backend::host) fn pieces(
     whole: Range<usize>,
     size: usize,
 ) -> impl ExactSizeIterator<Item = Range<usize>> {

@@ -13,7 +13,7 @@
 use std::ops::Range;
 
 use super::transfer::{self, Transfer};
-use crate::device::cpu::Memory;
+use crate::backend::host::fused::Message;
 use crate::kernel::{Kernel, LINE};
 use crate::link::shm::{Reducer, Region, Session};
 use crate::vocabulary::Result;
@@ -22,31 +22,35 @@ use crate::vocabulary::Result;
 const LARGEST_SLICE: usize = 32 << 10;
 
 #[inline]
-pub(super) fn run(
+pub(in crate::backend::host) fn run(
     session: &mut Session<'_>,
     reducer: &mut Reducer,
     kernel: Kernel,
-    (source, target): Memory<'_>,
+    mut message: impl Message,
 ) -> Result<()> {
+    let bytes = message.len();
     if session.channel().size() == 1 {
-        source.inspect(|source| target.copy_from_slice(source));
+        message.visit(0..bytes, |_, (source, target)| {
+            _ = source.inspect(|source| target.copy_from_slice(source))
+        });
         return Ok(());
     }
-    let bytes = target.len();
-    transfer::run(session, Allreduce { reducer, kernel, source, target }, bytes)
+    transfer::run(session, Allreduce { reducer, kernel, message }, bytes)
 }
 
-struct Allreduce<'a> {
+struct Allreduce<'a, M> {
     reducer: &'a mut Reducer,
     kernel: Kernel,
-    source: Option<&'a [u8]>,
-    target: &'a mut [u8],
+    message: M,
 }
 
-impl Transfer for Allreduce<'_> {
+impl<M: Message> Transfer for Allreduce<'_, M> {
     #[inline]
     fn by_letter(&mut self, session: &mut Session<'_>, range: Range<usize>) -> Result<()> {
-        session.enclose(&self.input()[range.clone()]);
+        self.message.visit(range.clone(), |at, (source, target)| match at {
+            0 => session.enclose(source.unwrap_or(target)),
+            _ => session.outgoing().at(at).write(source.unwrap_or(target)),
+        });
         session.exchange_expecting(|_| range.len())?;
         self.reduce(range, |peer| session.incoming(peer), false);
         Ok(())
@@ -54,7 +58,7 @@ impl Transfer for Allreduce<'_> {
 
     fn by_lanes(&mut self, session: &mut Session<'_>, start: usize) -> Result<bool> {
         let channel = session.channel();
-        let Some(cut) = Cut::new(start..self.target.len(), channel.size(), channel.lane_bytes())
+        let Some(cut) = Cut::new(start..self.message.len(), channel.size(), channel.lane_bytes())
         else {
             return Ok(false);
         };
@@ -81,7 +85,7 @@ fn reduced(chunk: usize) -> usize {
     filled(chunk) + 2
 }
 
-impl Allreduce<'_> {
+impl<M: Message> Allreduce<'_, M> {
     /// Goes on from where all have filled chunk 0.
     fn pipeline(&mut self, session: &mut Session<'_>, lane: Region<'_>, cut: &Cut) -> Result<()> {
         let (own, peers) = (session.channel().own(), session.channel().peers());
@@ -96,10 +100,9 @@ impl Allreduce<'_> {
                 }
                 let copy_from = |peer| {
                     let lane = session.lane_of(peer).expect("all ranks have offered a lane");
-                    let copy = lane.at(cut.offset(chunk, own, peer));
-                    copy.prefetch::<true>(cut.slice_bytes);
-                    copy
+                    lane.at(cut.offset(chunk, own, peer))
                 };
+                peers.clone().for_each(|peer| copy_from(peer).prefetch::<true>(cut.slice_bytes));
                 self.reduce(cut.slice(chunk, own), copy_from, true);
                 session.publish(reduced(chunk));
             }
@@ -116,11 +119,13 @@ impl Allreduce<'_> {
         Ok(())
     }
 
-    fn fill(&self, session: &Session<'_>, lane: Region<'_>, cut: &Cut, chunk: usize) {
+    fn fill(&mut self, session: &Session<'_>, lane: Region<'_>, cut: &Cut, chunk: usize) {
         let channel = session.channel();
         for owner in channel.peers() {
-            lane.at(cut.offset(chunk, owner, channel.own()))
-                .write(&self.input()[cut.slice(chunk, owner)]);
+            let copy = lane.at(cut.offset(chunk, owner, channel.own()));
+            self.message.visit(cut.slice(chunk, owner), |at, (source, target)| {
+                copy.at(at).write(source.unwrap_or(target))
+            });
         }
     }
 
@@ -130,7 +135,8 @@ impl Allreduce<'_> {
             let result = lane.at(cut.offset(chunk, owner, channel.own()));
             // For writing, because these lines are filled again next.
             result.prefetch::<true>(cut.slice_bytes);
-            result.read(&mut self.target[cut.slice(chunk, owner)]);
+            self.message
+                .visit(cut.slice(chunk, owner), |at, (_, target)| result.at(at).read(target));
         }
     }
 
@@ -141,13 +147,9 @@ impl Allreduce<'_> {
         copy_from: impl Fn(usize) -> Region<'r>,
         write_back: bool,
     ) {
-        let memory = (self.source.map(|source| &source[range.clone()]), &mut self.target[range]);
-        self.reducer.reduce(self.kernel, memory, copy_from, write_back);
-    }
-
-    #[inline]
-    fn input(&self) -> &[u8] {
-        self.source.unwrap_or(self.target)
+        self.message.visit(range, |at, memory| {
+            self.reducer.reduce(self.kernel, memory, |peer| copy_from(peer).at(at), write_back);
+        });
     }
 }
 

@@ -1,13 +1,12 @@
 //! The messages of the meeting.
 //!
-//! Each is one packet: a version, a tag, a count and that many numbers, all 32 bits, and then
-//! text. Descriptors travel beside it.
+//! Each is one packet, which starts with the version. Descriptors travel beside it.
 
 use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, OwnedFd};
 
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::event::{PollFd, PollFlags};
 use rustix::io::Errno;
 use rustix::net::{
     self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendAncillaryBuffer,
@@ -15,11 +14,8 @@ use rustix::net::{
 };
 
 use crate::link::shm::Credentials;
-use crate::os::Patience;
-use crate::vocabulary::{Error, ErrorKind, Result};
-
-/// Of these messages and of the layout of shared memory.
-const VERSION: u32 = 1;
+use crate::os::{Patience, await_events};
+use crate::vocabulary::{Error, ErrorKind, PROTOCOL, Reader, Result, Writer, other_protocol};
 
 /// Enough for the longest list of ranks, in numbers and again as text.
 const MAX_PACKET_BYTES: usize = 16 << 10;
@@ -31,7 +27,7 @@ const CONTROL_BYTES: usize = rustix::cmsg_space!(ScmRights(2 * CREDENTIALS_PER_P
 #[derive(Debug)]
 pub(super) enum Message {
     /// From a guest, with its credentials.
-    Hello { rank: usize, size: usize, secret: String },
+    Hello { rank: usize, size: usize, wants_tcp: bool, secret: String },
     /// From the hub, whenever a rank has arrived.
     Roll { hub: usize, absent: Vec<usize> },
     /// From the hub, with the credentials of the next ranks.
@@ -44,42 +40,46 @@ pub(super) enum Message {
 
 impl Message {
     fn encode(&self) -> Vec<u8> {
-        let (tag, numbers, text) = match self {
-            Self::Hello { rank, size, secret } => (0, vec![*rank, *size], secret.clone()),
-            Self::Roll { hub, absent } => (1, [&[*hub], &absent[..]].concat(), String::new()),
-            Self::Credentials => (2, Vec::new(), String::new()),
-            Self::Received => (3, Vec::new(), String::new()),
-            Self::Failed(error) => {
-                (4, [&[error.kind().code() as usize], error.ranks()].concat(), error.to_string())
-            }
+        let writer = Writer::default().small(PROTOCOL as usize);
+        let writer = match self {
+            Self::Hello { rank, size, wants_tcp, secret } => writer
+                .byte(0)
+                .small(*rank)
+                .small(*size)
+                .byte((*wants_tcp).into())
+                .text(secret, 4096),
+            Self::Roll { hub, absent } => writer.byte(1).small(*hub).ranks(absent, 1024),
+            Self::Credentials => writer.byte(2),
+            Self::Received => writer.byte(3),
+            Self::Failed(error) => writer
+                .byte(4)
+                .byte(error.kind().code())
+                .ranks(error.ranks(), 1024)
+                .text(&error.to_string(), 8192),
         };
-        let words = [VERSION, tag, numbers.len() as u32]
-            .into_iter()
-            .chain(numbers.iter().map(|&n| n as u32));
-        words.flat_map(u32::to_le_bytes).chain(text.bytes()).collect()
+        writer.0
     }
 
     fn decode(packet: &[u8]) -> Option<Self> {
-        let words: Vec<usize> =
-            packet.as_chunks().0.iter().map(|&word| u32::from_le_bytes(word) as usize).collect();
-        let [version, tag, count, rest @ ..] = &words[..] else { return None };
-        if *version != VERSION as usize {
-            let message = format!(
-                "the ranks use different versions of leancomm (protocols {VERSION} and {version}); build all with one"
-            );
-            return Some(Self::Failed(Error::new(ErrorKind::Mismatch, message)));
+        let reader = &mut Reader(packet);
+        let version = reader.small()? as u32;
+        if version != PROTOCOL {
+            return Some(Self::Failed(other_protocol(version)));
         }
-        let numbers = rest.get(..*count)?;
-        let text = String::from_utf8_lossy(&packet[4 * (3 + count)..]).into_owned();
-        Some(match (tag, numbers) {
-            (0, &[rank, size]) => Self::Hello { rank, size, secret: text },
-            (1, [hub, absent @ ..]) => Self::Roll { hub: *hub, absent: absent.to_vec() },
-            (2, []) => Self::Credentials,
-            (3, []) => Self::Received,
-            (4, [kind, ranks @ ..]) => Self::Failed(Error::blaming(
-                ErrorKind::from_code(*kind as u32)?,
-                ranks.to_vec(),
-                text,
+        Some(match reader.byte()? {
+            0 => Self::Hello {
+                rank: reader.small()?,
+                size: reader.small()?,
+                wants_tcp: reader.byte()? != 0,
+                secret: reader.text()?,
+            },
+            1 => Self::Roll { hub: reader.small()?, absent: reader.ranks()? },
+            2 => Self::Credentials,
+            3 => Self::Received,
+            4 => Self::Failed(Error::blaming(
+                ErrorKind::from_code(reader.byte()?)?,
+                reader.ranks()?,
+                reader.text()?,
             )),
             _ => return None,
         })
@@ -162,25 +162,23 @@ impl Connection {
 pub(super) fn await_input<'a>(sockets: impl IntoIterator<Item = &'a OwnedFd>) -> Vec<bool> {
     let mut polled: Vec<_> =
         sockets.into_iter().map(|socket| PollFd::new(socket, PollFlags::IN)).collect();
-    let _ = poll(&mut polled, Timespec::try_from(Patience::TICK).ok().as_ref());
+    await_events(&mut polled, Patience::TICK);
     polled.iter().map(|socket| !socket.revents().is_empty()).collect()
 }
 
 #[test]
 fn no_packet_makes_the_decoder_panic() {
-    let hello = Message::Hello { rank: 1, size: 2, secret: "sésame".to_owned() }.encode();
+    let hello =
+        Message::Hello { rank: 1, size: 2, wants_tcp: true, secret: "sésame".to_owned() }.encode();
     assert!(
-        matches!(Message::decode(&hello), Some(Message::Hello { rank: 1, size: 2, secret }) if secret == "sésame")
+        matches!(Message::decode(&hello), Some(Message::Hello { rank: 1, size: 2, wants_tcp: true, secret }) if secret == "sésame")
     );
-    let mut rng = fastrand::Rng::with_seed(7);
-    let mut refused = 0;
-    for _ in 0..10_000 {
-        let mut packet = hello.clone();
-        packet[rng.usize(4..hello.len())] = if rng.bool() { rng.u8(..) } else { rng.u8(..6) };
-        packet.truncate(rng.usize(..=hello.len()));
-        refused += usize::from(Message::decode(&packet).is_none());
-    }
-    assert!(refused > 5000);
+    let samples = [
+        hello,
+        Message::Roll { hub: 0, absent: vec![1, 3] }.encode(),
+        Message::Failed(super::lost(3)).encode(),
+    ];
+    assert!(crate::vocabulary::fuzz(&samples, |packet| Message::decode(packet).is_some()) > 5000);
 }
 
 #[test]

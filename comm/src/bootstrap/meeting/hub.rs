@@ -1,12 +1,13 @@
 //! The rank that opens the meeting, collects all credentials and hands them out.
 
+use std::collections::BTreeMap;
 use std::os::fd::OwnedFd;
 
 use rustix::io::Errno;
 use rustix::net::{SocketFlags, accept_with};
 
 use super::wire::{CREDENTIALS_PER_PACKET, Connection, Incoming, Message, await_input};
-use super::{Meeting, is_own_user, lost};
+use super::{Meeting, conflict, is_own_user, lost};
 use crate::link::shm::Credentials;
 use crate::os::Patience;
 use crate::vocabulary::{Error, ErrorKind, Result};
@@ -21,7 +22,8 @@ struct Hub<'a> {
     meeting: &'a Meeting<'a>,
     patience: &'a mut Patience,
     guests: Vec<Guest>,
-    credentials: Vec<Option<Credentials>>,
+    /// By world rank.
+    credentials: BTreeMap<usize, Credentials>,
 }
 
 pub(super) fn hold(
@@ -30,8 +32,7 @@ pub(super) fn hold(
     own: Credentials,
     patience: &mut Patience,
 ) -> Result<Vec<Credentials>> {
-    let mut credentials: Vec<_> = (0..meeting.size).map(|_| None).collect();
-    credentials[meeting.rank] = Some(own);
+    let credentials = BTreeMap::from([(meeting.rank, own)]);
     let mut hub = Hub { meeting, patience, guests: Vec::new(), credentials };
 
     let gathered = hub.gather(&listener);
@@ -48,7 +49,7 @@ pub(super) fn hold(
 
 impl Hub<'_> {
     fn absent(&self) -> Vec<usize> {
-        self.meeting.absent(|rank| self.credentials[rank].is_some())
+        self.meeting.absent(|rank| self.credentials.contains_key(&rank))
     }
 
     fn gather(&mut self, listener: &OwnedFd) -> Result<()> {
@@ -77,7 +78,7 @@ impl Hub<'_> {
 
     fn accept(&mut self, listener: &OwnedFd) -> Result<()> {
         // In bounded batches, so that a stream of strangers cannot keep us from the guests.
-        for _ in 0..self.meeting.size {
+        for _ in self.meeting.ranks {
             match accept_with(listener, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK) {
                 Ok(socket) if is_own_user(&socket) => {
                     self.guests.push(Guest { connection: Connection(socket), rank: None })
@@ -105,11 +106,25 @@ impl Hub<'_> {
                 guest.connection.tell(&Message::Failed(Error::new(ErrorKind::Mismatch, message)));
                 Ok(false)
             }
-            (Incoming::Message(Message::Hello { rank, size, .. }, mut credentials), None) => {
+            (
+                Incoming::Message(Message::Hello { rank, size, wants_tcp, .. }, mut credentials),
+                None,
+            ) => {
                 check_claim(self.meeting, rank, size, &self.credentials)?;
-                self.credentials[rank] = credentials.pop();
+                if wants_tcp != self.meeting.wants_tcp() {
+                    let message = format!(
+                        "LEANCOMM_TRANSPORT is tcp on only one of the ranks {} and {rank}; set it on all",
+                        self.meeting.rank
+                    );
+                    return Err(Error::blaming(
+                        ErrorKind::Mismatch,
+                        vec![if wants_tcp { rank } else { self.meeting.rank }],
+                        message,
+                    ));
+                }
+                self.credentials.extend(credentials.pop().map(|credentials| (rank, credentials)));
                 guest.rank = Some(rank);
-                Ok(self.credentials[rank].is_some())
+                Ok(self.credentials.contains_key(&rank))
             }
             (_, None) => Ok(false),
         }
@@ -117,7 +132,7 @@ impl Hub<'_> {
 
     /// Serves one guest and one packet at a time, which keeps few descriptors in flight.
     fn hand_out(&mut self) -> Result<Vec<Credentials>> {
-        let all: Vec<_> = self.credentials.drain(..).flatten().collect();
+        let all: Vec<_> = std::mem::take(&mut self.credentials).into_values().collect();
         for Guest { connection, rank } in &self.guests {
             let Some(rank) = *rank else { continue };
             let mut check_deadline = || self.meeting.check_deadline(self.patience, || vec![rank]);
@@ -142,19 +157,17 @@ fn check_claim(
     meeting: &Meeting<'_>,
     rank: usize,
     size: usize,
-    taken: &[Option<Credentials>],
+    taken: &BTreeMap<usize, Credentials>,
 ) -> Result<()> {
-    let conflict = if size != meeting.size {
-        format!(
-            "rank {rank} has a world size of {size}, but rank {} has {}",
-            meeting.rank, meeting.size
-        )
-    } else if taken.get(rank).is_none_or(Option::is_some) {
-        format!("two processes claim to be rank {rank}")
+    let (own, own_size) = (meeting.rank, meeting.ranks.len());
+    if size != own_size {
+        Err(conflict(
+            rank,
+            &format!("rank {rank} has a world size of {size}, but rank {own} has {own_size}"),
+        ))
+    } else if taken.contains_key(&rank) || !meeting.ranks.contains(&rank) {
+        Err(conflict(rank, &format!("two processes claim to be rank {rank}")))
     } else {
-        return Ok(());
-    };
-    let message =
-        format!("{conflict}; if they belong to different jobs, give each job its own MASTER_PORT");
-    Err(Error::blaming(ErrorKind::Mismatch, vec![rank], message))
+        Ok(())
+    }
 }

@@ -16,33 +16,52 @@ use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use rustix::process::geteuid;
 
-use crate::link::shm::Credentials;
-use crate::os::{Patience, Verdict, peer_of, warn};
-use crate::vocabulary::{Error, ErrorKind, Ranks, Result};
+use super::Settings;
+use super::exchange::{check_deadline, hex};
+use super::settings::Transport;
+use crate::link::shm::{Credentials, Host};
+use crate::link::tcp::sign;
+use crate::os::{Patience, peer_of};
+use crate::vocabulary::{Error, ErrorKind, Result};
 use wire::Connection;
 
 pub(super) struct Meeting<'a> {
     pub job: &'a str,
     pub rank: usize,
-    pub size: usize,
+    /// The world ranks that are to come, in ascending order.
+    pub ranks: &'a [usize],
     pub secret: &'a str,
-    pub timeout: Duration,
+    pub settings: &'a Settings,
 }
 
 impl Meeting<'_> {
+    pub fn attend(&self) -> Result<Host> {
+        Host::between_processes(self.rank, self.ranks, self.settings.staging_bytes, |own| {
+            self.swap(own)
+        })
+    }
+
+    fn wants_tcp(&self) -> bool {
+        self.settings.transport == Transport::Tcp
+    }
+
     /// Hands in this rank's credentials and returns every rank's.
-    pub fn attend(&self, own: Credentials) -> Result<Vec<Credentials>> {
-        let name = format!("leancomm-{}-{:032x}", geteuid().as_raw(), fnv1a(self.job));
+    fn swap(&self, own: Credentials) -> Result<Vec<Credentials>> {
+        let name = format!(
+            "leancomm-{}-{}",
+            geteuid().as_raw(),
+            hex(&sign(self.job.as_bytes(), &[])[..16])
+        );
         let failed =
             |errno| Error::io(&format!("meet the other ranks at the socket @{name}"), errno);
         let address = SocketAddrUnix::new_abstract_name(name.as_bytes()).map_err(failed)?;
-        let mut patience = Patience::new(self.timeout);
+        let mut patience = Patience::new(self.settings.timeout);
         loop {
             let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
             let socket = net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, flags, None)
                 .map_err(failed)?;
             if net::bind(&socket, &address).is_ok() {
-                net::listen(&socket, self.size as i32).map_err(failed)?;
+                net::listen(&socket, self.ranks.len() as i32).map_err(failed)?;
                 return hub::hold(self, socket, own, &mut patience);
             }
             match net::connect(&socket, &address) {
@@ -63,7 +82,7 @@ impl Meeting<'_> {
     }
 
     fn absent(&self, is_present: impl Fn(usize) -> bool) -> Vec<usize> {
-        (0..self.size).filter(|&rank| !is_present(rank)).collect()
+        self.ranks.iter().copied().filter(|&rank| !is_present(rank)).collect()
     }
 
     /// Warns about the `absent` ranks, or gives up on them, when it is time.
@@ -72,17 +91,9 @@ impl Meeting<'_> {
         patience: &mut Patience,
         absent: impl FnOnce() -> Vec<usize>,
     ) -> Result<()> {
-        let verdict = patience.look();
-        if verdict == Verdict::Wait {
-            return Ok(());
-        }
-        let absent = absent();
-        let whom = format!("{} to start on this host", Ranks(&absent));
-        if verdict == Verdict::GiveUp {
-            return Err(Error::blaming(ErrorKind::Timeout, absent, patience.complaint(&whom)));
-        }
-        warn(&format!("starting rank {} of {}: {}", self.rank, self.size, patience.warning(&whom)));
-        Ok(())
+        check_deadline(patience, (self.rank, self.ranks.len()), || {
+            (absent(), " on this host".to_owned())
+        })
     }
 }
 
@@ -90,7 +101,7 @@ fn is_own_user(socket: &OwnedFd) -> bool {
     peer_of(socket.as_raw_fd()).is_some_and(|peer| peer.uid == geteuid().as_raw())
 }
 
-fn lost(rank: usize) -> Error {
+pub(super) fn lost(rank: usize) -> Error {
     Error::blaming(
         ErrorKind::PeerLost,
         vec![rank],
@@ -98,9 +109,9 @@ fn lost(rank: usize) -> Error {
     )
 }
 
-/// A hash that is the same in every build, unlike the standard library's.
-fn fnv1a(text: &str) -> u128 {
-    const PRIME: u128 = (1 << 88) + 0x13b;
-    const BASIS: u128 = 0x6c62_272e_07bb_0142_62b8_2175_6295_c58d;
-    text.bytes().fold(BASIS, |hash, byte| (hash ^ u128::from(byte)).wrapping_mul(PRIME))
+/// The error for a `rank` that has come with a claim that does not fit.
+pub(super) fn conflict(rank: usize, how: &str) -> Error {
+    let message =
+        format!("{how}; if they belong to different jobs, give each job its own MASTER_PORT");
+    Error::blaming(ErrorKind::Mismatch, vec![rank], message)
 }

@@ -1,0 +1,291 @@
+//! The collectives of a context that spans islands.
+//!
+//! They have two levels: shared memory within each island, and the network between the islands'
+//! leaders. So an island's data crosses the network once. Agreement has the same two levels. The
+//! members of an island exchange letters, and the leaders then send each other their island's call
+//! as the *head* of their first transfer. No leader passes anything on before it has all heads.
+
+mod copies;
+mod reductions;
+
+use smallvec::SmallVec;
+
+use super::fused::Message;
+use super::inquest::{self, MAX_INQUEST_BYTES};
+use crate::device::cpu::Memory;
+use crate::link::shm::{Reducer, Session};
+use crate::link::{Head, Purpose, Team, Transfer};
+use crate::vocabulary::{
+    Blocks, Call, Error, ErrorKind, Reader, Request, Result, Signature, Writer,
+};
+
+type Transfers<'a> = SmallVec<[Transfer<'a>; 6]>;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Agreement {
+    /// The island's own members have not agreed yet.
+    None,
+    /// They have, on this call.
+    Island(Call),
+    Reached,
+    Missed,
+}
+
+/// One operation of a team that spans islands.
+pub(super) struct Crossing<'c, 's> {
+    team: &'c Team,
+    session: &'c mut Session<'s>,
+    reducer: &'c mut Reducer,
+    call: Call,
+    agreement: Agreement,
+}
+
+impl<'c, 's> Crossing<'c, 's> {
+    /// Runs `collectives`, which `requests` describe.
+    pub fn run(
+        team: &'c Team,
+        session: &'c mut Session<'s>,
+        reducer: &'c mut Reducer,
+        requests: &[Request<'_>],
+        collectives: impl FnOnce(&mut Self) -> Result<()>,
+    ) -> Result<()> {
+        let mut this =
+            Self { team, call: session.call(), session, reducer, agreement: Agreement::None };
+        let outcome = this.session.exchange().and_then(|()| {
+            this.agreement = Agreement::Island(
+                Call::joined(this.session.calls()).expect("the island has agreed"),
+            );
+            if Signature::has_balance(this.call.signature) {
+                // These heads are not equal, so no body can follow them.
+                this.agree()?;
+            }
+            collectives(&mut this)
+        });
+        match outcome {
+            Err(_) if this.session.has_disagreed() || this.agreement == Agreement::Missed => {
+                this.hold_inquest(requests)
+            }
+            outcome => outcome,
+        }
+    }
+
+    pub fn collective(&mut self, request: &Request<'_>, memory: Memory<'_>) -> Result<()> {
+        let (own, source) = (self.team.own, memory.0.unwrap_or_default());
+        let only = |root: usize, block: std::ops::Range<usize>| {
+            move |member| if member == root { block.clone() } else { 0..0 }
+        };
+        match request.signature {
+            Signature::Allreduce { data, op } => self.allreduce(data.element, op, memory),
+            Signature::Reduce { data, op, root } => {
+                self.reduce_for_owners(data, op, Some(root), memory)
+            }
+            Signature::ReduceScatter { block, op } => {
+                self.reduce_for_owners(block, op, None, memory)
+            }
+            Signature::Broadcast { root, .. } => self.broadcast(root, memory.1),
+            Signature::Allgather { block } => {
+                self.allgather(source, memory.1, &Blocks::even(block.bytes()))
+            }
+            Signature::Allgatherv { total, .. } => self.allgather(
+                source,
+                memory.1,
+                &Blocks::of(request.counts[1], total.element.bytes()),
+            ),
+            Signature::Alltoall { block } => {
+                let blocks = Blocks::even(block.bytes());
+                self.pairwise(
+                    (source, |member| blocks.at(member)),
+                    (memory.1, |member| blocks.at(member)),
+                )
+            }
+            Signature::Alltoallv { element, .. } => {
+                let [sent, received] =
+                    request.counts.map(|counts| Blocks::of(counts, element.bytes()));
+                self.pairwise(
+                    (source, |member| sent.at(member)),
+                    (memory.1, |member| received.at(member)),
+                )
+            }
+            Signature::Gather { block, root } => {
+                let blocks = Blocks::even(if own == root { block.bytes() } else { 0 });
+                self.pairwise(
+                    (source, only(root, 0..block.bytes())),
+                    (memory.1, |member| blocks.at(member)),
+                )
+            }
+            Signature::Scatter { block, root } => {
+                let blocks = Blocks::even(if own == root { block.bytes() } else { 0 });
+                self.pairwise(
+                    (source, |member| blocks.at(member)),
+                    (memory.1, only(root, 0..block.bytes())),
+                )
+            }
+            _ => self.agree(),
+        }
+    }
+
+    /// An allreduce of a message that is not contiguous.
+    pub fn allreduce_packed(
+        &mut self,
+        request: &Request<'_>,
+        mut message: impl Message,
+    ) -> Result<()> {
+        let (piece_bytes, team) = (self.team.piece_bytes(), self.team);
+        let mut scratch = team.scratch(piece_bytes)?;
+        for piece in super::island::pieces(0..message.len(), piece_bytes) {
+            let packed = scratch.first(piece.len());
+            message.visit(piece.clone(), |at, (source, target)| {
+                packed[at..][..target.len()].copy_from_slice(source.unwrap_or(target))
+            });
+            self.collective(request, (None, packed))?;
+            message.visit(piece, |at, (_, target)| {
+                target.copy_from_slice(&packed[at..][..target.len()])
+            });
+        }
+        Ok(())
+    }
+
+    /// Returns, on every member, once all ranks are known to agree.
+    fn agree(&mut self) -> Result<()> {
+        if self.agreement == Agreement::Reached {
+            return Ok(());
+        }
+        if self.team.is_leader() {
+            self.swap(|_| &[], std::iter::repeat_with(|| &mut [][..]))?;
+        }
+        self.agreement = Agreement::Reached;
+        self.session.exchange()
+    }
+
+    /// On a leader: sends to each other island, and fills the next of `incoming` from it, which has
+    /// one entry for every island. The first swap of an operation also makes the agreement, so its
+    /// `incoming` must not be a user's buffer.
+    fn swap<'a>(
+        &mut self,
+        outgoing: impl Fn(usize) -> &'a [u8],
+        incoming: impl Iterator<Item = &'a mut [u8]>,
+    ) -> Result<()> {
+        let team = self.team;
+        let own_call = if let Agreement::Island(call) = self.agreement { Some(call) } else { None };
+        let head = own_call.map_or(Head::default(), |call| Head::of(call.words()));
+        let mut transfers = Transfers::new();
+        transfers.extend(
+            team.other_islands()
+                .map(|(place, island)| Transfer::to(island.leader, head, outgoing(place))),
+        );
+        let sources =
+            team.islands.iter().zip(incoming).filter(|(island, _)| island.leader != team.own);
+        transfers.extend(sources.map(|(island, into)| Transfer::from(island.leader, head, into)));
+        team.transfer(self.call, Purpose::Collectives, &mut transfers, own_call.is_some())?;
+
+        let Some(own_call) = own_call else { return Ok(()) };
+        let heard = transfers.iter().filter(|transfer| transfer.is_incoming());
+        if !Call::agree(
+            heard.map(|transfer| Call::from_words(transfer.heard.words)).chain([own_call]),
+        ) {
+            self.agreement = Agreement::Missed;
+            return Err(Error::new(ErrorKind::Mismatch, "ranks disagree"));
+        }
+        self.agreement = Agreement::Reached;
+        team.other_islands()
+            .try_for_each(|(_, island)| team.check_lateness(island.leader, self.call))
+    }
+
+    /// Transfers that follow the agreement.
+    fn transfer(&self, transfers: &mut [Transfer<'_>]) -> Result<()> {
+        self.team.transfer(self.call, Purpose::Collectives, transfers, false)
+    }
+
+    /// Always fails, with the same `Mismatch` on every rank if nothing else goes wrong.
+    #[cold]
+    fn hold_inquest(&mut self, requests: &[Request<'_>]) -> Result<()> {
+        let team = self.team;
+        if self.agreement == Agreement::Missed {
+            // The island is waiting in an exchange. This one tells it.
+            self.session.turn_to(Call::INQUEST);
+            let _ = self.session.exchange();
+        }
+        let own = inquest::share(team, self.session, self.call, requests)?;
+        if !team.is_leader() {
+            // The leader's failure ends this wait, and has the verdict.
+            return self
+                .session
+                .exchange()
+                .and(Err(Error::new(ErrorKind::Mismatch, "ranks disagree")));
+        }
+        if self.agreement == Agreement::None {
+            // A head that no other can equal.
+            self.agreement = Agreement::Island(Call { sequence: team.own as u64, ..Call::INQUEST });
+            let swapped = self.swap(|_| &[], std::iter::repeat_with(|| &mut [][..]));
+            swapped.or_else(|error| {
+                if self.agreement == Agreement::Missed { Ok(()) } else { Err(error) }
+            })?;
+        }
+
+        let own = Writer::default()
+            .list(own.iter(), |writer, bytes| writer.small(bytes.len()).raw(bytes))
+            .0;
+        let lengths = self.swap_asides(&(own.len() as u32).to_le_bytes(), |_| 4)?;
+        let lengths: Vec<_> =
+            lengths.iter().map(|bytes| Reader(bytes).small().unwrap_or(0)).collect();
+        let garbled = || {
+            Error::new(
+                ErrorKind::Mismatch,
+                "ranks disagree, and their accounts of it cannot be read",
+            )
+        };
+        if lengths.iter().sum::<usize>() > MAX_INQUEST_BYTES {
+            return Err(garbled());
+        }
+        let mut statements = vec![Vec::new(); team.size()];
+        for (island, bytes) in
+            team.islands.iter().zip(self.swap_asides(&own, |place| lengths[place])?)
+        {
+            let listed =
+                Reader(&bytes).list(|reader| reader.small().and_then(|len| reader.raw(len)));
+            for (&member, statement) in island.members.iter().zip(listed.unwrap_or_default()) {
+                statements[member] = statement.to_vec();
+            }
+        }
+        Err(inquest::verdict(&team.ranks, &statements).unwrap_or_else(garbled))
+    }
+
+    /// Every leader's bytes, by island.
+    fn swap_asides(&self, own: &[u8], len_from: impl Fn(usize) -> usize) -> Result<Vec<Vec<u8>>> {
+        let team = self.team;
+        let mut all: Vec<_> =
+            (0..team.islands.len()).map(|place| vec![0; len_from(place)]).collect();
+        all[team.own_island] = own.to_vec();
+        let others =
+            team.islands.iter().zip(&mut all).filter(|(island, _)| island.leader != team.own);
+        let both_ways = |(island, into): (&crate::link::Island, _)| {
+            [
+                Transfer::to(island.leader, Head::default(), own),
+                Transfer::from(island.leader, Head::default(), Vec::as_mut_slice(into)),
+            ]
+        };
+        team.transfer(
+            self.call,
+            Purpose::Asides,
+            &mut others.flat_map(both_ways).collect::<Vec<_>>(),
+            false,
+        )?;
+        Ok(all)
+    }
+}
+
+/// Cuts `whole` into the given blocks, which ascend and do not overlap.
+fn cut(
+    mut whole: &mut [u8],
+    blocks: impl Iterator<Item = std::ops::Range<usize>>,
+) -> impl Iterator<Item = &mut [u8]> {
+    let mut position = 0;
+    blocks.map(move |block| {
+        if block.is_empty() {
+            return &mut [][..];
+        }
+        let taken =
+            whole.split_off_mut(..block.end - position).expect("the blocks lie within the buffer");
+        &mut taken[block.start - std::mem::replace(&mut position, block.end)..]
+    })
+}

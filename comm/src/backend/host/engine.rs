@@ -1,0 +1,140 @@
+//! What runs a context's operations, one at a time, on whichever thread has the turn.
+
+use std::sync::{Arc, Mutex};
+
+use super::collectives::Tools;
+use super::messages;
+use crate::backend::failure::Failure;
+use crate::bootstrap::Job;
+use crate::device::cpu::Memory;
+use crate::link::Team;
+use crate::link::shm::{Cursor, Interrupt, Session};
+use crate::os::lock;
+use crate::vocabulary::{Call, Error, Request, Result, Signature};
+
+pub(super) struct Engine {
+    pub key: Arc<str>,
+    pub team: Team,
+    /// `None` once the team is closed.
+    tools: Mutex<Option<Tools>>,
+    pub failure: Failure,
+    job: Arc<Job>,
+}
+
+impl Engine {
+    pub fn new(job: &Arc<Job>, key: &Arc<str>, team: Team, cursor: Cursor) -> Self {
+        let tools = Mutex::new(Some(Tools::new(&team, cursor)));
+        Self { key: key.clone(), team, tools, failure: Failure::default(), job: job.clone() }
+    }
+
+    /// `sequence` is the number of this collective, or for a message that of the last.
+    #[inline]
+    pub fn run(
+        &self,
+        sequence: u64,
+        request: &Request<'_>,
+        memory: Result<Memory<'_>>,
+    ) -> Result<()> {
+        if request.signature.is_message() {
+            return self.with_messages(sequence, request, |call| {
+                messages::run_one(&self.team, call, &request.signature, memory?)
+            });
+        }
+        let call = Call::new(sequence, request.signature);
+        match memory {
+            Ok(memory) => {
+                self.with_tools(call, |tools| tools.run(&self.team, call, request, memory))
+            }
+            Err(spoilt) => self.skip(sequence, spoilt),
+        }
+    }
+
+    /// Runs the collectives, for which `joint` stands, and then the messages.
+    pub fn run_group(
+        &self,
+        sequence: u64,
+        joint: Option<Signature>,
+        requests: &[Request<'_>],
+        memories: Result<Vec<Memory<'_>>>,
+    ) -> Result<()> {
+        let memories = match (joint, memories) {
+            (None, memories) => memories,
+            (Some(_), Err(spoilt)) => self.skip(sequence, spoilt).map(|()| Vec::new()),
+            (Some(joint), Ok(mut memories)) => {
+                let call = Call::new(sequence, joint);
+                self.with_tools(call, |tools| {
+                    tools.run_group(&self.team, call, requests, &mut memories)
+                })?;
+                Ok(memories)
+            }
+        };
+        let Some(first) = requests.iter().find(|request| request.signature.is_message()) else {
+            return memories.map(drop);
+        };
+        self.with_messages(sequence, first, |call| {
+            let all = requests.iter().map(|request| request.signature).zip(memories?);
+            messages::run_all(&self.team, call, all.filter(|(signature, _)| signature.is_message()))
+        })
+    }
+
+    /// With a spoilt input this rank still shows up, so that its peers neither wait for it nor take
+    /// its data. The context goes on if all ranks do the same.
+    #[cold]
+    fn skip(&self, sequence: u64, spoilt: Error) -> Result<()> {
+        self.failure.check()?;
+        let (call, request) =
+            (Call::new(sequence, Signature::Skipped), Request::of(Signature::Skipped));
+        let _ =
+            self.with_tools(call, |tools| tools.run(&self.team, call, &request, (None, &mut [])));
+        Err(spoilt)
+    }
+
+    /// Any failure of `run`, a spoilt input too, is the context's: the peer cannot do without.
+    #[inline]
+    fn with_messages(
+        &self,
+        last_collective: u64,
+        first: &Request<'_>,
+        run: impl FnOnce(Call) -> Result<()>,
+    ) -> Result<()> {
+        let call = Call::new(last_collective.wrapping_add(1), first.signature);
+        self.with_tools(call, |tools| {
+            Session::run(&self.team.channel, &mut tools.cursor, call, |_| run(call))
+        })
+    }
+
+    #[inline]
+    fn with_tools(&self, call: Call, run: impl FnOnce(&mut Tools) -> Result<()>) -> Result<()> {
+        let mut tools = lock(&self.tools);
+        self.failure.check()?;
+        let outcome = tools.as_mut().map_or_else(|| Err(self.team.channel.interrupted()), run);
+        outcome.map_err(|error| self.fail(call, error))
+    }
+
+    #[cold]
+    fn fail(&self, call: Call, error: Error) -> Error {
+        self.job.tell_launcher(&error);
+        self.failure.set(&self.key, call, error)
+    }
+
+    /// `last_issued` gives the number of the last collective.
+    pub fn abort(&self, last_issued: impl FnOnce() -> u64) {
+        let channel = &self.team.channel;
+        channel.interrupt(Interrupt::Abort);
+        // A running operation has failed by the time that this lock is free.
+        let tools = lock(&self.tools);
+        if tools.is_some() && self.failure.check().is_ok() {
+            let (error, call) = (channel.interrupted(), Call::between(last_issued()));
+            channel.fail(&error, call.sequence);
+            self.fail(call, error);
+        }
+    }
+
+    /// Ends the running operation, if any, and leaves the team.
+    pub fn shut_down(&self, reason: Interrupt) {
+        self.team.channel.interrupt(reason);
+        if lock(&self.tools).take().is_some() {
+            self.team.channel.close();
+        }
+    }
+}

@@ -1,0 +1,127 @@
+//! The collectives that only move blocks: allgather, alltoall, gather and scatter.
+
+use std::ops::Range;
+
+use super::deal::{self, Hand, Shape, within};
+use crate::kernel::{HUGE_BYTES, copy_slice};
+use crate::link::shm::{Region, Session};
+use crate::vocabulary::{Blocks, Result};
+
+/// `place_of` says where each member's block goes in `target`.
+#[inline]
+pub(in crate::backend::host) fn allgather(
+    session: &mut Session<'_>,
+    source: &[u8],
+    target: &mut [u8],
+    place_of: impl Fn(usize) -> Range<usize>,
+) -> Result<()> {
+    let longest =
+        (0..session.channel().size()).map(|member| place_of(member).len()).max().unwrap_or(0);
+    let shape = Shape { writer: None, reader: None, has_one_part: true, longest };
+    run(session, shape, (source, |_| 0..source.len()), (target, place_of))
+}
+
+#[inline]
+pub(super) fn alltoall(
+    session: &mut Session<'_>,
+    source: &[u8],
+    target: &mut [u8],
+    bytes: usize,
+) -> Result<()> {
+    let block = |member: usize| member * bytes..(member + 1) * bytes;
+    let shape = Shape { writer: None, reader: None, has_one_part: false, longest: bytes };
+    run(session, shape, (source, block), (target, block))
+}
+
+#[inline]
+pub(super) fn alltoallv(
+    session: &mut Session<'_>,
+    (source, sent): (&[u8], &Blocks),
+    (target, received): (&mut [u8], &Blocks),
+) -> Result<()> {
+    // All must take the same number of steps, and none knows the others' counts.
+    let members = 0..session.channel().size();
+    session.enclose(
+        &members.clone().map(|member| sent.at(member).len()).max().unwrap_or(0).to_ne_bytes(),
+    );
+    session.exchange()?;
+    let longest = members.map(|member| session.incoming_number(member)).max().unwrap_or(0);
+    let shape = Shape { writer: None, reader: None, has_one_part: false, longest };
+    run(session, shape, (source, |member| sent.at(member)), (target, |member| received.at(member)))
+}
+
+#[inline]
+pub(super) fn gather(
+    session: &mut Session<'_>,
+    root: usize,
+    source: &[u8],
+    target: &mut [u8],
+) -> Result<()> {
+    let bytes = source.len();
+    let shape = Shape { writer: None, reader: Some(root), has_one_part: true, longest: bytes };
+    run(
+        session,
+        shape,
+        (source, |_| 0..bytes),
+        (target, |member| member * bytes..(member + 1) * bytes),
+    )
+}
+
+/// `source` counts only on the root. No block is longer than `longest`.
+#[inline]
+pub(in crate::backend::host) fn scatter(
+    session: &mut Session<'_>,
+    root: usize,
+    source: (&[u8], impl Fn(usize) -> Range<usize>),
+    target: &mut [u8],
+    longest: usize,
+) -> Result<()> {
+    let (shape, whole) =
+        (Shape { writer: Some(root), reader: None, has_one_part: false, longest }, 0..target.len());
+    run(session, shape, source, (target, move |_| whole.clone()))
+}
+
+#[inline]
+fn run(
+    session: &mut Session<'_>,
+    shape: Shape,
+    (source, part_for): (&[u8], impl Fn(usize) -> Range<usize>),
+    (target, place_of): (&mut [u8], impl Fn(usize) -> Range<usize>),
+) -> Result<()> {
+    let (own, size) = (session.channel().own(), session.channel().size());
+    let writers = shape.writer.map_or(0..size, |writer| writer..writer + 1);
+    deal::run(session, shape, Copies { own, writers, source, part_for, target, place_of })
+}
+
+struct Copies<'a, P, Q> {
+    own: usize,
+    writers: Range<usize>,
+    source: &'a [u8],
+    part_for: P,
+    target: &'a mut [u8],
+    place_of: Q,
+}
+
+impl<P: Fn(usize) -> Range<usize>, Q: Fn(usize) -> Range<usize>> Hand for Copies<'_, P, Q> {
+    #[inline]
+    fn part_for(&self, reader: usize) -> &[u8] {
+        &self.source[(self.part_for)(reader)]
+    }
+
+    #[inline]
+    fn take<'r>(&mut self, piece: Range<usize>, from: impl Fn(usize) -> Region<'r>) {
+        let is_huge = self.target.len() >= HUGE_BYTES;
+        for writer in self.writers.clone() {
+            let block = &mut self.target[(self.place_of)(writer)];
+            let piece = within(&piece, block.len());
+            let into = &mut block[piece.clone()];
+            if writer == self.own {
+                copy_slice(&self.source[(self.part_for)(writer)][piece], into, is_huge);
+            } else if is_huge {
+                from(writer).read_past_cache(into);
+            } else {
+                from(writer).read(into);
+            }
+        }
+    }
+}

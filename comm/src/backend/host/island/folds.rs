@@ -1,0 +1,76 @@
+//! Reduce and reduce-scatter. Whoever gets a result reads the others' data and reduces it in rank
+//! order, so no byte travels twice.
+
+use std::ops::Range;
+
+use super::deal::{self, Hand, Shape};
+use crate::device::cpu::Memory;
+use crate::kernel::Kernel;
+use crate::link::shm::{Reducer, Region, Session};
+use crate::vocabulary::Result;
+
+/// The root works in place, on its target. The others have a source.
+#[inline]
+pub(in crate::backend::host) fn reduce(
+    session: &mut Session<'_>,
+    reducer: &mut Reducer,
+    kernel: Kernel,
+    root: usize,
+    (source, target): Memory<'_>,
+) -> Result<()> {
+    if session.channel().size() == 1 {
+        return Ok(());
+    }
+    let longest = source.map_or(target.len(), <[u8]>::len);
+    let shape = Shape { writer: None, reader: Some(root), has_one_part: true, longest };
+    deal::run(
+        session,
+        shape,
+        Folds { reducer, kernel, own: root, source, stride: 0, longest, target },
+    )
+}
+
+#[inline]
+pub(super) fn reduce_scatter(
+    session: &mut Session<'_>,
+    reducer: &mut Reducer,
+    kernel: Kernel,
+    source: &[u8],
+    target: &mut [u8],
+) -> Result<()> {
+    if session.channel().size() == 1 {
+        target.copy_from_slice(source);
+        return Ok(());
+    }
+    let (own, longest) = (session.channel().own(), target.len());
+    let shape = Shape { writer: None, reader: None, has_one_part: false, longest };
+    deal::run(
+        session,
+        shape,
+        Folds { reducer, kernel, own, source: Some(source), stride: longest, longest, target },
+    )
+}
+
+struct Folds<'a> {
+    reducer: &'a mut Reducer,
+    kernel: Kernel,
+    own: usize,
+    source: Option<&'a [u8]>,
+    /// The distance between the parts in `source`.
+    stride: usize,
+    longest: usize,
+    target: &'a mut [u8],
+}
+
+impl Hand for Folds<'_> {
+    #[inline]
+    fn part_for(&self, reader: usize) -> &[u8] {
+        self.source.map_or(&[], |source| &source[reader * self.stride..][..self.longest])
+    }
+
+    #[inline]
+    fn take<'r>(&mut self, piece: Range<usize>, from: impl Fn(usize) -> Region<'r>) {
+        let own = self.source.map(|source| &source[self.own * self.stride..][piece.clone()]);
+        self.reducer.reduce(self.kernel, (own, &mut self.target[piece]), from, false);
+    }
+}

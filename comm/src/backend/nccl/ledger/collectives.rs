@@ -1,0 +1,140 @@
+//! Checking a GPU context's collectives against the other ranks'. They are numbered from 1.
+//!
+//! On one island every rank reads all the others' calls from the journal. Across islands only the
+//! leaders do, for the `relay`, and they publish its findings.
+
+use std::collections::VecDeque;
+
+use super::Trouble;
+use super::relay::Relay;
+use crate::link::shm::{Journal, Posting, Tally};
+use crate::link::{Suspects, Team};
+use crate::vocabulary::{Call, Error, ErrorKind, Result};
+
+pub(super) struct Collectives {
+    /// Those that have no room in the journal yet, so that a caller never waits for a peer.
+    unposted: VecDeque<Posting>,
+    posted: u64,
+    /// As of the last look at the journal.
+    room: u64,
+    /// The last whose calls are known to agree.
+    pub checked: u64,
+    /// On a leader.
+    relay: Option<Box<Relay>>,
+}
+
+/// Compares the postings of all members, in order.
+pub(super) fn compare(
+    team: &Team,
+    postings: impl Iterator<Item = Posting> + Clone,
+) -> Result<(), Trouble> {
+    let calls = postings.clone().map(|posting| posting.call);
+    let own = || calls.clone().nth(team.own).expect("this rank is a member");
+    if !Call::agree(calls.clone()) {
+        let calls: Vec<_> = team.ranks.iter().copied().zip(calls.clone()).collect();
+        return Err((Call::mismatch(&calls, |index| calls[index].1.what()), own()));
+    }
+    if postings.fold(0u64, |sum, posting| sum.wrapping_add(posting.balance)) != 0 {
+        let message = "ranks disagree: a message has its send on one side of this collective and its recv on the other, \
+                       and NCCL would mix the two up";
+        return Err((Error::new(ErrorKind::Mismatch, message), own()));
+    }
+    Ok(())
+}
+
+/// Fails if a rank has gone that `collective` needs, as far as this one can see.
+pub(in crate::backend::nccl) fn check_peers(team: &Team, collective: u64) -> Result<()> {
+    team.refresh_deaths();
+    team.journal().check_peers(collective)?;
+    team.check_standing(Relay::partners(team).into_iter())
+}
+
+/// Whom `collective` is waiting for. It is 0 during `create`. Members whose pulse is still as in
+/// `pulses` are stopped.
+pub(in crate::backend::nccl) fn local_suspects(
+    team: &Team,
+    collective: u64,
+    pulses: &[u64],
+) -> Option<Suspects> {
+    let (journal, seats) = (team.journal(), 0..team.channel.size());
+    let member =
+        |seat: usize| if team.spans_islands() { team.island().members[seat] } else { seat };
+    let behind = |tally| {
+        seats.clone().filter(|&seat| journal.read(seat, tally) < collective).map(member).collect()
+    };
+    let stopped = team
+        .channel
+        .peers()
+        .filter(|&peer| pulses.get(peer) == Some(&journal.read(peer, Tally::Pulse)));
+    let all = [
+        Suspects(behind(Tally::Posted), "to make this call"),
+        Suspects(stopped.map(member).collect(), "(a stopped process)"),
+        Suspects(behind(Tally::Started), "(held up by earlier work on the GPU)"),
+    ];
+    all.into_iter().find(|suspects| !suspects.0.is_empty())
+}
+
+impl Collectives {
+    pub fn new(team: &Team) -> Self {
+        let relay = (team.spans_islands() && team.is_leader()).then(|| Box::new(Relay::new(team)));
+        Self { unposted: VecDeque::new(), posted: 0, room: Journal::RING, checked: 0, relay }
+    }
+
+    #[inline]
+    pub fn enter(&mut self, team: &Team, posting: Posting) {
+        if self.unposted.is_empty() && self.posted < self.room {
+            self.posted += 1;
+            team.journal().post(self.posted, posting);
+        } else {
+            self.unposted.push_back(posting);
+        }
+    }
+
+    /// Posts and compares what it can, given the last whose kernel has `ended` here. Returns the
+    /// last that has ended well.
+    pub fn advance(&mut self, team: &Team, ended: u64) -> Result<u64, Trouble> {
+        let journal = team.journal();
+        let read = if team.spans_islands() {
+            journal.read(team.leaders_seat(), Tally::Checked)
+        } else {
+            journal.of_all(Tally::Checked)
+        };
+        self.room = read + Journal::RING;
+        while self.posted < self.room
+            && let Some(posting) = self.unposted.pop_front()
+        {
+            self.posted += 1;
+            journal.post(self.posted, posting);
+        }
+        if team.spans_islands() {
+            // A failure's notice can be slower than the wrong data of an aborted kernel. So here
+            // nothing counts until all ranks have said that theirs has ended by itself.
+            journal.publish(Tally::Ended, ended);
+            self.relay.iter_mut().try_for_each(|relay| relay.advance(team))?;
+            self.checked = journal.read(team.leaders_seat(), Tally::Cleared);
+            return Ok(journal.read(team.leaders_seat(), Tally::Confirmed));
+        }
+        for collective in self.checked + 1..=journal.of_all(Tally::Posted) {
+            compare(team, journal.postings(collective))?;
+            self.checked = collective;
+        }
+        journal.publish(Tally::Checked, self.checked);
+        let mut good = ended.min(self.checked);
+        good = good.min(journal.unbroken()); // edge: no result from an aborted peer
+        Ok(good)
+    }
+
+    pub fn suspects(&self, team: &Team, collective: u64, pulses: &[u64]) -> Suspects {
+        let abroad = || match &self.relay {
+            Some(relay) => relay.awaited(team, collective),
+            None => {
+                team.islands.get(team.own_island).map(|island| island.leader).into_iter().collect()
+            }
+        };
+        local_suspects(team, collective, pulses).unwrap_or_else(|| Suspects(abroad(), ""))
+    }
+
+    pub fn heap_bytes(&self) -> usize {
+        self.unposted.capacity() * size_of::<Posting>()
+    }
+}

@@ -1,0 +1,193 @@
+//! Checking a GPU context's messages. The two ranks of each pair tell each other what they send,
+//! and how many of their sends and receipts have ended.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use super::Trouble;
+use crate::link::{Notes, Purpose, Suspects, Team};
+use crate::vocabulary::{Call, Data, Result, Signature, weight};
+
+// The first word of a note.
+const SENDING: u64 = 0;
+const ENDED: u64 = 1;
+
+const SENDS: usize = 0;
+const RECEIPTS: usize = 1;
+
+/// One message: the other member, the direction, and its number in that direction, from 1.
+#[derive(Clone, Copy)]
+pub(super) struct Message {
+    member: usize,
+    way: usize,
+    number: u64,
+}
+
+struct Pair {
+    notes: Notes,
+    is_flushed: bool,
+    /// By direction.
+    issued: [u64; 2],
+    ended: [u64; 2],
+    told: [u64; 2],
+    /// How many of the same messages have ended on the other side.
+    ended_there: [u64; 2],
+    /// What the peer sends and what this rank expects, as far as they are not compared yet.
+    announced: VecDeque<u64>,
+    expected: VecDeque<(Data, Call)>,
+    checked: u64,
+    /// It had quit before the last of its notes were read.
+    has_quit: bool,
+}
+
+#[derive(Default)]
+pub(super) struct Messages {
+    pairs: BTreeMap<usize, Pair>,
+    /// Over all ranks this sums to zero if every message that was sent has been received.
+    pub balance: u64,
+}
+
+impl Pair {
+    fn new(member: usize) -> Self {
+        Self {
+            notes: Notes::new(member, Purpose::Messages),
+            is_flushed: true,
+            issued: [0; 2],
+            ended: [0; 2],
+            told: [0; 2],
+            ended_there: [0; 2],
+            announced: VecDeque::new(),
+            expected: VecDeque::new(),
+            checked: 0,
+            has_quit: false,
+        }
+    }
+
+    fn listen(&mut self, team: &Team) -> Result<()> {
+        while let Some(note) = self.notes.next(team)? {
+            match note {
+                [SENDING, data, ..] => self.announced.push_back(data),
+                [_, sends, receipts, ..] => self.ended_there = [receipts, sends],
+            }
+        }
+        Ok(())
+    }
+
+    fn exchange_notes(&mut self, team: &Team) -> Result<()> {
+        if self.ended != std::mem::replace(&mut self.told, self.ended) {
+            self.notes.push([ENDED, self.ended[SENDS], self.ended[RECEIPTS], 0, 0]);
+        }
+        self.is_flushed = self.notes.flush(team)?;
+        // The first reading brings news from the network, and the second the last words before it.
+        self.listen(team)?;
+        self.has_quit = team.has_quit(self.notes.member);
+        if self.has_quit { self.listen(team) } else { Ok(()) }
+    }
+
+    fn is_settled(&self) -> bool {
+        self.is_flushed && self.told == self.issued && self.ended_there == self.issued
+    }
+}
+
+impl Messages {
+    pub fn is_unused(&self) -> bool {
+        self.pairs.is_empty()
+    }
+
+    /// `None` for a message to this rank itself.
+    pub fn enter(&mut self, team: &Team, signature: Signature) -> Result<Option<Message>> {
+        let (member, data, way) = match signature {
+            Signature::Send { data, peer } if peer != team.own => (peer, data, SENDS),
+            Signature::Recv { data, peer } if peer != team.own => (peer, data, RECEIPTS),
+            _ => return Ok(None),
+        };
+        let pair = self.pairs.entry(member).or_insert_with(|| Pair::new(member));
+        pair.issued[way] += 1;
+        if way == SENDS {
+            self.balance = self.balance.wrapping_add(weight(team.own, member, 0));
+            pair.notes.push([SENDING, data.encode(), 0, 0, 0]);
+            pair.is_flushed = pair.notes.flush(team)?;
+        } else {
+            self.balance = self.balance.wrapping_sub(weight(member, team.own, 0));
+            pair.expected.push_back((data, Call::new(0, signature)));
+        }
+        Ok(Some(Message { member, way, number: pair.issued[way] }))
+    }
+
+    /// The message's kernel has ended on this rank.
+    pub fn note_end(&mut self, Message { member, way, number }: Message) {
+        self.pairs.entry(member).and_modify(|pair| pair.ended[way] = number);
+    }
+
+    /// To be called after the GPU was asked.
+    pub fn advance(&mut self, team: &Team) -> Result<(), Trouble> {
+        for (&member, pair) in self
+            .pairs
+            .iter_mut()
+            .filter(|(_, pair)| !pair.is_settled() || !pair.expected.is_empty())
+        {
+            pair.exchange_notes(team).map_err(|error| (error, Call::between(0)))?;
+            let both = pair.announced.len().min(pair.expected.len());
+            for (sent, (expected, call)) in
+                pair.announced.drain(..both).zip(pair.expected.drain(..both))
+            {
+                if sent != expected.encode() {
+                    return Err((
+                        Data::mismatch(
+                            (team.ranks[member], sent),
+                            (team.ranks[team.own], expected.encode()),
+                        ),
+                        call,
+                    ));
+                }
+                pair.checked += 1;
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether a message whose kernel has ended has ended well.
+    pub fn is_good(&self, team: &Team, &Message { member, way, number }: &Message) -> bool {
+        let pair = &self.pairs[&member];
+        if way == SENDS {
+            return pair.is_flushed || pair.ended_there[SENDS] >= number;
+        }
+        let mut is_good = pair.checked >= number && (pair.is_flushed || !team.is_active(member));
+        is_good &= !pair.has_quit || pair.ended_there[RECEIPTS] >= number; // edge: no message from an aborted sender
+        is_good
+    }
+
+    /// Whether the sender has said what these messages are, as far as they come to this rank.
+    pub fn are_checked(&self, messages: &[Message]) -> bool {
+        messages.iter().all(|message| {
+            message.way == SENDS || self.pairs[&message.member].checked >= message.number
+        })
+    }
+
+    /// The members that have yet to do their part in these messages.
+    pub fn needed(&self, messages: &[Message]) -> impl Iterator<Item = usize> {
+        let is_open = |message: &&Message| {
+            self.pairs[&message.member].ended_there[message.way] < message.number
+        };
+        messages.iter().filter(is_open).map(|message| message.member)
+    }
+
+    pub fn suspects(&self, messages: &[Message]) -> Suspects {
+        let silent =
+            messages.iter().filter(|message| !self.are_checked(std::slice::from_ref(message)));
+        match silent.map(|message| message.member).collect::<Vec<_>>() {
+            silent if silent.is_empty() => {
+                Suspects(self.needed(messages).collect(), "to do its part")
+            }
+            silent => Suspects(silent, "to send"),
+        }
+    }
+
+    /// Whether a peer that is still there may need this rank's NCCL.
+    pub fn is_awaited(&self, team: &Team) -> bool {
+        self.pairs.iter().any(|(&member, pair)| !pair.is_settled() && team.is_active(member))
+    }
+
+    pub fn heap_bytes(&self) -> usize {
+        self.pairs.len() * size_of::<Pair>()
+    }
+}

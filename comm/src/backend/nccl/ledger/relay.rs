@@ -1,0 +1,193 @@
+//! A leader's part in checking collectives across islands.
+//!
+//! Each leader tells the chief its island's calls, and how far all kernels there have ended. The
+//! chief compares them and tells all leaders the result. So a rank needs one connection for this,
+//! and the chief one for each island.
+
+use std::collections::VecDeque;
+
+use super::Trouble;
+use super::collectives::compare;
+use crate::link::shm::{Posting, Tally};
+use crate::link::{Note, Notes, Purpose, Team};
+use crate::vocabulary::{Call, Result};
+
+// The first word of a note.
+/// The next collective's posting for the whole island, with the sums of its balances.
+const WHOLE: u64 = 0;
+/// That of the island's next member, where they differ.
+const MEMBER: u64 = 1;
+const ENDED: u64 = 2;
+/// From the chief: the last that is cleared, and the last that is confirmed.
+const RESULT: u64 = 3;
+
+/// What the chief knows of one island.
+#[derive(Default)]
+struct Account {
+    /// `WHOLE` and `MEMBER` notes that are not compared yet.
+    postings: VecDeque<Note>,
+    ended: u64,
+}
+
+pub(super) struct Relay {
+    /// With the chief, or on the chief with each other leader.
+    lines: Vec<Notes>,
+    /// On the chief, by island.
+    accounts: Vec<Account>,
+    /// The last collective, and the last ended one, of which this island has told.
+    told: [u64; 2],
+    /// The last that is cleared and confirmed, and the same as the other leaders know it.
+    result: [u64; 2],
+    announced: [u64; 2],
+}
+
+impl Account {
+    fn take(&mut self, note: Note) {
+        match note {
+            [ENDED, ended, ..] => self.ended = ended,
+            _ => self.postings.push_back(note),
+        }
+    }
+
+    /// The notes that make up the next collective, if all have come.
+    fn next(&self, members: usize) -> Option<usize> {
+        let notes = if self.postings.front()?[0] == WHOLE { 1 } else { members };
+        (self.postings.len() >= notes).then_some(notes)
+    }
+}
+
+impl Relay {
+    /// The members on other islands that this rank hears from.
+    pub fn partners(team: &Team) -> Vec<usize> {
+        match team.spans_islands() && team.is_leader() {
+            true if team.own == team.chief() => {
+                team.other_islands().map(|(_, island)| island.leader).collect()
+            }
+            true => vec![team.chief()],
+            false => Vec::new(),
+        }
+    }
+
+    pub fn new(team: &Team) -> Self {
+        let lines = Self::partners(team)
+            .into_iter()
+            .map(|member| Notes::new(member, Purpose::Asides))
+            .collect();
+        let accounts = team
+            .islands
+            .iter()
+            .filter(|_| team.own == team.chief())
+            .map(|_| Account::default())
+            .collect();
+        Self { lines, accounts, told: [0; 2], result: [0; 2], announced: [0; 2] }
+    }
+
+    pub fn advance(&mut self, team: &Team) -> Result<(), Trouble> {
+        let between = |error| (error, Call::between(0));
+        self.tell_of_this_island(team);
+        self.listen(team).map_err(between)?;
+        if !self.accounts.is_empty() {
+            self.judge(team)?;
+        }
+        let mut is_delivered = true;
+        for line in &mut self.lines {
+            is_delivered &= line.flush(team).map_err(between)?;
+        }
+        team.journal().publish(Tally::Cleared, self.result[0]);
+        // The chief may exit as soon as it has finished, so the others must have heard by then.
+        if is_delivered || self.accounts.is_empty() {
+            team.journal().publish(Tally::Confirmed, self.result[1]);
+        }
+        Ok(())
+    }
+
+    fn tell_of_this_island(&mut self, team: &Team) {
+        let journal = team.journal();
+        let mut tell =
+            |kind: u64, [a, b, c, d]: [u64; 4]| match self.accounts.get_mut(team.own_island) {
+                Some(own) => own.take([kind, a, b, c, d]),
+                None => self.lines[0].push([kind, a, b, c, d]),
+            };
+        let now = [journal.of_all(Tally::Posted), journal.of_all(Tally::Ended)];
+        for postings in (self.told[0] + 1..=now[0]).map(|collective| journal.postings(collective)) {
+            let balance =
+                postings.clone().fold(0u64, |sum, posting| sum.wrapping_add(posting.balance));
+            match Call::joined(postings.clone().map(|posting| posting.call)) {
+                Some(call) => tell(WHOLE, Posting { call, balance }.words()),
+                None => postings.for_each(|posting| tell(MEMBER, posting.words())),
+            }
+        }
+        if now[1] > self.told[1] {
+            tell(ENDED, [now[1], 0, 0, 0]);
+        }
+        self.told = now;
+        journal.publish(Tally::Checked, now[0]);
+    }
+
+    fn listen(&mut self, team: &Team) -> Result<()> {
+        for (line, (place, _)) in self.lines.iter_mut().zip(team.other_islands()) {
+            while let Some(note) = line.next(team)? {
+                match self.accounts.get_mut(place) {
+                    Some(account) => account.take(note),
+                    None => self.result = [note[1], note[2]],
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn judge(&mut self, team: &Team) -> Result<(), Trouble> {
+        let islands = || team.islands.iter().map(|island| island.members.len());
+        while self
+            .accounts
+            .iter()
+            .zip(islands())
+            .all(|(account, members)| account.next(members).is_some())
+        {
+            let mut all = vec![Posting::from_words([0; 4]); team.size()];
+            for (account, island) in self.accounts.iter_mut().zip(&team.islands) {
+                let notes = account.next(island.members.len()).unwrap_or(0);
+                let mut postings = account
+                    .postings
+                    .drain(..notes)
+                    .map(|[_, words @ ..]| Posting::from_words(words));
+                let mut last = all[0];
+                for &member in &island.members {
+                    // An island's balances count once.
+                    last = postings
+                        .next()
+                        .unwrap_or(Posting { call: last.call.split_balance().0, balance: 0 });
+                    all[member] = last;
+                }
+            }
+            compare(team, all.into_iter())?;
+            self.result[0] += 1;
+        }
+        self.result[1] = self.result[0];
+        self.result[1] =
+            self.accounts.iter().fold(self.result[1], |least, account| least.min(account.ended)); // edge: ended on all islands
+        if self.result != std::mem::replace(&mut self.announced, self.result) {
+            self.lines
+                .iter_mut()
+                .for_each(|line| line.push([RESULT, self.result[0], self.result[1], 0, 0]));
+        }
+        Ok(())
+    }
+
+    /// The members on other islands that `collective` is waiting for.
+    pub fn awaited(&self, team: &Team, collective: u64) -> Vec<usize> {
+        let is_late = |place: usize| match self.accounts.get(place) {
+            Some(account) if self.result[0] < collective => {
+                account.next(team.islands[place].members.len()).is_none()
+            }
+            Some(account) => account.ended < collective,
+            None => true,
+        };
+        self.lines
+            .iter()
+            .zip(team.other_islands())
+            .filter(|(_, (place, _))| is_late(*place))
+            .map(|(line, _)| line.member)
+            .collect()
+    }
+}

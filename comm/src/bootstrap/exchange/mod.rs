@@ -1,0 +1,71 @@
+//! The ways in which ranks that have no links yet can give each other a few bytes.
+
+mod master;
+mod mpi_state;
+mod pmi;
+mod pmix;
+
+use std::time::Duration;
+
+pub(super) use master::{Master, through_master};
+pub(super) use pmi::through_pmi;
+pub(super) use pmix::through_pmix;
+
+use super::Job;
+use crate::link::Team;
+use crate::link::shm::Session;
+use crate::os::{Patience, Verdict, warn};
+use crate::vocabulary::{Call, Error, ErrorKind, Place, Ranks, Result};
+
+/// An allgather: it takes this rank's card, and returns all ranks', joined in rank order.
+pub(crate) type Exchange<'a> = Box<dyn FnMut(&[u8]) -> Result<Vec<u8>> + 'a>;
+
+/// The same in every version, so that ranks of different ones can still tell each other so.
+pub(super) const CARD_BYTES: usize = 256;
+
+/// For a job on one host that is to use TCP all the same.
+pub(super) fn through_memory(job: &Job, timeout: Duration) -> Result<Exchange<'static>> {
+    let (team, mut cursor) =
+        Team::join(&job.link, "start-up", job.ranks.clone(), Place::Cpu, timeout)?;
+    Ok(Box::new(move |own| {
+        let mut all = Vec::new();
+        Session::run(&team.channel, &mut cursor, Call::CREATE, |session| {
+            session.share(own).map(|shared| all = shared.concat())
+        })?;
+        Ok(all)
+    }))
+}
+
+pub(super) fn hex(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+/// A card from its text.
+fn unhex(text: &[u8]) -> Option<Vec<u8>> {
+    let digit = |digit: u8| char::from(digit).to_digit(16);
+    let card =
+        text.as_chunks().0.iter().map(|&[high, low]| Some((digit(high)? * 16 + digit(low)?) as u8));
+    (text.len() == 2 * CARD_BYTES).then(|| card.collect())?
+}
+
+/// Warns about the ranks that have not started, or gives up on them, when it is time. `absent`
+/// gives those that are known, and what follows "waiting for them to start".
+pub(super) fn check_deadline(
+    patience: &mut Patience,
+    (rank, size): (usize, usize),
+    absent: impl FnOnce() -> (Vec<usize>, String),
+) -> Result<()> {
+    let verdict = patience.look();
+    if verdict == Verdict::Wait {
+        return Ok(());
+    }
+    let (absent, remark) = absent();
+    let whom =
+        if absent.is_empty() { "the other ranks".to_owned() } else { Ranks(&absent).to_string() };
+    let whom = format!("{whom} to start{remark}");
+    if verdict == Verdict::GiveUp {
+        return Err(Error::blaming(ErrorKind::Timeout, absent, patience.complaint(&whom)));
+    }
+    warn(&format!("starting rank {rank} of {size}: {}", patience.warning(&whom)));
+    Ok(())
+}

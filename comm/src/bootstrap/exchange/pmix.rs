@@ -1,0 +1,258 @@
+//! PMIx, the channel of Open MPI's `mpirun` and of `srun --mpi=pmix`, through its library.
+//!
+//! The library counts its users, so an MPI in this process can share it. It stays initialized until
+//! the process exits, because not every version can start a second time.
+
+#![allow(unsafe_code)]
+
+use std::ffi::{CStr, CString, c_char, c_int};
+use std::sync::mpsc::{RecvTimeoutError, channel};
+use std::sync::{Mutex, OnceLock};
+use std::time::Duration;
+
+use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_NOW};
+
+use super::mpi_state::{self, REMEDY};
+use super::{Exchange, check_deadline, hex, unhex};
+use crate::os::{Patience, ancestors, lock};
+use crate::vocabulary::{Error, ErrorKind, Result};
+
+// From the PMIx standard. These have not changed since version 2.
+const SUCCESS: c_int = 0;
+const SCOPE_GLOBAL: u8 = 3;
+const TYPE_BOOL: u16 = 1;
+const TYPE_STRING: u16 = 3;
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct Process {
+    namespace: [c_char; 256],
+    rank: u32,
+}
+
+#[repr(C)]
+struct Value {
+    kind: u16,
+    /// A union. A flag or a pointer is at its start.
+    data: [usize; 3],
+}
+
+#[repr(C)]
+struct Info {
+    key: [u8; 512],
+    flags: u32,
+    value: Value,
+}
+
+struct Client {
+    own: Process,
+    process: u32,
+    put: unsafe extern "C" fn(u8, *const c_char, *mut Value) -> c_int,
+    commit: unsafe extern "C" fn() -> c_int,
+    fence: unsafe extern "C" fn(*const Process, usize, *const Info, usize) -> c_int,
+    get: unsafe extern "C" fn(
+        *const Process,
+        *const c_char,
+        *const Info,
+        usize,
+        *mut *mut Value,
+    ) -> c_int,
+    finalize: unsafe extern "C" fn(*const Info, usize) -> c_int,
+    describe: unsafe extern "C" fn(c_int) -> *const c_char,
+}
+
+static CLIENT: OnceLock<Result<Client>> = OnceLock::new();
+
+/// The exchanges so far. A call that hangs keeps the lock.
+static ROUNDS: Mutex<usize> = Mutex::new(0);
+
+pub(in crate::bootstrap) fn through_pmix(
+    rank: usize,
+    size: usize,
+    timeout: Duration,
+) -> Exchange<'static> {
+    Box::new(move |own| {
+        mpi_state::check_not_finalized()?;
+        // The library's calls have no deadline, so they get a thread that can be left behind.
+        let ((done, outcome), own) = (channel(), hex(own));
+        let allgather = move || {
+            let mut rounds = lock(&ROUNDS);
+            *rounds += 1;
+            let all = CLIENT
+                .get_or_init(Client::start)
+                .as_ref()
+                .map_err(Error::clone)
+                .and_then(|client| client.allgather(*rounds, own, size));
+            drop(rounds);
+            done.send(all)
+        };
+        let thread = std::thread::Builder::new().name("leancomm-pmix".to_owned()).spawn(allgather);
+        thread.map_err(|cause| Error::io("start a thread for PMIx", cause))?;
+        let mut patience = Patience::new(timeout);
+        loop {
+            match outcome.recv_timeout(Patience::TICK) {
+                Ok(all) => return all,
+                Err(RecvTimeoutError::Timeout) => {
+                    check_deadline(&mut patience, (rank, size), || {
+                        (Vec::new(), ", at the launcher's barrier".to_owned())
+                    })?
+                }
+                Err(RecvTimeoutError::Disconnected) => {
+                    return Err(unusable("its thread has ended"));
+                }
+            }
+        }
+    })
+}
+
+fn unusable(why: &str) -> Error {
+    Error::new(
+        ErrorKind::Unavailable,
+        format!("cannot use the launcher's channel, PMIx: {why}; {REMEDY}"),
+    )
+}
+
+/// The library that a process has loaded.
+fn library_of(process: &str) -> Option<String> {
+    let maps = std::fs::read(format!("/proc/{process}/maps")).ok()?;
+    let maps = String::from_utf8_lossy(&maps);
+    let mut paths = maps.lines().filter_map(|line| line.find('/').map(|start| &line[start..]));
+    let is_pmix = |path: &&str| {
+        path.rsplit('/')
+            .next()
+            .is_some_and(|name| name.starts_with("libpmix.so") || name.starts_with("libpmix-"))
+    };
+    paths.find(is_pmix).map(str::to_owned)
+}
+
+/// This process's own library if it has one, so that MPI shares it. Then the launcher's, which is
+/// sure to fit and need not be on the loader's path. Then the system's.
+fn load() -> Result<Library> {
+    let processes = std::iter::once("self".to_owned()).chain(ancestors());
+    let mut reasons = Vec::new();
+    for path in processes
+        .filter_map(|process| library_of(&process))
+        .take(2)
+        .chain(["libpmix.so.2".to_owned()])
+    {
+        // SAFETY: its initializers are harmless. Global, because its plug-ins look for its symbols there.
+        match unsafe { Library::open(Some(&path), RTLD_NOW | RTLD_GLOBAL) } {
+            Ok(library) => return Ok(library),
+            Err(error) => reasons.push(
+                std::error::Error::source(&error).map_or(error.to_string(), ToString::to_string),
+            ),
+        }
+    }
+    Err(unusable(&format!(
+        "{}; put the launcher's libpmix.so.2 on LD_LIBRARY_PATH",
+        reasons.join("; ")
+    )))
+}
+
+impl Client {
+    fn start() -> Result<Self> {
+        let library = Box::leak(Box::new(load()?));
+        macro_rules! function {
+            ($name:literal) => {
+                // SAFETY: the fields have the types that the standard gives, and the library stays loaded.
+                *unsafe { library.get($name) }.map_err(|_| unusable(concat!("its library lacks ", $name)))?
+            };
+        }
+        let mut client = Self {
+            own: Process { namespace: [0; _], rank: 0 },
+            process: std::process::id(),
+            put: function!("PMIx_Put"),
+            commit: function!("PMIx_Commit"),
+            fence: function!("PMIx_Fence"),
+            get: function!("PMIx_Get"),
+            finalize: function!("PMIx_Finalize"),
+            describe: function!("PMIx_Error_string"),
+        };
+        let init: unsafe extern "C" fn(*mut Process, *mut Info, usize) -> c_int =
+            function!("PMIx_Init");
+        // SAFETY: it writes one process.
+        let status = unsafe { init(&mut client.own, std::ptr::null_mut(), 0) };
+        client.check("PMIx_Init", status)?;
+        // SAFETY: the function lives as long as the process.
+        unsafe { libc::atexit(say_goodbye) };
+        Ok(client)
+    }
+
+    fn check(&self, attempt: &str, status: c_int) -> Result<()> {
+        if status == SUCCESS {
+            return Ok(());
+        }
+        // SAFETY: it returns a static string for any number.
+        let cause = unsafe { CStr::from_ptr((self.describe)(status)) };
+        Err(unusable(&format!("{attempt} failed with {}", cause.to_string_lossy())))
+    }
+
+    fn allgather(&self, round: usize, own: String, size: usize) -> Result<Vec<u8>> {
+        let [key, own] = [format!("leancomm-{round}"), own]
+            .map(|text| CString::new(text).expect("it has no NUL"));
+        let flag = |name: &str| {
+            let mut info = Info {
+                key: [0; _],
+                flags: 0,
+                value: Value {
+                    kind: TYPE_BOOL,
+                    data: [usize::from_ne_bytes([1, 0, 0, 0, 0, 0, 0, 0]), 0, 0],
+                },
+            };
+            info.key[..name.len()].copy_from_slice(name.as_bytes());
+            info
+        };
+        // SAFETY: all arguments live through the calls, and `put` copies its value. No processes
+        // stand for all of this job's.
+        unsafe {
+            self.check(
+                "PMIx_Put",
+                (self.put)(
+                    SCOPE_GLOBAL,
+                    key.as_ptr(),
+                    &mut Value { kind: TYPE_STRING, data: [own.as_ptr() as usize, 0, 0] },
+                ),
+            )?;
+            self.check("PMIx_Commit", (self.commit)())?;
+            self.check("PMIx_Fence", (self.fence)(std::ptr::null(), 0, &flag("pmix.collect"), 1))?;
+        }
+        let mut all = Vec::new();
+        for rank in 0..size {
+            let (process, mut value) =
+                (Process { rank: rank as u32, ..self.own }, std::ptr::null_mut());
+            // SAFETY: on success it gives us a value, which like its string is from `malloc`. The
+            // flag keeps it from waiting for a rank that has put nothing.
+            let card = unsafe {
+                let status =
+                    (self.get)(&process, key.as_ptr(), &flag("pmix.immediate"), 1, &mut value);
+                self.check(
+                    &format!("getting the address of rank {rank}, which may be in MPI_Init,"),
+                    status,
+                )?;
+                let text = value
+                    .as_ref()
+                    .filter(|value| value.kind == TYPE_STRING)
+                    .map_or(0, |value| value.data[0]) as *mut c_char;
+                let card =
+                    (!text.is_null()).then(|| unhex(CStr::from_ptr(text).to_bytes())).flatten();
+                libc::free(text.cast());
+                libc::free(value.cast());
+                card
+            };
+            all.extend(
+                card.ok_or_else(|| unusable(&format!("rank {rank} has put something else")))?,
+            );
+        }
+        Ok(all)
+    }
+}
+
+/// Open MPI takes a process that ends without this for failed.
+extern "C" fn say_goodbye() {
+    if let (Ok(_idle), Some(Ok(client))) = (ROUNDS.try_lock(), CLIENT.get())
+        && client.process == std::process::id()
+    {
+        // SAFETY: it ends our one use of the library.
+        unsafe { (client.finalize)(std::ptr::null(), 0) };
+    }
+}

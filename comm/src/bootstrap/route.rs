@@ -1,0 +1,106 @@
+//! How a rank gets to know the others.
+
+use std::os::fd::RawFd;
+
+use super::exchange::Master;
+use super::identity::{Given, Identity};
+use super::launcher::{
+    HYDRA, Launcher, OPEN_MPI, SLURM, TORCHRUN, hydra_socket, is_in_hydras_network,
+};
+use super::settings::Settings;
+use crate::os::Environment;
+use crate::vocabulary::{Error, MAX_LOCAL_RANKS, Result};
+
+#[derive(Debug, PartialEq, Eq)]
+pub(super) enum Route {
+    Alone,
+    /// A meeting, with a name that the job's ranks have in common.
+    OneHost(String),
+    Pmi(RawFd),
+    Pmix,
+    Master(Master),
+}
+
+impl Route {
+    pub fn choose(
+        identity: &Identity,
+        given: &Given,
+        settings: &Settings,
+        env: &Environment,
+    ) -> Result<Self> {
+        let route = match (&given.rendezvous, identity.copied_from) {
+            (Some(address), _) => {
+                let master = Master::parse(address)?;
+                if identity.size == 1 {
+                    Self::Alone
+                } else {
+                    Self::by_address(master, None, settings)?
+                }
+            }
+            _ if identity.size == 1 => Self::Alone,
+            // A script has copied a launcher's numbers into RANK and WORLD_SIZE. Its own address
+            // counts if it has given one, and that is enough.
+            (None, Some(outer))
+                if env.get("MASTER_ADDR").is_none()
+                    || settings.secret.is_empty() && outer.spans_hosts(env)?.is_some() =>
+            {
+                Self::by_launcher(outer, settings, env)?
+            }
+            (None, _) => Self::by_launcher(identity.launcher, settings, env)?,
+        };
+        if matches!(route, Self::OneHost(_)) && identity.size > MAX_LOCAL_RANKS {
+            return Err(Error::invalid(format!(
+                "a job has 1 to {MAX_LOCAL_RANKS} ranks on a host"
+            )));
+        }
+        Ok(route)
+    }
+
+    fn by_launcher(
+        launcher: &'static Launcher,
+        settings: &Settings,
+        env: &Environment,
+    ) -> Result<Self> {
+        let evidence = launcher.spans_hosts(env)?;
+        let says_nothing = env.get(launcher.local_size).is_none();
+        if launcher == &HYDRA && (evidence.is_some() || says_nothing || !is_in_hydras_network(env))
+        {
+            return hydra_socket(env).map(Self::Pmi);
+        }
+        match evidence {
+            None if launcher == &TORCHRUN && says_nothing => {
+                Self::by_address(Master::from_env(env)?, None, settings)
+            }
+            None => launcher.job(env).map(Self::OneHost),
+            Some(_)
+                if launcher == &OPEN_MPI
+                    || launcher == &SLURM && env.get("PMIX_RANK").is_some() =>
+            {
+                Ok(Self::Pmix)
+            }
+            Some(_) if launcher == &SLURM && env.get("PMI_FD").is_some() => {
+                hydra_socket(env).map(Self::Pmi)
+            }
+            Some(evidence) if launcher == &SLURM && env.get("MASTER_ADDR").is_none() => {
+                Err(Error::invalid(format!(
+                    "{evidence}, so the job spans hosts; pass --mpi=pmix or --mpi=pmi2 to srun, or set MASTER_ADDR, MASTER_PORT and LEANCOMM_SECRET"
+                )))
+            }
+            Some(evidence) => Self::by_address(Master::from_env(env)?, Some(evidence), settings),
+        }
+    }
+
+    /// Without `evidence` of other hosts, only the address and the secret tell what is meant.
+    fn by_address(master: Master, evidence: Option<String>, settings: &Settings) -> Result<Self> {
+        let evidence = match evidence {
+            None if master.is_loopback() => return Ok(Self::OneHost(master.job)),
+            _ if !settings.secret.is_empty() => return Ok(Self::Master(master)),
+            None if master.is_this_host()? => return Ok(Self::OneHost(master.job)),
+            None => format!("{master} is not this host"),
+            Some(evidence) => evidence,
+        };
+        Err(Error::invalid(format!(
+            "{evidence}, so the job spans hosts and needs LEANCOMM_SECRET; give all ranks the same long, random text"
+        )))
+    }
+}

@@ -1,0 +1,230 @@
+//! Turning a call's arguments into an operation. A context issues it at once, and a group later.
+
+use super::CommContext;
+use crate::backend::Operation;
+use crate::device::{Buf, BufMut, Operands, Source, Target};
+use crate::vocabulary::{
+    Data, Element, Place, ReduceOp, Request, Result, Signature, digest, weight,
+};
+
+#[inline]
+fn data_in<T: Element>(bytes: usize) -> Data {
+    Data { element: T::TYPE, count: bytes / size_of::<T>() }
+}
+
+#[inline]
+fn in_place<'a>(signature: Signature, target: Target<'a>, reads_target: bool) -> Operation<'a> {
+    Operation {
+        request: Request::of(signature),
+        operands: Operands { source: None, target: Some(target), reads_target },
+    }
+}
+
+#[inline]
+fn between<'a>(
+    signature: Signature,
+    source: Option<Source<'a>>,
+    target: Option<Target<'a>>,
+) -> Operation<'a> {
+    Operation {
+        request: Request::of(signature),
+        operands: Operands { source, target, reads_target: false },
+    }
+}
+
+/// An operation without buffers, which blocks its caller.
+pub(super) fn meeting(signature: Signature) -> Operation<'static> {
+    in_place(signature, Target::Borrowed(&mut []), false)
+}
+
+#[inline]
+pub(super) fn allreduce<B: BufMut + ?Sized>(buf: &mut B, op: ReduceOp) -> Result<Operation<'_>> {
+    let target = buf.as_target()?;
+    Ok(in_place(
+        Signature::Allreduce { data: data_in::<B::Element>(target.bytes()), op },
+        target,
+        true,
+    ))
+}
+
+#[inline]
+pub(super) fn allreduce_into<'a, S: Buf + ?Sized>(
+    src: &'a S,
+    dst: &'a mut (impl BufMut + ?Sized),
+    op: ReduceOp,
+) -> Result<Operation<'a>> {
+    let source = src.as_source()?;
+    Ok(between(
+        Signature::Allreduce { data: data_in::<S::Element>(source.bytes()), op },
+        Some(source),
+        Some(dst.as_target()?),
+    ))
+}
+
+#[inline]
+pub(super) fn broadcast<'a, B: BufMut + ?Sized>(
+    comm: &CommContext,
+    buf: &'a mut B,
+    root: usize,
+) -> Result<Operation<'a>> {
+    let target = buf.as_target()?;
+    Ok(in_place(
+        Signature::Broadcast { data: data_in::<B::Element>(target.bytes()), root },
+        target,
+        root == comm.rank(),
+    ))
+}
+
+#[inline]
+pub(super) fn reduce<'a, B: BufMut + ?Sized>(
+    comm: &CommContext,
+    buf: &'a mut B,
+    op: ReduceOp,
+    root: usize,
+) -> Result<Operation<'a>> {
+    let signature = |bytes| Signature::Reduce { data: data_in::<B::Element>(bytes), op, root };
+    if root == comm.rank() {
+        return buf.as_target().map(|target| in_place(signature(target.bytes()), target, true));
+    }
+    let buf: &B = buf;
+    buf.as_source().map(|source| between(signature(source.bytes()), Some(source), None))
+}
+
+#[inline]
+pub(super) fn allgather<'a, S: Buf + ?Sized>(
+    src: &'a S,
+    dst: &'a mut (impl BufMut + ?Sized),
+) -> Result<Operation<'a>> {
+    let source = src.as_source()?;
+    Ok(between(
+        Signature::Allgather { block: data_in::<S::Element>(source.bytes()) },
+        Some(source),
+        Some(dst.as_target()?),
+    ))
+}
+
+#[inline]
+pub(super) fn allgatherv<'a, S: Buf + ?Sized>(
+    src: &'a S,
+    dst: &'a mut (impl BufMut + ?Sized),
+    counts: &'a [usize],
+) -> Result<Operation<'a>> {
+    let (source, target) = (src.as_source()?, dst.as_target()?);
+    let signature = Signature::Allgatherv {
+        total: data_in::<S::Element>(target.bytes()),
+        counts: digest(counts.iter().map(|&count| count as u64)),
+    };
+    let mut operation = between(signature, Some(source), Some(target));
+    operation.request.counts[1] = counts;
+    Ok(operation)
+}
+
+#[inline]
+pub(super) fn reduce_scatter<'a, S: Buf + ?Sized>(
+    src: &'a S,
+    dst: &'a mut (impl BufMut + ?Sized),
+    op: ReduceOp,
+) -> Result<Operation<'a>> {
+    let (source, target) = (src.as_source()?, dst.as_target()?);
+    Ok(between(
+        Signature::ReduceScatter { block: data_in::<S::Element>(target.bytes()), op },
+        Some(source),
+        Some(target),
+    ))
+}
+
+#[inline]
+pub(super) fn alltoall<'a, S: Buf + ?Sized>(
+    comm: &CommContext,
+    src: &'a S,
+    dst: &'a mut (impl BufMut + ?Sized),
+) -> Result<Operation<'a>> {
+    let source = src.as_source()?;
+    Ok(between(
+        Signature::Alltoall { block: data_in::<S::Element>(source.bytes() / comm.size()) },
+        Some(source),
+        Some(dst.as_target()?),
+    ))
+}
+
+#[inline]
+pub(super) fn alltoallv<'a, S: Buf + ?Sized>(
+    comm: &CommContext,
+    (src, src_counts): (&'a S, &'a [usize]),
+    (dst, dst_counts): (&'a mut (impl BufMut + ?Sized), &'a [usize]),
+) -> Result<Operation<'a>> {
+    let own = comm.rank();
+    let balance =
+        src_counts.iter().zip(dst_counts).enumerate().filter(|&(peer, _)| peer != own).fold(
+            0u64,
+            |sum, (peer, (&sent, &received))| {
+                sum.wrapping_add(weight(own, peer, sent)).wrapping_sub(weight(peer, own, received))
+            },
+        );
+    let signature = Signature::Alltoallv { element: data_in::<S::Element>(0).element, balance };
+    let mut operation = between(signature, Some(src.as_source()?), Some(dst.as_target()?));
+    operation.request.counts = [src_counts, dst_counts];
+    Ok(operation)
+}
+
+// Of a buffer that is ignored, all that counts is that borrowed host memory makes the call block.
+
+#[inline]
+pub(super) fn gather<'a, S: Buf + ?Sized>(
+    comm: &CommContext,
+    src: &'a S,
+    dst: &'a mut (impl BufMut + ?Sized),
+    root: usize,
+) -> Result<Operation<'a>> {
+    let source = src.as_source()?;
+    let target = match dst.as_target()? {
+        target if root == comm.rank() => Some(target),
+        Target::Borrowed(_) if comm.place() == Place::Cpu => Some(Target::Borrowed(&mut [])),
+        _ => None,
+    };
+    Ok(between(
+        Signature::Gather { block: data_in::<S::Element>(source.bytes()), root },
+        Some(source),
+        target,
+    ))
+}
+
+#[inline]
+pub(super) fn scatter<'a, S: Buf + ?Sized>(
+    comm: &CommContext,
+    src: &'a S,
+    dst: &'a mut (impl BufMut + ?Sized),
+    root: usize,
+) -> Result<Operation<'a>> {
+    let source = match src.as_source()? {
+        source if root == comm.rank() => Some(source),
+        Source::Borrowed(_) if comm.place() == Place::Cpu => Some(Source::Borrowed(&[])),
+        _ => None,
+    };
+    let target = dst.as_target()?;
+    Ok(between(
+        Signature::Scatter { block: data_in::<S::Element>(target.bytes()), root },
+        source,
+        Some(target),
+    ))
+}
+
+#[inline]
+pub(super) fn send<S: Buf + ?Sized>(src: &S, peer: usize) -> Result<Operation<'_>> {
+    let source = src.as_source()?;
+    Ok(between(
+        Signature::Send { data: data_in::<S::Element>(source.bytes()), peer },
+        Some(source),
+        None,
+    ))
+}
+
+#[inline]
+pub(super) fn recv<B: BufMut + ?Sized>(buf: &mut B, peer: usize) -> Result<Operation<'_>> {
+    let target = buf.as_target()?;
+    Ok(between(
+        Signature::Recv { data: data_in::<B::Element>(target.bytes()), peer },
+        None,
+        Some(target),
+    ))
+}

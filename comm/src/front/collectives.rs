@@ -1,0 +1,181 @@
+//! The operations of a context.
+
+use super::flaw::Flaw;
+use super::{CommContext, Group, calls};
+use crate::backend::Operation;
+use crate::device::{Buf, BufMut};
+use crate::vocabulary::{ReduceOp, Result, Signature};
+
+/// A *block* is one rank's share of a buffer. Blocks lie in rank order. Roots and peers are ranks
+/// in the context, and counts are in elements.
+impl CommContext {
+    /// Replaces `buf` on every rank with the reduction of all ranks' `buf`.
+    ///
+    /// ```
+    /// # use leancomm::{CommContextManager, Place, ReduceOp};
+    /// # let comm = CommContextManager::from_env()?.create("world", Place::Cpu)?;
+    /// let mut gradients = vec![0.25f32; 1024];
+    /// comm.allreduce(&mut gradients, ReduceOp::Avg)?;
+    /// assert_eq!(gradients[0], 0.25);
+    /// # Ok::<(), leancomm::Error>(())
+    /// ```
+    pub fn allreduce<B: BufMut + ?Sized>(&self, buf: &mut B, op: ReduceOp) -> Result<()> {
+        self.collective(&mut calls::allreduce(buf, op))
+    }
+
+    /// Fills `dst` on every rank with the reduction of all ranks' `src`. Both have one length.
+    pub fn allreduce_into<S, D>(&self, src: &S, dst: &mut D, op: ReduceOp) -> Result<()>
+    where
+        S: Buf + ?Sized,
+        D: BufMut<Element = S::Element> + ?Sized,
+    {
+        self.collective(&mut calls::allreduce_into(src, dst, op))
+    }
+
+    /// Copies `buf` of the rank `root` into `buf` on every other rank.
+    pub fn broadcast<B: BufMut + ?Sized>(&self, buf: &mut B, root: usize) -> Result<()> {
+        self.collective(&mut calls::broadcast(self, buf, root))
+    }
+
+    /// Replaces `buf` on `root` with the reduction of all ranks' `buf`. The others' do not change.
+    pub fn reduce<B: BufMut + ?Sized>(&self, buf: &mut B, op: ReduceOp, root: usize) -> Result<()> {
+        self.collective(&mut calls::reduce(self, buf, op, root))
+    }
+
+    /// Fills `dst` on every rank with all ranks' `src`, a block each.
+    ///
+    /// ```
+    /// # use leancomm::{CommContextManager, Place};
+    /// # let comm = CommContextManager::from_env()?.create("world", Place::Cpu)?;
+    /// let mut batch_sizes = vec![0u32; comm.size()];
+    /// comm.allgather(&[32], &mut batch_sizes)?;
+    /// assert_eq!(batch_sizes[comm.rank()], 32);
+    /// # Ok::<(), leancomm::Error>(())
+    /// ```
+    pub fn allgather<S, D>(&self, src: &S, dst: &mut D) -> Result<()>
+    where
+        S: Buf + ?Sized,
+        D: BufMut<Element = S::Element> + ?Sized,
+    {
+        self.collective(&mut calls::allgather(src, dst))
+    }
+
+    /// As [`allgather`](Self::allgather), where rank `r` has `counts[r]` elements. All ranks pass
+    /// the same `counts`.
+    pub fn allgatherv<S, D>(&self, src: &S, dst: &mut D, counts: &[usize]) -> Result<()>
+    where
+        S: Buf + ?Sized,
+        D: BufMut<Element = S::Element> + ?Sized,
+    {
+        self.collective(&mut calls::allgatherv(src, dst, counts))
+    }
+
+    /// Fills `dst` on rank `r` with the reduction of block `r` of all ranks' `src`.
+    pub fn reduce_scatter<S, D>(&self, src: &S, dst: &mut D, op: ReduceOp) -> Result<()>
+    where
+        S: Buf + ?Sized,
+        D: BufMut<Element = S::Element> + ?Sized,
+    {
+        self.collective(&mut calls::reduce_scatter(src, dst, op))
+    }
+
+    /// Sends block `r` of `src` to rank `r`, and fills block `r` of `dst` from it. Both buffers
+    /// have one length, which the number of ranks divides.
+    pub fn alltoall<S, D>(&self, src: &S, dst: &mut D) -> Result<()>
+    where
+        S: Buf + ?Sized,
+        D: BufMut<Element = S::Element> + ?Sized,
+    {
+        self.collective(&mut calls::alltoall(self, src, dst))
+    }
+
+    /// As [`alltoall`](Self::alltoall), with `src_counts[r]` elements for rank `r` and
+    /// `dst_counts[r]` from it. An `alltoall` of `src_counts` gives `dst_counts`.
+    pub fn alltoallv<S, D>(
+        &self,
+        src: &S,
+        src_counts: &[usize],
+        dst: &mut D,
+        dst_counts: &[usize],
+    ) -> Result<()>
+    where
+        S: Buf + ?Sized,
+        D: BufMut<Element = S::Element> + ?Sized,
+    {
+        self.collective(&mut calls::alltoallv(self, (src, src_counts), (dst, dst_counts)))
+    }
+
+    /// Fills `dst` on `root` with all ranks' `src`, a block each. Elsewhere `dst` is ignored, and
+    /// may be empty.
+    pub fn gather<S, D>(&self, src: &S, dst: &mut D, root: usize) -> Result<()>
+    where
+        S: Buf + ?Sized,
+        D: BufMut<Element = S::Element> + ?Sized,
+    {
+        self.collective(&mut calls::gather(self, src, dst, root))
+    }
+
+    /// Fills `dst` on rank `r` with block `r` of `src` on `root`. Elsewhere `src` is ignored, and
+    /// may be empty.
+    pub fn scatter<S, D>(&self, src: &S, dst: &mut D, root: usize) -> Result<()>
+    where
+        S: Buf + ?Sized,
+        D: BufMut<Element = S::Element> + ?Sized,
+    {
+        self.collective(&mut calls::scatter(self, src, dst, root))
+    }
+
+    /// Sends `src` to the next [`recv`](Self::recv) from this rank on `peer`.
+    ///
+    /// It may wait for that `recv`, so two ranks that send to each other use a
+    /// [`group`](Self::group). So does a rank that sends to itself.
+    pub fn send<S: Buf + ?Sized>(&self, src: &S, peer: usize) -> Result<()> {
+        self.message(&mut calls::send(src, peer))
+    }
+
+    /// Fills `buf` with the next message from `peer`, which must have its type and length.
+    pub fn recv<B: BufMut + ?Sized>(&self, buf: &mut B, peer: usize) -> Result<()> {
+        self.message(&mut calls::recv(buf, peer))
+    }
+
+    /// Blocks until every rank has reached its barrier, behind the earlier work on its stream.
+    pub fn barrier(&self) -> Result<()> {
+        self.collective(&mut Ok(calls::meeting(Signature::Barrier)))
+    }
+
+    /// An empty group of operations on this handle's stream.
+    pub fn group(&self) -> Group<'_> {
+        Group::new(self)
+    }
+
+    /// By reference, as moving an operation about costs more than checking it.
+    #[inline]
+    pub(super) fn collective(&self, operation: &mut Result<Operation<'_>>) -> Result<()> {
+        let backend = self.backend()?;
+        let error = match operation {
+            Ok(operation) => match Flaw::find(operation, self) {
+                Ok(()) => return backend.issue(operation, self.stream()),
+                Err(flaw) => flaw.into_error(operation, self),
+            },
+            Err(error) => error.clone(),
+        };
+        // The call still uses up its number. Otherwise, if only this rank refused it, the peers
+        // would take this rank's next call for this one.
+        backend.skip();
+        Err(error)
+    }
+
+    #[inline]
+    fn message(&self, operation: &mut Result<Operation<'_>>) -> Result<()> {
+        let (backend, operation) =
+            (self.backend()?, operation.as_mut().map_err(|error| error.clone())?);
+        let checked = match operation.request.signature {
+            Signature::Send { peer, .. } | Signature::Recv { peer, .. } if peer == self.rank() => {
+                Err(Flaw::Unpaired)
+            }
+            _ => Flaw::find(operation, self),
+        };
+        checked.map_err(|flaw| flaw.into_error(operation, self))?;
+        backend.issue(operation, self.stream())
+    }
+}

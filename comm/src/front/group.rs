@@ -1,0 +1,209 @@
+//! Several operations that are issued as one.
+
+use std::fmt;
+
+use super::flaw::Flaw;
+use super::{CommContext, calls};
+use crate::backend::Operation;
+use crate::device::{Buf, BufMut};
+use crate::vocabulary::{Error, ReduceOp, Result};
+
+/// Operations that are issued together by [`launch`](Self::launch). Nothing starts before that.
+///
+/// Its collectives come first. All ranks list the same ones in the same order, and agree on the list
+/// before any buffer changes. Allreduces of one type and op are fused, with the same bits as alone.
+///
+/// Its messages then all go at once, so no order among them can deadlock. Each rank lists its own,
+/// and a peer may match one with a plain call.
+///
+/// ```
+/// # use leancomm::{CommContextManager, Place, ReduceOp};
+/// # let comm = CommContextManager::from_env()?.create("world", Place::Cpu)?;
+/// let (next, previous) = ((comm.rank() + 1) % comm.size(), (comm.rank() + comm.size() - 1) % comm.size());
+/// let mut received = [0u32];
+/// comm.group().send(&[7u32], next).recv(&mut received, previous).launch()?;
+/// assert_eq!(received, [7]);
+///
+/// let mut gradients = vec![vec![1.0f32; 256]; 200];
+/// let mut group = comm.group();
+/// for gradient in &mut gradients {
+///     group = group.allreduce(gradient, ReduceOp::Avg);
+/// }
+/// group.launch()?;
+/// # Ok::<(), leancomm::Error>(())
+/// ```
+#[must_use = "a group does nothing until it is launched"]
+pub struct Group<'a> {
+    comm: &'a CommContext,
+    operations: Vec<Operation<'a>>,
+    has_collective: bool,
+    /// The first thing that is wrong with an operation.
+    refusal: Option<Error>,
+}
+
+impl<'a> Group<'a> {
+    pub(super) fn new(comm: &'a CommContext) -> Self {
+        Self { comm, operations: Vec::new(), has_collective: false, refusal: None }
+    }
+
+    /// Adds an [`allreduce`](CommContext::allreduce).
+    pub fn allreduce<B: BufMut + ?Sized>(mut self, buf: &'a mut B, op: ReduceOp) -> Self {
+        self.add(true, calls::allreduce(buf, op));
+        self
+    }
+
+    /// Adds an [`allreduce_into`](CommContext::allreduce_into).
+    pub fn allreduce_into<S, D>(mut self, src: &'a S, dst: &'a mut D, op: ReduceOp) -> Self
+    where
+        S: Buf + ?Sized,
+        D: BufMut<Element = S::Element> + ?Sized,
+    {
+        self.add(true, calls::allreduce_into(src, dst, op));
+        self
+    }
+
+    /// Adds a [`broadcast`](CommContext::broadcast).
+    pub fn broadcast<B: BufMut + ?Sized>(mut self, buf: &'a mut B, root: usize) -> Self {
+        self.add(true, calls::broadcast(self.comm, buf, root));
+        self
+    }
+
+    /// Adds a [`reduce`](CommContext::reduce).
+    pub fn reduce<B: BufMut + ?Sized>(mut self, buf: &'a mut B, op: ReduceOp, root: usize) -> Self {
+        self.add(true, calls::reduce(self.comm, buf, op, root));
+        self
+    }
+
+    /// Adds an [`allgather`](CommContext::allgather).
+    pub fn allgather<S, D>(mut self, src: &'a S, dst: &'a mut D) -> Self
+    where
+        S: Buf + ?Sized,
+        D: BufMut<Element = S::Element> + ?Sized,
+    {
+        self.add(true, calls::allgather(src, dst));
+        self
+    }
+
+    /// Adds an [`allgatherv`](CommContext::allgatherv).
+    pub fn allgatherv<S, D>(mut self, src: &'a S, dst: &'a mut D, counts: &'a [usize]) -> Self
+    where
+        S: Buf + ?Sized,
+        D: BufMut<Element = S::Element> + ?Sized,
+    {
+        self.add(true, calls::allgatherv(src, dst, counts));
+        self
+    }
+
+    /// Adds a [`reduce_scatter`](CommContext::reduce_scatter).
+    pub fn reduce_scatter<S, D>(mut self, src: &'a S, dst: &'a mut D, op: ReduceOp) -> Self
+    where
+        S: Buf + ?Sized,
+        D: BufMut<Element = S::Element> + ?Sized,
+    {
+        self.add(true, calls::reduce_scatter(src, dst, op));
+        self
+    }
+
+    /// Adds an [`alltoall`](CommContext::alltoall).
+    pub fn alltoall<S, D>(mut self, src: &'a S, dst: &'a mut D) -> Self
+    where
+        S: Buf + ?Sized,
+        D: BufMut<Element = S::Element> + ?Sized,
+    {
+        self.add(true, calls::alltoall(self.comm, src, dst));
+        self
+    }
+
+    /// Adds an [`alltoallv`](CommContext::alltoallv).
+    pub fn alltoallv<S, D>(
+        mut self,
+        src: &'a S,
+        src_counts: &'a [usize],
+        dst: &'a mut D,
+        dst_counts: &'a [usize],
+    ) -> Self
+    where
+        S: Buf + ?Sized,
+        D: BufMut<Element = S::Element> + ?Sized,
+    {
+        self.add(true, calls::alltoallv(self.comm, (src, src_counts), (dst, dst_counts)));
+        self
+    }
+
+    /// Adds a [`gather`](CommContext::gather).
+    pub fn gather<S, D>(mut self, src: &'a S, dst: &'a mut D, root: usize) -> Self
+    where
+        S: Buf + ?Sized,
+        D: BufMut<Element = S::Element> + ?Sized,
+    {
+        self.add(true, calls::gather(self.comm, src, dst, root));
+        self
+    }
+
+    /// Adds a [`scatter`](CommContext::scatter).
+    pub fn scatter<S, D>(mut self, src: &'a S, dst: &'a mut D, root: usize) -> Self
+    where
+        S: Buf + ?Sized,
+        D: BufMut<Element = S::Element> + ?Sized,
+    {
+        self.add(true, calls::scatter(self.comm, src, dst, root));
+        self
+    }
+
+    /// Adds a [`send`](CommContext::send).
+    pub fn send<S: Buf + ?Sized>(mut self, src: &'a S, peer: usize) -> Self {
+        self.add(false, calls::send(src, peer));
+        self
+    }
+
+    /// Adds a [`recv`](CommContext::recv).
+    pub fn recv<B: BufMut + ?Sized>(mut self, buf: &'a mut B, peer: usize) -> Self {
+        self.add(false, calls::recv(buf, peer));
+        self
+    }
+
+    /// Issues the operations on the handle's stream, as one. As with a plain call, any borrowed host
+    /// memory makes it block, and otherwise it is queued.
+    ///
+    /// If any operation is refused, none runs.
+    pub fn launch(mut self) -> Result<()> {
+        let (comm, backend) = (self.comm, self.comm.backend()?);
+        let unpaired = || {
+            Flaw::find_unpaired(&self.operations, comm.rank())
+                .map(|operation| Flaw::Unpaired.into_error(operation, comm))
+        };
+        if let Some(error) = self.refusal.or_else(unpaired) {
+            if self.has_collective {
+                backend.skip();
+            }
+            return Err(error);
+        }
+        match &mut self.operations[..] {
+            [] => Ok(()),
+            [operation] => backend.issue(operation, comm.stream()),
+            operations => backend.issue_group(operations, comm.stream()),
+        }
+    }
+
+    #[inline]
+    fn add(&mut self, is_collective: bool, operation: Result<Operation<'a>>) {
+        self.has_collective |= is_collective;
+        let added = operation.and_then(|operation| {
+            self.operations.push(operation);
+            let operation = &self.operations[self.operations.len() - 1];
+            Flaw::find(operation, self.comm).map_err(|flaw| flaw.into_error(operation, self.comm))
+        });
+        if let Err(error) = added {
+            self.refusal.get_or_insert(error);
+        }
+    }
+}
+
+impl fmt::Debug for Group<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Group")
+            .field("key", &self.comm.key())
+            .field("operations", &self.operations.len())
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,126 @@
+//! One rank's contexts by key, and making new ones.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use super::{CommContext, ContextOptions};
+use crate::backend::{Backend, Charter, HostBackend};
+#[cfg(feature = "cuda")]
+use crate::backend::{NcclBackend, Watchdog};
+use crate::bootstrap::{Job, check_timeout};
+use crate::device::Stream;
+use crate::os::lock;
+use crate::vocabulary::{Call, Error, ErrorKind, Listed, MAX_KEY_BYTES, Place, Result};
+
+pub(super) struct Registry {
+    pub job: Arc<Job>,
+    timeout: Duration,
+    #[cfg(feature = "cuda")]
+    watchdog: Watchdog,
+    /// `None` holds the key while its context is being created.
+    pub contexts: Mutex<BTreeMap<Arc<str>, Option<CommContext>>>,
+}
+
+impl Drop for Registry {
+    fn drop(&mut self) {
+        self.job.link.depart();
+    }
+}
+
+/// A key that is held for a context to come. Dropping it frees the key again.
+pub(super) struct Reservation<'a> {
+    registry: &'a Arc<Registry>,
+    key: Arc<str>,
+}
+
+impl Drop for Reservation<'_> {
+    fn drop(&mut self) {
+        let mut contexts = lock(&self.registry.contexts);
+        if contexts
+            .get_key_value(&self.key)
+            .is_some_and(|(key, context)| Arc::ptr_eq(key, &self.key) && context.is_none())
+        {
+            contexts.remove(&self.key);
+        }
+    }
+}
+
+impl Registry {
+    pub fn new(job: Job, timeout: Duration) -> Self {
+        Self {
+            job: Arc::new(job),
+            timeout,
+            #[cfg(feature = "cuda")]
+            watchdog: Watchdog::default(),
+            contexts: Mutex::default(),
+        }
+    }
+
+    pub fn reserve(self: &Arc<Self>, key: &str) -> Result<Reservation<'_>> {
+        if !(1..=MAX_KEY_BYTES).contains(&key.len()) {
+            let message =
+                format!("a context's key has 1 to {MAX_KEY_BYTES} bytes, not {}", key.len());
+            return Err(Error::invalid(message));
+        }
+        let (key, mut contexts): (Arc<str>, _) = (key.into(), lock(&self.contexts));
+        if contexts.contains_key(&key) {
+            let message = format!("context {key:?} already exists; get it, or remove it first");
+            return Err(Error::new(ErrorKind::AlreadyExists, message));
+        }
+        contexts.insert(key.clone(), None);
+        Ok(Reservation { registry: self, key })
+    }
+
+    fn check_ranks(&self, ranks: &[usize]) -> Result<()> {
+        let (own, size, mut seen) = (self.job.rank, self.job.ranks.len(), BTreeSet::new());
+        let reason = match ranks.iter().find(|&&rank| rank >= size || !seen.insert(rank)) {
+            Some(rank) if *rank >= size => format!("list rank {rank}, but the job has only {size}"),
+            Some(rank) => format!("list rank {rank} twice"),
+            None if seen.contains(&own) => return Ok(()),
+            None => format!("leave out this rank, {own}; only those on the list make the call"),
+        };
+        Err(Error::invalid(format!("the ranks {} {reason}", Listed(ranks))))
+    }
+}
+
+impl Reservation<'_> {
+    /// Creates the context, and keeps it under the key.
+    pub fn fill(self, options: &ContextOptions) -> Result<CommContext> {
+        let context = self.build(options)?;
+        lock(&self.registry.contexts).insert(self.key.clone(), Some(context.clone()));
+        Ok(context)
+    }
+
+    /// Creates a context under the key, which the manager does not keep.
+    pub fn build(&self, options: &ContextOptions) -> Result<CommContext> {
+        self.meet(options).map_err(|error| error.within(Call::CREATE.scope(&self.key)))
+    }
+
+    fn meet(&self, options: &ContextOptions) -> Result<CommContext> {
+        let Registry { job, timeout, .. } = &**self.registry;
+        let timeout = options.timeout.map_or(Ok(*timeout), check_timeout)?;
+        if let Some(max_ctas @ (0 | 1025..)) = options.max_ctas {
+            return Err(Error::invalid(format!("max_ctas must be from 1 to 1024, not {max_ctas}")));
+        }
+        options.ranks.iter().try_for_each(|ranks| self.registry.check_ranks(ranks))?;
+        let ranks = options.ranks.as_ref().unwrap_or(&job.ranks).clone();
+        let charter = Charter { job, key: &self.key, ranks, timeout };
+        let (backend, stream): (Arc<dyn Backend>, _) = match options.place {
+            Place::Cpu => (Arc::new(HostBackend::create(&charter)?), Stream::new(Place::Cpu)?),
+            #[cfg(feature = "cuda")]
+            Place::Cuda(ordinal) => {
+                let (backend, stream) = NcclBackend::create(
+                    &charter,
+                    ordinal,
+                    options.max_ctas,
+                    &self.registry.watchdog,
+                )?;
+                (Arc::new(backend), stream)
+            }
+            #[cfg(not(feature = "cuda"))]
+            Place::Cuda(_) => return Err(Error::without_cuda()),
+        };
+        Ok(CommContext::new(self.registry, charter, options, backend, stream))
+    }
+}

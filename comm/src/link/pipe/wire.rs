@@ -1,0 +1,55 @@
+//! What a connection runs over.
+
+use crate::link::Link;
+use crate::link::shm::Ring;
+use crate::link::tcp::Socket;
+use crate::vocabulary::Result;
+
+/// Small enough that the pipes of a connection take turns.
+const LARGEST_TCP_FRAME: usize = 512 << 10;
+
+pub(super) enum Wire {
+    Ring(Ring),
+    Tcp(Socket),
+}
+
+impl Wire {
+    /// How much of a `wanted` body `write` would take now, if it would take a frame at all.
+    #[inline]
+    pub fn room(&mut self, link: &Link, wanted: usize) -> Result<Option<usize>> {
+        match self {
+            Self::Ring(ring) => ring.room(&link.host, wanted),
+            Self::Tcp(socket) => Ok(socket.flush().then_some(wanted.min(LARGEST_TCP_FRAME))),
+        }
+    }
+
+    /// Takes a frame for which there is room. Returns the position for `has_delivered`.
+    #[inline]
+    pub fn write(&mut self, link: &Link, head: &[u8], body: &[u8]) -> u64 {
+        match self {
+            Self::Ring(ring) => {
+                ring.write(&link.host, head, body);
+                0
+            }
+            Self::Tcp(socket) => socket.write(head, body),
+        }
+    }
+
+    /// Whether all up to `position` would reach the peer even if this process ended now.
+    #[inline]
+    pub fn has_delivered(&mut self, position: u64) -> bool {
+        match self {
+            Self::Ring(_) => true,
+            Self::Tcp(socket) => socket.has_sent(position),
+        }
+    }
+
+    /// Reads what has arrived. `rest` is how much more the reader wants after this.
+    #[inline]
+    pub fn read(&mut self, link: &Link, into: &mut [u8], rest: usize) -> usize {
+        match self {
+            Self::Ring(ring) => ring.read(&link.host, into, rest),
+            Self::Tcp(socket) => socket.read(into),
+        }
+    }
+}

@@ -1,0 +1,197 @@
+//! A stream of bytes in each direction between two ranks of an island.
+//!
+//! A rank's ring to a peer lies in its own segment, and has memory from its first use on. Each
+//! write is a *record*: a *cell* of one cache line, and any bytes that do not fit there in the
+//! ring's *bulk*. So a small message takes one trip between the cores.
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use super::layout::{CELL_BYTES, CELLS, RING_HEAD_BYTES, RINGS_BYTES, RingHead};
+use super::{Host, Region};
+use crate::kernel::{HUGE_BYTES, LINE};
+use crate::vocabulary::Result;
+
+/// Below this, a record costs more in signals than it gains in overlap.
+const SMALLEST_PIECE: usize = 4 << 10;
+const LARGEST_PIECE: usize = 32 << 10;
+
+/// A cell starts with the length of its bulk, in 3 bytes, and of its own bytes, in 1.
+const LENGTHS: usize = 4;
+
+/// The same on all ranks of an island. All of a rank's rings together have at most 8 MiB.
+fn bulk_bytes(host: &Host) -> usize {
+    let lane = host.staging.usable_bytes;
+    let share =
+        (4 * lane / host.ranks.len().saturating_sub(1).max(1)).min(lane / 2).max(SMALLEST_PIECE);
+    debug_assert!(host.ranks.len() * (RING_HEAD_BYTES + share) <= RINGS_BYTES);
+    1 << share.ilog2()
+}
+
+pub(super) fn bytes_in_use(host: &Host) -> usize {
+    let opened = host.own.header().open_rings.iter().map(|word| word.load(Relaxed).count_ones());
+    opened.sum::<u32>() as usize * (RING_HEAD_BYTES + bulk_bytes(host))
+}
+
+/// How far one side has come.
+#[derive(Clone, Copy, Default)]
+struct Position {
+    cells: u64,
+    bulk: u64,
+}
+
+/// This rank's state of both rings with one peer.
+pub(crate) struct Ring {
+    /// The peer's index.
+    peer: usize,
+    bulk_bytes: usize,
+    is_open: [bool; 2],
+    written: Position,
+    /// What the peer had taken at our last look.
+    freed: Position,
+    taken: Position,
+    /// What the peer knows that we have taken.
+    reported: Position,
+    /// The record that is being read: its cell, the unread part of that, and its unread bulk.
+    cell: [u8; CELL_BYTES],
+    in_cell: std::ops::Range<usize>,
+    in_bulk: usize,
+}
+
+const OUT: usize = 0;
+const IN: usize = 1;
+
+impl Ring {
+    pub fn new(host: &Host, peer: usize) -> Self {
+        let start = Position::default();
+        Self {
+            peer,
+            bulk_bytes: bulk_bytes(host),
+            is_open: [false; 2],
+            written: start,
+            freed: start,
+            taken: start,
+            reported: start,
+            cell: [0; CELL_BYTES],
+            in_cell: 0..0,
+            in_bulk: 0,
+        }
+    }
+
+    #[inline]
+    fn outgoing<'h>(&self, host: &'h Host) -> (&'h RingHead, Region<'h>) {
+        host.own.ring(self.peer, self.bulk_bytes)
+    }
+
+    #[inline]
+    fn offset(&self, position: u64) -> usize {
+        position as usize & (self.bulk_bytes - 1)
+    }
+
+    /// How much of a body of `wanted` bytes the next record can take, if there can be one.
+    #[inline]
+    pub fn room(&mut self, host: &Host, wanted: usize) -> Result<Option<usize>> {
+        if !self.is_open[OUT] {
+            host.own.commit_ring(self.peer, self.bulk_bytes)?;
+            host.own.header().open_rings[self.peer / 64].fetch_or(1 << (self.peer % 64), Release);
+            self.is_open[OUT] = true;
+        }
+        let piece = (wanted / 4).next_multiple_of(LINE).clamp(SMALLEST_PIECE, LARGEST_PIECE);
+        let piece = wanted
+            .min(piece)
+            .min(self.bulk_bytes / 2)
+            .min(self.bulk_bytes - self.offset(self.written.bulk));
+        let fits = |freed: Position| {
+            self.written.cells - freed.cells < CELLS as u64
+                && (self.written.bulk - freed.bulk) as usize + piece <= self.bulk_bytes
+        };
+        if fits(self.freed) {
+            return Ok(Some(piece));
+        }
+        let [cells, bulk] =
+            self.outgoing(host).0.taken.0.each_ref().map(|counter| counter.lead_over(0) as u64);
+        let fits = fits(Position { cells, bulk });
+        self.freed = Position { cells, bulk };
+        Ok(fits.then_some(piece))
+    }
+
+    /// `head` fits in a cell, and there is room for `body`.
+    #[inline]
+    pub fn write(&mut self, host: &Host, head: &[u8], body: &[u8]) {
+        let (ring, bulk) = self.outgoing(host);
+        let (mut bytes, mut in_cell, mut in_bulk) = ([0; CELL_BYTES], head.len(), 0);
+        bytes[LENGTHS..][..head.len()].copy_from_slice(head);
+        if let Some(rest) = bytes[LENGTHS + head.len()..].get_mut(..body.len()) {
+            rest.copy_from_slice(body);
+            in_cell += body.len();
+        } else {
+            let place = bulk.at(self.offset(self.written.bulk));
+            place.prefetch::<true>(body.len());
+            place.write(body);
+            in_bulk = body.len();
+            self.written.bulk += in_bulk.next_multiple_of(LINE) as u64;
+        }
+        bytes[..LENGTHS].copy_from_slice(&((in_bulk << 8 | in_cell) as u32).to_ne_bytes());
+        let cell = &ring.cells[self.written.cells as usize % CELLS];
+        self.written.cells += 1;
+        Region::of_cell(&cell.bytes).write(&bytes);
+        cell.stamp.publish(self.written.cells);
+        host.segments[self.peer].header().post_bell.0.ring();
+        // The next message is likely to be like this one. Its lines come back meanwhile.
+        let free = self.bulk_bytes - (self.written.bulk - self.freed.bulk) as usize;
+        bulk.at(self.offset(self.written.bulk)).prefetch::<true>(in_bulk.min(free));
+    }
+
+    /// Reads from one record at most. `rest` is how much more the reader wants after this.
+    #[inline]
+    pub fn read(&mut self, host: &Host, into: &mut [u8], rest: usize) -> usize {
+        let segment = &host.segments[self.peer];
+        if !self.is_open[IN] {
+            if segment.header().open_rings[host.index / 64].load(Acquire) >> (host.index % 64) & 1
+                == 0
+            {
+                return 0;
+            }
+            self.is_open[IN] = true;
+        }
+        let (ring, bulk) = segment.ring(host.index, self.bulk_bytes);
+        if self.in_cell.is_empty() && self.in_bulk == 0 {
+            let cell = &ring.cells[self.taken.cells as usize % CELLS];
+            if !cell.stamp.has_reached(self.taken.cells + 1) {
+                return 0;
+            }
+            Region::of_cell(&cell.bytes).read(&mut self.cell);
+            let lengths = bytemuck::pod_read_unaligned::<u32>(&self.cell[..LENGTHS]) as usize;
+            (self.in_cell, self.in_bulk) = (LENGTHS..LENGTHS + (lengths & 0xff), lengths >> 8);
+            bulk.at(self.offset(self.taken.bulk)).prefetch::<false>(self.in_bulk);
+            self.taken.cells += 1;
+        }
+
+        let (early, late) = into.split_at_mut(into.len().min(self.in_cell.len()));
+        early.copy_from_slice(&self.cell[self.in_cell.start..][..early.len()]);
+        self.in_cell.start += early.len();
+        let from_bulk = late.len().min(self.in_bulk);
+        if from_bulk > 0 {
+            let place = bulk.at(self.offset(self.taken.bulk));
+            if rest >= HUGE_BYTES / 2 {
+                place.read_past_cache(&mut late[..from_bulk]);
+            } else {
+                place.read(&mut late[..from_bulk]);
+            }
+            self.in_bulk -= from_bulk;
+            self.taken.bulk += from_bulk as u64;
+            if self.in_bulk == 0 {
+                self.taken.bulk = self.taken.bulk.next_multiple_of(LINE as u64);
+            }
+        }
+        // Seldom, as it takes a line from the writer, but always before the writer can be stuck.
+        if self.taken.cells - self.reported.cells >= CELLS as u64 / 4
+            || self.taken.bulk - self.reported.bulk >= self.bulk_bytes as u64 / 8
+        {
+            self.reported = Position { bulk: self.taken.bulk & !(LINE as u64 - 1), ..self.taken };
+            ring.taken.0[0].publish(self.reported.cells);
+            ring.taken.0[1].publish(self.reported.bulk);
+            segment.header().post_bell.0.ring();
+        }
+        early.len() + from_bulk
+    }
+}

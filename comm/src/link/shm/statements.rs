@@ -1,0 +1,135 @@
+//! What a slot tells about its owner in words: its key, its last call, its wait and its failure.
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::time::Duration;
+
+use rustix::time::{ClockId, clock_gettime};
+
+use super::Host;
+use super::layout::{Phase, Slot, Text, Vigil};
+use crate::link::blame::Testimony;
+use crate::vocabulary::{Call, Reader, Report, Writer};
+
+impl<const WORDS: usize> Text<WORDS> {
+    pub(super) fn write(&self, bytes: &[u8]) {
+        for (word, chunk) in self.words.iter().zip(bytes.chunks(8)) {
+            let mut padded = [0; 8];
+            padded[..chunk.len()].copy_from_slice(chunk);
+            word.store(u64::from_le_bytes(padded), Release);
+        }
+        self.len.store(bytes.len(), Release);
+    }
+
+    pub(super) fn read(&self) -> Vec<u8> {
+        let len = self.len.load(Acquire);
+        self.words.iter().flat_map(|word| word.load(Acquire).to_le_bytes()).take(len).collect()
+    }
+}
+
+/// Since a time that is the same for all processes of the host.
+fn milliseconds() -> u64 {
+    let now = clock_gettime(ClockId::Monotonic);
+    now.tv_sec as u64 * 1000 + now.tv_nsec as u64 / 1_000_000 + 1
+}
+
+impl Vigil {
+    pub fn publish(&self, awaited: impl Iterator<Item = usize>) {
+        let stored =
+            self.awaited.iter().zip(awaited).map(|(place, rank)| place.store(rank as u16, Relaxed));
+        self.count.store(stored.count(), Release);
+        self.confirm();
+    }
+
+    pub fn confirm(&self) {
+        self.confirmed.store(milliseconds(), Release);
+    }
+
+    pub fn end(&self) {
+        self.confirmed.store(0, Release);
+    }
+
+    fn read(&self, freshness: Duration) -> Vec<usize> {
+        let confirmed = self.confirmed.load(Acquire);
+        if confirmed == 0 || u128::from(milliseconds().abs_diff(confirmed)) > freshness.as_millis()
+        {
+            return Vec::new();
+        }
+        self.awaited
+            .iter()
+            .take(self.count.load(Acquire))
+            .map(|rank| rank.load(Relaxed).into())
+            .collect()
+    }
+}
+
+impl Slot {
+    #[inline]
+    pub(super) fn note_call(&self, call: Call) {
+        self.last_call
+            .iter()
+            .zip(call.words())
+            .for_each(|(place, word)| place.store(word, Relaxed));
+    }
+
+    fn last_call(&self) -> Call {
+        Call::from_words(self.last_call.each_ref().map(|word| word.load(Relaxed)))
+    }
+
+    pub(super) fn record(&self, report: &Report) {
+        self.fault.write(&report.write(Writer::default()).0);
+    }
+
+    pub(super) fn has_report(&self) -> bool {
+        self.fault.len.load(Acquire) > 0
+    }
+
+    pub(super) fn report(&self) -> Option<Report> {
+        Report::read(&mut Reader(&self.fault.read()))
+    }
+}
+
+impl Host {
+    /// What a world rank of this island is doing, as seen from the context `key`.
+    pub(in crate::link) fn testimony(
+        &self,
+        rank: usize,
+        key: &str,
+        freshness: Duration,
+    ) -> Testimony {
+        let mut testimony = Testimony { rank, ..Testimony::default() };
+        let Some(index) = self.index_of(rank) else { return testimony };
+        let (mut last_seen, mut busy) = (None, None);
+        for (seat, phase) in self.seats_of(index).filter(|(_, phase)| *phase != Phase::Closed) {
+            let (slot, its_key) = (seat.slot(self), seat.key(self));
+            let (awaited, call) = (slot.vigil.read(freshness), slot.last_call());
+            if its_key == key {
+                testimony.here = slot
+                    .report()
+                    .filter(|_| phase == Phase::Failed)
+                    .map_or(awaited, |report| report.culprits);
+                last_seen =
+                    (call != Call::CREATE).then(|| format!("last seen in {}", call.numbered()));
+            } else if phase != Phase::Failed && !awaited.is_empty() {
+                testimony.elsewhere.extend(awaited);
+                busy = Some(if call == Call::CREATE {
+                    call.scope(&its_key)
+                } else {
+                    format!("waiting in {}", call.scope(&its_key))
+                });
+            }
+        }
+        // Deadlines run out at about the same time. The first to give up is not the one at fault.
+        let given_up = self.segments[index].header().last_timeout.read(3 * freshness);
+        if busy.is_none() && !given_up.is_empty() {
+            (testimony.elsewhere, busy) =
+                (given_up, Some("it has just given up waiting".to_owned()));
+        }
+        for ranks in [&mut testimony.here, &mut testimony.elsewhere] {
+            ranks.retain(|&other| other != rank);
+            ranks.sort_unstable();
+            ranks.dedup();
+        }
+        testimony.doing = [last_seen, busy].into_iter().flatten().collect::<Vec<_>>().join("; ");
+        testimony
+    }
+}

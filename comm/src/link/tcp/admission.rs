@@ -1,0 +1,189 @@
+//! The handshake in which both sides prove that they have the job's secret.
+//!
+//! 1. The listener sends a *challenge*: the greeting, a tag for the job, and a nonce. It speaks
+//!    first, so that nothing is ever sent to some other program's port.
+//! 2. The caller sends a *hello*: the greeting, both ranks, a nonce, and an HMAC of all so far.
+//! 3. The listener sends a *verdict*, with an HMAC of all so far.
+//!
+//! The greeting is the same in every version, and ends in the version. Every message has a fixed
+//! size. This file does no I/O.
+
+use hmac::{Hmac, KeyInit, Mac};
+use sha2::Sha256;
+
+use crate::vocabulary::{PROTOCOL, Reader, Writer};
+
+const MAGIC: &[u8; 8] = b"leancomm";
+pub(super) const GREETING_BYTES: usize = 12;
+pub(super) const CHALLENGE_BYTES: usize = GREETING_BYTES + 8 + 16;
+pub(super) const HELLO_BYTES: usize = GREETING_BYTES + 8 + 16 + 32;
+pub(super) const VERDICT_BYTES: usize = 1 + 32;
+
+/// Why the other side is not one of this job's ranks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Stranger {
+    Junk,
+    OtherVersion(u32),
+    OtherJob,
+    OtherSecret,
+}
+
+impl std::fmt::Display for Stranger {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Junk => f.write_str("some other program"),
+            Self::OtherVersion(theirs) => {
+                write!(f, "another version of leancomm (protocol {theirs}, not {PROTOCOL})")
+            }
+            Self::OtherJob => f.write_str("another job, or another of its ranks"),
+            Self::OtherSecret => f.write_str("a rank with another LEANCOMM_SECRET"),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Verdict {
+    Welcome = 1,
+    /// The two already have a connection, or the listener's own call is about to make one.
+    Superfluous,
+    WrongRank,
+}
+
+fn authenticator(key: &[u8], parts: &[&[u8]]) -> Hmac<Sha256> {
+    let mut mac = Hmac::<Sha256>::new_from_slice(key).expect("HMAC takes keys of any length");
+    parts.iter().for_each(|part| mac.update(part));
+    mac
+}
+
+/// HMAC-SHA-256.
+pub(crate) fn sign(key: &[u8], parts: &[&[u8]]) -> [u8; 32] {
+    authenticator(key, parts).finalize().into_bytes().into()
+}
+
+pub(super) fn greeting() -> Writer {
+    Writer::default().raw(MAGIC).small(PROTOCOL as usize)
+}
+
+/// Judges as much of a greeting as has arrived.
+pub(super) fn check_greeting(bytes: &[u8]) -> Result<(), Stranger> {
+    if !bytes.iter().zip(MAGIC).all(|(got, expected)| got == expected) {
+        return Err(Stranger::Junk);
+    }
+    match bytes.get(MAGIC.len()..).and_then(|rest| Reader(rest).small()) {
+        Some(theirs) if theirs != PROTOCOL as usize => Err(Stranger::OtherVersion(theirs as u32)),
+        _ => Ok(()),
+    }
+}
+
+/// What the ranks of one job have in common.
+#[derive(Clone)]
+pub(crate) struct Pass {
+    key: [u8; 32],
+    /// No secret. It tells a neighbouring job from a wrong key.
+    tag: [u8; 8],
+}
+
+impl Pass {
+    pub fn new(secret: &[u8], job: &[u8]) -> Self {
+        let tag = Reader(&sign(job, &[b"tag"])).array().expect("a digest is longer");
+        Self { key: sign(secret, &[b"pass", job]), tag }
+    }
+
+    pub(super) fn challenge(&self, nonce: [u8; 16]) -> Vec<u8> {
+        greeting().raw(&self.tag).raw(&nonce).0
+    }
+
+    pub(super) fn hello(
+        &self,
+        challenge: &[u8],
+        from: usize,
+        to: usize,
+        nonce: [u8; 16],
+    ) -> Result<Vec<u8>, Stranger> {
+        check_greeting(challenge)?;
+        if challenge.get(GREETING_BYTES..).is_none_or(|rest| !rest.starts_with(&self.tag)) {
+            return Err(Stranger::OtherJob);
+        }
+        let hello = greeting().small(from).small(to).raw(&nonce);
+        let proof = sign(&self.key, &[b"hello", challenge, &hello.0]);
+        Ok(hello.raw(&proof).0)
+    }
+
+    /// The caller's rank, and the one that it means to reach.
+    pub(super) fn check_hello(
+        &self,
+        challenge: &[u8],
+        hello: &[u8],
+    ) -> Result<[usize; 2], Stranger> {
+        check_greeting(hello)?;
+        let (signed, proof) = hello.split_at_checked(HELLO_BYTES - 32).ok_or(Stranger::Junk)?;
+        // In constant time.
+        let verified = authenticator(&self.key, &[b"hello", challenge, signed]).verify_slice(proof);
+        verified.map_err(|_| Stranger::OtherSecret)?;
+        let mut ranks = Reader(&signed[GREETING_BYTES..]);
+        ranks.small().zip(ranks.small()).map(Into::into).ok_or(Stranger::Junk)
+    }
+
+    pub(super) fn verdict(&self, hello: &[u8], verdict: Verdict) -> Vec<u8> {
+        let code = verdict as u8;
+        Writer::default().byte(code).raw(&sign(&self.key, &[b"verdict", hello, &[code]])).0
+    }
+
+    pub(super) fn check_verdict(&self, hello: &[u8], verdict: &[u8]) -> Result<Verdict, Stranger> {
+        let (&code, proof) = verdict.split_first().ok_or(Stranger::Junk)?;
+        let verified = authenticator(&self.key, &[b"verdict", hello, &[code]]).verify_slice(proof);
+        verified.map_err(|_| Stranger::OtherSecret)?;
+        let all = [Verdict::Welcome, Verdict::Superfluous, Verdict::WrongRank];
+        all.into_iter().find(|&verdict| verdict as u8 == code).ok_or(Stranger::Junk)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::vocabulary::fuzz;
+
+    #[test]
+    fn only_the_secret_passes_and_only_for_its_own_challenge() {
+        let (pass, other) = (Pass::new(b"sesame", b"job"), Pass::new(b"barley", b"job"));
+        let challenge = pass.challenge([1; 16]);
+        let hello = pass.hello(&challenge, 3, 5, [2; 16]).unwrap();
+        let verdict = pass.verdict(&hello, Verdict::Welcome);
+        assert_eq!(
+            [challenge.len(), hello.len(), verdict.len()],
+            [CHALLENGE_BYTES, HELLO_BYTES, VERDICT_BYTES]
+        );
+        assert_eq!(pass.check_hello(&challenge, &hello), Ok([3, 5]));
+        assert_eq!(pass.check_verdict(&hello, &verdict), Ok(Verdict::Welcome));
+
+        assert_eq!(other.check_hello(&challenge, &hello), Err(Stranger::OtherSecret));
+        assert_eq!(other.check_verdict(&hello, &verdict), Err(Stranger::OtherSecret));
+        assert_eq!(pass.check_hello(&pass.challenge([9; 16]), &hello), Err(Stranger::OtherSecret));
+        let later_hello = pass.hello(&challenge, 3, 5, [9; 16]).unwrap();
+        assert_eq!(pass.check_verdict(&later_hello, &verdict), Err(Stranger::OtherSecret));
+        assert_eq!(
+            Pass::new(b"sesame", b"next").hello(&challenge, 0, 1, [0; 16]),
+            Err(Stranger::OtherJob)
+        );
+
+        for (sample, is_hello) in [(&hello, true), (&verdict, false)] {
+            fuzz(std::slice::from_ref(sample), |bytes| {
+                let passes = if is_hello {
+                    pass.check_hello(&challenge, bytes).is_ok()
+                } else {
+                    pass.check_verdict(&hello, bytes).is_ok()
+                };
+                assert_eq!(passes, bytes == &sample[..]);
+                passes
+            });
+        }
+        assert!(fuzz(&[challenge], |bytes| pass.hello(bytes, 0, 1, [0; 16]).is_ok()) > 5000);
+    }
+
+    #[test]
+    fn a_greeting_is_judged_from_its_first_byte() {
+        assert_eq!(check_greeting(b"G"), Err(Stranger::Junk));
+        assert_eq!(check_greeting(b"leanc"), Ok(()));
+        assert_eq!(check_greeting(b"leancomm\x63\0\0\0"), Err(Stranger::OtherVersion(99)));
+    }
+}

@@ -1,0 +1,310 @@
+//! Sending to and receiving from several members at once, so that no order can deadlock.
+
+use std::hint::spin_loop;
+use std::time::{Duration, Instant};
+
+use super::Team;
+use crate::link::blame::Standing;
+use crate::link::pipe::{Key, Purpose};
+use crate::link::shm::{POLLS, SPIN};
+use crate::os::Patience;
+use crate::vocabulary::{Call, Result};
+
+/// Up to three words in front of a body, which must be as the receiver expects.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) struct Head {
+    pub words: [u64; 3],
+    bytes: usize,
+}
+
+impl Head {
+    #[inline]
+    pub fn of<const N: usize>(given: [u64; N]) -> Self {
+        let mut words = [0; 3];
+        words[..N].copy_from_slice(&given);
+        Self { words, bytes: 8 * N }
+    }
+}
+
+enum Body<'a> {
+    Out(&'a [u8]),
+    In(&'a mut [u8]),
+}
+
+/// Bytes for or from one other member.
+pub(crate) struct Transfer<'a> {
+    pub member: usize,
+    pub head: Head,
+    /// The head that has arrived. If it differs, the body is left alone.
+    pub heard: Head,
+    body: Body<'a>,
+    /// The bytes of head and body that have moved.
+    moved: usize,
+    is_done: bool,
+}
+
+impl<'a> Transfer<'a> {
+    #[inline]
+    pub fn to(member: usize, head: Head, body: &'a [u8]) -> Self {
+        Self::new(member, head, Body::Out(body), body.len())
+    }
+
+    #[inline]
+    pub fn from(member: usize, head: Head, body: &'a mut [u8]) -> Self {
+        let len = body.len();
+        Self::new(member, head, Body::In(body), len)
+    }
+
+    #[inline]
+    fn new(member: usize, head: Head, body: Body<'a>, len: usize) -> Self {
+        Self { member, head, heard: head, body, moved: 0, is_done: head.bytes + len == 0 }
+    }
+
+    #[inline]
+    pub fn is_incoming(&self) -> bool {
+        matches!(self.body, Body::In(_))
+    }
+
+    #[inline]
+    fn has_moved_its_head(&self) -> bool {
+        self.moved >= self.head.bytes
+    }
+
+    #[inline]
+    pub fn differs(&self) -> bool {
+        self.has_moved_its_head() && self.heard != self.head
+    }
+
+    /// Has handed over all its bytes, and only waits for them to leave this host.
+    fn is_leaving(&self) -> bool {
+        matches!(self.body, Body::Out(body) if self.moved == self.head.bytes + body.len())
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Progress {
+    Stuck,
+    Moved,
+    Done,
+}
+
+struct Traffic<'t, 'a> {
+    team: &'t Team,
+    key: Key,
+    transfers: &'t mut [Transfer<'a>],
+    /// After a head that differs, the other heads still have to move.
+    needs_all_heads: bool,
+    has_difference: bool,
+}
+
+impl Team {
+    /// Carries out `transfers`, and stops early if a head differs. Those with the same member and
+    /// direction must be next to each other, and go in that order.
+    ///
+    /// With `needs_island` it also fails if any member on this island is gone.
+    #[inline]
+    pub fn transfer(
+        &self,
+        call: Call,
+        purpose: Purpose,
+        transfers: &mut [Transfer<'_>],
+        needs_island: bool,
+    ) -> Result<()> {
+        self.channel.check_interrupt()?;
+        let (key, needs_all_heads) = (self.key(purpose), !matches!(purpose, Purpose::Messages));
+        let mut traffic =
+            Traffic { team: self, key, transfers, needs_all_heads, has_difference: false };
+        traffic.ask_ahead();
+        let host = &self.channel.link.host;
+        loop {
+            let mut polls = if self.spans_islands() || host.is_crowded() { 0 } else { POLLS };
+            let mut progress = traffic.step()?;
+            while progress == Progress::Stuck && polls > 0 {
+                spin_loop();
+                polls -= 1;
+                progress = traffic.step()?;
+            }
+            if progress == Progress::Stuck {
+                progress = traffic.wait(call, needs_island)?;
+            }
+            if progress == Progress::Done {
+                return Ok(());
+            }
+        }
+    }
+
+    /// Fails if `member` is known to have given up on this very operation, so that this rank is late.
+    pub fn check_lateness(&self, member: usize, call: Call) -> Result<()> {
+        let link = &self.channel.link;
+        link.connection(self.ranks[member]).drain_what_is_read(link);
+        match self.standing(member) {
+            Standing::Failed(report) if report.sequence == call.sequence => Err(report.to_error()),
+            _ => Ok(()),
+        }
+    }
+}
+
+impl Traffic<'_, '_> {
+    /// Lets the credit for large bodies travel with our own first frames.
+    #[inline]
+    fn ask_ahead(&self) {
+        for transfer in self.transfers.iter() {
+            if let Body::In(body) = &transfer.body
+                && body.len() > 16 << 10
+            {
+                let mut connection =
+                    self.team.channel.link.connection(self.team.ranks[transfer.member]);
+                connection.expect(self.key, transfer.head.bytes + body.len());
+            }
+        }
+    }
+
+    #[inline]
+    fn is_pending(&self, transfer: &Transfer<'_>) -> bool {
+        let only_its_head_counts = self.has_difference && transfer.has_moved_its_head();
+        !transfer.is_done && !only_its_head_counts
+    }
+
+    #[inline]
+    fn step(&mut self) -> Result<Progress> {
+        let (mut has_moved, mut is_done, mut blocked) = (false, true, None);
+        for index in 0..self.transfers.len() {
+            let transfer = &self.transfers[index];
+            if !self.is_pending(transfer) {
+                continue;
+            }
+            let way = Some((transfer.member, transfer.is_incoming()));
+            if blocked != way {
+                has_moved |= self.advance(index)?;
+            }
+            let transfer = &self.transfers[index];
+            if transfer.differs() {
+                if !self.needs_all_heads {
+                    return Ok(Progress::Done);
+                }
+                self.has_difference = true;
+            } else if !transfer.is_done {
+                is_done = false;
+                blocked = if transfer.is_leaving() { blocked } else { way };
+            }
+        }
+        Ok(if is_done {
+            Progress::Done
+        } else if has_moved {
+            Progress::Moved
+        } else {
+            Progress::Stuck
+        })
+    }
+
+    /// Returns whether anything has moved.
+    #[inline]
+    fn advance(&mut self, index: usize) -> Result<bool> {
+        let link = &*self.team.channel.link;
+        let Transfer { member, head, heard, body, moved, is_done } = &mut self.transfers[index];
+        let (mut connection, before) = (link.connection(self.team.ranks[*member]), *moved);
+        match body {
+            Body::Out(body) => {
+                if *moved < head.bytes + body.len() {
+                    let prefix =
+                        &bytemuck::bytes_of(&head.words)[head.bytes.min(*moved)..head.bytes];
+                    *moved += connection.send(
+                        link,
+                        self.key,
+                        prefix,
+                        &body[moved.saturating_sub(head.bytes)..],
+                    )?;
+                }
+                *is_done = *moved == head.bytes + body.len() && connection.has_delivered(self.key);
+            }
+            Body::In(body) => {
+                if *moved < head.bytes {
+                    *moved += connection.receive(
+                        link,
+                        self.key,
+                        &mut bytemuck::bytes_of_mut(&mut heard.words)[*moved..head.bytes],
+                    )?;
+                }
+                if *moved >= head.bytes && heard == head && !body.is_empty() {
+                    *moved +=
+                        connection.receive(link, self.key, &mut body[*moved - head.bytes..])?;
+                }
+                *is_done = *moved == head.bytes + body.len();
+            }
+        }
+        Ok(*moved > before)
+    }
+
+    /// Spins briefly and then sleeps, until something moves.
+    #[inline(never)]
+    fn wait(&mut self, call: Call, needs_island: bool) -> Result<Progress> {
+        let (team, start) = (self.team, Instant::now());
+        let host = &team.channel.link.host;
+        while start.elapsed() < SPIN {
+            // A peer on another island may be on this very core, and cannot say so.
+            if host.shares_its_core() || team.spans_islands() && start.elapsed() > SPIN / 10 {
+                std::thread::yield_now();
+            }
+            match self.step()? {
+                Progress::Stuck => {}
+                progress => return Ok(progress),
+            }
+        }
+        let progress = self.sleep(call, needs_island);
+        team.channel.end_vigil();
+        progress
+    }
+
+    fn sleep(&mut self, call: Call, needs_island: bool) -> Result<Progress> {
+        let link = &*self.team.channel.link;
+        let mut patience = Patience::new(self.team.channel.timeout);
+        loop {
+            link.host.refresh_deaths();
+            let inspected = self.inspect(call, needs_island, &mut patience);
+            // No bell rings when bytes leave the kernel.
+            let is_leaving = self
+                .transfers
+                .iter()
+                .any(|transfer| self.is_pending(transfer) && transfer.is_leaving());
+            let limit = if is_leaving {
+                (patience.waited() / 10).clamp(Duration::from_micros(100), Patience::TICK)
+            } else {
+                Patience::TICK
+            };
+            let mut progress = Ok(Progress::Stuck);
+            // Also after bad news, as a peer may have done its part just before it left.
+            let mut sleep = || {
+                let has_news = || {
+                    progress = self.step();
+                    inspected.is_err() || !matches!(progress, Ok(Progress::Stuck))
+                };
+                link.host.post_bell().sleep_unless(has_news, limit);
+            };
+            match &link.network {
+                Some(network) => network.with_service_reading(sleep),
+                None => sleep(),
+            }
+            if !matches!(progress, Ok(Progress::Stuck)) {
+                return progress;
+            }
+            inspected?;
+        }
+    }
+
+    fn inspect(&self, call: Call, needs_island: bool, patience: &mut Patience) -> Result<()> {
+        let team = self.team;
+        team.channel.check_interrupt_or_run_out(patience)?;
+        let pending = self.transfers.iter().filter(|transfer| self.is_pending(transfer));
+        let mut last = None;
+        let awaited = pending
+            .map(|transfer| transfer.member)
+            .filter(move |&member| last.replace(member) != Some(member));
+        let island = team
+            .islands
+            .get(team.own_island)
+            .filter(|_| needs_island)
+            .map_or(&[][..], |island| &island.members);
+        team.check_standing(awaited.clone().chain(island.iter().copied()))?;
+        team.channel.keep_vigil(call, patience, awaited.map(|member| team.ranks[member]))
+    }
+}

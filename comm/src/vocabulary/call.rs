@@ -1,0 +1,142 @@
+//! What one rank called, and whether the ranks' calls agree.
+
+use super::{Error, ErrorKind, Ranks, Signature};
+
+/// An operation's number in its context, and its encoded signature.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Call {
+    pub sequence: u64,
+    pub signature: [u64; 2],
+}
+
+impl Call {
+    /// A context's creation is its operation 0.
+    pub const CREATE: Self = Self::new(0, Signature::Create);
+
+    /// It has one number on all ranks, as their own numbers may be what differs.
+    pub const INQUEST: Self = Self::new(u64::MAX, Signature::Inquest);
+
+    #[inline]
+    pub const fn new(sequence: u64, signature: Signature) -> Self {
+        Self { sequence, signature: signature.encode() }
+    }
+
+    /// Stands for the time after operation `sequence`, when no other is open.
+    pub const fn between(sequence: u64) -> Self {
+        Self { sequence: sequence.wrapping_add(1), signature: [0, 0] }
+    }
+
+    #[inline]
+    pub fn words(self) -> [u64; 3] {
+        [self.sequence, self.signature[0], self.signature[1]]
+    }
+
+    #[inline]
+    pub fn from_words([sequence, tag, count]: [u64; 3]) -> Self {
+        Self { sequence, signature: [tag, count] }
+    }
+
+    /// The part that must be equal on all ranks, and the balance, which must sum to zero.
+    #[inline]
+    pub fn split_balance(self) -> (Self, u64) {
+        if Signature::has_balance(self.signature) {
+            (Self { signature: [self.signature[0], 0], ..self }, self.signature[1])
+        } else {
+            (self, 0)
+        }
+    }
+
+    /// One call that stands for all of `calls`, with the sum of their balances. `None` if they differ.
+    pub fn joined(calls: impl IntoIterator<Item = Self>) -> Option<Self> {
+        let mut calls = calls.into_iter().map(Self::split_balance);
+        let (mut joined, first) = calls.next()?;
+        let balance = calls.try_fold(first, |sum, (call, balance)| {
+            (call == joined).then(|| sum.wrapping_add(balance))
+        })?;
+        joined.signature[1] |= balance;
+        Some(joined)
+    }
+
+    /// Whether the calls of all of a context's ranks agree.
+    pub fn agree(calls: impl IntoIterator<Item = Self>) -> bool {
+        Self::joined(calls).is_some_and(|joined| joined.split_balance().1 == 0)
+    }
+
+    /// The signature as text.
+    pub fn what(&self) -> String {
+        Signature::decode(self.signature)
+            .map_or_else(|| "an unknown operation".to_owned(), |signature| signature.to_string())
+    }
+
+    /// The same, with its number if it has one.
+    pub fn numbered(&self) -> String {
+        match Signature::decode(self.signature) {
+            Some(
+                Signature::Create
+                | Signature::Inquest
+                | Signature::Send { .. }
+                | Signature::Recv { .. },
+            ) => self.what(),
+            _ => format!("operation {}, {}", self.sequence, self.what()),
+        }
+    }
+
+    /// The start of a message about this call in the context `key`.
+    pub fn scope(&self, key: &str) -> String {
+        match self.signature {
+            _ if *self == Self::CREATE => format!("creating context {key:?}"),
+            [0, 0] => format!("context {key:?}"),
+            _ => format!("context {key:?}, {}", self.numbered()),
+        }
+    }
+
+    /// The `Mismatch` for each world rank's call. `what` describes the call with this index.
+    pub fn mismatch(calls: &[(usize, Self)], what: impl Fn(usize) -> String) -> Error {
+        if Self::joined(calls.iter().map(|(_, call)| *call)).is_some() {
+            let message =
+                "ranks disagree: what one sends in an alltoallv is not what its receiver expects";
+            return Error::new(ErrorKind::Mismatch, message);
+        }
+        let in_step = calls.windows(2).all(|pair| pair[0].1.sequence == pair[1].1.sequence);
+        let sides = calls.iter().map(|&(rank, call)| (rank, call.split_balance().0));
+        let error = disagreement(sides, |index| match calls[index].1.sequence {
+            _ if in_step => what(index),
+            sequence => format!("{} as operation {sequence}", what(index)),
+        });
+        if in_step {
+            return error;
+        }
+        error.with_remark("\n  the numbers differ because only some ranks had a call refused")
+    }
+}
+
+/// The `Mismatch` among world ranks that take different sides. It blames those outside the largest
+/// agreeing set. A tie goes to the set listed first, so that every rank blames the same ones.
+pub(crate) fn disagreement<Side: PartialEq>(
+    sides: impl IntoIterator<Item = (usize, Side)>,
+    describe: impl Fn(usize) -> String,
+) -> Error {
+    const MOST_SHOWN: usize = 8;
+    let mut sets: Vec<(Side, usize, Vec<usize>)> = Vec::new();
+    for (index, (rank, side)) in sides.into_iter().enumerate() {
+        match sets.iter_mut().find(|(agreed, ..)| *agreed == side) {
+            Some((.., ranks)) => ranks.push(rank),
+            None => sets.push((side, index, vec![rank])),
+        }
+    }
+    sets.iter_mut().for_each(|(.., ranks)| ranks.sort_unstable());
+    sets.sort_by_key(|(.., ranks)| (std::cmp::Reverse(ranks.len()), ranks[0]));
+
+    let labels: Vec<_> =
+        sets.iter().take(MOST_SHOWN).map(|(.., ranks)| format!("{}:", Ranks(ranks))).collect();
+    let width = labels.iter().map(String::len).max().unwrap_or(0);
+    let mut message = "ranks disagree".to_owned();
+    for ((_, index, _), label) in sets.iter().zip(&labels) {
+        message += &format!("\n  {label:width$} {}", describe(*index));
+    }
+    if sets.len() > MOST_SHOWN {
+        message += &format!("\n  and {} more ways", sets.len() - MOST_SHOWN);
+    }
+    let outsiders = sets.into_iter().skip(1).flat_map(|(.., ranks)| ranks).collect();
+    Error::blaming(ErrorKind::Mismatch, outsiders, message)
+}

@@ -1,0 +1,137 @@
+//! Writing and reading the fields of messages between ranks.
+//!
+//! Numbers are little-endian. No length that is read is trusted: it only ever cuts what has arrived.
+
+use super::{Error, ErrorKind, MAX_RANKS};
+
+/// Of every message between ranks, and of the layout of shared memory.
+pub(crate) const PROTOCOL: u32 = 2;
+
+pub(crate) fn other_protocol(theirs: u32) -> Error {
+    let message = format!(
+        "the ranks use different versions of leancomm (protocols {PROTOCOL} and {theirs}); build all with one"
+    );
+    Error::new(ErrorKind::Mismatch, message)
+}
+
+#[derive(Default)]
+pub(crate) struct Writer(pub Vec<u8>);
+
+impl Writer {
+    pub fn raw(mut self, bytes: &[u8]) -> Self {
+        self.0.extend_from_slice(bytes);
+        self
+    }
+
+    pub fn byte(self, byte: u8) -> Self {
+        self.raw(&[byte])
+    }
+
+    /// A rank, a length or a code.
+    pub fn small(self, number: usize) -> Self {
+        self.raw(&(number as u32).to_le_bytes())
+    }
+
+    pub fn word(self, word: u64) -> Self {
+        self.raw(&word.to_le_bytes())
+    }
+
+    /// As much of `text` as has `limit` bytes.
+    pub fn text(self, text: &str, limit: usize) -> Self {
+        let end = (0..=limit.min(text.len())).rfind(|&end| text.is_char_boundary(end)).unwrap_or(0);
+        self.small(end).raw(&text.as_bytes()[..end])
+    }
+
+    /// Ascending ranks, as their first `most_runs` runs of 4 bytes each.
+    pub fn ranks(self, ranks: &[usize], most_runs: usize) -> Self {
+        let runs = ranks.chunk_by(|a, b| a + 1 == *b).take(most_runs);
+        let ends = runs.clone().flat_map(|run| [run[0], run[run.len() - 1]]);
+        ends.fold(self.small(runs.count()), |writer, rank| writer.raw(&(rank as u16).to_le_bytes()))
+    }
+
+    pub fn list<T>(
+        self,
+        items: impl ExactSizeIterator<Item = T>,
+        write: impl Fn(Self, T) -> Self,
+    ) -> Self {
+        let writer = self.small(items.len());
+        items.fold(writer, write)
+    }
+}
+
+/// Every method gives `None` for bytes that are missing or make no sense.
+pub(crate) struct Reader<'a>(pub &'a [u8]);
+
+impl<'a> Reader<'a> {
+    pub fn raw(&mut self, len: usize) -> Option<&'a [u8]> {
+        self.0.split_off(..len)
+    }
+
+    pub fn array<const N: usize>(&mut self) -> Option<[u8; N]> {
+        self.raw(N)?.try_into().ok()
+    }
+
+    pub fn byte(&mut self) -> Option<u8> {
+        self.array().map(|[byte]| byte)
+    }
+
+    pub fn small(&mut self) -> Option<usize> {
+        self.array().map(|bytes| u32::from_le_bytes(bytes) as usize)
+    }
+
+    pub fn word(&mut self) -> Option<u64> {
+        self.array().map(u64::from_le_bytes)
+    }
+
+    pub fn text(&mut self) -> Option<String> {
+        let len = self.small()?;
+        self.raw(len).map(|bytes| String::from_utf8_lossy(bytes).into_owned())
+    }
+
+    pub fn ranks(&mut self) -> Option<Vec<usize>> {
+        const _: () = assert!(MAX_RANKS <= 1 << 16);
+        let mut ranks = Vec::new();
+        for _ in 0..self.small()? {
+            let [first, last] =
+                [self.array()?, self.array()?].map(|end| usize::from(u16::from_le_bytes(end)));
+            // Runs ascend, which is what bounds their total length.
+            if first > last || ranks.last().is_some_and(|&previous| previous >= first) {
+                return None;
+            }
+            ranks.extend(first..=last);
+        }
+        Some(ranks)
+    }
+
+    /// `read` must use up at least a byte.
+    pub fn list<T>(&mut self, mut read: impl FnMut(&mut Self) -> Option<T>) -> Option<Vec<T>> {
+        (0..self.small()?).map(|_| read(self)).collect()
+    }
+}
+
+/// Feeds `parse` the `samples` with seeded damage, and returns how many it refused.
+/// `LEANCOMM_FUZZ_ROUNDS` makes the run longer.
+#[cfg(test)]
+pub(crate) fn fuzz(samples: &[Vec<u8>], mut parse: impl FnMut(&[u8]) -> bool) -> usize {
+    assert!(samples.iter().all(|sample| parse(sample)), "an undamaged sample is refused");
+    let rounds =
+        std::env::var("LEANCOMM_FUZZ_ROUNDS").map_or(20_000, |rounds| rounds.parse().unwrap());
+    let mut rng = fastrand::Rng::with_seed(7);
+    let damaged = |_| {
+        let mut bytes = rng.choice(samples).unwrap().clone();
+        for _ in 0..rng.usize(1..4) {
+            let at = rng.usize(..=bytes.len());
+            let end = (at + rng.usize(1..5)).min(bytes.len());
+            match rng.u8(..6) {
+                0 => bytes.truncate(at),
+                1 => bytes[at..end].fill(0xff),
+                2 => bytes[at..end].fill_with(|| rng.u8(..)),
+                3 => bytes[at..end].iter_mut().take(1).for_each(|byte| *byte = rng.u8(..8)),
+                4 => _ = bytes.drain(at..end),
+                _ => bytes.extend_from_slice(rng.choice(samples).unwrap()),
+            }
+        }
+        bytes
+    };
+    (0..rounds).map(damaged).filter(|bytes: &Vec<u8>| !parse(bytes)).count()
+}

@@ -1,0 +1,75 @@
+//! A failure as it travels to other ranks, so that they blame the same ones and not the messenger.
+
+use super::{Error, ErrorKind, Ranks, Reader, Writer};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Report {
+    pub kind: ErrorKind,
+    /// The operation on which the sender gave up.
+    pub sequence: u64,
+    pub culprits: Vec<usize>,
+    text: String,
+}
+
+impl Report {
+    /// The most that `write` adds.
+    pub const MAX_BYTES: usize = 896;
+    const MOST_RUNS: usize = 64;
+
+    /// What the world rank `witness` tells others about its `error`.
+    pub fn of(error: &Error, witness: usize, sequence: u64) -> Self {
+        let (kind, culprits) = (error.kind(), error.ranks().to_vec());
+        let text = match kind {
+            _ if error.is_hearsay() => error.to_string(),
+            ErrorKind::Mismatch => error.to_string(),
+            ErrorKind::Aborted if culprits == [witness] => error.to_string(),
+            ErrorKind::PeerLost => {
+                format!("{} was lost, as rank {witness} found", Ranks(&culprits))
+            }
+            ErrorKind::Timeout => match error.to_string().split_once(" for ") {
+                Some((_, whom)) => format!("rank {witness} gave up waiting for {whom}"),
+                None => format!("rank {witness} gave up: {error}"),
+            },
+            _ => format!("on rank {witness}: {error}"),
+        };
+        // A failure that is nobody else's doing is the witness's own.
+        let is_own =
+            culprits.is_empty() && !matches!(kind, ErrorKind::Timeout | ErrorKind::Mismatch);
+        Self { kind, sequence, culprits: if is_own { vec![witness] } else { culprits }, text }
+    }
+
+    pub fn to_error(&self) -> Error {
+        Error::hearsay(self.kind, self.culprits.clone(), &self.text)
+    }
+
+    pub fn write(&self, writer: Writer) -> Writer {
+        let start = writer.0.len();
+        let writer = writer
+            .byte(self.kind.code())
+            .word(self.sequence)
+            .ranks(&self.culprits, Self::MOST_RUNS);
+        let room = Self::MAX_BYTES - (writer.0.len() - start) - 4;
+        writer.text(&self.text, room)
+    }
+
+    pub fn read(reader: &mut Reader<'_>) -> Option<Self> {
+        let kind = ErrorKind::from_code(reader.byte()?)?;
+        Some(Self {
+            kind,
+            sequence: reader.word()?,
+            culprits: reader.ranks()?,
+            text: reader.text()?,
+        })
+    }
+}
+
+#[test]
+fn a_report_fits_its_limit_and_keeps_its_words_when_passed_on() {
+    let scattered: Vec<_> = (0..60_000).step_by(2).collect();
+    let long = Report::of(&Error::blaming(ErrorKind::Io, scattered, "é".repeat(5000)), 1, 9);
+    let bytes = long.write(Writer::default()).0;
+    assert!(bytes.len() <= Report::MAX_BYTES);
+    let read = Report::read(&mut Reader(&bytes)).unwrap();
+    assert!(long.text.starts_with(&read.text) && long.culprits.starts_with(&read.culprits));
+    assert_eq!(Report::of(&read.to_error(), 2, 9), read);
+}

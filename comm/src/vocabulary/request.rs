@@ -1,0 +1,142 @@
+//! A call's arguments, without its buffers.
+
+use std::fmt;
+use std::ops::Range;
+
+use smallvec::SmallVec;
+
+use super::{Signature, digest};
+
+/// A signature, and the lists for which it has only digests.
+#[derive(Clone, Copy)]
+pub(crate) struct Request<'a> {
+    pub signature: Signature,
+    /// The elements for each rank in the source and in the target. Empty where they are equal.
+    pub counts: [&'a [usize]; 2],
+}
+
+/// A request that can wait in a queue.
+pub(crate) struct OwnedRequest {
+    pub signature: Signature,
+    pub counts: [Vec<usize>; 2],
+}
+
+impl OwnedRequest {
+    pub fn lend(&self) -> Request<'_> {
+        Request { signature: self.signature, counts: [&self.counts[0], &self.counts[1]] }
+    }
+}
+
+impl Request<'_> {
+    #[inline]
+    pub fn of(signature: Signature) -> Self {
+        Self { signature, counts: [&[]; 2] }
+    }
+
+    pub fn to_owned(self) -> OwnedRequest {
+        OwnedRequest { signature: self.signature, counts: self.counts.map(<[usize]>::to_vec) }
+    }
+
+    /// What stands for the collectives among `requests`, if there are any. A lone one stands for
+    /// itself, so that it may be in a group on some ranks only.
+    pub fn joint_signature<'a>(
+        requests: impl Iterator<Item = &'a Self> + Clone,
+    ) -> Option<Signature>
+    where
+        Self: 'a,
+    {
+        let all =
+            requests.map(|request| request.signature).filter(|signature| !signature.is_message());
+        if all.clone().nth(1).is_none() {
+            return all.clone().next();
+        }
+        let mut balance = 0u64;
+        // Each is scrambled by itself and then summed, which the processor can overlap.
+        let list = all.zip(0u64..).fold(0u64, |list, (signature, place)| {
+            let [tag, mut count] = signature.encode();
+            if Signature::has_balance([tag, count]) {
+                // An odd factor for each place keeps two operations' errors from cancelling.
+                balance =
+                    balance.wrapping_add(std::mem::take(&mut count).wrapping_mul(2 * place + 1));
+            }
+            list.wrapping_add(digest([tag.rotate_left(20) ^ place, count]))
+        });
+        Some(Signature::Group { list, balance })
+    }
+}
+
+/// What `from` adds to a balance for sending `count` elements to `to`, and `to` takes away.
+#[inline]
+pub(crate) fn weight(from: usize, to: usize, count: usize) -> u64 {
+    digest([(from as u64) << 32 | to as u64, count as u64])
+}
+
+impl fmt::Display for Request<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let [sent, received] = self.counts.map(Listed);
+        match self.signature {
+            Signature::Allgatherv { total, .. } => {
+                write!(f, "allgatherv({}, counts {received})", total.element)
+            }
+            Signature::Alltoallv { element, .. } => {
+                write!(f, "alltoallv({element}, src_counts {sent}, dst_counts {received})")
+            }
+            signature => signature.fmt(f),
+        }
+    }
+}
+
+/// A list in a message. A long one is cut short, and followed by a digest that tells it from others.
+pub(crate) struct Listed<'a>(pub &'a [usize]);
+
+impl fmt::Display for Listed<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        const MOST_SHOWN: usize = 16;
+        if self.0.len() <= MOST_SHOWN {
+            return write!(f, "{:?}", self.0);
+        }
+        let whole = digest(self.0.iter().map(|&entry| entry as u64)) & 0xff_ffff;
+        write!(
+            f,
+            "{:?} and {} more (#{whole:06x})",
+            &self.0[..MOST_SHOWN],
+            self.0.len() - MOST_SHOWN
+        )
+    }
+}
+
+/// How a buffer is cut into one *block* for each rank, in rank order.
+pub(crate) struct Blocks {
+    /// The size of each, if they are equal.
+    bytes: usize,
+    /// Otherwise where each starts, and where the last ends.
+    edges: SmallVec<[usize; 17]>,
+}
+
+impl Blocks {
+    #[inline]
+    pub fn even(bytes: usize) -> Self {
+        Self { bytes, edges: SmallVec::new() }
+    }
+
+    #[inline]
+    pub fn of(counts: &[usize], element_bytes: usize) -> Self {
+        let (mut edges, mut end) = (SmallVec::with_capacity(counts.len() + 1), 0);
+        edges.push(0);
+        for count in counts {
+            end += count * element_bytes;
+            edges.push(end);
+        }
+        Self { bytes: 0, edges }
+    }
+
+    /// The bytes of `rank`'s block.
+    #[inline]
+    pub fn at(&self, rank: usize) -> Range<usize> {
+        if self.edges.is_empty() {
+            rank * self.bytes..(rank + 1) * self.bytes
+        } else {
+            self.edges[rank]..self.edges[rank + 1]
+        }
+    }
+}

@@ -1,0 +1,107 @@
+//! What NCCL's kernels do. A send ends only once it has been received, so that a program which
+//! relies on buffering hangs. Messages match in order, whatever they were meant for.
+
+use std::sync::atomic::Ordering::SeqCst;
+
+use crate::memory::{Access, POISON, Span};
+use crate::nccl::Comm;
+
+type Combine = Box<dyn Fn(Vec<Vec<u8>>) -> Vec<u8> + Send + Sync>;
+
+pub enum Task {
+    /// This rank's input and output, where it has them, and how all inputs make the output.
+    Collective(Option<Span>, Option<Span>, Combine),
+    Send(usize, Span),
+    Recv(usize, Span),
+}
+
+impl Task {
+    pub fn collective(
+        from: Option<Span>,
+        to: Option<Span>,
+        combine: impl Fn(Vec<Vec<u8>>) -> Vec<u8> + Send + Sync + 'static,
+    ) -> Self {
+        Self::Collective(from, to, Box::new(combine))
+    }
+
+    pub fn accesses(&self) -> Vec<Access> {
+        match self {
+            Self::Collective(from, to, _) => {
+                from.iter().map(Span::read).chain(to.iter().map(Span::write)).collect()
+            }
+            Self::Send(_, from) => vec![from.read()],
+            Self::Recv(_, to) => vec![to.write()],
+        }
+    }
+
+    /// The first collective waits for all ranks before it is launched.
+    pub fn connect(&self, comm: &Comm) {
+        if matches!(self, Self::Collective(..)) && comm.next_number("connect".into()) == 0 {
+            comm.swap("connect", &[]);
+        }
+    }
+}
+
+/// After an abort, it is rubbish.
+fn contents(comm: &Comm, span: &Span) -> Vec<u8> {
+    span.with(
+        |bytes| if comm.aborted.load(SeqCst) { vec![POISON; bytes.len()] } else { bytes.to_vec() },
+    )
+}
+
+/// Without the right number of bytes, it hangs until an abort.
+fn deliver(comm: &Comm, span: Option<&Span>, result: Option<Vec<u8>>) {
+    let len = span.map(|span| span.with(|bytes| bytes.len()));
+    let result =
+        result.filter(|result| len.is_none_or(|len| len == result.len())).unwrap_or_else(|| {
+            comm.stall();
+            vec![POISON; len.unwrap_or(0)]
+        });
+    span.inspect(|span| span.with(|bytes| bytes.copy_from_slice(&result)));
+}
+
+pub fn run(comm: &Comm, tasks: &[Task]) {
+    let mut unreceived = Vec::new();
+    for task in tasks {
+        if let Task::Send(peer, from) = task {
+            let round = format!("to{peer}-{}", comm.next_number(format!("to {peer}")));
+            comm.publish(&round, &contents(comm, from));
+            unreceived.push(comm.file(&round, comm.rank));
+        }
+    }
+    for task in tasks {
+        match task {
+            Task::Send(..) => {}
+            Task::Recv(peer, to) => {
+                let file = comm.file(
+                    &format!("to{}-{}", comm.rank, comm.next_number(format!("from {peer}"))),
+                    *peer,
+                );
+                deliver(
+                    comm,
+                    Some(to),
+                    comm.wait_until(|| file.exists()).then(|| std::fs::read(&file).unwrap()),
+                );
+                let _ = std::fs::remove_file(file);
+            }
+            Task::Collective(from, to, combine) => {
+                let number = comm.next_number("collective".into());
+                let own = from.as_ref().map_or_else(
+                    || to.as_ref().unwrap().with(|bytes| vec![POISON; bytes.len()]),
+                    |from| contents(comm, from),
+                );
+                let inputs = comm
+                    .swap(&number.to_string(), &own)
+                    .filter(|inputs| inputs.iter().all(|input| input.len() == own.len()));
+                if inputs.is_some() {
+                    // All have sent this round's data, so they have read the last round's.
+                    let _ = std::fs::remove_file(
+                        comm.file(&number.wrapping_sub(1).to_string(), comm.rank),
+                    );
+                }
+                deliver(comm, to.as_ref(), inputs.map(combine));
+            }
+        }
+    }
+    comm.wait_until(|| unreceived.iter().all(|file| !file.exists()));
+}

@@ -1,0 +1,139 @@
+//! The one suite for every back end and link: seeded programs of all operations, alone and in
+//! groups, whose results each rank works out for itself.
+
+mod reference;
+mod trial;
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+
+use fastrand::Rng;
+use leancomm::half::{bf16, f16};
+use leancomm::{
+    CommContext, CommContextManager, ContextOptions, DeviceBuffer, HostBuffer, Place, Stream,
+};
+pub use reference::{OPS, Reference};
+pub use trial::KINDS;
+use trial::{Setting, Trial, prepare};
+
+/// Sizes at which an algorithm changes its way.
+const EDGES: [usize; 9] = [24, 32, 1184, 4096, 8192, 16_384, 32_768, 65_536, 262_144];
+
+/// A seeded program on one context. All its ranks make the same calls on it.
+pub struct Program {
+    /// The context, on its own stream and on another.
+    handles: [CommContext; 2],
+    hosts: Vec<Vec<usize>>,
+    rng: Rng,
+    /// The most bytes in a block.
+    largest: usize,
+}
+
+/// The same for all ranks on one host, real or pretended.
+fn host_label() -> u64 {
+    let mut hasher = DefaultHasher::new();
+    (std::fs::read_link("/proc/self/ns/net").ok(), std::env::var("_LEANCOMM_HOST").ok())
+        .hash(&mut hasher);
+    hasher.finish()
+}
+
+impl Program {
+    /// It is a collective on `comm`.
+    pub fn new(comm: &CommContext, seed: u64, largest: usize) -> leancomm::Result<Self> {
+        let mut labels = vec![0; comm.size()];
+        if comm.place() == Place::Cpu {
+            comm.allgather(&[host_label()], &mut labels)?;
+        }
+        let firsts = (0..comm.size()).filter(|&rank| !labels[..rank].contains(&labels[rank]));
+        let hosts = firsts
+            .map(|first| {
+                (first..comm.size()).filter(|&rank| labels[rank] == labels[first]).collect()
+            })
+            .collect();
+        let handles = [comm.clone(), comm.on(&Stream::new(comm.place())?)];
+        Ok(Self { handles, hosts, rng: Rng::with_seed(seed), largest })
+    }
+
+    fn trial(&mut self, kind: usize, largest: usize, own_choice: u64) -> Box<dyn Trial> {
+        let rng = &mut self.rng;
+        let bytes = match rng.u8(..15) {
+            0 => 0,
+            1..5 => rng.usize(..300),
+            5..9 => rng.usize(..12_000),
+            9..13 => (rng.choice(EDGES).unwrap() / rng.usize(1..4))
+                .saturating_add_signed(rng.isize(-9..9)),
+            _ => rng.usize(..largest),
+        };
+        let setting = Setting {
+            comm: &self.handles[0],
+            hosts: &self.hosts,
+            kind,
+            bytes: bytes % largest,
+            seed: rng.u64(..),
+        };
+        macro_rules! as_one_of {
+            ($($ty:ty),*) => {
+                rng.choice([$(match (setting.comm.place(), own_choice % 2) {
+                    (Place::Cpu, 0) => prepare::<$ty, Vec<$ty>>,
+                    (Place::Cpu, _) => prepare::<$ty, HostBuffer<$ty>>,
+                    _ => prepare::<$ty, DeviceBuffer<$ty>>,
+                }),*])
+            };
+        }
+        as_one_of!(f16, bf16, f32, f32, f64, i8, u32, i64).unwrap()(&setting)
+    }
+
+    /// Runs the operation of this kind, or for `KINDS` a group of any. It panics at a wrong result.
+    pub fn step(&mut self, kind: usize) -> leancomm::Result<()> {
+        // The ranks need not agree on the stream, or on the kind of buffer.
+        let mut own = Rng::with_seed(self.rng.u64(..).wrapping_add(self.handles[0].rank() as u64));
+        let comm = own.choice(&self.handles).unwrap().clone();
+        if kind < KINDS {
+            let mut trial = self.trial(kind, self.largest, own.u64(..));
+            trial.call(&comm)?;
+            return trial.verify();
+        }
+        let (count, mostly_allreduces, all_owned) =
+            (self.rng.usize(..14), self.rng.bool(), own.bool());
+        let mut trials = Vec::new();
+        for _ in 0..count {
+            let kind = self.rng.usize(..if mostly_allreduces { 2 } else { KINDS });
+            trials.push(self.trial(
+                kind,
+                self.largest / 4 + 1,
+                if all_owned { 1 } else { own.u64(..) },
+            ));
+        }
+        trials.iter_mut().fold(comm.group(), |group, trial| trial.add_to(group)).launch()?;
+        trials.into_iter().try_for_each(|trial| trial.verify())
+    }
+
+    /// Runs every kind of operation, and some groups, `rounds` times.
+    pub fn run(&mut self, rounds: usize) -> leancomm::Result<()> {
+        let kinds = (0..rounds).flat_map(|_| (0..KINDS).chain([KINDS; 2]));
+        kinds.into_iter().try_for_each(|kind| self.step(kind))?;
+        self.handles.iter().try_for_each(CommContext::sync_comm_stream)
+    }
+}
+
+/// Runs programs on the world, on its halves in reverse order, and on all but rank 0.
+pub fn run(manager: &CommContextManager, place: Place, rounds: usize, largest: usize) {
+    let (rank, size) = (manager.rank(), manager.world_size());
+    let check = |comm: &CommContext, rounds| {
+        Program::new(comm, (size * 100 + comm.size() + largest) as u64, largest)
+            .unwrap()
+            .run(rounds)
+            .unwrap();
+        manager.remove(comm.key()).unwrap();
+    };
+    let world = manager.create("suite", place).unwrap();
+    let half = world.split("half", Some(rank as u32 % 2), -(rank as i64)).unwrap().unwrap();
+    assert!(half.world_ranks().iter().copied().eq((rank % 2..size).step_by(2).rev()));
+    check(&world, rounds);
+    check(&half, rounds.div_ceil(4));
+    if rank > 0 {
+        check(
+            &manager.create_with("rest", ContextOptions::new(place).ranks(1..size)).unwrap(),
+            rounds.div_ceil(4),
+        );
+    }
+}

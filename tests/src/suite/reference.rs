@@ -1,0 +1,91 @@
+//! What reductions must give, by plain loops that share nothing with the library.
+
+use std::fmt::Debug;
+
+use leancomm::half::{bf16, f16};
+use leancomm::{Element, ReduceOp};
+
+/// Every reduce op.
+pub const OPS: [ReduceOp; 5] =
+    [ReduceOp::Sum, ReduceOp::Prod, ReduceOp::Min, ReduceOp::Max, ReduceOp::Avg];
+
+/// An element type and its arithmetic.
+pub trait Reference: Element + Debug {
+    /// A small whole number, with which any order of rounding gives the same result.
+    fn small(number: u8) -> Self;
+    /// Any value, the odd ones often.
+    fn random(rng: &mut fastrand::Rng) -> Self;
+    /// `hosts` lists the ranks of each host. `None` where the op is not defined.
+    fn reduce(op: ReduceOp, inputs: &[Self], hosts: &[Vec<usize>]) -> Option<Self>;
+    /// The same bits, or both NaN.
+    fn same(self, other: Self) -> bool;
+}
+
+macro_rules! integers {
+    ($($ty:ident),*) => {$(
+        impl Reference for $ty {
+            fn random(rng: &mut fastrand::Rng) -> Self {
+                rng.$ty(..)
+            }
+            fn small(number: u8) -> Self {
+                number as Self
+            }
+            fn reduce(op: ReduceOp, inputs: &[Self], _: &[Vec<usize>]) -> Option<Self> {
+                inputs.iter().copied().reduce(match op {
+                    ReduceOp::Sum => Self::wrapping_add,
+                    ReduceOp::Prod => Self::wrapping_mul,
+                    ReduceOp::Min => Self::min,
+                    ReduceOp::Max => Self::max,
+                    _ => return None,
+                })
+            }
+            fn same(self, other: Self) -> bool {
+                self == other
+            }
+        }
+    )*};
+}
+integers!(i8, u8, i32, u32, i64, u64);
+
+macro_rules! floats {
+    ($($ty:ident in $wide:ident: $widen:expr, $narrow:expr;)*) => {$(
+        impl Reference for $ty {
+            fn random(rng: &mut fastrand::Rng) -> Self {
+                match rng.u8(..40) {
+                    0 => $narrow([0.0, -0.0, $wide::INFINITY, -$wide::INFINITY, $wide::NAN][rng.usize(..5)]),
+                    1 => Self::from_bits(rng.u64(..) as _),
+                    2 => Self::from_bits(rng.u8(..).into()),
+                    // Close enough in size that the order of the additions shows in the result.
+                    _ => $narrow(((rng.f64() - 0.5) * f64::from(1 << rng.u8(..6))) as $wide),
+                }
+            }
+            fn small(number: u8) -> Self {
+                $narrow($wide::from(number))
+            }
+            fn reduce(op: ReduceOp, inputs: &[Self], hosts: &[Vec<usize>]) -> Option<Self> {
+                let wide = inputs.iter().copied().map($widen);
+                let by_host = |join: fn($wide, $wide) -> $wide| {
+                    let of_host = |ranks: &Vec<usize>| ranks.iter().map(|&rank| $widen(inputs[rank])).reduce(join);
+                    hosts.iter().filter_map(of_host).reduce(join)
+                };
+                Some($narrow(match op {
+                    _ if inputs.iter().any(|input| input.is_nan()) => $wide::NAN,
+                    ReduceOp::Sum => by_host(|a, b| a + b)?,
+                    ReduceOp::Avg => by_host(|a, b| a + b)? / inputs.len() as $wide,
+                    ReduceOp::Prod => by_host(|a, b| a * b)?,
+                    ReduceOp::Min => wide.min_by($wide::total_cmp)?,
+                    _ => wide.max_by($wide::total_cmp)?,
+                }))
+            }
+            fn same(self, other: Self) -> bool {
+                self.to_bits() == other.to_bits() || self.is_nan() && other.is_nan()
+            }
+        }
+    )*};
+}
+floats! {
+    f16 in f32: f16::to_f32_const, f16::from_f32_const;
+    bf16 in f32: bf16::to_f32, bf16::from_f32;
+    f32 in f32: f32::from, f32::from;
+    f64 in f64: f64::from, f64::from;
+}

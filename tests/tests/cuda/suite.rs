@@ -1,0 +1,216 @@
+//! The suite on GPUs, and what can go wrong with messages, groups and hosts there.
+
+use leancomm::ErrorKind::{Aborted, Mismatch, PeerLost, Timeout};
+use leancomm::{CommContext, CommContextManager, DeviceBuffer, ReduceOp};
+use leancomm_tests::{Job, fails, mentions, suite, world};
+
+use crate::support::{Gate, LEN, assert_filled, cold, filled, impatient, stream_on, warm};
+
+/// Each pretended host has GPUs of its own.
+fn simulated(layout: &str) -> Job {
+    let first_gpu = |(rank, host): (usize, u8)| (rank, (usize::from(host) * 8).to_string());
+    let gpus = layout.bytes().enumerate().map(first_gpu);
+    gpus.fold(Job::simulated(layout.len()).on(layout), |job, (rank, first)| {
+        job.env_of(rank, "SIM_FIRST_GPU", &first)
+    })
+}
+
+fn run_suite(manager: CommContextManager) {
+    suite::run(&manager, manager.local_cuda_place().unwrap(), 3, 20_000);
+}
+
+everywhere! {
+    fn every_operation_gives_its_result(job) {
+        job().run(run_suite);
+    }
+
+    fn a_message_of_another_type_fails_its_receiver(job) {
+        job().run(|manager| {
+            let (host, comm) = (world(&manager), warm(&manager, "gpu"));
+            if comm.rank() == 0 {
+                let _ = comm.send(&filled(&comm, 1), 1).and_then(|()| comm.sync_comm_stream());
+            } else {
+                let mut floats = DeviceBuffer::<f32>::zeros(comm.place(), LEN).unwrap();
+                let error = fails(comm.recv(&mut floats, 0).and_then(|()| floats.to_vec()), Mismatch, &[0]);
+                mentions(error, "rank 0: send(256 x u32)\n  rank 1: recv(256 x f32)");
+            }
+            host.barrier().unwrap();
+        });
+    }
+}
+
+#[test]
+fn so_they_do_on_more_gpus_and_across_hosts() {
+    for layout in ["a", "aaa", "aabb", "abcb"] {
+        simulated(layout).run(run_suite);
+    }
+}
+
+#[test]
+fn across_hosts_all_name_the_rank_that_differs() {
+    for (layout, odd, len) in [("aabb", 2, LEN), ("aabb", 3, 1), ("abc", 0, 1)] {
+        simulated(layout).run(|manager| {
+            let (host, comm) = (world(&manager), warm(&manager, "gpu"));
+            let (op, own_len) =
+                if comm.rank() == odd { (ReduceOp::Max, len) } else { (ReduceOp::Sum, LEN) };
+            let mut buffer = DeviceBuffer::<u32>::zeros(comm.place(), own_len).unwrap();
+            let error = fails(
+                comm.allreduce(&mut buffer, op).and_then(|()| comm.sync_comm_stream()),
+                Mismatch,
+                &[odd],
+            );
+            mentions(error, &format!("allreduce(max, {len} x u32)"));
+            host.barrier().unwrap();
+        });
+    }
+}
+
+#[test]
+fn across_hosts_all_name_the_rank_that_died_or_is_silent() {
+    for victim in 0..4 {
+        simulated("aabb").doomed(victim).run(|manager| {
+            let comm = warm(&manager, "gpu");
+            world(&manager).barrier().unwrap();
+            if comm.rank() == victim {
+                leancomm_tests::raise(rustix::process::Signal::KILL);
+            }
+            fails(
+                comm.allreduce(&mut filled(&comm, 1), ReduceOp::Sum)
+                    .and_then(|()| comm.sync_comm_stream()),
+                PeerLost,
+                &[victim],
+            );
+        });
+    }
+    simulated("aabb").run(|manager| {
+        let host = world(&manager);
+        let comm = impatient(&manager, &host).unwrap();
+        if comm.rank() != 3 {
+            fails(comm.barrier(), Timeout, &[3]);
+        }
+        host.barrier().unwrap();
+    });
+}
+
+/// The victim's kernel starts only after its abort, and so sends rubbish.
+fn send_rubbish(host: &CommContext, comm: &CommContext, call: impl FnOnce(&CommContext)) {
+    let stream = stream_on(comm);
+    let gate = Gate::on(comm, &stream);
+    call(&comm.on(&stream));
+    host.barrier().unwrap();
+    comm.abort();
+    while leancomm_tests::Simulator::count("aborted") == 0 {
+        std::thread::yield_now();
+    }
+    drop(gate);
+}
+
+#[test]
+fn a_message_from_a_sender_that_aborted_has_failed() {
+    for layout in ["aa", "ab"] {
+        simulated(layout).run(|manager| {
+            let (host, comm) = (world(&manager), warm(&manager, "gpu"));
+            let mut buffer = filled(&comm, 1);
+            if comm.rank() == 1 {
+                send_rubbish(&host, &comm, |comm| comm.send(&buffer, 0).unwrap());
+            } else {
+                comm.recv(&mut buffer, 1).unwrap();
+                host.barrier().unwrap();
+                fails(buffer.to_vec(), Aborted, &[1]);
+            }
+            host.barrier().unwrap();
+        });
+    }
+}
+
+#[test]
+fn across_hosts_no_result_counts_from_a_rank_that_aborted() {
+    simulated("abb").run(|manager| {
+        let (host, comm) = (world(&manager), warm(&manager, "gpu"));
+        let mut buffer = filled(&comm, 1);
+        if comm.rank() == 2 {
+            send_rubbish(&host, &comm, |comm| comm.allreduce(&mut buffer, ReduceOp::Sum).unwrap());
+        } else {
+            comm.allreduce(&mut buffer, ReduceOp::Sum).unwrap();
+            host.barrier().unwrap();
+            fails(buffer.to_vec(), Aborted, &[2]);
+        }
+        host.barrier().unwrap();
+    });
+}
+
+#[test]
+fn a_barrier_across_hosts_waits_for_every_stream() {
+    simulated("abb").run(|manager| {
+        let host = world(&manager);
+        let comm = impatient(&manager, &host).unwrap();
+        let gate = (comm.rank() == 2).then(|| Gate::on(&comm, comm.stream()));
+        std::thread::scope(|scope| {
+            let barrier = scope.spawn(|| fails(comm.barrier(), Timeout, &[2]));
+            if gate.is_none() {
+                barrier.join().unwrap();
+            }
+            host.barrier().unwrap();
+            drop(gate);
+        });
+    });
+}
+
+#[test]
+fn a_message_needs_only_its_two_ranks_and_names_the_other() {
+    simulated("aab").run(|manager| {
+        let host = world(&manager);
+        let (comm, mut buffer) = impatient(&manager, &host)
+            .map(|comm| (comm.clone(), filled(&comm, comm.rank() as u32)))
+            .unwrap();
+        match comm.rank() {
+            0 => comm.send(&buffer, 2).and_then(|()| manager.remove("impatient")).unwrap(),
+            1 => {}
+            _ => {
+                comm.recv(&mut buffer, 0).unwrap();
+                assert_filled(&buffer, 0);
+                fails(
+                    comm.recv(&mut buffer, 1).and_then(|()| comm.sync_comm_stream()),
+                    Timeout,
+                    &[1],
+                );
+            }
+        }
+        host.barrier().unwrap();
+    });
+}
+
+#[test]
+fn counts_that_do_not_pair_up_are_a_mismatch() {
+    simulated("aab").run(|manager| {
+        let (host, comm) = (world(&manager), cold(&manager, "gpu"));
+        let received = if comm.rank() == 1 { [2, 1, 0] } else { [1; 3] };
+        let [src, mut dst] = [(); 2].map(|()| DeviceBuffer::<u8>::zeros(comm.place(), 3).unwrap());
+        let outcome = comm
+            .alltoallv(&src, &[1; 3], &mut dst, &received)
+            .and_then(|()| comm.sync_comm_stream());
+        mentions(fails(outcome, Mismatch, &[]), "alltoallv");
+        host.barrier().unwrap();
+    });
+}
+
+#[test]
+fn a_message_that_crosses_a_gather_is_not_taken_for_its_data() {
+    simulated("aa").run(|manager| {
+        let (host, comm) = (world(&manager), warm(&manager, "gpu"));
+        let (src, mut all) =
+            (filled(&comm, 1), DeviceBuffer::zeros(comm.place(), 2 * LEN).unwrap());
+        if comm.rank() == 1 {
+            comm.send(&filled(&comm, 7), 0).unwrap();
+        }
+        mentions(
+            fails(
+                comm.gather(&src, &mut all, 0).and_then(|()| comm.sync_comm_stream()),
+                Mismatch,
+                &[],
+            ),
+            "mix the two up",
+        );
+        host.barrier().unwrap();
+    });
+}

@@ -1,0 +1,86 @@
+//! The suite on the CPU, over every link. `cuda` runs it on GPUs, and `hosts` on real networks.
+
+use leancomm::{CommContextManager, Place};
+use leancomm_tests::suite::{self, KINDS, Program};
+use leancomm_tests::{Job, world};
+
+fn run(job: Job, rounds: usize, largest: usize) {
+    job.run(|manager| suite::run(&manager, Place::Cpu, rounds, largest));
+}
+
+#[test]
+fn on_one_host() {
+    for ranks in [1, 2, 3, 4, 7] {
+        run(Job::of(ranks), 48 / ranks, 2_400_000 / ranks);
+    }
+}
+
+#[test]
+fn across_hosts() {
+    for layout in ["ab", "aabb", "abcb", "baaab", "abcde"] {
+        run(Job::of(layout.len()).on(layout), 24 / layout.len(), 4_000_000 / layout.len());
+    }
+}
+
+/// The bits are still those that the hosts give.
+#[test]
+fn with_tcp_between_all_ranks() {
+    for layout in ["aaa tcp", "abab tcp"] {
+        run(Job::of(layout.len() - 4).on(layout), 8, 600_000);
+    }
+}
+
+#[test]
+fn with_tiny_staging_or_none() {
+    for (layout, staging) in [
+        ("aa", "0"),
+        ("aaa", "0"),
+        ("aaaaa", "4K"),
+        ("aaa", "12K"),
+        ("aabb", "0"),
+        ("abcbb", "40K"),
+    ] {
+        run(
+            Job::of(layout.len()).on(layout).env_of(1, "LEANCOMM_STAGING_BYTES", staging),
+            4,
+            200_000,
+        );
+    }
+}
+
+#[test]
+fn on_several_threads_that_share_links_and_one_lane() {
+    for layout in ["aaa", "aab"] {
+        Job::of(3).on(layout).env("LEANCOMM_STAGING_BYTES", "64K").run(|manager| {
+            std::thread::scope(|scope| {
+                for seed in 0..3 {
+                    let manager = &manager;
+                    scope.spawn(move || {
+                        let comm = manager.create(&seed.to_string(), Place::Cpu).unwrap();
+                        Program::new(&comm, seed, 400_000).unwrap().run(4).unwrap();
+                    });
+                }
+            });
+        });
+    }
+}
+
+/// More ranks than a letter has parts for.
+#[test]
+fn with_150_ranks_in_one_process() {
+    std::thread::scope(|scope| {
+        for manager in CommContextManager::local(150).unwrap() {
+            scope.spawn(move || {
+                for largest in [9, 40] {
+                    let mut program = Program::new(
+                        &manager.get("world").unwrap_or_else(|_| world(&manager)),
+                        1,
+                        largest,
+                    )
+                    .unwrap();
+                    (0..=KINDS).for_each(|kind| program.step(kind).unwrap());
+                }
+            });
+        }
+    });
+}

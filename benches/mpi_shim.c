@@ -2,15 +2,17 @@
  * MPI's default error handler ends the job, so there are no return codes to check. */
 #include <mpi.h>
 
-void shim_init(void) { MPI_Init(0, 0); }
+static int rank, size;
+
+void shim_init(void) {
+    MPI_Init(0, 0);
+    MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+    MPI_Comm_size(MPI_COMM_WORLD, &size);
+}
 
 void shim_finalize(void) { MPI_Finalize(); }
 
-int shim_size(void) {
-    int size;
-    MPI_Comm_size(MPI_COMM_WORLD, &size);
-    return size;
-}
+int shim_size(void) { return size; }
 
 const char *shim_version(void) {
     static char version[MPI_MAX_LIBRARY_VERSION_STRING];
@@ -19,11 +21,31 @@ const char *shim_version(void) {
     return version;
 }
 
-/* In place if src is null. */
-void shim_allreduce(const float *src, float *dst, int count) {
-    MPI_Allreduce(src ? src : MPI_IN_PLACE, dst, count, MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD);
-}
+/* In the order of `Case`. */
+enum { ALLREDUCE, ALLREDUCE_INTO, BROADCAST, REDUCE, ALLGATHER, ALLGATHERV, REDUCE_SCATTER, ALLTOALL,
+       ALLTOALLV, GATHER, SCATTER, SEND_RECV, EXCHANGE };
 
-void shim_broadcast(float *buf, int count, int root) {
-    MPI_Bcast(buf, count, MPI_FLOAT, root, MPI_COMM_WORLD);
+/* `count` is that of one block. Where blocks differ, `counts` and `starts` describe them. */
+void shim_call(int which, const float *src, float *dst, int count, int root, const int *counts, const int *starts) {
+    MPI_Comm all = MPI_COMM_WORLD;
+    MPI_Datatype f32 = MPI_FLOAT;
+    int next = (rank + 1) % size, previous = (rank + size - 1) % size;
+    switch (which) {
+    case ALLREDUCE: MPI_Allreduce(MPI_IN_PLACE, dst, count, f32, MPI_SUM, all); break;
+    case ALLREDUCE_INTO: MPI_Allreduce(src, dst, count, f32, MPI_SUM, all); break;
+    case BROADCAST: MPI_Bcast(dst, count, f32, root, all); break;
+    case REDUCE: MPI_Reduce(rank == root ? MPI_IN_PLACE : dst, rank == root ? dst : 0, count, f32, MPI_SUM, root, all); break;
+    case ALLGATHER: MPI_Allgather(src, count, f32, dst, count, f32, all); break;
+    case ALLGATHERV: MPI_Allgatherv(src, counts[rank], f32, dst, counts, starts, f32, all); break;
+    case REDUCE_SCATTER: MPI_Reduce_scatter_block(src, dst, count, f32, MPI_SUM, all); break;
+    case ALLTOALL: MPI_Alltoall(src, count, f32, dst, count, f32, all); break;
+    case ALLTOALLV: MPI_Alltoallv(src, counts, starts, f32, dst, counts, starts, f32, all); break;
+    case GATHER: MPI_Gather(src, count, f32, dst, count, f32, root, all); break;
+    case SCATTER: MPI_Scatter(src, count, f32, dst, count, f32, root, all); break;
+    case SEND_RECV:
+        if (rank == root) MPI_Send(src, count, f32, next, 0, all);
+        if (previous == root) MPI_Recv(dst, count, f32, root, 0, all, MPI_STATUS_IGNORE);
+        break;
+    case EXCHANGE: MPI_Sendrecv(src, count, f32, next, 0, dst, count, f32, previous, 0, all, MPI_STATUS_IGNORE); break;
+    }
 }

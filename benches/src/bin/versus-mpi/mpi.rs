@@ -9,13 +9,13 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_NOW};
 
-use crate::Contender;
+use crate::case::{Call, Contender};
 
 pub struct Mpi {
     pub version: String,
     pub size: usize,
-    allreduce: unsafe extern "C" fn(*const f32, *mut f32, c_int),
-    broadcast: unsafe extern "C" fn(*mut f32, c_int, c_int),
+    call:
+        unsafe extern "C" fn(c_int, *const f32, *mut f32, c_int, c_int, *const c_int, *const c_int),
     finalize: unsafe extern "C" fn(),
 }
 
@@ -33,8 +33,7 @@ impl Mpi {
             Ok(Self {
                 version: version.split([',', '\n']).next().unwrap_or_default().to_owned(),
                 size: library.get::<unsafe extern "C" fn() -> c_int>("shim_size")?() as usize,
-                allreduce: *library.get("shim_allreduce")?,
-                broadcast: *library.get("shim_broadcast")?,
+                call: *library.get("shim_call")?,
                 finalize: *library.get("shim_finalize")?,
             })
         }
@@ -48,17 +47,25 @@ impl Mpi {
 }
 
 impl Contender for Mpi {
-    fn allreduce(&self, src: Option<&[f32]>, dst: &mut [f32]) -> Result<()> {
-        assert!(src.is_none_or(|src| src.len() == dst.len()));
-        let src = src.map_or(std::ptr::null(), <[f32]>::as_ptr);
-        // SAFETY: both buffers have that many elements.
-        unsafe { (self.allreduce)(src, dst.as_mut_ptr(), dst.len().try_into()?) };
-        Ok(())
-    }
-
-    fn broadcast(&self, buf: &mut [f32], root: usize) -> Result<()> {
-        // SAFETY: the buffer has that many elements.
-        unsafe { (self.broadcast)(buf.as_mut_ptr(), buf.len().try_into()?, root.try_into()?) };
+    #[inline]
+    fn run(
+        &self,
+        Call { case, count, for_mpi: [counts, starts], src, dst, .. }: &mut Call<'_>,
+        root: usize,
+    ) -> Result<()> {
+        let (count, root) = ((*count).try_into()?, root.try_into()?);
+        // SAFETY: `Call::new` has given the buffers the lengths that the case needs.
+        unsafe {
+            (self.call)(
+                *case as c_int,
+                src.as_ptr(),
+                dst.as_mut_ptr(),
+                count,
+                root,
+                counts.as_ptr(),
+                starts.as_ptr(),
+            )
+        };
         Ok(())
     }
 }

@@ -7,12 +7,12 @@ use crate::vocabulary::{
     Data, Element, Place, ReduceOp, Request, Result, Signature, digest, weight,
 };
 
-#[inline]
+#[inline(always)]
 fn data_in<T: Element>(bytes: usize) -> Data {
     Data { element: T::TYPE, count: bytes / size_of::<T>() }
 }
 
-#[inline]
+#[inline(always)]
 fn in_place<'a>(signature: Signature, target: Target<'a>, reads_target: bool) -> Operation<'a> {
     Operation {
         request: Request::of(signature),
@@ -20,7 +20,7 @@ fn in_place<'a>(signature: Signature, target: Target<'a>, reads_target: bool) ->
     }
 }
 
-#[inline]
+#[inline(always)]
 fn between<'a>(
     signature: Signature,
     source: Option<Source<'a>>,
@@ -37,7 +37,7 @@ pub(super) fn meeting(signature: Signature) -> Operation<'static> {
     in_place(signature, Target::Borrowed(&mut []), false)
 }
 
-#[inline]
+#[inline(always)]
 pub(super) fn allreduce<B: BufMut + ?Sized>(buf: &mut B, op: ReduceOp) -> Result<Operation<'_>> {
     let target = buf.as_target()?;
     Ok(in_place(
@@ -47,7 +47,7 @@ pub(super) fn allreduce<B: BufMut + ?Sized>(buf: &mut B, op: ReduceOp) -> Result
     ))
 }
 
-#[inline]
+#[inline(always)]
 pub(super) fn allreduce_into<'a, S: Buf + ?Sized>(
     src: &'a S,
     dst: &'a mut (impl BufMut + ?Sized),
@@ -61,7 +61,7 @@ pub(super) fn allreduce_into<'a, S: Buf + ?Sized>(
     ))
 }
 
-#[inline]
+#[inline(always)]
 pub(super) fn broadcast<'a, B: BufMut + ?Sized>(
     comm: &CommContext,
     buf: &'a mut B,
@@ -75,7 +75,7 @@ pub(super) fn broadcast<'a, B: BufMut + ?Sized>(
     ))
 }
 
-#[inline]
+#[inline(always)]
 pub(super) fn reduce<'a, B: BufMut + ?Sized>(
     comm: &CommContext,
     buf: &'a mut B,
@@ -90,7 +90,7 @@ pub(super) fn reduce<'a, B: BufMut + ?Sized>(
     buf.as_source().map(|source| between(signature(source.bytes()), Some(source), None))
 }
 
-#[inline]
+#[inline(always)]
 pub(super) fn allgather<'a, S: Buf + ?Sized>(
     src: &'a S,
     dst: &'a mut (impl BufMut + ?Sized),
@@ -103,7 +103,7 @@ pub(super) fn allgather<'a, S: Buf + ?Sized>(
     ))
 }
 
-#[inline]
+#[inline(always)]
 pub(super) fn allgatherv<'a, S: Buf + ?Sized>(
     src: &'a S,
     dst: &'a mut (impl BufMut + ?Sized),
@@ -119,7 +119,7 @@ pub(super) fn allgatherv<'a, S: Buf + ?Sized>(
     Ok(operation)
 }
 
-#[inline]
+#[inline(always)]
 pub(super) fn reduce_scatter<'a, S: Buf + ?Sized>(
     src: &'a S,
     dst: &'a mut (impl BufMut + ?Sized),
@@ -133,7 +133,7 @@ pub(super) fn reduce_scatter<'a, S: Buf + ?Sized>(
     ))
 }
 
-#[inline]
+#[inline(always)]
 pub(super) fn alltoall<'a, S: Buf + ?Sized>(
     comm: &CommContext,
     src: &'a S,
@@ -147,7 +147,7 @@ pub(super) fn alltoall<'a, S: Buf + ?Sized>(
     ))
 }
 
-#[inline]
+#[inline(always)]
 pub(super) fn alltoallv<'a, S: Buf + ?Sized>(
     comm: &CommContext,
     (src, src_counts): (&'a S, &'a [usize]),
@@ -169,7 +169,7 @@ pub(super) fn alltoallv<'a, S: Buf + ?Sized>(
 
 // Of a buffer that is ignored, all that counts is that borrowed host memory makes the call block.
 
-#[inline]
+#[inline(always)]
 pub(super) fn gather<'a, S: Buf + ?Sized>(
     comm: &CommContext,
     src: &'a S,
@@ -189,7 +189,7 @@ pub(super) fn gather<'a, S: Buf + ?Sized>(
     ))
 }
 
-#[inline]
+#[inline(always)]
 pub(super) fn scatter<'a, S: Buf + ?Sized>(
     comm: &CommContext,
     src: &'a S,
@@ -209,7 +209,7 @@ pub(super) fn scatter<'a, S: Buf + ?Sized>(
     ))
 }
 
-#[inline]
+#[inline(always)]
 pub(super) fn send<S: Buf + ?Sized>(src: &S, peer: usize) -> Result<Operation<'_>> {
     let source = src.as_source()?;
     Ok(between(
@@ -219,7 +219,7 @@ pub(super) fn send<S: Buf + ?Sized>(src: &S, peer: usize) -> Result<Operation<'_
     ))
 }
 
-#[inline]
+#[inline(always)]
 pub(super) fn recv<B: BufMut + ?Sized>(buf: &mut B, peer: usize) -> Result<Operation<'_>> {
     let target = buf.as_target()?;
     Ok(between(

@@ -149,7 +149,7 @@ impl CommContext {
     }
 
     /// By reference, as moving an operation about costs more than checking it.
-    #[inline]
+    #[inline(always)]
     pub(super) fn collective(&self, operation: &mut Result<Operation<'_>>) -> Result<()> {
         let backend = self.backend()?;
         let error = match operation {
@@ -165,7 +165,7 @@ impl CommContext {
         Err(error)
     }
 
-    #[inline]
+    #[inline(always)]
     fn message(&self, operation: &mut Result<Operation<'_>>) -> Result<()> {
         let (backend, operation) =
             (self.backend()?, operation.as_mut().map_err(|error| error.clone())?);

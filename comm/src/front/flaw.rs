@@ -71,6 +71,7 @@ impl Flaw {
         at_home("the stream", comm.stream().place())
     }
 
+    #[inline(always)]
     fn find_in_blocks(
         Operation { request, operands }: &Operation<'_>,
         comm: &CommContext,

@@ -185,17 +185,17 @@ impl<'a> Group<'a> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn add(&mut self, is_collective: bool, operation: Result<Operation<'a>>) {
         self.has_collective |= is_collective;
-        let added = operation.and_then(|operation| {
-            self.operations.push(operation);
-            let operation = &self.operations[self.operations.len() - 1];
-            Flaw::find(operation, self.comm).map_err(|flaw| flaw.into_error(operation, self.comm))
-        });
-        if let Err(error) = added {
-            self.refusal.get_or_insert(error);
-        }
+        let error = match operation {
+            Ok(operation) => match Flaw::find(&operation, self.comm) {
+                Ok(()) => return self.operations.push(operation),
+                Err(flaw) => flaw.into_error(&operation, self.comm),
+            },
+            Err(error) => error,
+        };
+        self.refusal.get_or_insert(error);
     }
 }
 

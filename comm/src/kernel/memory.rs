@@ -1,22 +1,70 @@
 //! Moving cache lines between cores.
 
+use std::sync::LazyLock;
+
 pub(crate) const LINE: usize = 64;
 
 /// A message from this size on does not stay in the cache anyway.
 pub(crate) const HUGE_BYTES: usize = 20 << 20;
 
-/// As `ptr::copy_nonoverlapping`, but without its worst case.
+/// Below this, all ways to copy are alike.
+const LONG_COPY: usize = 2048;
+
+/// Whether long copies are made by our own vector loop.
 ///
-/// From 2 KiB up glibc copies with `rep movsb`. On Zen 3 that is ten times slower when the two
+/// glibc makes them with `rep movsb`, which writes whole lines without fetching them first. On Zen 5
+/// that is half again as fast between cores. But on Zen 3 it is ten times slower when the two
 /// addresses differ by a few bytes modulo a page, which is just where a large `Vec` and a lane lie.
+static COPIES_BY_LOOP: LazyLock<bool> = LazyLock::new(|| {
+    #[cfg(target_arch = "x86_64")]
+    return super::x86::is_zen_before_5() && is_x86_feature_detected!("avx2");
+    #[cfg(not(target_arch = "x86_64"))]
+    false
+});
+
+/// The size of the pieces in which `bytes` bytes best stream from one core to another. A smaller
+/// piece costs more in signals and in starting its copy than it gains in overlap.
+#[inline]
+pub(crate) fn piece_for(bytes: usize) -> usize {
+    let (smallest, largest) = if *COPIES_BY_LOOP { (4 << 10, 32 << 10) } else { (24 << 10, 32 << 10) };
+    (bytes / 8).next_multiple_of(LINE).clamp(smallest, largest)
+}
+
+/// Starts to fetch lines that are about to be copied, where that helps.
+#[inline]
+pub(crate) fn prefetch_for_copy<const FOR_WRITING: bool>(start: *const u8, bytes: usize) {
+    if bytes <= LONG_COPY || *COPIES_BY_LOOP {
+        prefetch::<FOR_WRITING>(start, bytes.min(LONG_COPY));
+    }
+}
+
+/// As `ptr::copy_nonoverlapping`, but without its worst case.
 ///
 /// # Safety
 ///
 /// As `ptr::copy_nonoverlapping`.
 #[inline]
 pub(crate) unsafe fn copy(from: *const u8, to: *mut u8, bytes: usize) {
+    /// Copies the first and the last `N` bytes, which may overlap.
+    #[inline(always)]
+    unsafe fn both_ends<const N: usize>(from: *const u8, to: *mut u8, bytes: usize) {
+        // SAFETY: the caller has checked that there are `N` bytes or more.
+        unsafe {
+            to.copy_from_nonoverlapping(from, N);
+            to.add(bytes - N).copy_from_nonoverlapping(from.add(bytes - N), N);
+        }
+    }
+    // SAFETY: the caller's promise. For so few bytes a call would cost more than the copy.
+    unsafe {
+        match bytes {
+            4..=8 => return both_ends::<4>(from, to, bytes),
+            9..=16 => return both_ends::<8>(from, to, bytes),
+            17..=32 => return both_ends::<16>(from, to, bytes),
+            _ => {}
+        }
+    }
     #[cfg(target_arch = "x86_64")]
-    if bytes >= 2048 && is_x86_feature_detected!("avx2") {
+    if bytes >= LONG_COPY && *COPIES_BY_LOOP {
         // SAFETY: the caller's promise, and the two conditions above.
         return unsafe { super::x86::copy(from, to, bytes) };
     }
@@ -32,7 +80,7 @@ pub(crate) unsafe fn copy(from: *const u8, to: *mut u8, bytes: usize) {
 #[inline]
 pub(crate) unsafe fn copy_past_cache(from: *const u8, to: *mut u8, bytes: usize) {
     #[cfg(target_arch = "x86_64")]
-    if bytes >= 2048 && is_x86_feature_detected!("avx2") {
+    if bytes >= LONG_COPY && is_x86_feature_detected!("avx2") {
         // SAFETY: the caller's promise, and the two conditions above.
         return unsafe { super::x86::copy_past_cache(from, to, bytes) };
     }

@@ -19,6 +19,14 @@ pub(super) fn supported() -> impl Iterator<Item = (&'static str, Selector)> {
     sets.into_iter().flatten()
 }
 
+// Before Rust 1.94, `__cpuid` is unsafe.
+#[allow(unused_unsafe)]
+pub(super) fn is_zen_before_5() -> bool {
+    // SAFETY: every x86-64 processor has these two leaves.
+    let (vendor, version) = unsafe { (__cpuid(0).ebx, __cpuid(1).eax) };
+    vendor == u32::from_le_bytes(*b"Auth") && (version >> 8 & 0xf) + (version >> 20 & 0xff) < 0x1a
+}
+
 struct Avx2;
 
 impl InstructionSet for Avx2 {

@@ -3,7 +3,6 @@
 use std::fmt;
 use std::ops::Range;
 
-use smallvec::SmallVec;
 
 use super::{Signature, digest};
 
@@ -106,37 +105,38 @@ impl fmt::Display for Listed<'_> {
 }
 
 /// How a buffer is cut into one *block* for each rank, in rank order.
-pub(crate) struct Blocks {
-    /// The size of each, if they are equal.
-    bytes: usize,
-    /// Otherwise where each starts, and where the last ends.
-    edges: SmallVec<[usize; 17]>,
+pub(crate) enum Blocks<'a> {
+    /// The bytes in each.
+    Even(usize),
+    /// A few counts, which are summed when needed, and the bytes in an element.
+    Few(&'a [usize], usize),
+    /// Where each starts, and where the last ends.
+    Many(Vec<usize>),
 }
 
-impl Blocks {
+impl<'a> Blocks<'a> {
     #[inline]
-    pub fn even(bytes: usize) -> Self {
-        Self { bytes, edges: SmallVec::new() }
-    }
-
-    #[inline]
-    pub fn of(counts: &[usize], element_bytes: usize) -> Self {
-        let (mut edges, mut end) = (SmallVec::with_capacity(counts.len() + 1), 0);
-        edges.push(0);
-        for count in counts {
-            end += count * element_bytes;
-            edges.push(end);
+    pub fn of(counts: &'a [usize], element_bytes: usize) -> Self {
+        if counts.len() <= 32 {
+            return Self::Few(counts, element_bytes);
         }
-        Self { bytes: 0, edges }
+        let ends = counts.iter().scan(0, |end, count| {
+            *end += count * element_bytes;
+            Some(*end)
+        });
+        Self::Many(std::iter::once(0).chain(ends).collect())
     }
 
     /// The bytes of `rank`'s block.
     #[inline]
     pub fn at(&self, rank: usize) -> Range<usize> {
-        if self.edges.is_empty() {
-            rank * self.bytes..(rank + 1) * self.bytes
-        } else {
-            self.edges[rank]..self.edges[rank + 1]
+        match self {
+            Self::Even(bytes) => rank * bytes..(rank + 1) * bytes,
+            Self::Few(counts, element_bytes) => {
+                let before: usize = counts[..rank].iter().sum();
+                before * element_bytes..(before + counts[rank]) * element_bytes
+            }
+            Self::Many(edges) => edges[rank]..edges[rank + 1],
         }
     }
 }

@@ -50,6 +50,10 @@ impl Tools {
         requests: &[Request<'_>],
         memories: &mut [Memory<'_>],
     ) -> Result<()> {
+        if let Some(place) = requests.iter().position(|request| request.signature.encode() == call.signature) {
+            // A lone one, which other ranks may have called plainly.
+            return self.run(team, call, &requests[place], std::mem::take(&mut memories[place]));
+        }
         let (mut fused, mut others) = (Vec::<(_, _, Fused<'_>)>::new(), Vec::new());
         for (request, memory) in
             requests.iter().zip(memories).filter(|(request, _)| !request.signature.is_message())

@@ -55,26 +55,19 @@ impl Engine {
         sequence: u64,
         joint: Option<Signature>,
         requests: &[Request<'_>],
-        memories: Result<Vec<Memory<'_>>>,
+        memories: Result<&mut [Memory<'_>]>,
     ) -> Result<()> {
         let memories = match (joint, memories) {
             (None, memories) => memories,
-            (Some(_), Err(spoilt)) => self.skip(sequence, spoilt).map(|()| Vec::new()),
-            (Some(joint), Ok(mut memories)) => {
+            (Some(_), Err(spoilt)) => self.skip(sequence, spoilt).map(|()| &mut [][..]),
+            (Some(joint), Ok(memories)) => {
                 let call = Call::new(sequence, joint);
-                self.with_tools(call, |tools| {
-                    tools.run_group(&self.team, call, requests, &mut memories)
-                })?;
+                self.with_tools(call, |tools| tools.run_group(&self.team, call, requests, memories))?;
                 Ok(memories)
             }
         };
-        let Some(first) = requests.iter().find(|request| request.signature.is_message()) else {
-            return memories.map(drop);
-        };
-        self.with_messages(sequence, first, |call| {
-            let all = requests.iter().map(|request| request.signature).zip(memories?);
-            messages::run_all(&self.team, call, all.filter(|(signature, _)| signature.is_message()))
-        })
+        let Some(first) = requests.iter().find(|request| request.signature.is_message()) else { return memories.map(drop) };
+        self.with_messages(sequence, first, |call| messages::run_all(&self.team, call, requests, memories?))
     }
 
     /// With a spoilt input this rank still shows up, so that its peers neither wait for it nor take

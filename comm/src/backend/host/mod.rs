@@ -10,6 +10,8 @@ mod messages;
 
 use std::sync::{Arc, Mutex, MutexGuard};
 
+use smallvec::SmallVec;
+
 #[cfg(feature = "cuda")]
 pub(super) use collectives::Tools;
 
@@ -87,7 +89,7 @@ impl Backend for HostBackend {
 
     fn issue_group(&self, operations: &mut [Operation<'_>], stream: &Stream) -> Result<()> {
         let stream = stream.cpu()?;
-        let requests: Vec<_> = operations.iter().map(|operation| operation.request).collect();
+        let requests: SmallVec<[_; 4]> = operations.iter().map(|operation| operation.request).collect();
         let joint = Request::joint_signature(requests.iter());
         let batch = Batch::of(operations.iter_mut().map(|operation| &mut operation.operands));
         let mut issuer = self.admit(joint.is_some())?;

@@ -5,6 +5,8 @@
 use std::ops::DerefMut;
 use std::sync::Arc;
 
+use smallvec::SmallVec;
+
 use super::Memory;
 use super::queue::{CpuStream, Dependencies};
 use super::storage::Block;
@@ -12,6 +14,8 @@ use super::timeline::{Tail, Tails};
 use crate::device::{Operands, Source, Target};
 use crate::os::lock;
 use crate::vocabulary::Result;
+
+type Memories<'a> = SmallVec<[Memory<'a>; 4]>;
 
 /// An owned buffer in one operation.
 struct Use {
@@ -23,7 +27,7 @@ struct Use {
 
 pub(crate) struct Batch<'a> {
     /// By operation, and empty where the buffer is owned.
-    memories: Vec<Memory<'a>>,
+    memories: Memories<'a>,
     owned: Vec<Use>,
     has_borrowed: bool,
 }
@@ -71,7 +75,7 @@ impl<'a> Batch<'a> {
         self,
         stream: &CpuStream,
         tail: &mut Tail,
-        work: impl FnOnce(Result<Vec<Memory<'_>>>) -> Result<()> + Send + 'static,
+        work: impl FnOnce(Result<&mut [Memory<'_>]>) -> Result<()> + Send + 'static,
     ) -> Result<()> {
         assert!(self.can_be_queued());
         let (blocks, operations, owned) = (self.distinct_blocks(), self.memories.len(), self.owned);
@@ -88,7 +92,7 @@ impl<'a> Batch<'a> {
         self,
         stream: &CpuStream,
         mut tail: impl DerefMut<Target: AsMut<Tail>>,
-        work: impl FnOnce(Result<Vec<Memory<'_>>>) -> Result<()>,
+        work: impl FnOnce(Result<&mut [Memory<'_>]>) -> Result<()>,
     ) -> Result<()> {
         let mut dependencies = Dependencies::new();
         let ticket = with_tails(&self.distinct_blocks(), tail.as_mut(), |tails| {
@@ -101,7 +105,11 @@ impl<'a> Batch<'a> {
     }
 
     /// In the order of their addresses, in which all callers lock them.
+    #[inline]
     fn distinct_blocks(&self) -> Vec<Arc<Block>> {
+        if self.owned.is_empty() {
+            return Vec::new();
+        }
         let mut blocks: Vec<_> = self.owned.iter().map(|owned| owned.block.clone()).collect();
         blocks.sort_unstable_by_key(Arc::as_ptr);
         blocks.dedup_by_key(|block| Arc::as_ptr(block));
@@ -113,23 +121,23 @@ impl<'a> Batch<'a> {
 ///
 /// It is this work's turn on all blocks, and the targets' came from a `&mut Storage`.
 unsafe fn run_on<'a>(
-    owned: &'a [Use],
-    mut memories: Vec<Memory<'a>>,
-    work: impl FnOnce(Result<Vec<Memory<'_>>>) -> Result<()>,
+    owned: &[Use],
+    mut memories: Memories<'a>,
+    work: impl FnOnce(Result<&mut [Memory<'_>]>) -> Result<()>,
 ) -> Result<()> {
     let inputs =
         owned.iter().filter(|owned| owned.is_read).try_for_each(|owned| owned.block.soundness());
     for Use { operation, block, is_target, .. } in owned {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller's promise. The slices do not outlive this call, in which `owned` lives.
         unsafe {
             if *is_target {
-                memories[*operation].1 = block.bytes_mut();
+                memories[*operation].1 = &mut *std::ptr::from_mut(block.bytes_mut());
             } else {
-                memories[*operation].0 = Some(block.bytes());
+                memories[*operation].0 = Some(&*std::ptr::from_ref(block.bytes()));
             }
         }
     }
-    let outcome = work(inputs.map(|()| memories));
+    let outcome = work(inputs.map(|()| &mut memories[..]));
     owned
         .iter()
         .filter(|owned| owned.is_target)

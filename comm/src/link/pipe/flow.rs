@@ -63,7 +63,7 @@ impl Flow {
     }
 
     #[inline]
-    fn ahead(&self) -> u64 {
+    pub fn ahead(&self) -> u64 {
         self.wanted.saturating_sub(self.consumed)
     }
 

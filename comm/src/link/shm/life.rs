@@ -2,13 +2,14 @@
 
 use std::mem::MaybeUninit;
 use std::os::fd::OwnedFd;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::{AtomicBool, AtomicI64};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::pipe::{PipeFlags, pipe_with};
 use rustix::process::{PidfdFlags, getpid, pidfd_open};
+use rustix::time::{ClockId, clock_gettime};
 
 use crate::vocabulary::{Error, Result};
 
@@ -34,6 +35,8 @@ fn pipe_lifeline() -> Result<(Option<OwnedFd>, OwnedFd)> {
 pub(super) struct Deaths {
     epoll: Option<OwnedFd>,
     dead: Vec<AtomicBool>,
+    /// When `refresh_now_and_then` last asked.
+    period: AtomicI64,
     _open: Vec<OwnedFd>,
 }
 
@@ -48,7 +51,7 @@ impl Deaths {
         }
         let dead = notices.iter().map(|_| AtomicBool::new(false)).collect();
         notices.extend(lifeline);
-        Ok(Self { epoll: Some(epoll), dead, _open: notices })
+        Ok(Self { epoll: Some(epoll), dead, period: AtomicI64::new(0), _open: notices })
     }
 
     /// Asks the kernel for news: one system call, whatever the number of ranks.
@@ -64,7 +67,19 @@ impl Deaths {
         }
     }
 
+    /// As `refresh`, every 34 ms at most, for callers that never wait.
+    #[inline]
+    pub fn refresh_now_and_then(&self) {
+        let now = clock_gettime(ClockId::MonotonicCoarse);
+        let period = now.tv_sec << 5 | now.tv_nsec >> 25;
+        if self.period.load(Relaxed) != period {
+            self.period.store(period, Relaxed);
+            self.refresh();
+        }
+    }
+
     /// As of the last refresh.
+    #[inline]
     pub fn has_died(&self, rank: usize) -> bool {
         self.dead.get(rank).is_some_and(|dead| dead.load(Acquire))
     }

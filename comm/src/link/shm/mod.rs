@@ -145,6 +145,11 @@ impl Host {
         self.deaths.refresh();
     }
 
+    #[inline]
+    pub(super) fn refresh_deaths_now_and_then(&self) {
+        self.deaths.refresh_now_and_then();
+    }
+
     pub(super) fn first_loss_of(&self, index: usize) -> Option<usize> {
         self.segments[index].header().first_loss.load(Relaxed).checked_sub(1)
     }

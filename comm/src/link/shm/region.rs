@@ -6,7 +6,7 @@ use std::cell::UnsafeCell;
 use std::marker::PhantomData;
 use std::ptr;
 
-use crate::kernel::{Kernel, Reduction, copy, copy_past_cache, prefetch};
+use crate::kernel::{Kernel, Reduction, copy, copy_past_cache, prefetch, prefetch_for_copy};
 
 /// Some bytes of a segment: part of a lane, a ring or a letter.
 ///
@@ -58,6 +58,12 @@ impl<'a> Region<'a> {
         prefetch::<FOR_WRITING>(self.start, bytes.min(2048));
     }
 
+    /// As `prefetch`, for bytes that are about to be copied.
+    #[inline]
+    pub fn prepare<const FOR_WRITING: bool>(self, bytes: usize) {
+        prefetch_for_copy::<FOR_WRITING>(self.start, bytes);
+    }
+
     /// As `write`, but to main memory.
     pub fn write_past_cache(self, source: &[u8]) {
         assert!(source.len() <= self.len);
@@ -70,6 +76,14 @@ impl<'a> Region<'a> {
         assert!(target.len() <= self.len);
         // SAFETY: in bounds, and a reference cannot overlap a region.
         unsafe { copy_past_cache(self.start, target.as_mut_ptr(), target.len()) }
+    }
+
+    /// The number with which the region starts.
+    #[inline]
+    pub fn number(self) -> usize {
+        let mut number = [0; size_of::<usize>()];
+        self.read(&mut number);
+        usize::from_ne_bytes(number)
     }
 
     /// Fills `target` from the start of the region.

@@ -8,12 +8,11 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use super::layout::{CELL_BYTES, CELLS, RING_HEAD_BYTES, RINGS_BYTES, RingHead};
 use super::{Host, Region};
-use crate::kernel::{HUGE_BYTES, LINE};
+use crate::kernel::{HUGE_BYTES, LINE, piece_for};
 use crate::vocabulary::Result;
 
 /// Below this, a record costs more in signals than it gains in overlap.
-const SMALLEST_PIECE: usize = 4 << 10;
-const LARGEST_PIECE: usize = 32 << 10;
+const SMALLEST_BULK: usize = 4 << 10;
 
 /// A cell starts with the length of its bulk, in 3 bytes, and of its own bytes, in 1.
 const LENGTHS: usize = 4;
@@ -22,7 +21,7 @@ const LENGTHS: usize = 4;
 fn bulk_bytes(host: &Host) -> usize {
     let lane = host.staging.usable_bytes;
     let share =
-        (4 * lane / host.ranks.len().saturating_sub(1).max(1)).min(lane / 2).max(SMALLEST_PIECE);
+        (4 * lane / host.ranks.len().saturating_sub(1).max(1)).min(lane / 2).max(SMALLEST_BULK);
     debug_assert!(host.ranks.len() * (RING_HEAD_BYTES + share) <= RINGS_BYTES);
     1 << share.ilog2()
 }
@@ -88,16 +87,15 @@ impl Ring {
     }
 
     /// How much of a body of `wanted` bytes the next record can take, if there can be one.
-    #[inline]
+    #[inline(always)]
     pub fn room(&mut self, host: &Host, wanted: usize) -> Result<Option<usize>> {
         if !self.is_open[OUT] {
             host.own.commit_ring(self.peer, self.bulk_bytes)?;
             host.own.header().open_rings[self.peer / 64].fetch_or(1 << (self.peer % 64), Release);
             self.is_open[OUT] = true;
         }
-        let piece = (wanted / 4).next_multiple_of(LINE).clamp(SMALLEST_PIECE, LARGEST_PIECE);
-        let piece = wanted
-            .min(piece)
+                let piece = wanted
+            .min(piece_for(wanted))
             .min(self.bulk_bytes / 2)
             .min(self.bulk_bytes - self.offset(self.written.bulk));
         let fits = |freed: Position| {
@@ -115,57 +113,81 @@ impl Ring {
     }
 
     /// `head` fits in a cell, and there is room for `body`.
-    #[inline]
+    #[inline(always)]
     pub fn write(&mut self, host: &Host, head: &[u8], body: &[u8]) {
         let (ring, bulk) = self.outgoing(host);
-        let (mut bytes, mut in_cell, mut in_bulk) = ([0; CELL_BYTES], head.len(), 0);
-        bytes[LENGTHS..][..head.len()].copy_from_slice(head);
-        if let Some(rest) = bytes[LENGTHS + head.len()..].get_mut(..body.len()) {
-            rest.copy_from_slice(body);
+        let cell = &ring.cells[self.written.cells as usize % CELLS];
+        let (bytes, mut in_cell, mut in_bulk) = (Region::of_cell(&cell.bytes), head.len(), 0);
+        if LENGTHS + head.len() + body.len() <= CELL_BYTES {
+            bytes.at(LENGTHS + head.len()).write(body);
             in_cell += body.len();
         } else {
             let place = bulk.at(self.offset(self.written.bulk));
-            place.prefetch::<true>(body.len());
+            place.prepare::<true>(body.len());
             place.write(body);
             in_bulk = body.len();
             self.written.bulk += in_bulk.next_multiple_of(LINE) as u64;
         }
-        bytes[..LENGTHS].copy_from_slice(&((in_bulk << 8 | in_cell) as u32).to_ne_bytes());
-        let cell = &ring.cells[self.written.cells as usize % CELLS];
+        bytes.at(LENGTHS).write(head);
+        bytes.write(&((in_bulk << 8 | in_cell) as u32).to_ne_bytes());
         self.written.cells += 1;
-        Region::of_cell(&cell.bytes).write(&bytes);
         cell.stamp.publish(self.written.cells);
         host.segments[self.peer].header().post_bell.0.ring();
         // The next message is likely to be like this one. Its lines come back meanwhile.
         let free = self.bulk_bytes - (self.written.bulk - self.freed.bulk) as usize;
-        bulk.at(self.offset(self.written.bulk)).prefetch::<true>(in_bulk.min(free));
+        bulk.at(self.offset(self.written.bulk)).prepare::<true>(in_bulk.min(free));
+    }
+
+    /// Spins briefly for the next record, which is to have a body of `expected` bytes.
+    /// Returns the unread bytes of its cell.
+    #[inline]
+    pub fn peek(&mut self, host: &Host, expected: usize) -> Option<&[u8]> {
+        let is_unread = |this: &Self| !this.in_cell.is_empty() || this.in_bulk > 0;
+        // A few lines of bulk are asked for with each look at the cell, so that both come in one trip.
+        let eager = if (CELL_BYTES / 2 + 1..=4 * LINE).contains(&expected) && self.is_open[IN] { expected } else { 0 };
+        let bulk = host.segments[self.peer].ring(host.index, self.bulk_bytes).1.at(self.offset(self.taken.bulk));
+        let look = |this: &mut Self| {
+            bulk.prefetch::<false>(eager);
+            this.begin_record(host)
+        };
+        (is_unread(self) || host.glance(|| look(self))).then(|| &self.cell[self.in_cell.clone()])
+    }
+
+    #[inline(always)]
+    fn begin_record(&mut self, host: &Host) -> bool {
+        let segment = &host.segments[self.peer];
+        if !self.is_open[IN] {
+            self.is_open[IN] = segment.header().open_rings[host.index / 64].load(Acquire) >> (host.index % 64) & 1 == 1;
+            if !self.is_open[IN] {
+                return false;
+            }
+        }
+        let (ring, bulk) = segment.ring(host.index, self.bulk_bytes);
+        let cell = &ring.cells[self.taken.cells as usize % CELLS];
+        if !cell.stamp.has_reached(self.taken.cells + 1) {
+            return false;
+        }
+        Region::of_cell(&cell.bytes).read(&mut self.cell);
+        let lengths = bytemuck::pod_read_unaligned::<u32>(&self.cell[..LENGTHS]) as usize;
+        (self.in_cell, self.in_bulk) = (LENGTHS..LENGTHS + (lengths & 0xff), lengths >> 8);
+        bulk.at(self.offset(self.taken.bulk)).prepare::<false>(self.in_bulk);
+        self.taken.cells += 1;
+        true
     }
 
     /// Reads from one record at most. `rest` is how much more the reader wants after this.
     #[inline]
     pub fn read(&mut self, host: &Host, into: &mut [u8], rest: usize) -> usize {
-        let segment = &host.segments[self.peer];
-        if !self.is_open[IN] {
-            if segment.header().open_rings[host.index / 64].load(Acquire) >> (host.index % 64) & 1
-                == 0
-            {
-                return 0;
-            }
-            self.is_open[IN] = true;
-        }
-        let (ring, bulk) = segment.ring(host.index, self.bulk_bytes);
-        if self.in_cell.is_empty() && self.in_bulk == 0 {
-            let cell = &ring.cells[self.taken.cells as usize % CELLS];
-            if !cell.stamp.has_reached(self.taken.cells + 1) {
-                return 0;
-            }
-            Region::of_cell(&cell.bytes).read(&mut self.cell);
-            let lengths = bytemuck::pod_read_unaligned::<u32>(&self.cell[..LENGTHS]) as usize;
-            (self.in_cell, self.in_bulk) = (LENGTHS..LENGTHS + (lengths & 0xff), lengths >> 8);
-            bulk.at(self.offset(self.taken.bulk)).prefetch::<false>(self.in_bulk);
-            self.taken.cells += 1;
-        }
+        let is_there = !self.in_cell.is_empty() || self.in_bulk > 0 || self.begin_record(host);
+        if is_there { self.read_after(host, 0, into, rest) } else { 0 }
+    }
 
+    /// As `read`, from the record that is begun, after passing over `seen` bytes of its cell.
+    #[inline(always)]
+    pub fn read_after(&mut self, host: &Host, seen: usize, into: &mut [u8], rest: usize) -> usize {
+        self.in_cell.start += seen;
+        let segment = &host.segments[self.peer];
+        let (ring, bulk) = segment.ring(host.index, self.bulk_bytes);
         let (early, late) = into.split_at_mut(into.len().min(self.in_cell.len()));
         early.copy_from_slice(&self.cell[self.in_cell.start..][..early.len()]);
         self.in_cell.start += early.len();

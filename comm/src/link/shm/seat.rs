@@ -61,6 +61,11 @@ impl Seat {
         self.state(host) == self.open
     }
 
+    #[inline]
+    pub fn is_active(self, host: &Host) -> bool {
+        self.is_open(host) && !host.deaths.has_died(self.owner())
+    }
+
     /// `None` once the slot has gone to another context.
     pub(super) fn phase(self, host: &Host) -> Option<Phase> {
         let state = self.state(host);

@@ -86,7 +86,7 @@ impl<'a> Session<'a> {
     pub fn share(&mut self, own: &[u8]) -> Result<Vec<Vec<u8>>> {
         self.enclose(&own.len().to_ne_bytes());
         self.exchange()?;
-        let room_for = |member| vec![0; self.incoming_number(member)];
+        let room_for = |member| vec![0; self.incoming(member).number()];
         let mut all: Vec<_> = (0..self.channel.size()).map(room_for).collect();
         for start in (0..all.iter().map(Vec::len).max().unwrap_or(0)).step_by(PAYLOAD_BYTES) {
             let piece = |len: usize| start.min(len)..len.min(start + PAYLOAD_BYTES);
@@ -123,14 +123,6 @@ impl<'a> Session<'a> {
     #[inline]
     pub fn incoming(&self, member: usize) -> Region<'a> {
         self.letter(member, self.cursor.step).payload()
-    }
-
-    /// The number with which that payload starts.
-    #[inline]
-    pub fn incoming_number(&self, member: usize) -> usize {
-        let mut number = [0; size_of::<usize>()];
-        self.incoming(member).read(&mut number);
-        usize::from_ne_bytes(number)
     }
 
     #[inline]
@@ -181,11 +173,13 @@ impl<'a> Session<'a> {
             self.wait(channel.peers(), posted, |_| true)?;
         }
 
+        let (call, mut balance) = self.call.split_balance();
         let in_order = |member| {
-            self.letter(member, step).call() == self.call
-                && channel.seats[member].is_open(channel.host())
+            let (theirs, share) = self.letter(member, step).call().split_balance();
+            balance = balance.wrapping_add(share);
+            theirs == call && channel.seats[member].is_open(channel.host())
         };
-        if channel.peers().all(in_order) { Ok(()) } else { self.examine_letters() }
+        if channel.peers().all(in_order) && balance == 0 { Ok(()) } else { self.examine_letters() }
     }
 
     /// Some letter differs from ours, if only in its balance, or its sender is not plainly open.
@@ -239,7 +233,7 @@ impl<'a> Session<'a> {
     #[inline]
     pub fn lane_of(&self, member: usize) -> Option<Region<'a>> {
         let segment = &self.channel.host().segments[self.channel.seats[member].owner()];
-        segment.lane(self.incoming_number(member), self.channel.lane_bytes())
+        segment.lane(self.incoming(member).number(), self.channel.lane_bytes())
     }
 
     /// Returns the lane, which no peer may be using.

@@ -29,7 +29,7 @@ impl Host {
 
     /// Spins for a few microseconds at most, with no system call. Returns whether it is `ready`.
     #[inline]
-    pub(super) fn glance(&self, mut ready: impl FnMut() -> bool) -> bool {
+    pub(in crate::link) fn glance(&self, mut ready: impl FnMut() -> bool) -> bool {
         let mut polls = if self.is_crowded() { 0 } else { POLLS };
         while !ready() {
             if polls == 0 {

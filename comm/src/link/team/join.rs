@@ -130,7 +130,7 @@ impl Team {
         }
         session.enclose(&channel.id.get().unwrap_or(&0).to_ne_bytes());
         session.exchange()?;
-        channel.open_pipes(session.incoming_number(self.leaders_seat()) as u64);
+        channel.open_pipes(session.incoming(self.leaders_seat()).number() as u64);
         session.exchange()?;
 
         let token = Head::of([0]);

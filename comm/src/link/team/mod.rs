@@ -19,7 +19,7 @@ pub(crate) use traffic::{Head, Transfer};
 
 use super::blame::Standing;
 use super::pipe::{Key, Purpose};
-use super::shm::Channel;
+use super::shm::{Channel, Seat};
 use super::{Link, Scratch};
 use crate::vocabulary::Result;
 
@@ -123,16 +123,18 @@ impl Team {
 
     /// As of the last read from its connection, if it is on another island.
     pub(super) fn standing(&self, member: usize) -> Standing {
-        let (Channel { link, seats, id, .. }, rank) = (&self.channel, self.ranks[member]);
-        let place = if self.spans_islands() {
-            self.island().members.binary_search(&member).ok()
-        } else {
-            Some(member)
-        };
-        match place {
-            Some(place) => seats[place].standing(&link.host),
-            None => link.connection(rank).standing(id.get().copied()),
+        let Channel { link, id, .. } = &self.channel;
+        match self.seat_of(member) {
+            Some(seat) => seat.standing(&link.host),
+            None => link.connection(self.ranks[member]).standing(id.get().copied()),
         }
+    }
+
+    /// `None` if the member is on another island.
+    #[inline]
+    fn seat_of(&self, member: usize) -> Option<Seat> {
+        let place = if self.spans_islands() { self.island().members.binary_search(&member).ok()? } else { member };
+        Some(self.channel.seats[place])
     }
 
     /// Fails if one of these members is gone or has failed.

@@ -133,6 +133,28 @@ impl Team {
         }
     }
 
+    /// Sends a message whole to an active member on this island, if its ring has room for that.
+    #[inline]
+    pub fn send_at_once(&self, member: usize, head: u64, body: &[u8]) -> bool {
+        let link = &*self.channel.link;
+        self.refresh_deaths_now_and_then();
+        self.seat_of(member).is_some_and(|seat| seat.is_active(&link.host))
+            && self.channel.check_interrupt().is_ok()
+            && link.connection(self.ranks[member]).send_whole(link, self.key(Purpose::Messages), head, body)
+    }
+
+    /// Receives a message that such a member has sent whole, or does in the next microseconds.
+    #[inline]
+    pub fn receive_at_once(&self, member: usize, head: u64, body: &mut [u8]) -> bool {
+        let link = &*self.channel.link;
+        self.channel.check_interrupt().is_ok() && link.connection(self.ranks[member]).receive_whole(link, self.key(Purpose::Messages), head, body)
+    }
+
+    #[inline]
+    pub fn refresh_deaths_now_and_then(&self) {
+        self.channel.link.host.refresh_deaths_now_and_then();
+    }
+
     /// Fails if `member` is known to have given up on this very operation, so that this rank is late.
     pub fn check_lateness(&self, member: usize, call: Call) -> Result<()> {
         let link = &self.channel.link;

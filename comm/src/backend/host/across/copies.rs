@@ -61,7 +61,7 @@ impl Crossing<'_, '_> {
         &mut self,
         source: &[u8],
         target: &mut [u8],
-        blocks: &Blocks,
+        blocks: &Blocks<'_>,
     ) -> Result<()> {
         self.agree()?;
         let (team, members) = (self.team, &self.team.island().members);

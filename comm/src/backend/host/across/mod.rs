@@ -84,7 +84,7 @@ impl<'c, 's> Crossing<'c, 's> {
             }
             Signature::Broadcast { root, .. } => self.broadcast(root, memory.1),
             Signature::Allgather { block } => {
-                self.allgather(source, memory.1, &Blocks::even(block.bytes()))
+                self.allgather(source, memory.1, &Blocks::Even(block.bytes()))
             }
             Signature::Allgatherv { total, .. } => self.allgather(
                 source,
@@ -92,7 +92,7 @@ impl<'c, 's> Crossing<'c, 's> {
                 &Blocks::of(request.counts[1], total.element.bytes()),
             ),
             Signature::Alltoall { block } => {
-                let blocks = Blocks::even(block.bytes());
+                let blocks = Blocks::Even(block.bytes());
                 self.pairwise(
                     (source, |member| blocks.at(member)),
                     (memory.1, |member| blocks.at(member)),
@@ -107,14 +107,14 @@ impl<'c, 's> Crossing<'c, 's> {
                 )
             }
             Signature::Gather { block, root } => {
-                let blocks = Blocks::even(if own == root { block.bytes() } else { 0 });
+                let blocks = Blocks::Even(if own == root { block.bytes() } else { 0 });
                 self.pairwise(
                     (source, only(root, 0..block.bytes())),
                     (memory.1, |member| blocks.at(member)),
                 )
             }
             Signature::Scatter { block, root } => {
-                let blocks = Blocks::even(if own == root { block.bytes() } else { 0 });
+                let blocks = Blocks::Even(if own == root { block.bytes() } else { 0 });
                 self.pairwise(
                     (source, |member| blocks.at(member)),
                     (memory.1, only(root, 0..block.bytes())),

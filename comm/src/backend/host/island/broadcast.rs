@@ -10,13 +10,10 @@ use std::time::Instant;
 
 use super::route::Route;
 use super::transfer::{self, Transfer};
-use crate::kernel::{HUGE_BYTES, LINE};
+use crate::kernel::{HUGE_BYTES, piece_for};
 use crate::link::shm::Session;
 use crate::vocabulary::Result;
 
-/// Below this, a piece costs more in signals than it gains in overlap.
-const SMALLEST_PIECE: usize = 4 << 10;
-const LARGEST_PIECE: usize = 32 << 10;
 
 #[inline]
 pub(in crate::backend::host) fn run(
@@ -66,8 +63,7 @@ impl Transfer for Broadcast<'_> {
             return Ok(false);
         }
         let data = &mut self.data[start..];
-        let piece_bytes = (data.len() / 8).next_multiple_of(LINE);
-        let piece_bytes = piece_bytes.clamp(SMALLEST_PIECE, LARGEST_PIECE).min(lane_bytes / 2);
+        let piece_bytes = piece_for(data.len()).min(lane_bytes / 2);
         let ring = Ring { piece_bytes, places: lane_bytes / piece_bytes };
 
         let is_root = session.channel().own() == self.root;
@@ -96,7 +92,7 @@ impl Ring {
     fn send(&self, session: &mut Session<'_>, data: &[u8]) -> Result<bool> {
         let lane = session.offer_lane();
         if let Some(lane) = lane {
-            lane.prefetch::<true>(data.len());
+            lane.prepare::<true>(data.len());
             lane.write(&data[..data.len().min(self.piece_bytes)]);
         }
         session.exchange()?;
@@ -129,7 +125,7 @@ impl Ring {
                 session.await_mark(once(root), written(piece))?;
             }
             let place = lane.at(self.offset(piece));
-            place.prefetch::<false>(bytes.len());
+            place.prepare::<false>(bytes.len());
             if is_huge {
                 place.read_past_cache(bytes);
             } else {

@@ -36,18 +36,13 @@ pub(super) fn alltoall(
 #[inline]
 pub(super) fn alltoallv(
     session: &mut Session<'_>,
-    (source, sent): (&[u8], &Blocks),
-    (target, received): (&mut [u8], &Blocks),
+    (source, sent): (&[u8], &Blocks<'_>),
+    (target, received): (&mut [u8], &Blocks<'_>),
 ) -> Result<()> {
-    // All must take the same number of steps, and none knows the others' counts.
-    let members = 0..session.channel().size();
-    session.enclose(
-        &members.clone().map(|member| sent.at(member).len()).max().unwrap_or(0).to_ne_bytes(),
-    );
-    session.exchange()?;
-    let longest = members.map(|member| session.incoming_number(member)).max().unwrap_or(0);
+    let longest = (0..session.channel().size()).map(|member| sent.at(member).len()).max().unwrap_or(0);
     let shape = Shape { writer: None, reader: None, has_one_part: false, longest };
-    run(session, shape, (source, |member| sent.at(member)), (target, |member| received.at(member)))
+    let copies = Copies::new(session, shape, (source, |member| sent.at(member)), (target, |member| received.at(member)));
+    deal::run_uneven(session, shape, copies)
 }
 
 #[inline]
@@ -85,12 +80,10 @@ pub(in crate::backend::host) fn scatter(
 fn run(
     session: &mut Session<'_>,
     shape: Shape,
-    (source, part_for): (&[u8], impl Fn(usize) -> Range<usize>),
-    (target, place_of): (&mut [u8], impl Fn(usize) -> Range<usize>),
+    source: (&[u8], impl Fn(usize) -> Range<usize>),
+    target: (&mut [u8], impl Fn(usize) -> Range<usize>),
 ) -> Result<()> {
-    let (own, size) = (session.channel().own(), session.channel().size());
-    let writers = shape.writer.map_or(0..size, |writer| writer..writer + 1);
-    deal::run(session, shape, Copies { own, writers, source, part_for, target, place_of })
+    deal::run(session, shape, Copies::new(session, shape, source, target))
 }
 
 struct Copies<'a, P, Q> {
@@ -102,6 +95,14 @@ struct Copies<'a, P, Q> {
     place_of: Q,
 }
 
+impl<'a, P, Q> Copies<'a, P, Q> {
+    #[inline]
+    fn new(session: &Session<'_>, shape: Shape, (source, part_for): (&'a [u8], P), (target, place_of): (&'a mut [u8], Q)) -> Self {
+        let writers = shape.writer.map_or(0..session.channel().size(), |writer| writer..writer + 1);
+        Self { own: session.channel().own(), writers, source, part_for, target, place_of }
+    }
+}
+
 impl<P: Fn(usize) -> Range<usize>, Q: Fn(usize) -> Range<usize>> Hand for Copies<'_, P, Q> {
     #[inline]
     fn part_for(&self, reader: usize) -> &[u8] {
@@ -109,19 +110,21 @@ impl<P: Fn(usize) -> Range<usize>, Q: Fn(usize) -> Range<usize>> Hand for Copies
     }
 
     #[inline]
-    fn take<'r>(&mut self, piece: Range<usize>, from: impl Fn(usize) -> Region<'r>) {
+    fn take_from_others<'r>(&mut self, piece: Range<usize>, from: impl Fn(usize) -> Region<'r>) {
         let is_huge = self.target.len() >= HUGE_BYTES;
-        for writer in self.writers.clone() {
+        for writer in self.writers.clone().filter(|&writer| writer != self.own) {
             let block = &mut self.target[(self.place_of)(writer)];
             let piece = within(&piece, block.len());
-            let into = &mut block[piece.clone()];
-            if writer == self.own {
-                copy_slice(&self.source[(self.part_for)(writer)][piece], into, is_huge);
-            } else if is_huge {
-                from(writer).read_past_cache(into);
-            } else {
-                from(writer).read(into);
-            }
+            if is_huge { from(writer).read_past_cache(&mut block[piece]) } else { from(writer).read(&mut block[piece]) }
+        }
+    }
+
+    #[inline]
+    fn take_own(&mut self, piece: Range<usize>) {
+        if self.writers.contains(&self.own) {
+            let (is_huge, block) = (self.target.len() >= HUGE_BYTES, &mut self.target[(self.place_of)(self.own)]);
+            let piece = within(&piece, block.len());
+            copy_slice(&self.source[(self.part_for)(self.own)][piece.clone()], &mut block[piece], is_huge);
         }
     }
 }

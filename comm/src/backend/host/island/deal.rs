@@ -8,16 +8,16 @@
 use std::ops::Range;
 
 use super::transfer::{self, Transfer};
-use crate::kernel::LINE;
+use crate::kernel::{LINE, piece_for};
 use crate::link::shm::{PAYLOAD_BYTES, Region, Session};
 use crate::vocabulary::Result;
 
-/// Below this, a piece costs more in signals than it gains in overlap.
-const SMALLEST_PIECE: usize = 4 << 10;
-const LARGEST_PIECE: usize = 32 << 10;
 
 /// A longer ring only pushes more out of the cache.
 const MOST_PLACES: usize = 8;
+
+/// How many pieces of its own part a rank copies at a time.
+const OWN_PIECES: usize = 4;
 
 /// The parts in one letter, each with room for the largest element.
 const PARTS_PER_LETTER: usize = PAYLOAD_BYTES / 8;
@@ -38,8 +38,17 @@ pub(super) trait Hand {
     /// On a writer: its part for `reader`.
     fn part_for(&self, reader: usize) -> &[u8];
 
-    /// On a reader: takes a piece from each writer, itself included if it is one.
-    fn take<'r>(&mut self, piece: Range<usize>, from: impl Fn(usize) -> Region<'r>);
+    /// On a reader: takes a piece from each other writer.
+    fn take_from_others<'r>(&mut self, piece: Range<usize>, from: impl Fn(usize) -> Region<'r>);
+
+    /// On a reader: takes a piece of its own part, if it has one and has not taken it with the others.
+    fn take_own(&mut self, _piece: Range<usize>) {}
+
+    #[inline]
+    fn take<'r>(&mut self, piece: Range<usize>, from: impl Fn(usize) -> Region<'r>) {
+        self.take_from_others(piece.clone(), from);
+        self.take_own(piece);
+    }
 }
 
 /// The bytes of `piece` that a part of `len` bytes has.
@@ -49,14 +58,49 @@ pub(super) fn within(piece: &Range<usize>, len: usize) -> Range<usize> {
 }
 
 #[inline]
-pub(super) fn run(session: &mut Session<'_>, shape: Shape, mut hand: impl Hand) -> Result<()> {
-    let (own, size) = (session.channel().own(), session.channel().size());
-    if size == 1 {
-        hand.take(0..shape.longest, |_| unreachable!("there is no other member"));
+pub(super) fn run(session: &mut Session<'_>, shape: Shape, hand: impl Hand) -> Result<()> {
+    match Deal::new(session, shape, hand) {
+        Some(deal) => transfer::run(session, deal, shape.longest),
+        None => Ok(()),
+    }
+}
+
+/// As `run`, where all deal to all, and each knows only its own longest part.
+///
+/// All must take the same steps, so each tells that length in its first letter. It also starts as
+/// if the others' were like it, which saves an exchange if they are.
+#[inline]
+pub(super) fn run_uneven(session: &mut Session<'_>, shape: Shape, hand: impl Hand) -> Result<()> {
+    /// After a lane's offer comes the length, and then the parts if they fit.
+    const LENGTH: usize = 8;
+    const PARTS: usize = 16;
+    let Some(mut deal) = Deal::new(session, shape, hand) else { return Ok(()) };
+    let (own, parts) = (shape.longest, deal.parts);
+    let fits = |longest: usize| longest * parts <= PAYLOAD_BYTES - PARTS;
+    let (mut ring, mut lane) = (None, None);
+    if fits(own) {
+        deal.give(&(0..own), |part, bytes| session.outgoing().at(PARTS + part * own).write(bytes));
+        session.enclose(bytemuck::bytes_of(&[0, own]));
+    } else {
+        ring = deal.ring(session, 0, piece_for(0));
+        lane = ring.and_then(|ring| deal.begin(session, &ring));
+        session.enclose(bytemuck::bytes_of(&[lane.map_or(0, |_| session.outgoing().number()), own]));
+    }
+    let expected = if parts == 1 && fits(own) { PARTS + own } else { 0 };
+    session.exchange_expecting(|_| expected)?;
+
+    let length_from = |member| session.incoming(member).at(LENGTH).number();
+    let longest = deal.others(None).map(length_from).fold(own, usize::max);
+    deal.shape.longest = longest;
+    if fits(longest) {
+        let own = deal.own;
+        deal.hand.take(0..longest, |writer| session.incoming(writer).at(PARTS + part(parts, writer, own) * length_from(writer)));
         return Ok(());
     }
-    let parts = if shape.has_one_part { 1 } else { size - 1 };
-    transfer::run(session, Deal { shape, hand, own, size, parts }, shape.longest)
+    match ring.zip(lane).filter(|_| deal.have_all_offered(session)) {
+        Some((ring, lane)) => deal.pipeline(session, &ring, Some(lane)),
+        None => transfer::run(session, deal, longest),
+    }
 }
 
 struct Deal<H> {
@@ -65,6 +109,35 @@ struct Deal<H> {
     own: usize,
     size: usize,
     parts: usize,
+}
+
+/// How a lane is used.
+#[derive(Clone, Copy)]
+struct Ring {
+    /// Where in the parts the first piece starts.
+    start: usize,
+    piece_bytes: usize,
+    parts: usize,
+    /// A power of two.
+    places: usize,
+}
+
+impl Ring {
+    #[inline]
+    fn offset(&self, piece: usize, part: usize) -> usize {
+        ((piece & (self.places - 1)) * self.parts + part) * self.piece_bytes
+    }
+
+    #[inline]
+    fn bytes_of(&self, piece: usize, longest: usize) -> Range<usize> {
+        self.start + piece * self.piece_bytes..longest.min(self.start + (piece + 1) * self.piece_bytes)
+    }
+}
+
+/// Which of `writer`'s parts is for `reader`.
+#[inline]
+fn part(parts: usize, writer: usize, reader: usize) -> usize {
+    if parts == 1 { 0 } else { reader - usize::from(reader > writer) }
 }
 
 // A piece is read in the step after that in which it is written.
@@ -77,6 +150,17 @@ fn read(piece: usize) -> usize {
 }
 
 impl<H: Hand> Deal<H> {
+    /// `None` if there is no other member, and all is done.
+    #[inline]
+    fn new(session: &Session<'_>, shape: Shape, mut hand: H) -> Option<Self> {
+        let (own, size) = (session.channel().own(), session.channel().size());
+        if size == 1 {
+            hand.take(0..shape.longest, |_| unreachable!("there is no other member"));
+            return None;
+        }
+        Some(Self { shape, hand, own, size, parts: if shape.has_one_part { 1 } else { size - 1 } })
+    }
+
     #[inline]
     fn writes(&self, member: usize) -> bool {
         self.shape.writer.is_none_or(|writer| writer == member)
@@ -97,18 +181,12 @@ impl<H: Hand> Deal<H> {
         only.map_or(0..self.size, |only| only..only + 1).filter(move |&member| member != own)
     }
 
-    /// Which of `writer`'s parts is for `reader`.
-    #[inline]
-    fn part(&self, writer: usize, reader: usize) -> usize {
-        if self.parts == 1 { 0 } else { reader - usize::from(reader > writer) }
-    }
-
     /// Calls `write` with the number and the bytes of each part's piece, the first part last.
     #[inline]
     fn give(&self, piece: &Range<usize>, mut write: impl FnMut(usize, &[u8])) {
         for reader in self.others(self.shape.reader).rev().take(self.parts) {
             let part = self.hand.part_for(reader);
-            write(self.part(self.own, reader), &part[within(piece, part.len())]);
+            write(self::part(self.parts, self.own, reader), &part[within(piece, part.len())]);
         }
     }
 
@@ -155,71 +233,86 @@ impl<H: Hand> Transfer for Deal<H> {
             |member| self.parts == 1 && self.writes(member) && (self.reads() || member == self.own);
         session.exchange_expecting(|member| if is_for_us(member) { stride } else { 0 })?;
         if self.reads() {
-            let (own, is_shared) = (self.own, self.parts == 1);
-            let part = move |writer| if is_shared { 0 } else { own - usize::from(own > writer) };
-            self.hand.take(piece, |writer| session.incoming(writer).at(part(writer) * stride));
+            let (own, parts) = (self.own, self.parts);
+            self.hand.take(piece, |writer| session.incoming(writer).at(part(parts, writer, own) * stride));
         }
         Ok(())
     }
 
     fn by_lanes(&mut self, session: &mut Session<'_>, start: usize) -> Result<bool> {
-        let (lane_bytes, Shape { longest, .. }) = (session.channel().lane_bytes(), self.shape);
-        let piece_bytes =
-            ((longest - start) / 4).next_multiple_of(LINE).clamp(SMALLEST_PIECE, LARGEST_PIECE);
-        let piece_bytes = piece_bytes.min(lane_bytes / (2 * self.parts) / LINE * LINE);
-        if piece_bytes == 0 {
-            return Ok(false);
-        }
-        let (parts, own, last) =
-            (self.parts, self.own, (longest - start).div_ceil(piece_bytes) - 1);
-        let places = (lane_bytes / (parts * piece_bytes)).min(MOST_PLACES);
-        let offset = |piece: usize, part: usize| (piece % places * parts + part) * piece_bytes;
-        let bytes_of = |piece: usize| {
-            start + piece * piece_bytes..longest.min(start + (piece + 1) * piece_bytes)
-        };
-        let (writers, readers) = (self.others(self.shape.writer), self.others(self.shape.reader));
-
-        let has_readers = self.writes(own) && readers.clone().next().is_some();
-        let lane = if has_readers { session.offer_lane() } else { None };
-        let write = |this: &Self, lane: Region<'_>, piece: usize| {
-            this.give(&bytes_of(piece), |part, bytes| {
-                let place = lane.at(offset(piece, part));
-                place.prefetch::<true>(bytes.len());
-                place.write(bytes);
-            });
-        };
-        lane.inspect(|&lane| write(self, lane, 0));
-        session.exchange()?;
+        let Some(ring) = self.ring(session, start, piece_for(self.shape.longest - start)) else { return Ok(false) };
         // A lone reader has nobody to write for.
-        let offers = writers.clone().filter(|&writer| self.shape.reader != Some(writer));
-        if has_readers && lane.is_none()
-            || offers.clone().any(|writer| session.lane_of(writer).is_none())
-        {
+        let has_readers = self.writes(self.own) && self.shape.reader != Some(self.own);
+        let lane = if has_readers { self.begin(session, &ring) } else { None };
+        session.exchange()?;
+        if has_readers && lane.is_none() || !self.have_all_offered(session) {
             return Ok(false);
         }
+        self.pipeline(session, &ring, lane).map(|()| true)
+    }
+}
 
+impl<H: Hand> Deal<H> {
+    /// `None` if a lane is too small for this many parts.
+    #[inline]
+    fn ring(&self, session: &Session<'_>, start: usize, best_piece: usize) -> Option<Ring> {
+        let share = session.channel().lane_bytes() / self.parts;
+        let piece_bytes = best_piece.min(share / 2 / LINE * LINE);
+        let places = [MOST_PLACES, 4, 2].into_iter().find(|places| places * piece_bytes <= share)?;
+        (piece_bytes > 0).then_some(Ring { start, piece_bytes, parts: self.parts, places })
+    }
+
+    /// Offers a lane if one is free, with the first piece in it.
+    #[inline]
+    fn begin<'s>(&self, session: &mut Session<'s>, ring: &Ring) -> Option<Region<'s>> {
+        session.offer_lane().inspect(|&lane| self.write(lane, ring, 0))
+    }
+
+    #[inline]
+    fn have_all_offered(&self, session: &Session<'_>) -> bool {
+        self.others(self.shape.writer).all(|writer| self.shape.reader == Some(writer) || session.lane_of(writer).is_some())
+    }
+
+    #[inline]
+    fn write(&self, lane: Region<'_>, ring: &Ring, piece: usize) {
+        self.give(&ring.bytes_of(piece, self.shape.longest), |part, bytes| {
+            let place = lane.at(ring.offset(piece, part));
+            place.prepare::<true>(bytes.len());
+            place.write(bytes);
+        });
+    }
+
+    /// Goes on from where all writers have written their first piece.
+    fn pipeline(&mut self, session: &mut Session<'_>, ring: &Ring, lane: Option<Region<'_>>) -> Result<()> {
+        let (writers, readers) = (self.others(self.shape.writer), self.others(self.shape.reader));
+        let (own, longest) = (self.own, self.shape.longest);
+        let last = (longest - ring.start).div_ceil(ring.piece_bytes) - 1;
         for piece in 0..=last {
             if let Some(lane) = lane.filter(|_| piece < last) {
-                if let Some(in_its_place) = (piece + 1).checked_sub(places) {
+                if let Some(in_its_place) = (piece + 1).checked_sub(ring.places) {
                     session.await_mark(readers.clone(), read(in_its_place))?;
                 }
-                write(self, lane, piece + 1);
+                self.write(lane, ring, piece + 1);
                 session.publish(written(piece + 1));
             }
             if self.reads() {
                 if piece > 0 {
                     session.await_mark(writers.clone(), written(piece))?;
                 }
-                self.hand.take(bytes_of(piece), |writer| {
-                    let part = if parts == 1 { 0 } else { own - usize::from(own > writer) };
-                    let place = session
-                        .lane_of(writer)
-                        .expect("all writers have offered a lane")
-                        .at(offset(piece, part));
-                    place.prefetch::<false>(bytes_of(piece).len());
+                let bytes = ring.bytes_of(piece, longest);
+                self.hand.take_from_others(bytes.clone(), |writer| {
+                    let lane = session.lane_of(writer).expect("all writers have offered a lane");
+                    let place = lane.at(ring.offset(piece, part(ring.parts, writer, own)));
+                    place.prepare::<false>(bytes.len());
                     place
                 });
-                session.publish(read(piece));
+                if self.shape.writer != Some(own) {
+                    session.publish(read(piece));
+                }
+                // While the mark travels, and in longer copies than the ring allows.
+                if piece == last || piece % OWN_PIECES == OWN_PIECES - 1 {
+                    self.hand.take_own(ring.bytes_of(piece - piece % OWN_PIECES, longest).start..bytes.end);
+                }
             }
         }
         if lane.is_some() {
@@ -227,6 +320,6 @@ impl<H: Hand> Transfer for Deal<H> {
             session.await_mark(readers, read(last))?;
         }
         session.finish_marks(read(last));
-        Ok(true)
+        Ok(())
     }
 }

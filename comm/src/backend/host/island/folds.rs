@@ -69,7 +69,7 @@ impl Hand for Folds<'_> {
     }
 
     #[inline]
-    fn take<'r>(&mut self, piece: Range<usize>, from: impl Fn(usize) -> Region<'r>) {
+    fn take_from_others<'r>(&mut self, piece: Range<usize>, from: impl Fn(usize) -> Region<'r>) {
         let own = self.source.map(|source| &source[self.own * self.stride..][piece.clone()]);
         self.reducer.reduce(self.kernel, (own, &mut self.target[piece]), from, false);
     }

@@ -2,6 +2,8 @@
 //!
 //! A frame starts with its pipe's key (8 bytes), its length (4) and the receiver's new credit (4).
 
+mod shortcut;
+
 use std::collections::BTreeMap;
 use std::net::TcpStream;
 
@@ -41,7 +43,7 @@ pub(crate) struct Connection {
 }
 
 impl Connection {
-    pub(super) fn new(link: &Link, peer: usize) -> Self {
+    pub(in crate::link) fn new(link: &Link, peer: usize) -> Self {
         let ring = link.host.index_of(peer).map(|index| Ring::new(&link.host, index));
         Self {
             peer,
@@ -73,9 +75,10 @@ impl Connection {
         if sent > 0 {
             return Ok(sent);
         }
-        // Credit may be waiting behind other frames.
+        // Credit may be waiting behind other frames, except those that this caller is about to take.
         self.is_attended = true;
-        self.read_until(link, Key::CONTROL, &mut []);
+        let is_receiving = self.flows.get(&key).is_some_and(|flow| flow.ahead() > 0);
+        self.read_until(link, if is_receiving { key } else { Key::CONTROL }, &mut []);
         self.put(link, key, prefix, body)
     }
 
@@ -143,7 +146,7 @@ impl Connection {
         while self.arriving.1 > 0 || self.begin_frame(link) {
             let (arriving, left) = self.arriving;
             if left == 0 {
-            } else if arriving == key && !into.is_empty() {
+            } else if arriving == key && key != Key::CONTROL {
                 let len = left.min(into.len());
                 let rest = into.len() - len;
                 let read = self.wire.read(link, &mut into[..len], rest);
@@ -280,7 +283,7 @@ impl Connection {
         }
     }
 
-    pub(super) fn tell_if_connected(&mut self, link: &Link, message: &Control) {
+    pub(in crate::link) fn tell_if_connected(&mut self, link: &Link, message: &Control) {
         if self.is_requested {
             self.tell(link, message);
         }
@@ -356,5 +359,4 @@ fn frame_head(key: Key, bytes: usize, limit: u32) -> [u8; HEAD_BYTES] {
 }
 
 #[cfg(test)]
-#[path = "connection_tests.rs"]
 mod tests;

@@ -273,3 +273,19 @@ fn split_orders_its_ranks_and_is_checked_like_any_collective() {
         });
     }
 }
+
+#[test]
+fn two_hosts_that_differ_on_the_list_can_try_again_at_once() {
+    Job::of(2).on("ab").run(|manager| {
+        for late in [0, 1].repeat(4) {
+            // Long enough for a knock.
+            std::thread::sleep(Duration::from_millis(if manager.rank() == late { 80 } else { 0 }));
+            assert_eq!(
+                create(&manager, &[manager.rank(), 1 - manager.rank()]).unwrap_err().kind(),
+                Mismatch
+            );
+            assert_sums(&create(&manager, &[0, 1]).unwrap(), 3);
+            manager.remove("sub").unwrap();
+        }
+    });
+}

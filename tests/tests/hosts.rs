@@ -266,3 +266,31 @@ fn the_mpirun_of_another_mpi_is_noticed() {
         );
     }
 }
+
+#[test]
+#[ignore = "needs ci/on-hosts, a Slurm allocation on them, and mpi-probe built against MPICH"]
+fn under_slurms_pmi_mpi_has_to_start_first() {
+    let srun = "UCX_TLS=tcp UCX_NET_DEVICES=eth0 srun --overcommit --overlap --mpi=pmi2 -N 2 -n 2";
+    let run = |steps: &str| {
+        lines_of([start("host-a", &format!("{srun} {} {steps}", mpi_probe("MPICH")))])
+    };
+    assert_eq!(run("init env"), ["env of 2; MPI of 2"; 2]);
+    for line in run("env init") {
+        assert!(line.contains("from_mpi") && line.ends_with("MPI of 2"), "{line}");
+    }
+}
+
+#[test]
+#[ignore = "needs ci/on-hosts, and mpi-probe built against Open MPI"]
+fn a_rank_that_cannot_start_fails_from_mpi_on_all() {
+    let probe = format!("{} init world", mpi_probe("OPENMPI"));
+    for line in lines_of([start(
+        "host-a",
+        &format!("{OPEN_MPI} host-a:2 -n 1 {probe} : -n 1 env LEANCOMM_STAGING_BYTES=lots {probe}"),
+    )]) {
+        assert!(
+            line.contains("LEANCOMM_STAGING_BYTES=\"lots\"") && line.ends_with("MPI of 2"),
+            "{line}"
+        );
+    }
+}

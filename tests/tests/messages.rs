@@ -193,3 +193,58 @@ fn a_message_whose_buffer_is_spoilt_fails_its_receiver_at_once() {
         }
     });
 }
+
+#[test]
+fn a_lone_collective_may_be_in_a_group_on_some_ranks_only() {
+    for layout in ["aaa", "abc"] {
+        Job::of(3).on(layout).run(|manager| {
+            let comm = world(&manager);
+            for len in [0, 300_000u32] {
+                let mut data: Vec<_> = (0..len).collect();
+                match comm.rank() {
+                    0 => comm.group().allreduce(&mut data, ReduceOp::Sum).send(&[1u8], 1).launch(),
+                    1 => comm
+                        .allreduce(&mut data, ReduceOp::Sum)
+                        .and_then(|()| comm.recv(&mut [0u8], 0)),
+                    _ => comm.allreduce(&mut data, ReduceOp::Sum),
+                }
+                .unwrap();
+                assert!(data.into_iter().eq((0..len).map(|element| 3 * element)));
+            }
+        });
+    }
+}
+
+#[test]
+fn a_sender_that_never_waits_still_notices_a_death() {
+    Job::of(2).doomed(1).run(|manager| {
+        let comm = world(&manager);
+        let receiver = leancomm_tests::pid_of(&comm, 1);
+        if comm.rank() == 1 {
+            comm.recv(&mut [0u8], 0).unwrap();
+            leancomm_tests::raise(rustix::process::Signal::KILL);
+        }
+        comm.send(&[0u8], 1).unwrap();
+        leancomm_tests::await_end_of(receiver);
+        // The promise is 100 ms.
+        std::thread::sleep(Duration::from_millis(100));
+        fails(comm.send(&[0u8], 1), PeerLost, &[1]);
+    });
+}
+
+#[test]
+fn a_failure_outlives_its_context_for_a_peer_that_asks_late() {
+    Job::of(4).on("aabb").run(|manager| {
+        let (all, comm) = (world(&manager), manager.create("dp", Place::Cpu).unwrap());
+        match comm.rank() {
+            0 => comm.abort(),
+            1 => _ = (fails(comm.recv(&mut [0u8], 0), Aborted, &[0]), manager.remove("dp")),
+            _ => {}
+        }
+        all.barrier().unwrap();
+        if comm.rank() == 3 {
+            fails(comm.recv(&mut [0u8], 1), Aborted, &[0]);
+        }
+        all.barrier().unwrap();
+    });
+}

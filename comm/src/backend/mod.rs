@@ -1,10 +1,12 @@
 //! The seam between the front and whatever carries operations out.
 
+mod bundle;
 mod failure;
 mod host;
 #[cfg(feature = "cuda")]
 mod nccl;
 
+pub(crate) use bundle::{Bundle, Entry};
 pub(crate) use host::HostBackend;
 #[cfg(feature = "cuda")]
 pub(crate) use nccl::{NcclBackend, Watchdog};
@@ -47,7 +49,7 @@ pub(crate) trait Backend: Send + Sync {
     fn issue(&self, operation: &mut Operation<'_>, stream: &Stream) -> Result<()>;
 
     /// As `issue`. The collectives get one number together, and come before the messages.
-    fn issue_group(&self, operations: &mut [Operation<'_>], stream: &Stream) -> Result<()>;
+    fn issue_group(&self, bundle: &mut Bundle<'_>, stream: &Stream) -> Result<()>;
 
     /// Uses up a number for a collective that the front has refused.
     fn skip(&self);

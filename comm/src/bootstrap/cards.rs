@@ -27,6 +27,9 @@ use crate::vocabulary::{
 /// Starts every card of every version.
 const MAGIC: &[u8; 8] = b"leancard";
 
+/// In its place, from a rank that cannot even introduce itself. Its reason follows.
+const REGRETS: &[u8; 8] = b"leanfail";
+
 #[derive(Debug, PartialEq, Eq)]
 struct Introduction {
     /// Rank 0's is the job's secret, where the exchange is private.
@@ -137,6 +140,11 @@ fn round<T>(
         )));
     }
     let card = |(rank, card): (usize, &[u8])| {
+        if let Some(Some(Err((kind, text)))) =
+            card.strip_prefix(REGRETS).map(|rest| read_whereabouts(&mut Reader(rest)))
+        {
+            return Err(Error::blaming(kind, vec![rank], format!("on rank {rank}: {text}")));
+        }
         let reader = &mut Reader(card);
         match reader.array().filter(|magic| magic == MAGIC).and_then(|_| reader.small()) {
             Some(theirs) if theirs != PROTOCOL as usize => Err(other_protocol(theirs as u32).with_remark(format_args!(" (rank {rank} differs)"))),
@@ -148,14 +156,25 @@ fn round<T>(
     all.chunks(CARD_BYTES).enumerate().map(card).collect()
 }
 
+/// Takes part in the first round only to say why this rank cannot go on, so that none waits for it.
+pub(crate) fn send_regrets(exchange: &mut Exchange<'_>, error: &Error) {
+    let mut card = write_whereabouts(Err(error), Writer::default().raw(REGRETS)).0;
+    card.resize(CARD_BYTES, 0);
+    let _ = exchange(&card);
+}
+
 /// Links the ranks that take part in `exchange`. The `stated` rank and size must be the exchange's.
 pub(super) fn swap(
     mut exchange: Exchange<'_>,
     stated: (Option<usize>, Option<usize>),
     settings: &Settings,
 ) -> Result<Job> {
-    let own = Introduction::own(settings)?;
-    let _beacon = own.beacon(true).map_err(|errno| Error::io("create a Unix socket", errno))?;
+    let lit = |own: Introduction| {
+        Ok((own.beacon(true).map_err(|errno| Error::io("create a Unix socket", errno))?, own))
+    };
+    let (_beacon, own) = Introduction::own(settings)
+        .and_then(lit)
+        .inspect_err(|error| send_regrets(&mut exchange, error))?;
     let all = round(&mut exchange, |writer| own.write(writer), Introduction::read)?;
     let (rank, size) = (check(&own, &all, stated, settings)?, all.len());
     let key = sign(settings.secret.as_bytes(), &[b"key", &all[0].nonce]);

@@ -15,8 +15,13 @@ mod settings;
 
 use std::sync::Arc;
 
+pub(crate) use cards::send_regrets;
 pub(crate) use exchange::Exchange;
+#[cfg(feature = "mpi")]
+pub(crate) use exchange::check_deadline;
 pub(crate) use identity::Given;
+#[cfg(feature = "mpi")]
+pub(crate) use settings::DEFAULT_TIMEOUT;
 pub(crate) use settings::{Settings, check_timeout};
 
 use crate::link::Link;

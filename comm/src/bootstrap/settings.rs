@@ -7,6 +7,8 @@ use crate::vocabulary::{Error, MAX_MEMORY_BYTES, Result};
 
 const MAX_SECRET_BYTES: usize = 1024;
 
+pub(crate) const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Transport {
     Auto,
@@ -51,7 +53,7 @@ impl Settings {
             Some(timeout) => check_timeout(timeout)?,
             None => env
                 .parse("LEANCOMM_TIMEOUT", "a time above zero, such as 30, 1.5s or 10m", duration)?
-                .unwrap_or(Duration::from_secs(600)),
+                .unwrap_or(DEFAULT_TIMEOUT),
         };
         let size = |name| env.parse(name, "a size up to 1T, such as 65536, 512K or 4M", byte_size);
         let names = env

@@ -4,7 +4,7 @@ use std::fmt;
 use std::time::Duration;
 
 use super::CommContextManager;
-use crate::bootstrap::{Exchange, Given, Job, Settings};
+use crate::bootstrap::{Exchange, Given, Job, Settings, send_regrets};
 use crate::os::Environment;
 use crate::vocabulary::{Error, ErrorKind, Result};
 
@@ -64,7 +64,7 @@ impl<'a> ManagerBuilder<'a> {
 
     /// Finds the peers through the program's own allgather, and not through a launcher.
     ///
-    /// [`build`](Self::build) calls `allgather` twice, with equally many bytes on all ranks. It
+    /// [`build`](Self::build) calls `allgather` up to twice, with equally many bytes on all ranks. It
     /// returns all ranks' bytes, joined in rank order, which also gives the rank and the world size.
     /// The bytes hold the job's secret, so they must reach nobody else. Its deadline is its own.
     ///
@@ -84,10 +84,18 @@ impl<'a> ManagerBuilder<'a> {
         self
     }
 
+    #[cfg(feature = "mpi")]
+    pub(super) fn with_exchange(self, exchange: Exchange<'a>) -> Self {
+        Self { exchange: Some(exchange), ..self }
+    }
+
     /// Meets the other ranks. It blocks until all of them have made the call.
-    pub fn build(self) -> Result<CommContextManager> {
+    pub fn build(mut self) -> Result<CommContextManager> {
         let env = Environment::current();
-        let settings = Settings::read(&env, self.timeout, self.secret.as_deref())?;
+        let settings =
+            Settings::read(&env, self.timeout, self.secret.as_deref()).inspect_err(|error| {
+                self.exchange.iter_mut().for_each(|exchange| send_regrets(exchange, error))
+            })?;
         Ok(CommContextManager::new(
             Job::join(&self.given, self.exchange, &settings, &env)?,
             &settings,

@@ -144,6 +144,7 @@ impl CommContext {
     }
 
     /// An empty group of operations on this handle's stream.
+    #[inline]
     pub fn group(&self) -> Group<'_> {
         Group::new(self)
     }
@@ -155,7 +156,7 @@ impl CommContext {
         let error = match operation {
             Ok(operation) => match Flaw::find(operation, self) {
                 Ok(()) => return backend.issue(operation, self.stream()),
-                Err(flaw) => flaw.into_error(operation, self),
+                Err(flaw) => flaw.into_error(&operation.request, self),
             },
             Err(error) => error.clone(),
         };
@@ -175,7 +176,7 @@ impl CommContext {
             }
             _ => Flaw::find(operation, self),
         };
-        checked.map_err(|flaw| flaw.into_error(operation, self))?;
+        checked.map_err(|flaw| flaw.into_error(&operation.request, self))?;
         backend.issue(operation, self.stream())
     }
 }

@@ -3,7 +3,7 @@
 use super::CommContext;
 use crate::backend::Operation;
 use crate::device::{Source, Target};
-use crate::vocabulary::{Data, Error, Place, ReduceOp, Signature};
+use crate::vocabulary::{Data, Error, Place, ReduceOp, Request, Signature};
 
 pub(super) enum Flaw {
     AverageOfIntegers,
@@ -133,27 +133,26 @@ impl Flaw {
     }
 
     /// The first message to or from this rank itself that its counterpart does not match.
-    pub fn find_unpaired<'o, 'a>(
-        operations: &'o [Operation<'a>],
+    #[inline]
+    pub fn find_unpaired<'r, 'a: 'r>(
+        requests: impl Iterator<Item = &'r Request<'a>> + Clone,
         own: usize,
-    ) -> Option<&'o Operation<'a>> {
+    ) -> Option<&'r Request<'a>> {
         let own_messages = |is_send: bool| {
-            operations.iter().filter_map(move |operation| match operation.request.signature {
-                Signature::Send { data, peer } if peer == own && is_send => Some((data, operation)),
-                Signature::Recv { data, peer } if peer == own && !is_send => {
-                    Some((data, operation))
-                }
+            requests.clone().filter_map(move |request| match request.signature {
+                Signature::Send { data, peer } if peer == own && is_send => Some((data, request)),
+                Signature::Recv { data, peer } if peer == own && !is_send => Some((data, request)),
                 _ => None,
             })
         };
         let mut receipts = own_messages(false);
         let unmatched = own_messages(true)
             .find(|(data, _)| receipts.next().is_none_or(|(expected, _)| expected != *data));
-        unmatched.or_else(|| receipts.next()).map(|(_, operation)| operation)
+        unmatched.or_else(|| receipts.next()).map(|(_, request)| request)
     }
 
     #[cold]
-    pub fn into_error(self, operation: &Operation<'_>, comm: &CommContext) -> Error {
+    pub fn into_error(self, request: &Request<'_>, comm: &CommContext) -> Error {
         let size = comm.size();
         let reason = match self {
             Self::AverageOfIntegers => "avg is for floating point only; use sum and divide".to_owned(),
@@ -165,6 +164,6 @@ impl Flaw {
             Self::Unpaired => "a message to this rank itself needs its send and its recv in one group, with the same type and length".to_owned(),
             Self::Elsewhere(what, place) => format!("{what} is on {place}, but the context is on {}", comm.place()),
         };
-        Error::invalid(format!("context {:?}, {}: {reason}", comm.key(), operation.request))
+        Error::invalid(format!("context {:?}, {request}: {reason}", comm.key()))
     }
 }

@@ -1,12 +1,14 @@
 //! Starting from a communicator of the `mpi` crate.
 
-use std::convert::Infallible;
+use std::mem::ManuallyDrop;
 
+use mpi::request::StaticScope;
 use mpi::topology::SimpleCommunicator;
 use mpi::traits::{Communicator, CommunicatorCollectives};
 
 use super::CommContextManager;
-use crate::bootstrap::Job;
+use crate::bootstrap::{DEFAULT_TIMEOUT, Job, Settings, check_deadline};
+use crate::os::{Backoff, Environment, Patience};
 use crate::vocabulary::{Error, Result};
 
 impl CommContextManager {
@@ -31,11 +33,34 @@ impl CommContextManager {
             ));
         }
         Job::check_mpi_world(SimpleCommunicator::world().size() as usize)?;
-        let allgather = |own: &[u8]| {
-            let mut all = vec![0; own.len() * comm.size() as usize];
-            comm.all_gather_into(own, &mut all[..]);
-            Ok::<_, Infallible>(all)
-        };
-        Self::builder().exchange(allgather).build()
+        // A bad setting is for `build` to report, to all ranks.
+        let timeout = Settings::read(&Environment::current(), None, None)
+            .map_or(DEFAULT_TIMEOUT, |settings| settings.timeout);
+        Self::builder()
+            .with_exchange(Box::new(move |own| allgather(comm, own, Patience::new(timeout))))
+            .build()
     }
+}
+
+#[allow(unsafe_code)]
+fn allgather(comm: &impl Communicator, own: &[u8], mut patience: Patience) -> Result<Vec<u8>> {
+    let (rank, size) = (comm.rank() as usize, comm.size() as usize);
+    // MPI cannot cancel a collective, so after a timeout it keeps the buffers for good.
+    let mut buffers = ManuallyDrop::new([own.to_vec(), vec![0; own.len() * size]]);
+    let [own, all] = buffers.each_mut().map(|buffer| std::ptr::from_mut(&mut buffer[..]));
+    // SAFETY: the buffers are neither touched nor freed until the request has completed.
+    let mut request = unsafe { comm.immediate_all_gather_into(StaticScope, &*own, &mut *all) };
+    let mut backoff = Backoff::default();
+    while let Err(pending) = request.test() {
+        if let Err(error) = check_deadline(&mut patience, (rank, size), || {
+            (Vec::new(), " leancomm, in MPI's allgather".to_owned())
+        }) {
+            std::mem::forget(pending);
+            return Err(error);
+        }
+        request = pending;
+        backoff.pause();
+    }
+    let [_, all] = ManuallyDrop::into_inner(buffers);
+    Ok(all)
 }

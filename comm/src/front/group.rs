@@ -4,7 +4,7 @@ use std::fmt;
 
 use super::flaw::Flaw;
 use super::{CommContext, calls};
-use crate::backend::Operation;
+use crate::backend::{Bundle, Operation};
 use crate::device::{Buf, BufMut};
 use crate::vocabulary::{Error, ReduceOp, Result};
 
@@ -13,8 +13,10 @@ use crate::vocabulary::{Error, ReduceOp, Result};
 /// Its collectives come first. All ranks list the same ones in the same order, and agree on the list
 /// before any buffer changes. Allreduces of one type and op are fused, with the same bits as alone.
 ///
-/// Its messages then all go at once, so no order among them can deadlock. Each rank lists its own,
-/// and a peer may match one with a plain call.
+/// Its messages then all go at once, so no order among them can deadlock. Each rank lists its own.
+/// On the CPU a peer may match them with plain calls in any order. On a GPU, NCCL needs the peer to
+/// have all its messages with this rank in one group too, and not to wait first for another of this
+/// group's peers.
 ///
 /// ```
 /// # use leancomm::{CommContextManager, Place, ReduceOp};
@@ -35,24 +37,34 @@ use crate::vocabulary::{Error, ReduceOp, Result};
 #[must_use = "a group does nothing until it is launched"]
 pub struct Group<'a> {
     comm: &'a CommContext,
-    operations: Vec<Operation<'a>>,
+    bundle: Bundle<'a>,
     has_collective: bool,
+    has_message: bool,
     /// The first thing that is wrong with an operation.
     refusal: Option<Error>,
 }
 
 impl<'a> Group<'a> {
+    #[inline]
     pub(super) fn new(comm: &'a CommContext) -> Self {
-        Self { comm, operations: Vec::new(), has_collective: false, refusal: None }
+        Self {
+            comm,
+            bundle: Bundle::default(),
+            has_collective: false,
+            has_message: false,
+            refusal: None,
+        }
     }
 
     /// Adds an [`allreduce`](CommContext::allreduce).
+    #[inline]
     pub fn allreduce<B: BufMut + ?Sized>(mut self, buf: &'a mut B, op: ReduceOp) -> Self {
         self.add(true, calls::allreduce(buf, op));
         self
     }
 
     /// Adds an [`allreduce_into`](CommContext::allreduce_into).
+    #[inline]
     pub fn allreduce_into<S, D>(mut self, src: &'a S, dst: &'a mut D, op: ReduceOp) -> Self
     where
         S: Buf + ?Sized,
@@ -63,18 +75,21 @@ impl<'a> Group<'a> {
     }
 
     /// Adds a [`broadcast`](CommContext::broadcast).
+    #[inline]
     pub fn broadcast<B: BufMut + ?Sized>(mut self, buf: &'a mut B, root: usize) -> Self {
         self.add(true, calls::broadcast(self.comm, buf, root));
         self
     }
 
     /// Adds a [`reduce`](CommContext::reduce).
+    #[inline]
     pub fn reduce<B: BufMut + ?Sized>(mut self, buf: &'a mut B, op: ReduceOp, root: usize) -> Self {
         self.add(true, calls::reduce(self.comm, buf, op, root));
         self
     }
 
     /// Adds an [`allgather`](CommContext::allgather).
+    #[inline]
     pub fn allgather<S, D>(mut self, src: &'a S, dst: &'a mut D) -> Self
     where
         S: Buf + ?Sized,
@@ -85,6 +100,7 @@ impl<'a> Group<'a> {
     }
 
     /// Adds an [`allgatherv`](CommContext::allgatherv).
+    #[inline]
     pub fn allgatherv<S, D>(mut self, src: &'a S, dst: &'a mut D, counts: &'a [usize]) -> Self
     where
         S: Buf + ?Sized,
@@ -95,6 +111,7 @@ impl<'a> Group<'a> {
     }
 
     /// Adds a [`reduce_scatter`](CommContext::reduce_scatter).
+    #[inline]
     pub fn reduce_scatter<S, D>(mut self, src: &'a S, dst: &'a mut D, op: ReduceOp) -> Self
     where
         S: Buf + ?Sized,
@@ -105,6 +122,7 @@ impl<'a> Group<'a> {
     }
 
     /// Adds an [`alltoall`](CommContext::alltoall).
+    #[inline]
     pub fn alltoall<S, D>(mut self, src: &'a S, dst: &'a mut D) -> Self
     where
         S: Buf + ?Sized,
@@ -115,6 +133,7 @@ impl<'a> Group<'a> {
     }
 
     /// Adds an [`alltoallv`](CommContext::alltoallv).
+    #[inline]
     pub fn alltoallv<S, D>(
         mut self,
         src: &'a S,
@@ -131,6 +150,7 @@ impl<'a> Group<'a> {
     }
 
     /// Adds a [`gather`](CommContext::gather).
+    #[inline]
     pub fn gather<S, D>(mut self, src: &'a S, dst: &'a mut D, root: usize) -> Self
     where
         S: Buf + ?Sized,
@@ -141,6 +161,7 @@ impl<'a> Group<'a> {
     }
 
     /// Adds a [`scatter`](CommContext::scatter).
+    #[inline]
     pub fn scatter<S, D>(mut self, src: &'a S, dst: &'a mut D, root: usize) -> Self
     where
         S: Buf + ?Sized,
@@ -151,12 +172,14 @@ impl<'a> Group<'a> {
     }
 
     /// Adds a [`send`](CommContext::send).
+    #[inline]
     pub fn send<S: Buf + ?Sized>(mut self, src: &'a S, peer: usize) -> Self {
         self.add(false, calls::send(src, peer));
         self
     }
 
     /// Adds a [`recv`](CommContext::recv).
+    #[inline]
     pub fn recv<B: BufMut + ?Sized>(mut self, buf: &'a mut B, peer: usize) -> Self {
         self.add(false, calls::recv(buf, peer));
         self
@@ -166,11 +189,19 @@ impl<'a> Group<'a> {
     /// memory makes it block, and otherwise it is queued.
     ///
     /// If any operation is refused, none runs.
+    #[inline]
     pub fn launch(mut self) -> Result<()> {
         let (comm, backend) = (self.comm, self.comm.backend()?);
         let unpaired = || {
-            Flaw::find_unpaired(&self.operations, comm.rank())
-                .map(|operation| Flaw::Unpaired.into_error(operation, comm))
+            Flaw::find_unpaired(
+                self.bundle
+                    .entries
+                    .iter()
+                    .take_while(|_| self.has_message)
+                    .map(|(request, _)| request),
+                comm.rank(),
+            )
+            .map(|request| Flaw::Unpaired.into_error(request, comm))
         };
         if let Some(error) = self.refusal.or_else(unpaired) {
             if self.has_collective {
@@ -178,20 +209,21 @@ impl<'a> Group<'a> {
             }
             return Err(error);
         }
-        match &mut self.operations[..] {
-            [] => Ok(()),
-            [operation] => backend.issue(operation, comm.stream()),
-            operations => backend.issue_group(operations, comm.stream()),
+        if self.bundle.entries.is_empty() {
+            Ok(())
+        } else {
+            backend.issue_group(&mut self.bundle, comm.stream())
         }
     }
 
     #[inline(always)]
     fn add(&mut self, is_collective: bool, operation: Result<Operation<'a>>) {
         self.has_collective |= is_collective;
+        self.has_message |= !is_collective;
         let error = match operation {
             Ok(operation) => match Flaw::find(&operation, self.comm) {
-                Ok(()) => return self.operations.push(operation),
-                Err(flaw) => flaw.into_error(&operation, self.comm),
+                Ok(()) => return self.bundle.push(operation),
+                Err(flaw) => flaw.into_error(&operation.request, self.comm),
             },
             Err(error) => error,
         };
@@ -203,7 +235,7 @@ impl fmt::Debug for Group<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Group")
             .field("key", &self.comm.key())
-            .field("operations", &self.operations.len())
+            .field("operations", &self.bundle.entries.len())
             .finish_non_exhaustive()
     }
 }

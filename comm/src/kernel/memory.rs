@@ -26,7 +26,8 @@ static COPIES_BY_LOOP: LazyLock<bool> = LazyLock::new(|| {
 /// piece costs more in signals and in starting its copy than it gains in overlap.
 #[inline]
 pub(crate) fn piece_for(bytes: usize) -> usize {
-    let (smallest, largest) = if *COPIES_BY_LOOP { (4 << 10, 32 << 10) } else { (24 << 10, 32 << 10) };
+    let (smallest, largest) =
+        if *COPIES_BY_LOOP { (4 << 10, 32 << 10) } else { (24 << 10, 32 << 10) };
     (bytes / 8).next_multiple_of(LINE).clamp(smallest, largest)
 }
 

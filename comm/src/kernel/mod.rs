@@ -20,7 +20,9 @@ use half::{bf16, f16};
 use smallvec::SmallVec;
 
 use crate::vocabulary::{ElementType, ReduceOp};
-pub(crate) use memory::{HUGE_BYTES, LINE, copy, copy_past_cache, copy_slice, piece_for, prefetch, prefetch_for_copy};
+pub(crate) use memory::{
+    HUGE_BYTES, LINE, copy, copy_past_cache, copy_slice, piece_for, prefetch, prefetch_for_copy,
+};
 use number::{Avg, Max, Min, Number, Operator, Prod, Sum};
 pub(crate) use partial::Partial;
 

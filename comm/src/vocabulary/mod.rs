@@ -26,7 +26,7 @@ pub use place::Place;
 pub(crate) use ranks::Ranks;
 pub use reduce_op::ReduceOp;
 pub(crate) use report::Report;
-pub(crate) use request::{Blocks, Listed, OwnedRequest, Request, weight};
+pub(crate) use request::{Blocks, Joint, Listed, OwnedRequest, Request, weight};
 pub(crate) use signature::{Data, Signature};
 
 /// The most ranks that a job may have.

@@ -3,8 +3,7 @@
 use std::fmt;
 use std::ops::Range;
 
-
-use super::{Signature, digest};
+use super::{Call, Signature, digest};
 
 /// A signature, and the lists for which it has only digests.
 #[derive(Clone, Copy)]
@@ -32,35 +31,51 @@ impl Request<'_> {
         Self { signature, counts: [&[]; 2] }
     }
 
-    pub fn to_owned(self) -> OwnedRequest {
+    pub fn into_owned(self) -> OwnedRequest {
         OwnedRequest { signature: self.signature, counts: self.counts.map(<[usize]>::to_vec) }
     }
+}
 
-    /// What stands for the collectives among `requests`, if there are any. A lone one stands for
-    /// itself, so that it may be in a group on some ranks only.
-    pub fn joint_signature<'a>(
-        requests: impl Iterator<Item = &'a Self> + Clone,
-    ) -> Option<Signature>
-    where
-        Self: 'a,
-    {
-        let all =
-            requests.map(|request| request.signature).filter(|signature| !signature.is_message());
-        if all.clone().nth(1).is_none() {
-            return all.clone().next();
+/// What stands for the collectives in a group. A lone one stands for itself, so that it may be in a
+/// group on some ranks only.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Joint {
+    collectives: u64,
+    last: [u64; 2],
+    list: u64,
+    balance: u64,
+}
+
+impl Joint {
+    #[inline(always)]
+    pub fn add(&mut self, signature: Signature) {
+        if signature.is_message() {
+            return;
         }
-        let mut balance = 0u64;
+        self.last = signature.encode();
+        let [tag, mut count] = self.last;
+        if Signature::has_balance(self.last) {
+            // An odd factor for each place keeps two operations' errors from cancelling.
+            self.balance = self
+                .balance
+                .wrapping_add(std::mem::take(&mut count).wrapping_mul(2 * self.collectives + 1));
+        }
         // Each is scrambled by itself and then summed, which the processor can overlap.
-        let list = all.zip(0u64..).fold(0u64, |list, (signature, place)| {
-            let [tag, mut count] = signature.encode();
-            if Signature::has_balance([tag, count]) {
-                // An odd factor for each place keeps two operations' errors from cancelling.
-                balance =
-                    balance.wrapping_add(std::mem::take(&mut count).wrapping_mul(2 * place + 1));
-            }
-            list.wrapping_add(digest([tag.rotate_left(20) ^ place, count]))
-        });
-        Some(Signature::Group { list, balance })
+        self.list = self.list.wrapping_add(digest([tag.rotate_left(20) ^ self.collectives, count]));
+        self.collectives += 1;
+    }
+
+    /// The call with this number, if there are any collectives.
+    #[inline]
+    pub fn call(&self, sequence: u64) -> Option<Call> {
+        match self.collectives {
+            0 => None,
+            1 => Some(Call { sequence, signature: self.last }),
+            _ => Some(Call::new(
+                sequence,
+                Signature::Group { list: self.list, balance: self.balance },
+            )),
+        }
     }
 }
 

@@ -1,6 +1,7 @@
 //! What NCCL's kernels do. A send ends only once it has been received, so that a program which
 //! relies on buffering hangs. Messages match in order, whatever they were meant for.
 
+use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::SeqCst;
 
 use crate::memory::{Access, POISON, Span};
@@ -33,13 +34,34 @@ impl Task {
             Self::Recv(_, to) => vec![to.write()],
         }
     }
+}
 
-    /// The first collective waits for all ranks before it is launched.
-    pub fn connect(&self, comm: &Comm) {
-        if matches!(self, Self::Collective(..)) && comm.next_number("connect".into()) == 0 {
-            comm.swap("connect", &[]);
+/// Before a launch. The first collective waits for all ranks, and the first message in a direction
+/// for its peer, which must be connecting the same directions. Returns whether it was.
+pub fn connect(comm: &Comm, tasks: &[Task]) -> bool {
+    let mut directions = BTreeMap::<usize, [u8; 2]>::new();
+    for task in tasks {
+        let (peer, way) = match task {
+            Task::Collective(..) => (comm.rank, 0),
+            Task::Send(peer, _) => (*peer, 0),
+            Task::Recv(peer, _) => (*peer, 1),
+        };
+        if comm.next_number(format!("connect {peer} {way}")) == 0 {
+            directions.entry(peer).or_default()[way] = 1;
         }
     }
+    if directions.remove(&comm.rank).is_some() {
+        comm.swap("connect", &[]);
+    }
+    let announce = |(peer, ways): (usize, [u8; 2])| {
+        let number = comm.next_number(format!("link {peer}"));
+        comm.publish(&format!("link{peer}-{number}"), &ways);
+        (comm.file(&format!("link{}-{number}", comm.rank), peer), ways)
+    };
+    let answers: Vec<_> = directions.into_iter().map(announce).collect();
+    answers.into_iter().all(|(file, [sends, receives])| {
+        !comm.wait_until(|| file.exists()) || std::fs::read(file).unwrap() == [receives, sends]
+    })
 }
 
 /// After an abort, it is rubbish.

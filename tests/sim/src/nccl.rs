@@ -160,8 +160,7 @@ impl Comm {
         let call = self.calls.fetch_add(1, SeqCst);
         self.start(move |comm| {
             // An abort does not stop the launch: it only waits for it.
-            tasks.iter().for_each(|task| task.connect(comm));
-            let fails = call == 1 && has_fault("launch");
+            let fails = !kernel::connect(comm, &tasks) || call == 1 && has_fault("launch");
             if !fails {
                 let accesses =
                     tasks.iter().flat_map(Task::accesses).chain([Access::Nccl]).collect();

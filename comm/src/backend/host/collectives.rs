@@ -3,6 +3,7 @@
 use super::across::Crossing;
 use super::fused::Fused;
 use super::{inquest, island};
+use crate::backend::Entry;
 use crate::device::cpu::Memory;
 use crate::kernel::Kernel;
 use crate::link::Team;
@@ -29,7 +30,7 @@ impl Tools {
         request: &Request<'_>,
         memory: Memory<'_>,
     ) -> Result<()> {
-        let (requests, reducer) = (std::slice::from_ref(request), &mut self.reducer);
+        let (requests, reducer) = (std::iter::once(request), &mut self.reducer);
         Session::run(&team.channel, &mut self.cursor, call, |session| {
             if team.spans_islands() {
                 return Crossing::run(team, session, reducer, requests, |crossing| {
@@ -41,52 +42,50 @@ impl Tools {
         })
     }
 
-    /// Runs the collectives among `requests`, and takes their memories. The allreduces of one type
+    /// Runs the collectives among `entries`, and takes their memories. The allreduces of one type
     /// and op go as one message.
-    pub fn run_group(
-        &mut self,
-        team: &Team,
-        call: Call,
-        requests: &[Request<'_>],
-        memories: &mut [Memory<'_>],
-    ) -> Result<()> {
-        if let Some(place) = requests.iter().position(|request| request.signature.encode() == call.signature) {
+    pub fn run_group(&mut self, team: &Team, call: Call, entries: &mut [Entry<'_>]) -> Result<()> {
+        if !matches!(Signature::decode(call.signature), Some(Signature::Group { .. })) {
             // A lone one, which other ranks may have called plainly.
-            return self.run(team, call, &requests[place], std::mem::take(&mut memories[place]));
+            let lone = entries.iter_mut().find(|(request, _)| !request.signature.is_message());
+            return lone.map_or(Ok(()), |(request, memory)| {
+                self.run(team, call, request, std::mem::take(memory))
+            });
         }
-        let (mut fused, mut others) = (Vec::<(_, _, Fused<'_>)>::new(), Vec::new());
-        for (request, memory) in
-            requests.iter().zip(memories).filter(|(request, _)| !request.signature.is_message())
-        {
-            let memory = std::mem::take(memory);
-            let Signature::Allreduce { data, op } = request.signature else {
-                others.push((request, memory));
-                continue;
-            };
-            let place = fused
-                .iter()
-                .position(|(kind, ..)| *kind == (data.element, op))
-                .unwrap_or_else(|| {
-                    fused.push((
-                        (data.element, op),
-                        request,
-                        Fused::with_capacity(if fused.is_empty() { requests.len() } else { 0 }),
-                    ));
-                    fused.len() - 1
-                });
-            fused[place].2.push(memory);
+        let (mut fused, mut others, most) =
+            (Vec::<(_, _, Fused<'_>)>::new(), Vec::new(), entries.len());
+        for (request, memory) in entries.iter_mut() {
+            match request.signature {
+                Signature::Allreduce { data, op } => {
+                    let place = fused
+                        .iter()
+                        .position(|(kind, ..)| *kind == (data.element, op))
+                        .unwrap_or_else(|| {
+                            fused.push((
+                                (data.element, op),
+                                *request,
+                                Fused::with_capacity(if fused.is_empty() { most } else { 0 }),
+                            ));
+                            fused.len() - 1
+                        });
+                    fused[place].2.push(std::mem::take(memory));
+                }
+                Signature::Send { .. } | Signature::Recv { .. } => {}
+                _ => others.push((*request, std::mem::take(memory))),
+            }
         }
 
+        let requests = entries.iter().map(|(request, _)| request);
         let reducer = &mut self.reducer;
         Session::run(&team.channel, &mut self.cursor, call, |session| {
             if team.spans_islands() {
                 return Crossing::run(team, session, reducer, requests, |crossing| {
                     fused.into_iter().try_for_each(|(_, request, message)| {
-                        crossing.allreduce_packed(request, message)
+                        crossing.allreduce_packed(&request, message)
                     })?;
                     others
                         .into_iter()
-                        .try_for_each(|(request, memory)| crossing.collective(request, memory))
+                        .try_for_each(|(request, memory)| crossing.collective(&request, memory))
                 });
             }
             let run_all = || {
@@ -94,7 +93,7 @@ impl Tools {
                     island::allreduce::run(session, reducer, Kernel::best(element, op), message)?;
                 }
                 others.into_iter().try_for_each(|(request, memory)| {
-                    island::run(session, reducer, request, memory)
+                    island::run(session, reducer, &request, memory)
                 })
             };
             run_all().map_err(|error| explain(team, session, requests, error))
@@ -104,10 +103,10 @@ impl Tools {
 
 /// Adds to a disagreement on one island what the signatures do not show.
 #[cold]
-fn explain(
+fn explain<'r>(
     team: &Team,
     session: &mut Session<'_>,
-    requests: &[Request<'_>],
+    requests: impl Iterator<Item = &'r Request<'r>>,
     error: Error,
 ) -> Error {
     let has_lists = |call: Call| {

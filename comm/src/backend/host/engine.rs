@@ -4,6 +4,7 @@ use std::sync::{Arc, Mutex};
 
 use super::collectives::Tools;
 use super::messages;
+use crate::backend::Entry;
 use crate::backend::failure::Failure;
 use crate::bootstrap::Job;
 use crate::device::cpu::Memory;
@@ -49,25 +50,30 @@ impl Engine {
         }
     }
 
-    /// Runs the collectives, for which `joint` stands, and then the messages.
+    /// Runs the collectives, for which `joint` stands, and then the messages. `inputs` says whether
+    /// one of them is spoilt.
+    #[inline]
     pub fn run_group(
         &self,
         sequence: u64,
-        joint: Option<Signature>,
-        requests: &[Request<'_>],
-        memories: Result<&mut [Memory<'_>]>,
+        joint: Option<Call>,
+        entries: &mut [Entry<'_>],
+        inputs: Result<()>,
     ) -> Result<()> {
-        let memories = match (joint, memories) {
-            (None, memories) => memories,
-            (Some(_), Err(spoilt)) => self.skip(sequence, spoilt).map(|()| &mut [][..]),
-            (Some(joint), Ok(memories)) => {
-                let call = Call::new(sequence, joint);
-                self.with_tools(call, |tools| tools.run_group(&self.team, call, requests, memories))?;
-                Ok(memories)
+        let inputs = match (joint, inputs) {
+            (None, inputs) => inputs,
+            (Some(_), Err(spoilt)) => self.skip(sequence, spoilt),
+            (Some(call), Ok(())) => {
+                Ok(self.with_tools(call, |tools| tools.run_group(&self.team, call, entries))?)
             }
         };
-        let Some(first) = requests.iter().find(|request| request.signature.is_message()) else { return memories.map(drop) };
-        self.with_messages(sequence, first, |call| messages::run_all(&self.team, call, requests, memories?))
+        let Some(&(first, _)) = entries.iter().find(|(request, _)| request.signature.is_message())
+        else {
+            return inputs;
+        };
+        self.with_messages(sequence, &first, |call| {
+            inputs.and_then(|()| messages::run_all(&self.team, call, entries))
+        })
     }
 
     /// With a spoilt input this rank still shows up, so that its peers neither wait for it nor take

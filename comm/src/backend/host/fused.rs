@@ -32,6 +32,7 @@ impl<'a> Fused<'a> {
         Self(Vec::with_capacity(buffers))
     }
 
+    #[inline]
     pub fn push(&mut self, memory: Memory<'a>) {
         self.0.push((self.len() + memory.1.len(), memory));
     }

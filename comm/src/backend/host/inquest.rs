@@ -20,27 +20,24 @@ struct Statement {
 }
 
 /// Shares statements within the island. The session is under `Call::INQUEST` from here on.
-pub(super) fn share(
+pub(super) fn share<'r>(
     team: &Team,
     session: &mut Session<'_>,
     call: Call,
-    requests: &[Request<'_>],
+    requests: impl Iterator<Item = &'r Request<'r>>,
 ) -> Result<Vec<Vec<u8>>> {
     session.turn_to(Call::INQUEST);
     session.share(&state(call, requests, MAX_INQUEST_BYTES / team.size() / 2))
 }
 
-fn state(call: Call, requests: &[Request<'_>], limit: usize) -> Vec<u8> {
+fn state<'r>(call: Call, requests: impl Iterator<Item = &'r Request<'r>>, limit: usize) -> Vec<u8> {
     let mut bytes = 0;
     let fits = |request: &&Request<'_>| {
         bytes += 24 + 8 * (request.counts[0].len() + request.counts[1].len());
         bytes <= limit
     };
-    let told: Vec<_> = requests
-        .iter()
-        .filter(|request| !request.signature.is_message())
-        .take_while(fits)
-        .collect();
+    let told: Vec<_> =
+        requests.filter(|request| !request.signature.is_message()).take_while(fits).collect();
     let writer = call.words().into_iter().fold(Writer::default(), Writer::word);
     let writer = writer.list(told.into_iter(), |writer, request| {
         let writer = request.signature.encode().into_iter().fold(writer, Writer::word);
@@ -147,10 +144,10 @@ fn no_statement_makes_the_verdict_panic() {
     let element = crate::vocabulary::ElementType::F32;
     let signature = Signature::Alltoallv { element, balance: 1 };
     let request = Request { signature, counts: [&[1, 2], &[1, 3]] };
-    let list = Request::joint_signature([request; 2].iter()).unwrap();
+    let list = Signature::Group { list: 7, balance: 2 };
     let samples = [
-        state(Call::new(4, signature), &[request], 999),
-        state(Call::new(4, list), &[request; 2], 999),
+        state(Call::new(4, signature), [request].iter(), 999),
+        state(Call::new(4, list), [request; 2].iter(), 999),
     ];
     let judge = |bytes: &[u8]| {
         samples.iter().all(|other| verdict(&[0, 1], &[other.clone(), bytes.to_vec()]).is_some())

@@ -1,5 +1,6 @@
 //! `send` and `recv`, through the pipe between the two ranks.
 
+use crate::backend::Entry;
 use crate::device::cpu::Memory;
 use crate::kernel::{HUGE_BYTES, copy_slice};
 use crate::link::{Head, Purpose, Team, Transfer};
@@ -20,27 +21,44 @@ fn transfer<'a>(signature: &Signature, (source, target): Memory<'a>) -> Transfer
 #[inline(always)]
 fn shortcut(team: &Team, signature: &Signature, (source, target): &mut Memory<'_>) -> bool {
     match *signature {
-        Signature::Send { data, peer } => team.send_at_once(peer, data.encode(), source.unwrap_or_default()),
+        Signature::Send { data, peer } => {
+            team.send_at_once(peer, data.encode(), source.unwrap_or_default())
+        }
         Signature::Recv { data, peer } => team.receive_at_once(peer, data.encode(), target),
         _ => false,
     }
 }
 
 #[inline]
-pub(super) fn run_one(team: &Team, call: Call, signature: &Signature, mut memory: Memory<'_>) -> Result<()> {
-    if shortcut(team, signature, &mut memory) { Ok(()) } else { run(team, call, &mut [transfer(signature, memory)]) }
+pub(super) fn run_one(
+    team: &Team,
+    call: Call,
+    signature: &Signature,
+    mut memory: Memory<'_>,
+) -> Result<()> {
+    if shortcut(team, signature, &mut memory) {
+        Ok(())
+    } else {
+        run(team, call, &mut [transfer(signature, memory)])
+    }
 }
 
 /// Runs a group's messages, all at once. Those to this rank itself are paired, in order.
-pub(super) fn run_all(team: &Team, call: Call, requests: &[Request<'_>], memories: &mut [Memory<'_>]) -> Result<()> {
+pub(super) fn run_all(team: &Team, call: Call, entries: &mut [Entry<'_>]) -> Result<()> {
     let (mut transfers, mut sources, mut targets) = (Vec::new(), Vec::new(), Vec::new());
     for sends in [true, false] {
-        for (Request { signature, .. }, memory) in requests.iter().zip(&mut *memories) {
-            let is_its_turn = if sends { matches!(signature, Signature::Send { .. }) } else { matches!(signature, Signature::Recv { .. }) };
+        for (Request { signature, .. }, memory) in entries.iter_mut() {
+            let is_its_turn = if sends {
+                matches!(signature, Signature::Send { .. })
+            } else {
+                matches!(signature, Signature::Recv { .. })
+            };
             match *signature {
                 _ if !is_its_turn => {}
                 Signature::Send { peer, .. } if peer == team.own => sources.extend(memory.0),
-                Signature::Recv { peer, .. } if peer == team.own => targets.push(std::mem::take(&mut memory.1)),
+                Signature::Recv { peer, .. } if peer == team.own => {
+                    targets.push(std::mem::take(&mut memory.1))
+                }
                 // None may overtake another that has to wait.
                 _ if transfers.is_empty() && shortcut(team, signature, memory) => {}
                 _ => transfers.push(transfer(signature, std::mem::take(memory))),

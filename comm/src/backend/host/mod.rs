@@ -10,17 +10,15 @@ mod messages;
 
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use smallvec::SmallVec;
-
 #[cfg(feature = "cuda")]
 pub(super) use collectives::Tools;
 
-use super::{Backend, Charter, Operation};
+use super::{Backend, Bundle, Charter, Entry, Operation};
 use crate::device::Stream;
-use crate::device::cpu::{Batch, Tail};
+use crate::device::cpu::{Batch, Memory, Tail};
 use crate::link::shm::{Interrupt, Reducer, SLOT_BYTES};
 use crate::os::lock;
-use crate::vocabulary::{Footprint, OwnedRequest, Place, Request, Result};
+use crate::vocabulary::{Footprint, Place, Result};
 use engine::Engine;
 
 pub(crate) struct HostBackend {
@@ -67,6 +65,17 @@ impl HostBackend {
     }
 }
 
+/// Puts the memories of a group's owned buffers in their `places`, unless an input is spoilt.
+#[inline]
+fn lend<'a>(
+    entries: &mut [Entry<'a>],
+    places: impl Iterator<Item = usize>,
+    memories: Result<Vec<Memory<'a>>>,
+) -> Result<()> {
+    memories
+        .map(|memories| places.zip(memories).for_each(|(place, memory)| entries[place].1 = memory))
+}
+
 impl Backend for HostBackend {
     fn issue(
         &self,
@@ -77,7 +86,7 @@ impl Backend for HostBackend {
         let mut issuer = self.admit(!request.signature.is_message())?;
         let sequence = issuer.sequence;
         if operands.can_be_queued() {
-            let (engine, request) = (self.engine.clone(), request.to_owned());
+            let (engine, request) = (self.engine.clone(), request.into_owned());
             return operands.enqueue(stream, &mut issuer.tail, move |memory| {
                 engine.run(sequence, &request.lend(), memory)
             });
@@ -87,27 +96,31 @@ impl Backend for HostBackend {
         )
     }
 
-    fn issue_group(&self, operations: &mut [Operation<'_>], stream: &Stream) -> Result<()> {
-        let stream = stream.cpu()?;
-        let requests: SmallVec<[_; 4]> = operations.iter().map(|operation| operation.request).collect();
-        let joint = Request::joint_signature(requests.iter());
-        let batch = Batch::of(operations.iter_mut().map(|operation| &mut operation.operands));
-        let mut issuer = self.admit(joint.is_some())?;
-        let sequence = issuer.sequence;
-        if batch.can_be_queued() {
-            let (engine, requests): (_, Vec<_>) =
-                (self.engine.clone(), requests.into_iter().map(Request::to_owned).collect());
+    fn issue_group(
+        &self,
+        Bundle { entries, held, places, joint }: &mut Bundle<'_>,
+        stream: &Stream,
+    ) -> Result<()> {
+        let (stream, has_borrowed) = (stream.cpu()?, held.len() < entries.len());
+        let batch = Batch::of(held.iter_mut().map(|operation| &mut operation.operands));
+        let mut issuer = self.admit(joint.call(0).is_some())?;
+        let (sequence, joint) = (issuer.sequence, joint.call(issuer.sequence));
+        if batch.can_be_queued() && !has_borrowed {
+            let (engine, requests): (_, Vec<_>) = (
+                self.engine.clone(),
+                entries.iter().map(|(request, _)| request.into_owned()).collect(),
+            );
             return batch.enqueue(stream, &mut issuer.tail, move |memories| {
-                engine.run_group(
-                    sequence,
-                    joint,
-                    &requests.iter().map(OwnedRequest::lend).collect::<Vec<_>>(),
-                    memories,
-                )
+                let mut entries: Vec<_> =
+                    requests.iter().map(|request| (request.lend(), Memory::default())).collect();
+                let lent = lend(&mut entries, 0.., memories);
+                engine.run_group(sequence, joint, &mut entries, lent)
             });
         }
         self.engine.failure.report(batch.run_here(stream, issuer, |memories| {
-            self.engine.run_group(sequence, joint, &requests, memories)
+            let mut entries = std::mem::take(entries);
+            let lent = lend(&mut entries, places.iter().copied(), memories);
+            self.engine.run_group(sequence, joint, &mut entries, lent)
         }))
     }
 

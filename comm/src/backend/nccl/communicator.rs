@@ -124,21 +124,21 @@ impl Communicator {
         }
         // SAFETY: the caller's promise, and the handle is alive. A group is ended whatever happens
         // in it, so that none stays open on this thread.
-        let result = unsafe {
+        let (refusal, result) = unsafe {
             if let [step] = steps {
-                self.call(step, *handle, stream)
+                (None, self.call(step, *handle, stream))
             } else {
                 let is_failure = |result: &ncclResult_t| {
                     ![ncclResult_t::ncclSuccess, ncclResult_t::ncclInProgress].contains(result)
                 };
                 let started = std::iter::once(self.nccl.api.ncclGroupStart());
-                let failure = started
-                    .chain(steps.iter().map(|step| self.call(step, *handle, stream)))
-                    .find(is_failure);
-                failure.unwrap_or(self.nccl.api.ncclGroupEnd())
+                let calls = steps.iter().map(|step| self.call(step, *handle, stream));
+                (started.chain(calls).find(is_failure), self.nccl.api.ncclGroupEnd())
             }
         };
-        if let Err(error) = self.complete(*handle, result, &go_on) {
+        // Even after a refusal, NCCL may be launching the calls before it.
+        let completed = self.complete(*handle, result, &go_on);
+        if let Err(error) = refusal.map_or(completed, |result| Err(failure(self.nccl, result))) {
             drop(handle);
             if go_on().is_err() {
                 // Only the abort makes sure that NCCL's thread launches no kernel later. It does

@@ -15,7 +15,7 @@ use std::sync::{Arc, Mutex};
 
 pub(crate) use watchdog::Watchdog;
 
-use super::{Backend, Operation};
+use super::{Backend, Bundle, Operation};
 use crate::device::Stream;
 use crate::device::cuda::{CudaStream, DeviceMemory, Gpu, Helper, Keeper, Mark, Outcomes};
 use crate::link::shm::SLOT_BYTES;
@@ -164,7 +164,11 @@ impl Backend for NcclBackend {
         self.issue_alike(std::slice::from_ref(operation), stream)
     }
 
-    fn issue_group(&self, operations: &mut [Operation<'_>], stream: &Stream) -> Result<()> {
+    fn issue_group(
+        &self,
+        Bundle { held: operations, .. }: &mut Bundle<'_>,
+        stream: &Stream,
+    ) -> Result<()> {
         let is_message = |operation: &Operation<'_>| operation.request.signature.is_message();
         operations.sort_by_key(is_message);
         operations

@@ -8,6 +8,7 @@ mod pmix;
 use std::time::Duration;
 
 pub(super) use master::{Master, through_master};
+pub(super) use mpi_state::check_none_is_to_start;
 pub(super) use pmi::through_pmi;
 pub(super) use pmix::through_pmix;
 
@@ -50,7 +51,7 @@ fn unhex(text: &[u8]) -> Option<Vec<u8>> {
 
 /// Warns about the ranks that have not started, or gives up on them, when it is time. `absent`
 /// gives those that are known, and what follows "waiting for them to start".
-pub(super) fn check_deadline(
+pub(crate) fn check_deadline(
     patience: &mut Patience,
     (rank, size): (usize, usize),
     absent: impl FnOnce() -> (Vec<usize>, String),

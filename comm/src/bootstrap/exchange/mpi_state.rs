@@ -11,27 +11,34 @@ use crate::vocabulary::{Error, ErrorKind, Result};
 pub(super) const REMEDY: &str =
     "a program that uses MPI itself should call CommContextManager::from_mpi";
 
-/// Both functions may be called at any time, from any thread.
-fn ask(function: &str) -> bool {
+/// Both functions may be called at any time, from any thread. `None` if the process has no MPI.
+fn ask(function: &str) -> Option<bool> {
     let mut flag: c_int = 0;
     // SAFETY: the standard gives both this type, and they write one integer.
     unsafe {
-        if let Ok(function) =
-            Library::this().get::<unsafe extern "C" fn(*mut c_int) -> c_int>(function)
-        {
-            function(&mut flag);
-        }
-    }
-    flag != 0
+        Library::this().get::<unsafe extern "C" fn(*mut c_int) -> c_int>(function).ok()?(&mut flag)
+    };
+    Some(flag != 0)
 }
 
 /// It stays so after `MPI_Finalize`.
 pub(super) fn has_started() -> bool {
-    ask("MPI_Initialized")
+    ask("MPI_Initialized") == Some(true)
+}
+
+/// Slurm's PMI answers only a process's first greeting, so an `MPI_Init` after ours would hang.
+pub(in crate::bootstrap) fn check_none_is_to_start() -> Result<()> {
+    if ask("MPI_Initialized") == Some(false) {
+        let message = format!(
+            "under `srun --mpi=pmi2`, MPI could not start after leancomm; {REMEDY}, or MPI_Init first"
+        );
+        return Err(Error::new(ErrorKind::Unavailable, message));
+    }
+    Ok(())
 }
 
 pub(super) fn check_not_finalized() -> Result<()> {
-    if ask("MPI_Finalized") {
+    if ask("MPI_Finalized") == Some(true) {
         return Err(Error::new(
             ErrorKind::Unavailable,
             format!("MPI_Finalize has closed the launcher's channel; {REMEDY}, before that"),

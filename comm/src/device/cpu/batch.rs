@@ -5,8 +5,6 @@
 use std::ops::DerefMut;
 use std::sync::Arc;
 
-use smallvec::SmallVec;
-
 use super::Memory;
 use super::queue::{CpuStream, Dependencies};
 use super::storage::Block;
@@ -14,8 +12,6 @@ use super::timeline::{Tail, Tails};
 use crate::device::{Operands, Source, Target};
 use crate::os::lock;
 use crate::vocabulary::Result;
-
-type Memories<'a> = SmallVec<[Memory<'a>; 4]>;
 
 /// An owned buffer in one operation.
 struct Use {
@@ -27,13 +23,14 @@ struct Use {
 
 pub(crate) struct Batch<'a> {
     /// By operation, and empty where the buffer is owned.
-    memories: Memories<'a>,
+    memories: Vec<Memory<'a>>,
     owned: Vec<Use>,
     has_borrowed: bool,
 }
 
 impl<'a> Batch<'a> {
     /// The borrows show that no target is any other operand.
+    #[inline]
     pub fn of<'o: 'a>(operands: impl Iterator<Item = &'a mut Operands<'o>>) -> Self {
         let (mut owned, mut has_borrowed) = (Vec::new(), false);
         let memory = |(operation, operands): (usize, &'a mut Operands<'o>)| {
@@ -75,7 +72,7 @@ impl<'a> Batch<'a> {
         self,
         stream: &CpuStream,
         tail: &mut Tail,
-        work: impl FnOnce(Result<&mut [Memory<'_>]>) -> Result<()> + Send + 'static,
+        work: impl FnOnce(Result<Vec<Memory<'_>>>) -> Result<()> + Send + 'static,
     ) -> Result<()> {
         assert!(self.can_be_queued());
         let (blocks, operations, owned) = (self.distinct_blocks(), self.memories.len(), self.owned);
@@ -88,11 +85,12 @@ impl<'a> Batch<'a> {
     }
 
     /// As `enqueue`, but waits for the turn and runs `work` on the caller's thread.
+    #[inline]
     pub fn run_here(
         self,
         stream: &CpuStream,
         mut tail: impl DerefMut<Target: AsMut<Tail>>,
-        work: impl FnOnce(Result<&mut [Memory<'_>]>) -> Result<()>,
+        work: impl FnOnce(Result<Vec<Memory<'_>>>) -> Result<()>,
     ) -> Result<()> {
         let mut dependencies = Dependencies::new();
         let ticket = with_tails(&self.distinct_blocks(), tail.as_mut(), |tails| {
@@ -120,30 +118,32 @@ impl<'a> Batch<'a> {
 /// # Safety
 ///
 /// It is this work's turn on all blocks, and the targets' came from a `&mut Storage`.
+#[inline]
 unsafe fn run_on<'a>(
-    owned: &[Use],
-    mut memories: Memories<'a>,
-    work: impl FnOnce(Result<&mut [Memory<'_>]>) -> Result<()>,
+    owned: &'a [Use],
+    mut memories: Vec<Memory<'a>>,
+    work: impl FnOnce(Result<Vec<Memory<'_>>>) -> Result<()>,
 ) -> Result<()> {
     let inputs =
         owned.iter().filter(|owned| owned.is_read).try_for_each(|owned| owned.block.soundness());
     for Use { operation, block, is_target, .. } in owned {
-        // SAFETY: the caller's promise. The slices do not outlive this call, in which `owned` lives.
+        // SAFETY: the caller's promise.
         unsafe {
             if *is_target {
-                memories[*operation].1 = &mut *std::ptr::from_mut(block.bytes_mut());
+                memories[*operation].1 = block.bytes_mut();
             } else {
-                memories[*operation].0 = Some(&*std::ptr::from_ref(block.bytes()));
+                memories[*operation].0 = Some(block.bytes());
             }
         }
     }
-    let outcome = work(inputs.map(|()| &mut memories[..]));
+    let outcome = work(inputs.map(|()| memories));
     owned
         .iter()
         .filter(|owned| owned.is_target)
         .fold(outcome, |outcome, owned| owned.block.written(outcome))
 }
 
+#[inline]
 fn with_tails<R>(
     blocks: &[Arc<Block>],
     other: &mut Tail,

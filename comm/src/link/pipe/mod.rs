@@ -10,7 +10,7 @@ mod control;
 mod flow;
 mod wire;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Mutex, MutexGuard, OnceLock};
@@ -22,6 +22,8 @@ use super::Link;
 use super::blame::Testimony;
 use crate::os::lock;
 use crate::vocabulary::Report;
+
+const FAILURES_KEPT: usize = 16;
 
 #[derive(Clone, Copy)]
 pub(crate) enum Purpose {
@@ -55,6 +57,8 @@ pub(super) struct Switchboard {
     connections: Box<[OnceLock<Box<Mutex<Connection>>>]>,
     /// The open contexts by id, with the failure of those that have failed.
     contexts: Mutex<HashMap<u64, Option<Report>>>,
+    /// The failures of the last few that are closed, for peers that ask only now.
+    last_failures: Mutex<VecDeque<(u64, Report)>>,
     /// With the rank that sent each.
     pub invitations: Mutex<Vec<(usize, Invitation)>>,
     pub answers: Mutex<HashMap<u64, Vec<Testimony>>>,
@@ -66,6 +70,7 @@ impl Switchboard {
         Self {
             connections: (0..ranks).map(|_| OnceLock::new()).collect(),
             contexts: Mutex::default(),
+            last_failures: Mutex::default(),
             invitations: Mutex::default(),
             answers: Mutex::default(),
             questions: AtomicU64::new(0),
@@ -108,7 +113,15 @@ impl Link {
     }
 
     pub(super) fn close_pipes(&self, context: u64) {
-        let has_failed = lock(&self.pipes.contexts).remove(&context).flatten().is_some();
+        let mut contexts = lock(&self.pipes.contexts);
+        let failure = contexts.remove(&context).flatten();
+        let has_failed = failure.is_some();
+        if let Some(report) = failure.filter(|_| self.network.is_some()) {
+            let mut last = lock(&self.pipes.last_failures);
+            last.truncate(FAILURES_KEPT - 1);
+            last.push_front((context, report));
+        }
+        drop(contexts);
         for mut connection in self.pipes.in_use() {
             if connection.forget(context) && !has_failed {
                 connection.tell_if_connected(self, &Control::Notice { context, report: None });

@@ -11,7 +11,6 @@ use super::{Host, Region};
 use crate::kernel::{HUGE_BYTES, LINE, piece_for};
 use crate::vocabulary::Result;
 
-/// Below this, a record costs more in signals than it gains in overlap.
 const SMALLEST_BULK: usize = 4 << 10;
 
 /// A cell starts with the length of its bulk, in 3 bytes, and of its own bytes, in 1.
@@ -94,7 +93,7 @@ impl Ring {
             host.own.header().open_rings[self.peer / 64].fetch_or(1 << (self.peer % 64), Release);
             self.is_open[OUT] = true;
         }
-                let piece = wanted
+        let piece = wanted
             .min(piece_for(wanted))
             .min(self.bulk_bytes / 2)
             .min(self.bulk_bytes - self.offset(self.written.bulk));
@@ -144,8 +143,15 @@ impl Ring {
     pub fn peek(&mut self, host: &Host, expected: usize) -> Option<&[u8]> {
         let is_unread = |this: &Self| !this.in_cell.is_empty() || this.in_bulk > 0;
         // A few lines of bulk are asked for with each look at the cell, so that both come in one trip.
-        let eager = if (CELL_BYTES / 2 + 1..=4 * LINE).contains(&expected) && self.is_open[IN] { expected } else { 0 };
-        let bulk = host.segments[self.peer].ring(host.index, self.bulk_bytes).1.at(self.offset(self.taken.bulk));
+        let eager = if (CELL_BYTES / 2 + 1..=4 * LINE).contains(&expected) && self.is_open[IN] {
+            expected
+        } else {
+            0
+        };
+        let bulk = host.segments[self.peer]
+            .ring(host.index, self.bulk_bytes)
+            .1
+            .at(self.offset(self.taken.bulk));
         let look = |this: &mut Self| {
             bulk.prefetch::<false>(eager);
             this.begin_record(host)
@@ -157,7 +163,9 @@ impl Ring {
     fn begin_record(&mut self, host: &Host) -> bool {
         let segment = &host.segments[self.peer];
         if !self.is_open[IN] {
-            self.is_open[IN] = segment.header().open_rings[host.index / 64].load(Acquire) >> (host.index % 64) & 1 == 1;
+            self.is_open[IN] =
+                segment.header().open_rings[host.index / 64].load(Acquire) >> (host.index % 64) & 1
+                    == 1;
             if !self.is_open[IN] {
                 return false;
             }

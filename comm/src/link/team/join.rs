@@ -5,11 +5,13 @@
 //! once its island has opened those, and the chief then tells all to go. A leader that is not
 //! invited soon *knocks*: it shows the chief its own terms, on which the chief may not know of it.
 
+use std::cell::Cell;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::{Head, Island, Team, Transfer, chief_of, islands_of};
 use crate::link::Link;
+use crate::link::blame::Standing;
 use crate::link::pipe::{Control, Invitation, Purpose};
 use crate::link::shm::{Channel, Cursor, Search, Session, TIME_TO_NOTICE};
 use crate::os::{Backoff, Patience, lock};
@@ -79,6 +81,7 @@ impl Team {
             ranks: &ranks,
             terms: &terms,
             chief: ranks[chief_of(&islands, &ranks)],
+            cause: Cell::new(None),
         };
         let others = || {
             islands
@@ -153,18 +156,25 @@ impl Team {
     fn await_invitation(&self, errand: &Errand<'_>) -> Result<()> {
         let (link, start, mut knock) = (errand.link, Instant::now(), None);
         let outcome = self.poll(|| {
-            link.connection(errand.chief).drain(link);
+            // Held, so that a refusal is seen before the invitation to the chief's next try.
+            let mut connection = link.connection(errand.chief);
+            connection.drain(link);
+            if let Standing::Failed(report) = connection.standing(knock) {
+                errand.cause.set(knock);
+                return Err(report.to_error());
+            }
             errand.check_rivals()?;
             if errand.take_invitation(&self.channel) {
                 return Ok(Vec::new());
             }
+            drop(connection);
             if knock.is_none() && start.elapsed() >= TIME_TO_KNOCK {
                 // Under an id of its own, for the chief's refusal.
                 let context = *knock.insert(self.channel.spare_id());
                 link.pipes.open(context);
                 link.connection(errand.chief).tell(link, &errand.invitation(context));
             }
-            let standing = link.connection(errand.chief).standing(knock);
+            let standing = link.connection(errand.chief).standing(None);
             self.channel
                 .check_standings([(errand.chief, standing)].into_iter())
                 .map(|()| vec![self.chief()])
@@ -183,7 +193,8 @@ impl Team {
                 !matches!(link.connection(self.ranks[leader]).receive(link, key, &mut [0]), Ok(1))
             });
             errand.check_rivals()?;
-            self.check_standing(silent.iter().copied()).map(|()| silent.clone())
+            self.check_standing(self.other_islands().map(|(_, island)| island.leader))
+                .map(|()| silent.clone())
         })
     }
 
@@ -213,6 +224,8 @@ struct Errand<'a> {
     terms: &'a Terms,
     /// A world rank.
     chief: usize,
+    /// The id of the invitation or the knock over which this try has failed.
+    cause: Cell<Option<u64>>,
 }
 
 impl Errand<'_> {
@@ -249,13 +262,13 @@ impl Errand<'_> {
             lock(&self.link.pipes.invitations).iter().filter(|entry| self.concerns_us(entry))
         {
             let sides = [(*sender, &filed.terms), (self.link.rank, self.terms)];
-            match (&filed.withdrawn, filed.terms == *self.terms) {
-                (Some(report), true) => return Err(report.to_error()),
-                (None, false) => {
-                    return Err(disagreement(sides, |index| sides[index].1.text.clone()));
-                }
-                _ => {}
-            }
+            let error = match (&filed.withdrawn, filed.terms == *self.terms) {
+                (Some(report), true) => report.to_error(),
+                (None, false) => disagreement(sides, |index| sides[index].1.text.clone()),
+                _ => continue,
+            };
+            self.cause.set(Some(filed.context));
+            return Err(error);
         }
         Ok(())
     }
@@ -267,13 +280,22 @@ impl Errand<'_> {
             return;
         }
         let report = Some(Report::of(error, self.link.rank, 0));
+        // Any other open invitation from a sender that has failed this try is for its next.
+        let cause = self.cause.get().filter(|_| self.chief != self.link.rank);
+        let is_stale = |filed: &Invitation| {
+            cause.is_none_or(|cause| cause == filed.context || filed.withdrawn.is_some())
+        };
         let is_chief_gone =
             error.ranks().contains(&self.chief) && error.kind() != ErrorKind::Mismatch;
         Backoff::until(
-            if is_awaited && !is_chief_gone { TIME_TO_NOTICE } else { Duration::ZERO },
+            if is_awaited && !is_chief_gone && cause.is_none() {
+                TIME_TO_NOTICE
+            } else {
+                Duration::ZERO
+            },
             || {
                 let ours: Vec<_> = lock(&self.link.pipes.invitations)
-                    .extract_if(.., |entry| self.concerns_us(entry))
+                    .extract_if(.., |entry| self.concerns_us(entry) && is_stale(&entry.1))
                     .collect();
                 for (sender, Invitation { context, .. }) in &ours {
                     let mut connection = self.link.connection(*sender);

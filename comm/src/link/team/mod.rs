@@ -133,7 +133,11 @@ impl Team {
     /// `None` if the member is on another island.
     #[inline]
     fn seat_of(&self, member: usize) -> Option<Seat> {
-        let place = if self.spans_islands() { self.island().members.binary_search(&member).ok()? } else { member };
+        let place = if self.spans_islands() {
+            self.island().members.binary_search(&member).ok()?
+        } else {
+            member
+        };
         Some(self.channel.seats[place])
     }
 

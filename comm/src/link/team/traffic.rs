@@ -140,14 +140,25 @@ impl Team {
         self.refresh_deaths_now_and_then();
         self.seat_of(member).is_some_and(|seat| seat.is_active(&link.host))
             && self.channel.check_interrupt().is_ok()
-            && link.connection(self.ranks[member]).send_whole(link, self.key(Purpose::Messages), head, body)
+            && link.connection(self.ranks[member]).send_whole(
+                link,
+                self.key(Purpose::Messages),
+                head,
+                body,
+            )
     }
 
     /// Receives a message that such a member has sent whole, or does in the next microseconds.
     #[inline]
     pub fn receive_at_once(&self, member: usize, head: u64, body: &mut [u8]) -> bool {
         let link = &*self.channel.link;
-        self.channel.check_interrupt().is_ok() && link.connection(self.ranks[member]).receive_whole(link, self.key(Purpose::Messages), head, body)
+        self.channel.check_interrupt().is_ok()
+            && link.connection(self.ranks[member]).receive_whole(
+                link,
+                self.key(Purpose::Messages),
+                head,
+                body,
+            )
     }
 
     #[inline]

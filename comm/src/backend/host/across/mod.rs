@@ -42,11 +42,11 @@ pub(super) struct Crossing<'c, 's> {
 
 impl<'c, 's> Crossing<'c, 's> {
     /// Runs `collectives`, which `requests` describe.
-    pub fn run(
+    pub fn run<'r>(
         team: &'c Team,
         session: &'c mut Session<'s>,
         reducer: &'c mut Reducer,
-        requests: &[Request<'_>],
+        requests: impl Iterator<Item = &'r Request<'r>>,
         collectives: impl FnOnce(&mut Self) -> Result<()>,
     ) -> Result<()> {
         let mut this =
@@ -198,7 +198,7 @@ impl<'c, 's> Crossing<'c, 's> {
 
     /// Always fails, with the same `Mismatch` on every rank if nothing else goes wrong.
     #[cold]
-    fn hold_inquest(&mut self, requests: &[Request<'_>]) -> Result<()> {
+    fn hold_inquest<'r>(&mut self, requests: impl Iterator<Item = &'r Request<'r>>) -> Result<()> {
         let team = self.team;
         if self.agreement == Agreement::Missed {
             // The island is waiting in an exchange. This one tells it.

@@ -14,7 +14,6 @@ use crate::kernel::{HUGE_BYTES, piece_for};
 use crate::link::shm::Session;
 use crate::vocabulary::Result;
 
-
 #[inline]
 pub(in crate::backend::host) fn run(
     session: &mut Session<'_>,

@@ -39,9 +39,15 @@ pub(super) fn alltoallv(
     (source, sent): (&[u8], &Blocks<'_>),
     (target, received): (&mut [u8], &Blocks<'_>),
 ) -> Result<()> {
-    let longest = (0..session.channel().size()).map(|member| sent.at(member).len()).max().unwrap_or(0);
+    let longest =
+        (0..session.channel().size()).map(|member| sent.at(member).len()).max().unwrap_or(0);
     let shape = Shape { writer: None, reader: None, has_one_part: false, longest };
-    let copies = Copies::new(session, shape, (source, |member| sent.at(member)), (target, |member| received.at(member)));
+    let copies = Copies::new(
+        session,
+        shape,
+        (source, |member| sent.at(member)),
+        (target, |member| received.at(member)),
+    );
     deal::run_uneven(session, shape, copies)
 }
 
@@ -97,7 +103,12 @@ struct Copies<'a, P, Q> {
 
 impl<'a, P, Q> Copies<'a, P, Q> {
     #[inline]
-    fn new(session: &Session<'_>, shape: Shape, (source, part_for): (&'a [u8], P), (target, place_of): (&'a mut [u8], Q)) -> Self {
+    fn new(
+        session: &Session<'_>,
+        shape: Shape,
+        (source, part_for): (&'a [u8], P),
+        (target, place_of): (&'a mut [u8], Q),
+    ) -> Self {
         let writers = shape.writer.map_or(0..session.channel().size(), |writer| writer..writer + 1);
         Self { own: session.channel().own(), writers, source, part_for, target, place_of }
     }
@@ -115,16 +126,25 @@ impl<P: Fn(usize) -> Range<usize>, Q: Fn(usize) -> Range<usize>> Hand for Copies
         for writer in self.writers.clone().filter(|&writer| writer != self.own) {
             let block = &mut self.target[(self.place_of)(writer)];
             let piece = within(&piece, block.len());
-            if is_huge { from(writer).read_past_cache(&mut block[piece]) } else { from(writer).read(&mut block[piece]) }
+            if is_huge {
+                from(writer).read_past_cache(&mut block[piece])
+            } else {
+                from(writer).read(&mut block[piece])
+            }
         }
     }
 
     #[inline]
     fn take_own(&mut self, piece: Range<usize>) {
         if self.writers.contains(&self.own) {
-            let (is_huge, block) = (self.target.len() >= HUGE_BYTES, &mut self.target[(self.place_of)(self.own)]);
+            let (is_huge, block) =
+                (self.target.len() >= HUGE_BYTES, &mut self.target[(self.place_of)(self.own)]);
             let piece = within(&piece, block.len());
-            copy_slice(&self.source[(self.part_for)(self.own)][piece.clone()], &mut block[piece], is_huge);
+            copy_slice(
+                &self.source[(self.part_for)(self.own)][piece.clone()],
+                &mut block[piece],
+                is_huge,
+            );
         }
     }
 }

@@ -12,7 +12,6 @@ use crate::kernel::{LINE, piece_for};
 use crate::link::shm::{PAYLOAD_BYTES, Region, Session};
 use crate::vocabulary::Result;
 
-
 /// A longer ring only pushes more out of the cache.
 const MOST_PLACES: usize = 8;
 
@@ -84,7 +83,8 @@ pub(super) fn run_uneven(session: &mut Session<'_>, shape: Shape, hand: impl Han
     } else {
         ring = deal.ring(session, 0, piece_for(0));
         lane = ring.and_then(|ring| deal.begin(session, &ring));
-        session.enclose(bytemuck::bytes_of(&[lane.map_or(0, |_| session.outgoing().number()), own]));
+        session
+            .enclose(bytemuck::bytes_of(&[lane.map_or(0, |_| session.outgoing().number()), own]));
     }
     let expected = if parts == 1 && fits(own) { PARTS + own } else { 0 };
     session.exchange_expecting(|_| expected)?;
@@ -94,7 +94,9 @@ pub(super) fn run_uneven(session: &mut Session<'_>, shape: Shape, hand: impl Han
     deal.shape.longest = longest;
     if fits(longest) {
         let own = deal.own;
-        deal.hand.take(0..longest, |writer| session.incoming(writer).at(PARTS + part(parts, writer, own) * length_from(writer)));
+        deal.hand.take(0..longest, |writer| {
+            session.incoming(writer).at(PARTS + part(parts, writer, own) * length_from(writer))
+        });
         return Ok(());
     }
     match ring.zip(lane).filter(|_| deal.have_all_offered(session)) {
@@ -130,7 +132,8 @@ impl Ring {
 
     #[inline]
     fn bytes_of(&self, piece: usize, longest: usize) -> Range<usize> {
-        self.start + piece * self.piece_bytes..longest.min(self.start + (piece + 1) * self.piece_bytes)
+        self.start + piece * self.piece_bytes
+            ..longest.min(self.start + (piece + 1) * self.piece_bytes)
     }
 }
 
@@ -234,13 +237,17 @@ impl<H: Hand> Transfer for Deal<H> {
         session.exchange_expecting(|member| if is_for_us(member) { stride } else { 0 })?;
         if self.reads() {
             let (own, parts) = (self.own, self.parts);
-            self.hand.take(piece, |writer| session.incoming(writer).at(part(parts, writer, own) * stride));
+            self.hand.take(piece, |writer| {
+                session.incoming(writer).at(part(parts, writer, own) * stride)
+            });
         }
         Ok(())
     }
 
     fn by_lanes(&mut self, session: &mut Session<'_>, start: usize) -> Result<bool> {
-        let Some(ring) = self.ring(session, start, piece_for(self.shape.longest - start)) else { return Ok(false) };
+        let Some(ring) = self.ring(session, start, piece_for(self.shape.longest - start)) else {
+            return Ok(false);
+        };
         // A lone reader has nobody to write for.
         let has_readers = self.writes(self.own) && self.shape.reader != Some(self.own);
         let lane = if has_readers { self.begin(session, &ring) } else { None };
@@ -258,7 +265,8 @@ impl<H: Hand> Deal<H> {
     fn ring(&self, session: &Session<'_>, start: usize, best_piece: usize) -> Option<Ring> {
         let share = session.channel().lane_bytes() / self.parts;
         let piece_bytes = best_piece.min(share / 2 / LINE * LINE);
-        let places = [MOST_PLACES, 4, 2].into_iter().find(|places| places * piece_bytes <= share)?;
+        let places =
+            [MOST_PLACES, 4, 2].into_iter().find(|places| places * piece_bytes <= share)?;
         (piece_bytes > 0).then_some(Ring { start, piece_bytes, parts: self.parts, places })
     }
 
@@ -270,7 +278,8 @@ impl<H: Hand> Deal<H> {
 
     #[inline]
     fn have_all_offered(&self, session: &Session<'_>) -> bool {
-        self.others(self.shape.writer).all(|writer| self.shape.reader == Some(writer) || session.lane_of(writer).is_some())
+        self.others(self.shape.writer)
+            .all(|writer| self.shape.reader == Some(writer) || session.lane_of(writer).is_some())
     }
 
     #[inline]
@@ -283,7 +292,12 @@ impl<H: Hand> Deal<H> {
     }
 
     /// Goes on from where all writers have written their first piece.
-    fn pipeline(&mut self, session: &mut Session<'_>, ring: &Ring, lane: Option<Region<'_>>) -> Result<()> {
+    fn pipeline(
+        &mut self,
+        session: &mut Session<'_>,
+        ring: &Ring,
+        lane: Option<Region<'_>>,
+    ) -> Result<()> {
         let (writers, readers) = (self.others(self.shape.writer), self.others(self.shape.reader));
         let (own, longest) = (self.own, self.shape.longest);
         let last = (longest - ring.start).div_ceil(ring.piece_bytes) - 1;
@@ -311,7 +325,9 @@ impl<H: Hand> Deal<H> {
                 }
                 // While the mark travels, and in longer copies than the ring allows.
                 if piece == last || piece % OWN_PIECES == OWN_PIECES - 1 {
-                    self.hand.take_own(ring.bytes_of(piece - piece % OWN_PIECES, longest).start..bytes.end);
+                    self.hand.take_own(
+                        ring.bytes_of(piece - piece % OWN_PIECES, longest).start..bytes.end,
+                    );
                 }
             }
         }

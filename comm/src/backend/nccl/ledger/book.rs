@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use smallvec::SmallVec;
 
-use super::collectives::{self, Collectives};
+use super::collectives::Collectives;
 use super::messages::{Message, Messages};
 use super::{Trouble, Watch};
 use crate::device::cuda::{CudaStream, Gpu, Mark};
@@ -35,7 +35,7 @@ fn handle_of(stream: &CudaStream) -> Option<usize> {
 pub(super) struct Book {
     pub team: Team,
     collectives: Collectives,
-    pub messages: Messages,
+    messages: Messages,
     /// The entries after the last finished one.
     open: VecDeque<Entry>,
     pub finished: u64,
@@ -220,7 +220,7 @@ impl Book {
     /// Fails if a rank has gone that the first open entry needs.
     pub fn check_peers(&mut self) -> Result<()> {
         let Some(messages) = self.open.front().and_then(|first| first.messages.as_ref()) else {
-            return collectives::check_peers(&self.team, self.finished_collectives + 1);
+            return self.collectives.check_peers(&self.team, self.finished_collectives + 1);
         };
         self.team.refresh_deaths();
         // In this order: a peer may do its part and leave between the two looks.
@@ -236,6 +236,13 @@ impl Book {
         self.team.refresh_deaths();
         self.team.journal().is_awaited(self.finished_collectives)
             || self.messages.is_awaited(&self.team)
+    }
+
+    /// Before NCCL is aborted. A receiver on another island must know of that before any wrong data.
+    pub fn await_last_words(&self) {
+        if self.team.spans_islands() && self.open.iter().any(|entry| entry.messages.is_some()) {
+            self.team.settle_network();
+        }
     }
 
     fn end_watch(&mut self) {

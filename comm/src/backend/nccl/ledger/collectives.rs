@@ -124,6 +124,15 @@ impl Collectives {
         Ok(good)
     }
 
+    pub fn check_peers(&self, team: &Team, collective: u64) -> Result<()> {
+        // Leaders that have had the chief's word may leave while it is still telling others.
+        if self.relay.as_ref().is_some_and(|relay| relay.is_confirmed(collective)) {
+            Ok(())
+        } else {
+            check_peers(team, collective)
+        }
+    }
+
     pub fn suspects(&self, team: &Team, collective: u64, pulses: &[u64]) -> Suspects {
         let abroad = || match &self.relay {
             Some(relay) => relay.awaited(team, collective),

@@ -89,10 +89,6 @@ impl Pair {
 }
 
 impl Messages {
-    pub fn is_unused(&self) -> bool {
-        self.pairs.is_empty()
-    }
-
     /// `None` for a message to this rank itself.
     pub fn enter(&mut self, team: &Team, signature: Signature) -> Result<Option<Message>> {
         let (member, data, way) = match signature {

@@ -26,7 +26,7 @@ use crate::device::cuda::{CudaStream, Gpu, Mark, Outcomes};
 use crate::link::Team;
 use crate::link::shm::Interrupt;
 use crate::os::{Backoff, lock};
-use crate::vocabulary::{Call, Error, ErrorKind, Request, Result};
+use crate::vocabulary::{Call, Error, ErrorKind, Joint, Result};
 use book::Book;
 
 /// A failure, and the call that it belongs to.
@@ -118,9 +118,7 @@ impl Ledger {
         book.team.channel.fail(&error, call.sequence);
         job.tell_launcher(&error);
         let error = self.failure.set(&self.key, call, error);
-        if book.team.spans_islands() && !book.messages.is_unused() {
-            book.team.settle_network();
-        }
+        book.await_last_words();
         self.communicator.iter().for_each(Communicator::abort); // edge: the abort
         error
     }
@@ -135,10 +133,11 @@ impl Ledger {
         reached: Mark,
     ) -> Result<u64> {
         let signatures = operations.iter().map(|operation| operation.request.signature);
-        let joint = Request::joint_signature(operations.iter().map(|operation| &operation.request));
+        let mut joint = Joint::default();
+        signatures.clone().for_each(|signature| joint.add(signature));
         self.with_book(|book| {
-            if let Some(joint) = joint {
-                let call = Call::new(self.sequence.fetch_add(1, Relaxed) + 1, joint);
+            if let Some(call) = joint.call(0) {
+                let call = Call { sequence: self.sequence.fetch_add(1, Relaxed) + 1, ..call };
                 book.enter_collective(
                     call,
                     signatures.clone().any(|signature| uses_messages(&signature)),
@@ -262,6 +261,7 @@ impl Ledger {
             self.failure.set(&self.key, call, book.team.channel.interrupted());
         }
         book.team.channel.close();
+        book.await_last_words();
         drop(open);
         self.communicator.iter().for_each(Communicator::abort_and_linger);
     }

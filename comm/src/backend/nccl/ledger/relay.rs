@@ -174,13 +174,17 @@ impl Relay {
         Ok(())
     }
 
+    pub fn is_confirmed(&self, collective: u64) -> bool {
+        self.result[1] >= collective
+    }
+
     /// The members on other islands that `collective` is waiting for.
     pub fn awaited(&self, team: &Team, collective: u64) -> Vec<usize> {
         let is_late = |place: usize| match self.accounts.get(place) {
             Some(account) if self.result[0] < collective => {
                 account.next(team.islands[place].members.len()).is_none()
             }
-            Some(account) => account.ended < collective,
+            Some(account) => account.ended < collective || self.is_confirmed(collective),
             None => true,
         };
         self.lines

@@ -195,9 +195,15 @@ impl Connection {
         let state =
             lock(&link.pipes.contexts).get(&context).cloned().or(is_invited.then_some(None));
         if state != Some(None) {
+            let closed = || {
+                lock(&link.pipes.last_failures)
+                    .iter()
+                    .find(|(id, _)| *id == context)
+                    .map(|(_, report)| report.clone())
+            };
             self.tell_if_connected(
                 link,
-                &Control::Notice { context, report: state.clone().flatten() },
+                &Control::Notice { context, report: state.clone().unwrap_or_else(closed) },
             );
         }
         state.map(|_| self.flows.entry(key).or_insert_with(Flow::new))

@@ -14,10 +14,20 @@ const LONGEST_BODY: usize = 32 << 10;
 impl Connection {
     /// Returns whether it has sent `prefix` and `body`. If not, nothing has changed.
     #[inline(always)]
-    pub(in crate::link) fn send_whole(&mut self, link: &Link, key: Key, prefix: u64, body: &[u8]) -> bool {
-        let (Wire::Ring(ring), Some(flow)) = (&mut self.wire, self.flows.get_mut(&key)) else { return false };
+    pub(in crate::link) fn send_whole(
+        &mut self,
+        link: &Link,
+        key: Key,
+        prefix: u64,
+        body: &[u8],
+    ) -> bool {
+        let (Wire::Ring(ring), Some(flow)) = (&mut self.wire, self.flows.get_mut(&key)) else {
+            return false;
+        };
         let bytes = PREFIX_BYTES + body.len();
-        if flow.credit() < bytes || !ring.room(&link.host, body.len()).is_ok_and(|room| room == Some(body.len())) {
+        if flow.credit() < bytes
+            || !ring.room(&link.host, body.len()).is_ok_and(|room| room == Some(body.len()))
+        {
             return false;
         }
         let mut head = [0; HEAD_BYTES + PREFIX_BYTES];
@@ -30,18 +40,35 @@ impl Connection {
 
     /// Returns whether the next frame was just this message, and is now in `body`.
     #[inline(always)]
-    pub(in crate::link) fn receive_whole(&mut self, link: &Link, key: Key, prefix: u64, body: &mut [u8]) -> bool {
-        let (Wire::Ring(ring), Some(flow)) = (&mut self.wire, self.flows.get_mut(&key)) else { return false };
+    pub(in crate::link) fn receive_whole(
+        &mut self,
+        link: &Link,
+        key: Key,
+        prefix: u64,
+        body: &mut [u8],
+    ) -> bool {
+        let (Wire::Ring(ring), Some(flow)) = (&mut self.wire, self.flows.get_mut(&key)) else {
+            return false;
+        };
         let bytes = PREFIX_BYTES + body.len();
         flow.expect(bytes);
-        if body.len() > LONGEST_BODY || self.arriving.1 > 0 || !flow.inbox.is_empty() || flow.owes_credit() {
+        if body.len() > LONGEST_BODY
+            || self.arriving.1 > 0
+            || !flow.inbox.is_empty()
+            || flow.owes_credit()
+        {
             return false;
         }
-        let Some((head, _)) = ring.peek(&link.host, body.len()).and_then(|cell| cell.split_first_chunk::<{ HEAD_BYTES + PREFIX_BYTES }>()) else {
+        let Some((head, _)) = ring
+            .peek(&link.host, body.len())
+            .and_then(|cell| cell.split_first_chunk::<{ HEAD_BYTES + PREFIX_BYTES }>())
+        else {
             return false;
         };
         let limit = u32::from_le_bytes([head[12], head[13], head[14], head[15]]);
-        if head[..HEAD_BYTES] != frame_head(key, bytes, limit) || head[HEAD_BYTES..] != prefix.to_ne_bytes() {
+        if head[..HEAD_BYTES] != frame_head(key, bytes, limit)
+            || head[HEAD_BYTES..] != prefix.to_ne_bytes()
+        {
             return false;
         }
         flow.admit(bytes, limit);

@@ -1,0 +1,55 @@
+//! A group's operations, in a form that is cheap to build: a group may have hundreds of small ones.
+
+use super::Operation;
+use crate::device::cpu::Memory;
+use crate::device::{Operands, Source, Target};
+use crate::vocabulary::{Joint, Request};
+
+pub(crate) type Entry<'a> = (Request<'a>, Memory<'a>);
+
+#[derive(Default)]
+pub(crate) struct Bundle<'a> {
+    /// One for each operation, with its memory if all of that is borrowed from the host.
+    pub entries: Vec<Entry<'a>>,
+    /// The other operations, and their places among the entries.
+    pub(super) held: Vec<Operation<'a>>,
+    pub(super) places: Vec<usize>,
+    pub(super) joint: Joint,
+}
+
+impl<'a> Bundle<'a> {
+    #[inline(always)]
+    pub fn push(&mut self, Operation { request, operands }: Operation<'a>) {
+        if self.entries.len() == self.entries.capacity() {
+            self.grow();
+        }
+        self.joint.add(request.signature);
+        let memory = match operands {
+            Operands { source: None, target: Some(Target::Borrowed(target)), .. } => (None, target),
+            Operands { source: Some(Source::Borrowed(source)), target: None, .. } => {
+                (Some(source), &mut [][..])
+            }
+            Operands {
+                source: Some(Source::Borrowed(source)),
+                target: Some(Target::Borrowed(target)),
+                ..
+            } => (Some(source), target),
+            operands => {
+                self.places.push(self.entries.len());
+                self.held.push(Operation { request, operands });
+                Memory::default()
+            }
+        };
+        self.entries.push((request, memory));
+    }
+
+    /// Faster than by doubling.
+    #[inline(never)]
+    fn grow(&mut self) {
+        self.entries.reserve_exact(match self.entries.len() {
+            0 => 4,
+            len @ 1..256 => 7 * len,
+            len => len,
+        });
+    }
+}

@@ -37,6 +37,12 @@ use crate::vocabulary::{Error, ReduceOp, Result};
 #[must_use = "a group does nothing until it is launched"]
 pub struct Group<'a> {
     comm: &'a CommContext,
+    /// Boxed, as each call moves the group.
+    draft: Box<Draft<'a>>,
+}
+
+#[derive(Default)]
+struct Draft<'a> {
     bundle: Bundle<'a>,
     has_collective: bool,
     has_message: bool,
@@ -47,13 +53,7 @@ pub struct Group<'a> {
 impl<'a> Group<'a> {
     #[inline]
     pub(super) fn new(comm: &'a CommContext) -> Self {
-        Self {
-            comm,
-            bundle: Bundle::default(),
-            has_collective: false,
-            has_message: false,
-            refusal: None,
-        }
+        Self { comm, draft: Box::default() }
     }
 
     /// Adds an [`allreduce`](CommContext::allreduce).
@@ -192,42 +192,36 @@ impl<'a> Group<'a> {
     #[inline]
     pub fn launch(mut self) -> Result<()> {
         let (comm, backend) = (self.comm, self.comm.backend()?);
+        let Draft { bundle, has_collective, has_message, refusal } = &mut *self.draft;
+        let requests =
+            bundle.entries.iter().take_while(|_| *has_message).map(|(request, _)| request);
         let unpaired = || {
-            Flaw::find_unpaired(
-                self.bundle
-                    .entries
-                    .iter()
-                    .take_while(|_| self.has_message)
-                    .map(|(request, _)| request),
-                comm.rank(),
-            )
-            .map(|request| Flaw::Unpaired.into_error(request, comm))
+            Flaw::find_unpaired(requests, comm.rank())
+                .map(|request| Flaw::Unpaired.into_error(request, comm))
         };
-        if let Some(error) = self.refusal.or_else(unpaired) {
-            if self.has_collective {
+        if let Some(error) = refusal.take().or_else(unpaired) {
+            if *has_collective {
                 backend.skip();
             }
             return Err(error);
         }
-        if self.bundle.entries.is_empty() {
-            Ok(())
-        } else {
-            backend.issue_group(&mut self.bundle, comm.stream())
-        }
+        if bundle.entries.is_empty() { Ok(()) } else { backend.issue_group(bundle, comm.stream()) }
     }
 
     #[inline(always)]
     fn add(&mut self, is_collective: bool, operation: Result<Operation<'a>>) {
-        self.has_collective |= is_collective;
-        self.has_message |= !is_collective;
+        let Draft { bundle, has_collective, has_message, refusal } = &mut *self.draft;
+        *if is_collective { has_collective } else { has_message } = true;
         let error = match operation {
-            Ok(operation) => match Flaw::find(&operation, self.comm) {
-                Ok(()) => return self.bundle.push(operation),
-                Err(flaw) => flaw.into_error(&operation.request, self.comm),
-            },
+            Ok(operation) => {
+                let checked = Flaw::find(&operation, self.comm);
+                bundle.push(operation);
+                let Err(flaw) = checked else { return };
+                flaw.into_error(&bundle.entries[bundle.entries.len() - 1].0, self.comm)
+            }
             Err(error) => error,
         };
-        self.refusal.get_or_insert(error);
+        refusal.get_or_insert(error);
     }
 }
 
@@ -235,7 +229,7 @@ impl fmt::Debug for Group<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Group")
             .field("key", &self.comm.key())
-            .field("operations", &self.bundle.entries.len())
+            .field("operations", &self.draft.bundle.entries.len())
             .finish_non_exhaustive()
     }
 }

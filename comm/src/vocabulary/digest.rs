@@ -3,9 +3,7 @@
 /// The same in every build, unlike the standard library's hashes.
 #[inline]
 pub(crate) fn digest(words: impl IntoIterator<Item = u64>) -> u64 {
-    let folded =
-        words.into_iter().fold(0x9e37_79b9_7f4a_7c15, |so_far, word| scramble(so_far ^ word));
-    scramble(folded)
+    words.into_iter().fold(0x9e37_79b9_7f4a_7c15, |so_far, word| scramble(so_far ^ word))
 }
 
 /// A bijection in which each bit of the input reaches every bit of the output.

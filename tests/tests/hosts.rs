@@ -17,10 +17,10 @@ const BY_HAND: &str = "LEANCOMM_SECRET=sesame MASTER_ADDR=host-a MASTER_PORT=295
 
 /// Starts a shell command on a host.
 fn start(host: &str, command: &str) -> Child {
-    let mut at_host = Command::new("at-host");
+    let mut at_host = Command::new("timeout");
     at_host
-        .args([host, command])
-        .env("LEANCOMM_TIMEOUT", "60")
+        .args(["--kill-after", "5", "40", "at-host", host, command])
+        .env("LEANCOMM_TIMEOUT", "30")
         .stdin(Stdio::null())
         .stdout(Stdio::piped())
         .stderr(Stdio::piped());
@@ -117,7 +117,7 @@ fn intel_mpi() {
 
 #[test]
 #[ignore = "needs ci/on-hosts and a Slurm allocation on them"]
-fn srun() {
+fn slurm() {
     for (variables, channel) in [("", "pmix"), ("", "pmi2"), (BY_HAND, "none")] {
         assert_layout(
             [start(

@@ -22,6 +22,7 @@ const SUCCESS: c_int = 0;
 const SCOPE_GLOBAL: u8 = 3;
 const TYPE_BOOL: u16 = 1;
 const TYPE_STRING: u16 = 3;
+const TYPE_INT: u16 = 6;
 
 #[derive(Clone, Copy)]
 #[repr(C)]
@@ -33,7 +34,7 @@ struct Process {
 #[repr(C)]
 struct Value {
     kind: u16,
-    /// A union. A flag or a pointer is at its start.
+    /// A union. A flag, a number or a pointer is at its start.
     data: [usize; 3],
 }
 
@@ -42,6 +43,15 @@ struct Info {
     key: [u8; 512],
     flags: u32,
     value: Value,
+}
+
+impl Info {
+    fn new(name: &str, kind: u16, value: &[u8]) -> Self {
+        let mut info = Self { key: [0; _], flags: 0, value: Value { kind, data: [0; 3] } };
+        info.key[..name.len()].copy_from_slice(name.as_bytes());
+        bytemuck::bytes_of_mut(&mut info.value.data)[..value.len()].copy_from_slice(value);
+        info
+    }
 }
 
 struct Client {
@@ -190,18 +200,7 @@ impl Client {
     fn allgather(&self, round: usize, own: String, size: usize) -> Result<Vec<u8>> {
         let [key, own] = [format!("leancomm-{round}"), own]
             .map(|text| CString::new(text).expect("it has no NUL"));
-        let flag = |name: &str| {
-            let mut info = Info {
-                key: [0; _],
-                flags: 0,
-                value: Value {
-                    kind: TYPE_BOOL,
-                    data: [usize::from_ne_bytes([1, 0, 0, 0, 0, 0, 0, 0]), 0, 0],
-                },
-            };
-            info.key[..name.len()].copy_from_slice(name.as_bytes());
-            info
-        };
+        let limit = Info::new("pmix.timeout", TYPE_INT, &c_int::to_ne_bytes(30));
         // SAFETY: all arguments live through the calls, and `put` copies its value. No processes
         // stand for all of this job's.
         unsafe {
@@ -214,17 +213,19 @@ impl Client {
                 ),
             )?;
             self.check("PMIx_Commit", (self.commit)())?;
-            self.check("PMIx_Fence", (self.fence)(std::ptr::null(), 0, &flag("pmix.collect"), 1))?;
+            self.check(
+                "PMIx_Fence",
+                (self.fence)(std::ptr::null(), 0, &Info::new("pmix.collect", TYPE_BOOL, &[1]), 1),
+            )?;
         }
         let mut all = Vec::new();
         for rank in 0..size {
             let (process, mut value) =
                 (Process { rank: rank as u32, ..self.own }, std::ptr::null_mut());
             // SAFETY: on success it gives us a value, which like its string is from `malloc`. The
-            // flag keeps it from waiting for a rank that has put nothing.
+            // limit keeps it from waiting long for a rank that has put nothing.
             let card = unsafe {
-                let status =
-                    (self.get)(&process, key.as_ptr(), &flag("pmix.immediate"), 1, &mut value);
+                let status = (self.get)(&process, key.as_ptr(), &limit, 1, &mut value);
                 self.check(
                     &format!("getting the address of rank {rank}, which may be in MPI_Init,"),
                     status,

@@ -2,14 +2,15 @@
 
 use std::collections::VecDeque;
 
-/// What a sender may send before the receiver asks for it.
-pub(super) const EAGER_BYTES: u64 = 64 << 10;
+use super::Key;
 
 /// How much of what it has asked for a receiver lets be under way.
 const WINDOW_BYTES: u64 = 2 << 20;
 
 /// Positions count bytes from the start of the pipe.
 pub(super) struct Flow {
+    /// What a sender may send before the receiver asks for it.
+    eager: u64,
     pub sent: u64,
     /// How far the peer lets us send.
     limit: u64,
@@ -29,16 +30,19 @@ pub(super) struct Flow {
 }
 
 impl Flow {
-    pub fn new() -> Self {
+    pub fn new(key: &Key) -> Self {
+        // A collective's receiver is never far behind, and a whole slice saves a trip for credit.
+        let eager = if key.is_for_collectives() { 384 << 10 } else { 64 << 10 };
         Self {
+            eager,
             sent: 0,
-            limit: EAGER_BYTES,
+            limit: eager,
             wire_mark: 0,
             inbox: VecDeque::new(),
             announced: 0,
             consumed: 0,
             wanted: 0,
-            granted: EAGER_BYTES,
+            granted: eager,
             is_known: false,
         }
     }
@@ -54,7 +58,7 @@ impl Flow {
     pub fn admit(&mut self, bytes: usize, limit: u32) -> bool {
         self.announced += bytes as u64;
         self.limit += u64::from(limit.wrapping_sub(self.limit as u32));
-        self.announced <= self.granted && self.limit - self.sent <= WINDOW_BYTES + EAGER_BYTES
+        self.announced <= self.granted && self.limit - self.sent <= WINDOW_BYTES + self.eager
     }
 
     #[inline]
@@ -70,7 +74,7 @@ impl Flow {
     /// Whether the peer is so short of credit that it is worth a frame of its own.
     #[inline]
     pub fn owes_credit(&self) -> bool {
-        self.granted - self.consumed < self.ahead().min(WINDOW_BYTES / 2).max(EAGER_BYTES / 2)
+        self.granted - self.consumed < self.ahead().min(WINDOW_BYTES / 2).max(32 << 10)
     }
 
     /// The low half of the peer's new limit, for a frame that is about to go.
@@ -78,7 +82,7 @@ impl Flow {
     pub fn grant(&mut self) -> u32 {
         self.is_known = true;
         self.granted =
-            self.granted.max(self.consumed + self.ahead().min(WINDOW_BYTES) + EAGER_BYTES);
+            self.granted.max(self.consumed + self.ahead().min(WINDOW_BYTES) + self.eager);
         self.granted as u32
     }
 
@@ -100,7 +104,7 @@ impl Flow {
 
 #[test]
 fn credit_survives_the_wrap_of_its_32_bits_and_bounds_the_sender() {
-    let (mut sender, mut receiver) = (Flow::new(), Flow::new());
+    let (mut sender, mut receiver) = (Flow::new(&Key::CONTROL), Flow::new(&Key::CONTROL));
     receiver.expect(9 << 30);
     while receiver.consumed < 9 << 30 {
         assert!(receiver.owes_credit() && sender.admit(0, receiver.grant()));

@@ -46,6 +46,10 @@ impl Key {
         Self(context << 2 | purpose as u64)
     }
 
+    fn is_for_collectives(self) -> bool {
+        self.0 & 3 == Purpose::Collectives as u64
+    }
+
     fn context(self) -> u64 {
         self.0 >> 2
     }

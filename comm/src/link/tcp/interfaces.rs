@@ -22,9 +22,11 @@ struct Interface {
     name: String,
     ip: IpAddr,
     prefix: u8,
+    /// The kernel can be a second late with this, so it only decides the order.
+    is_running: bool,
 }
 
-/// This host's addresses on interfaces that are up.
+/// This host's addresses.
 pub(crate) struct Interfaces(Vec<Interface>);
 
 /// Whether this host has the address.
@@ -55,13 +57,13 @@ impl Interfaces {
     pub fn list() -> Result<Self> {
         let found = if_addrs::get_if_addrs()
             .map_err(|cause| Error::io("list the network interfaces", cause))?;
-        let usable = found.into_iter().filter(|found| found.is_oper_up() && !found.is_link_local());
+        let usable = found.into_iter().filter(|found| !found.is_link_local());
         let interface = |found: if_addrs::Interface| {
             let prefix = match &found.addr {
                 IfAddr::V4(address) => address.prefixlen,
                 IfAddr::V6(address) => address.prefixlen,
             };
-            Interface { ip: found.ip(), name: found.name, prefix }
+            Interface { ip: found.ip(), is_running: found.is_oper_up(), name: found.name, prefix }
         };
         Ok(Self(usable.map(interface).collect()))
     }
@@ -77,7 +79,7 @@ impl Interfaces {
             known.sort_unstable();
             known.dedup();
             let message = format!(
-                "LEANCOMM_IFNAME names {unknown:?}, but the interfaces that are up and have an address are: {}",
+                "LEANCOMM_IFNAME names {unknown:?}, but the interfaces that have an address are: {}",
                 known.join(", ")
             );
             return Err(Error::new(ErrorKind::InvalidArgument, message));
@@ -87,7 +89,8 @@ impl Interfaces {
             _ => place_of(own).is_some(),
         };
         let mut offered: Vec<_> = self.0.iter().filter(is_wanted).collect();
-        offered.sort_by_key(|own| (place_of(own), own.is_inward(), own.ip.is_ipv6()));
+        offered
+            .sort_by_key(|own| (place_of(own), own.is_inward(), !own.is_running, own.ip.is_ipv6()));
         if offered.is_empty() {
             // Ranks of different users, say, can be apart on a host that has no other address.
             return Ok(vec![Ipv4Addr::LOCALHOST.into()]);
@@ -121,6 +124,7 @@ fn a_container_bridge_comes_last_and_loopback_serves_one_host() {
         name: name.into(),
         ip: ip.parse().unwrap(),
         prefix,
+        is_running: true,
     });
     let own = Interfaces(own.to_vec());
     let offer = |names: &[&str], is_one_host| {

@@ -84,7 +84,7 @@ impl Connection {
 
     #[inline]
     fn put(&mut self, link: &Link, key: Key, prefix: &[u8], body: &[u8]) -> Result<usize> {
-        let flow = self.flows.entry(key).or_insert_with(Flow::new);
+        let flow = self.flows.entry(key).or_insert_with_key(Flow::new);
         let Some(credit) = flow.credit().checked_sub(prefix.len()) else { return Ok(0) };
         if credit == 0 && !body.is_empty() {
             return Ok(0);
@@ -112,7 +112,7 @@ impl Connection {
     /// Says that the next `bytes` are wanted, so that the peer may send them.
     #[inline]
     pub(in crate::link) fn expect(&mut self, key: Key, bytes: usize) {
-        self.flows.entry(key).or_insert_with(Flow::new).expect(bytes);
+        self.flows.entry(key).or_insert_with_key(Flow::new).expect(bytes);
     }
 
     /// Fills `into` as far as bytes have arrived. Returns how far.
@@ -125,7 +125,7 @@ impl Connection {
     ) -> Result<usize> {
         self.request(link);
         self.is_attended = true;
-        let flow = self.flows.entry(key).or_insert_with(Flow::new);
+        let flow = self.flows.entry(key).or_insert_with_key(Flow::new);
         flow.expect(into.len());
         let unpacked = flow.unpack(into);
         flow.consumed += unpacked as u64;
@@ -206,7 +206,7 @@ impl Connection {
                 &Control::Notice { context, report: state.clone().unwrap_or_else(closed) },
             );
         }
-        state.map(|_| self.flows.entry(key).or_insert_with(Flow::new))
+        state.map(|_| self.flows.entry(key).or_insert_with_key(Flow::new))
     }
 
     /// Takes more of the arriving frame off the wire. Returns whether there was any.

@@ -13,6 +13,14 @@ fn a_call_on_borrowed_memory_allocates_nothing() {
         let handles = [comm.on(&Stream::new(Place::Cpu).unwrap()), comm];
         let (src, mut dst) = (vec![1f32; 1 << 20], vec![1f32; 1 << 20]);
 
+        let pass_on = |comm: &leancomm::CommContext, data: &mut [f32]| match comm.rank() {
+            0 => comm.send(data, 1).unwrap(),
+            1 => comm.recv(data, 0).unwrap(),
+            _ => {}
+        };
+        // The first message between two ranks sets their pipe up.
+        pass_on(&handles[0], &mut []);
+
         let before = usage::allocations();
         for (round, len) in [0, 2, 296, 297, 5000, 1 << 20].into_iter().enumerate() {
             if round % 3 == manager.rank() {
@@ -23,6 +31,14 @@ fn a_call_on_borrowed_memory_allocates_nothing() {
                 comm.allreduce(&mut dst[..len], ReduceOp::Avg).unwrap();
                 comm.allreduce_into(&src[..len], &mut dst[..len], ReduceOp::Sum).unwrap();
                 comm.broadcast(&mut dst[..len], round % 3).unwrap();
+                let (block, counts) = (len / 3, [len / 3; 3]);
+                comm.reduce(&mut dst[..len], ReduceOp::Sum, round % 3).unwrap();
+                comm.allgatherv(&src[..block], &mut dst[..3 * block], &counts).unwrap();
+                comm.reduce_scatter(&src[..3 * block], &mut dst[..block], ReduceOp::Sum).unwrap();
+                comm.alltoallv(&src[..3 * block], &counts, &mut dst[..3 * block], &counts).unwrap();
+                comm.gather(&src[..block], &mut dst[..3 * block], round % 3).unwrap();
+                comm.scatter(&src[..3 * block], &mut dst[..block], round % 3).unwrap();
+                pass_on(comm, &mut dst[..len]);
                 comm.barrier().and(comm.sync_comm_stream()).unwrap();
             }
         }

@@ -41,7 +41,6 @@ pub(crate) struct Neighbourhood {
     pub rank: usize,
     pub size: usize,
     /// Its number among all that the launcher has started there, of which the job may be a part.
-    #[cfg_attr(not(feature = "cuda"), expect(dead_code))]
     pub device: usize,
 }
 

@@ -216,15 +216,12 @@ impl<'a> Inquiry<'a> {
 
     fn hear(&mut self, ranks: &[usize]) {
         let Self { link, key, freshness, .. } = self;
-        let mut asked = Vec::new();
-        for &rank in ranks {
-            if self.heard.contains_key(&rank) {
-            } else if link.host.index_of(rank).is_some() {
-                self.heard.insert(rank, link.host.testimony(rank, key, *freshness));
-            } else {
-                asked.push(rank);
-            }
-        }
+        let unheard = ranks.iter().filter(|rank| !self.heard.contains_key(rank));
+        let (near, mut asked): (Vec<_>, Vec<_>) =
+            unheard.partition(|&&rank| link.host.index_of(rank).is_some());
+        self.heard.extend(
+            near.into_iter().map(|rank| (rank, link.host.testimony(rank, key, *freshness))),
+        );
         if asked.is_empty() {
             return;
         }

@@ -4,7 +4,7 @@ use leancomm::ErrorKind::{Aborted, Mismatch, PeerLost, Timeout};
 use leancomm::{CommContext, CommContextManager, DeviceBuffer, ReduceOp};
 use leancomm_tests::{Job, fails, mentions, suite, world};
 
-use crate::support::{Gate, LEN, assert_filled, cold, filled, impatient, stream_on, warm};
+use crate::support::{Gate, LEN, assert_filled, filled, impatient, stream_on, warm};
 
 /// Each pretended host has GPUs of its own.
 fn simulated(layout: &str) -> Job {
@@ -183,9 +183,13 @@ fn a_message_needs_only_its_two_ranks_and_names_the_other() {
 #[test]
 fn counts_that_do_not_pair_up_are_a_mismatch() {
     simulated("aab").run(|manager| {
-        let (host, comm) = (world(&manager), cold(&manager, "gpu"));
+        let (host, comm) = (world(&manager), warm(&manager, "gpu"));
         let received = if comm.rank() == 1 { [2, 1, 0] } else { [1; 3] };
         let [src, mut dst] = [(); 2].map(|()| DeviceBuffer::<u8>::zeros(comm.place(), 3).unwrap());
+        comm.alltoall(&src, &mut dst)
+            .and_then(|()| comm.sync_comm_stream())
+            .and(host.barrier())
+            .unwrap();
         let outcome = comm
             .alltoallv(&src, &[1; 3], &mut dst, &received)
             .and_then(|()| comm.sync_comm_stream());

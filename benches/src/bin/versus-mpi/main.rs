@@ -31,7 +31,7 @@ struct Options {
     #[arg(long, default_value_t = 128 << 20)]
     to: usize,
     /// Pairs of batches for each figure
-    #[arg(long, default_value = "21")]
+    #[arg(long, default_value = "11")]
     pairs: std::num::NonZeroUsize,
 }
 

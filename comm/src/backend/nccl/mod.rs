@@ -133,11 +133,10 @@ impl NcclBackend {
             (&operation.request, from.or(to).unwrap_or(0), to.unwrap_or(0))
         });
         let steps = Steps::of(self.seat.0, self.seat.1, addressed);
-        // SAFETY: the front has checked the lengths, and the caller has ordered the stream.
-        steps
-            .copies
-            .iter()
-            .try_for_each(|&(from, to, bytes)| unsafe { stream.copy(from, to, bytes) })?;
+        for &(from, to, bytes) in &steps.copies {
+            // SAFETY: the front has checked the lengths, and the caller has ordered the stream.
+            unsafe { stream.copy(from, to, bytes)? };
+        }
         let Some(communicator) =
             self.ledger.communicator.as_ref().filter(|_| !steps.calls.is_empty())
         else {

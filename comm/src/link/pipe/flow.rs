@@ -74,7 +74,7 @@ impl Flow {
     /// Whether the peer is so short of credit that it is worth a frame of its own.
     #[inline]
     pub fn owes_credit(&self) -> bool {
-        self.granted - self.consumed < self.ahead().min(WINDOW_BYTES / 2).max(32 << 10)
+        self.granted - self.consumed < self.ahead().clamp(32 << 10, WINDOW_BYTES / 2)
     }
 
     /// The low half of the peer's new limit, for a frame that is about to go.

@@ -231,6 +231,15 @@ impl Book {
             .check_standing(self.messages.needed(messages).filter(|member| gone.contains(member)))
     }
 
+    /// As `advance`, but without asking the GPU or finishing anything.
+    pub fn compare_calls(&mut self) -> Result<()> {
+        let ended = self.collectives_up_to(self.ended);
+        self.collectives
+            .advance(&self.team, ended)
+            .and_then(|_| self.messages.advance(&self.team))
+            .map_err(|(error, _)| error)
+    }
+
     /// Whether a peer that is still there has yet to finish something that this rank has.
     pub fn is_awaited(&self) -> bool {
         self.team.refresh_deaths();

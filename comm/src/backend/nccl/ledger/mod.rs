@@ -55,7 +55,7 @@ pub(super) struct Ledger {
 }
 
 /// Finds the rank at fault for a failure of NCCL or the driver. That is this rank, unless a peer
-/// has gone: NCCL can notice a death a moment before we do.
+/// has gone or disagrees: NCCL can stumble over that a moment before we see it.
 pub(super) fn attribute(
     error: Error,
     rank: usize,
@@ -114,7 +114,8 @@ impl Ledger {
     /// In this order: peers and local readers must know before the abort lets any kernel end.
     #[cold]
     fn fail(&self, book: &mut Book, job: &Job, (error, call): Trouble) -> Error {
-        let error = attribute(error, self.rank, || book.check_peers());
+        let error =
+            attribute(error, self.rank, || book.check_peers().and_then(|()| book.compare_calls()));
         book.team.channel.fail(&error, call.sequence);
         job.tell_launcher(&error);
         let error = self.failure.set(&self.key, call, error);

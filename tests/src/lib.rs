@@ -30,6 +30,10 @@ struct Guide;
 #[doc = include_str!("../../docs/gpus.md")]
 struct Gpus;
 
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/hosts.md")]
+struct Hosts;
+
 /// The context "world" on the CPU.
 pub fn world(manager: &CommContextManager) -> CommContext {
     manager.create("world", Place::Cpu).unwrap()

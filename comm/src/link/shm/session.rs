@@ -107,7 +107,7 @@ impl<'a> Session<'a> {
     }
 
     /// Puts `data` in this rank's next letter.
-    #[inline]
+    #[inline(always)]
     pub fn enclose(&self, data: &[u8]) {
         let payload = self.outgoing();
         // The peers poll the head's line and so keep taking it away. Written last, just before the

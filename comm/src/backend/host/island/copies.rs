@@ -8,7 +8,7 @@ use crate::link::shm::{Region, Session};
 use crate::vocabulary::{Blocks, Result};
 
 /// `place_of` says where each member's block goes in `target`.
-#[inline]
+#[inline(always)]
 pub(in crate::backend::host) fn allgather(
     session: &mut Session<'_>,
     source: &[u8],
@@ -21,7 +21,7 @@ pub(in crate::backend::host) fn allgather(
     run(session, shape, (source, |_| 0..source.len()), (target, place_of))
 }
 
-#[inline]
+#[inline(always)]
 pub(super) fn alltoall(
     session: &mut Session<'_>,
     source: &[u8],
@@ -33,7 +33,7 @@ pub(super) fn alltoall(
     run(session, shape, (source, block), (target, block))
 }
 
-#[inline]
+#[inline(always)]
 pub(super) fn alltoallv(
     session: &mut Session<'_>,
     (source, sent): (&[u8], &Blocks<'_>),
@@ -51,7 +51,7 @@ pub(super) fn alltoallv(
     deal::run_uneven(session, shape, copies)
 }
 
-#[inline]
+#[inline(always)]
 pub(super) fn gather(
     session: &mut Session<'_>,
     root: usize,
@@ -69,7 +69,7 @@ pub(super) fn gather(
 }
 
 /// `source` counts only on the root. No block is longer than `longest`.
-#[inline]
+#[inline(always)]
 pub(in crate::backend::host) fn scatter(
     session: &mut Session<'_>,
     root: usize,
@@ -82,7 +82,7 @@ pub(in crate::backend::host) fn scatter(
     run(session, shape, source, (target, move |_| whole.clone()))
 }
 
-#[inline]
+#[inline(always)]
 fn run(
     session: &mut Session<'_>,
     shape: Shape,
@@ -102,7 +102,13 @@ struct Copies<'a, P, Q> {
 }
 
 impl<'a, P, Q> Copies<'a, P, Q> {
-    #[inline]
+    /// The sources of all these bytes pass through the cache too.
+    #[inline(always)]
+    fn is_huge(&self) -> bool {
+        2 * self.target.len() >= HUGE_BYTES
+    }
+
+    #[inline(always)]
     fn new(
         session: &Session<'_>,
         shape: Shape,
@@ -115,14 +121,14 @@ impl<'a, P, Q> Copies<'a, P, Q> {
 }
 
 impl<P: Fn(usize) -> Range<usize>, Q: Fn(usize) -> Range<usize>> Hand for Copies<'_, P, Q> {
-    #[inline]
+    #[inline(always)]
     fn part_for(&self, reader: usize) -> &[u8] {
         &self.source[(self.part_for)(reader)]
     }
 
-    #[inline]
+    #[inline(always)]
     fn take_from_others<'r>(&mut self, piece: Range<usize>, from: impl Fn(usize) -> Region<'r>) {
-        let is_huge = self.target.len() >= HUGE_BYTES;
+        let is_huge = self.is_huge();
         for writer in self.writers.clone().filter(|&writer| writer != self.own) {
             let block = &mut self.target[(self.place_of)(writer)];
             let piece = within(&piece, block.len());
@@ -134,11 +140,10 @@ impl<P: Fn(usize) -> Range<usize>, Q: Fn(usize) -> Range<usize>> Hand for Copies
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn take_own(&mut self, piece: Range<usize>) {
         if self.writers.contains(&self.own) {
-            let (is_huge, block) =
-                (self.target.len() >= HUGE_BYTES, &mut self.target[(self.place_of)(self.own)]);
+            let (is_huge, block) = (self.is_huge(), &mut self.target[(self.place_of)(self.own)]);
             let piece = within(&piece, block.len());
             copy_slice(
                 &self.source[(self.part_for)(self.own)][piece.clone()],

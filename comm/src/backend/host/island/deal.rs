@@ -43,7 +43,7 @@ pub(super) trait Hand {
     /// On a reader: takes a piece of its own part, if it has one and has not taken it with the others.
     fn take_own(&mut self, _piece: Range<usize>) {}
 
-    #[inline]
+    #[inline(always)]
     fn take<'r>(&mut self, piece: Range<usize>, from: impl Fn(usize) -> Region<'r>) {
         self.take_from_others(piece.clone(), from);
         self.take_own(piece);
@@ -51,12 +51,12 @@ pub(super) trait Hand {
 }
 
 /// The bytes of `piece` that a part of `len` bytes has.
-#[inline]
+#[inline(always)]
 pub(super) fn within(piece: &Range<usize>, len: usize) -> Range<usize> {
     piece.start.min(len)..piece.end.min(len)
 }
 
-#[inline]
+#[inline(always)]
 pub(super) fn run(session: &mut Session<'_>, shape: Shape, hand: impl Hand) -> Result<()> {
     match Deal::new(session, shape, hand) {
         Some(deal) => transfer::run(session, deal, shape.longest),
@@ -68,7 +68,7 @@ pub(super) fn run(session: &mut Session<'_>, shape: Shape, hand: impl Hand) -> R
 ///
 /// All must take the same steps, so each tells that length in its first letter. It also starts as
 /// if the others' were like it, which saves an exchange if they are.
-#[inline]
+#[inline(always)]
 pub(super) fn run_uneven(session: &mut Session<'_>, shape: Shape, hand: impl Hand) -> Result<()> {
     /// After a lane's offer comes the length, and then the parts if they fit.
     const LENGTH: usize = 8;
@@ -125,12 +125,12 @@ struct Ring {
 }
 
 impl Ring {
-    #[inline]
+    #[inline(always)]
     fn offset(&self, piece: usize, part: usize) -> usize {
         ((piece & (self.places - 1)) * self.parts + part) * self.piece_bytes
     }
 
-    #[inline]
+    #[inline(always)]
     fn bytes_of(&self, piece: usize, longest: usize) -> Range<usize> {
         self.start + piece * self.piece_bytes
             ..longest.min(self.start + (piece + 1) * self.piece_bytes)
@@ -138,7 +138,7 @@ impl Ring {
 }
 
 /// Which of `writer`'s parts is for `reader`.
-#[inline]
+#[inline(always)]
 fn part(parts: usize, writer: usize, reader: usize) -> usize {
     if parts == 1 { 0 } else { reader - usize::from(reader > writer) }
 }
@@ -154,7 +154,7 @@ fn read(piece: usize) -> usize {
 
 impl<H: Hand> Deal<H> {
     /// `None` if there is no other member, and all is done.
-    #[inline]
+    #[inline(always)]
     fn new(session: &Session<'_>, shape: Shape, mut hand: H) -> Option<Self> {
         let (own, size) = (session.channel().own(), session.channel().size());
         if size == 1 {
@@ -164,18 +164,18 @@ impl<H: Hand> Deal<H> {
         Some(Self { shape, hand, own, size, parts: if shape.has_one_part { 1 } else { size - 1 } })
     }
 
-    #[inline]
+    #[inline(always)]
     fn writes(&self, member: usize) -> bool {
         self.shape.writer.is_none_or(|writer| writer == member)
     }
 
-    #[inline]
+    #[inline(always)]
     fn reads(&self) -> bool {
         self.shape.reader.is_none_or(|reader| reader == self.own)
     }
 
     /// The other members among `only`.
-    #[inline]
+    #[inline(always)]
     fn others(
         &self,
         only: Option<usize>,
@@ -185,7 +185,7 @@ impl<H: Hand> Deal<H> {
     }
 
     /// Calls `write` with the number and the bytes of each part's piece, the first part last.
-    #[inline]
+    #[inline(always)]
     fn give(&self, piece: &Range<usize>, mut write: impl FnMut(usize, &[u8])) {
         for reader in self.others(self.shape.reader).rev().take(self.parts) {
             let part = self.hand.part_for(reader);
@@ -194,7 +194,7 @@ impl<H: Hand> Deal<H> {
     }
 
     /// With more parts than a letter has room for, the readers take turns.
-    #[cold]
+    #[inline(always)]
     fn by_several_letters(&mut self, session: &mut Session<'_>, piece: Range<usize>) -> Result<()> {
         let place = |reader: usize| reader % PARTS_PER_LETTER * 8;
         for readers in transfer::pieces(0..self.size, PARTS_PER_LETTER) {
@@ -215,12 +215,12 @@ impl<H: Hand> Deal<H> {
 }
 
 impl<H: Hand> Transfer for Deal<H> {
-    #[inline]
+    #[inline(always)]
     fn letter_bytes(&self) -> usize {
         if self.parts == 1 { PAYLOAD_BYTES } else { (PARTS_PER_LETTER / self.parts).max(1) * 8 }
     }
 
-    #[inline]
+    #[inline(always)]
     fn by_letter(&mut self, session: &mut Session<'_>, piece: Range<usize>) -> Result<()> {
         if self.parts > PARTS_PER_LETTER {
             return self.by_several_letters(session, piece);
@@ -261,7 +261,7 @@ impl<H: Hand> Transfer for Deal<H> {
 
 impl<H: Hand> Deal<H> {
     /// `None` if a lane is too small for this many parts.
-    #[inline]
+    #[inline(always)]
     fn ring(&self, session: &Session<'_>, start: usize, best_piece: usize) -> Option<Ring> {
         let share = session.channel().lane_bytes() / self.parts;
         let piece_bytes = best_piece.min(share / 2 / LINE * LINE);
@@ -271,18 +271,18 @@ impl<H: Hand> Deal<H> {
     }
 
     /// Offers a lane if one is free, with the first piece in it.
-    #[inline]
+    #[inline(always)]
     fn begin<'s>(&self, session: &mut Session<'s>, ring: &Ring) -> Option<Region<'s>> {
         session.offer_lane().inspect(|&lane| self.write(lane, ring, 0))
     }
 
-    #[inline]
+    #[inline(always)]
     fn have_all_offered(&self, session: &Session<'_>) -> bool {
         self.others(self.shape.writer)
             .all(|writer| self.shape.reader == Some(writer) || session.lane_of(writer).is_some())
     }
 
-    #[inline]
+    #[inline(always)]
     fn write(&self, lane: Region<'_>, ring: &Ring, piece: usize) {
         self.give(&ring.bytes_of(piece, self.shape.longest), |part, bytes| {
             let place = lane.at(ring.offset(piece, part));

@@ -10,7 +10,7 @@ use crate::link::shm::{Reducer, Region, Session};
 use crate::vocabulary::Result;
 
 /// The root works in place, on its target. The others have a source.
-#[inline]
+#[inline(always)]
 pub(in crate::backend::host) fn reduce(
     session: &mut Session<'_>,
     reducer: &mut Reducer,
@@ -30,7 +30,7 @@ pub(in crate::backend::host) fn reduce(
     )
 }
 
-#[inline]
+#[inline(always)]
 pub(super) fn reduce_scatter(
     session: &mut Session<'_>,
     reducer: &mut Reducer,
@@ -63,12 +63,12 @@ struct Folds<'a> {
 }
 
 impl Hand for Folds<'_> {
-    #[inline]
+    #[inline(always)]
     fn part_for(&self, reader: usize) -> &[u8] {
         self.source.map_or(&[], |source| &source[reader * self.stride..][..self.longest])
     }
 
-    #[inline]
+    #[inline(always)]
     fn take_from_others<'r>(&mut self, piece: Range<usize>, from: impl Fn(usize) -> Region<'r>) {
         let own = self.source.map(|source| &source[self.own * self.stride..][piece.clone()]);
         self.reducer.reduce(self.kernel, (own, &mut self.target[piece]), from, false);

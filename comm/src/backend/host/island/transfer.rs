@@ -26,16 +26,23 @@ pub(super) trait Transfer {
 
 /// Moves `bytes` bytes: through lanes if they are worth it and free, and otherwise by letter, which
 /// needs only the context's own slot and so always makes progress.
-#[inline]
+#[inline(always)]
 pub(super) fn run(
     session: &mut Session<'_>,
     mut transfer: impl Transfer,
     bytes: usize,
 ) -> Result<()> {
-    let letter_bytes = transfer.letter_bytes();
-    if bytes <= letter_bytes {
-        return transfer.by_letter(session, 0..bytes);
+    if bytes <= transfer.letter_bytes() {
+        transfer.by_letter(session, 0..bytes)
+    } else {
+        run_long(session, transfer, bytes)
     }
+}
+
+/// Apart, so that a short message's state can stay in registers.
+#[inline(never)]
+fn run_long(session: &mut Session<'_>, mut transfer: impl Transfer, bytes: usize) -> Result<()> {
+    let letter_bytes = transfer.letter_bytes();
     for stretch in pieces(0..bytes, LETTERS_BETWEEN_OFFERS * letter_bytes) {
         if transfer.by_lanes(session, stretch.start)? {
             break;

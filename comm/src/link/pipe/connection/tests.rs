@@ -35,7 +35,7 @@ fn frames_are_sorted_into_pipes_and_no_bytes_make_a_connection_panic() {
     link.pipes.open(5);
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
 
-    let frame = |key, body: &[u8]| [&frame_head(key, body.len(), 1 << 16)[..], body].concat();
+    let frame = |key, body: &[u8]| [&frame_head(key, body.len(), 1 << 20)[..], body].concat();
     let ask = Control::Ask { question: 1, key: "dp".into(), freshness: std::time::Duration::ZERO };
     let stream = [
         frame(Key::new(5, Purpose::Messages), b"lean"),

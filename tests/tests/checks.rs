@@ -23,7 +23,7 @@ fn a_call_that_all_ranks_refuse_changes_nothing() {
             ),
             (
                 comm.allreduce_into(&[1; 4], &mut owned, ReduceOp::Sum),
-                "src has 4 elements, but dst has 3",
+                "dst has 3 elements, but needs 4",
             ),
             (comm.broadcast(&mut data, 2), "root must be below the size, 2"),
             (comm.broadcast(&mut owned, usize::MAX), "root must be below"),

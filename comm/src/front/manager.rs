@@ -72,7 +72,7 @@ impl CommContextManager {
         self.world_size
     }
 
-    /// This rank's number among those on its host.
+    /// This rank's number among those on its host: the launcher's, if that gives one.
     pub fn local_rank(&self) -> usize {
         self.local.rank
     }

@@ -16,7 +16,11 @@ fn main() -> leancomm::Result<()> {
     leancomm_tests::assert_sums(&comm, 100_000);
 
     let (rank, size) = (manager.rank(), manager.world_size());
-    assert_eq!((manager.local_rank(), manager.local_size()), (rank, size));
+    // Open MPI 5 may number them in another order.
+    let mut local_ranks = vec![0; manager.local_size()];
+    comm.allgather(&[manager.local_rank() as u64], &mut local_ranks)?;
+    local_ranks.sort_unstable();
+    assert!(local_ranks.into_iter().eq(0..size as u64));
     // In one write, since not every launcher keeps lines whole.
     let line = format!("job {job}: rank {rank} of {size}\n");
     print!("{line}");

@@ -13,6 +13,8 @@ const OPEN_MPI_5: &str = "mpirun.openmpi5 --allow-run-as-root --oversubscribe --
                           --prtemca oob_tcp_if_include eth0 --host";
 const HYDRA: &str =
     "-launcher rsh -launcher-exec $(command -v at-host) -localhost 10.77.0.1 -hosts";
+/// Over TCP, MPICH 4.0.2 now and then hangs in `MPI_Finalize`, with or without leancomm.
+const MPICH_TRANSPORT: &str = "UCX_TLS=sysv,self";
 const BY_HAND: &str = "LEANCOMM_SECRET=sesame MASTER_ADDR=host-a MASTER_PORT=29500";
 
 /// Starts a shell command on a host.
@@ -231,7 +233,7 @@ fn mpi_probe(mpi: &str) -> String {
 fn a_program_can_use_mpi_too_in_any_order() {
     for (mpirun, mpi) in [
         (OPEN_MPI.to_owned(), "OPENMPI"),
-        (format!("env UCX_TLS=tcp UCX_NET_DEVICES=eth0 mpirun.mpich {HYDRA}"), "MPICH"),
+        (format!("env {MPICH_TRANSPORT} mpirun.mpich {HYDRA}"), "MPICH"),
     ] {
         for hosts in ["host-a:4", "host-a:2,host-b:2"] {
             let run = |steps: &str| {
@@ -270,7 +272,7 @@ fn the_mpirun_of_another_mpi_is_noticed() {
 #[test]
 #[ignore = "needs ci/on-hosts, a Slurm allocation on them, and mpi-probe built against MPICH"]
 fn under_slurms_pmi_mpi_has_to_start_first() {
-    let srun = "UCX_TLS=tcp UCX_NET_DEVICES=eth0 srun --overcommit --overlap --mpi=pmi2 -N 2 -n 2";
+    let srun = format!("{MPICH_TRANSPORT} srun --overcommit --overlap --mpi=pmi2 -N 2 -n 2");
     let run = |steps: &str| {
         lines_of([start("host-a", &format!("{srun} {} {steps}", mpi_probe("MPICH")))])
     };

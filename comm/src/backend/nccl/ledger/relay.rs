@@ -163,9 +163,11 @@ impl Relay {
             compare(team, all.into_iter())?;
             self.result[0] += 1;
         }
-        self.result[1] = self.result[0];
-        self.result[1] =
-            self.accounts.iter().fold(self.result[1], |least, account| least.min(account.ended)); // edge: ended on all islands
+        let mut confirmed = self.result[0];
+        for Account { ended, .. } in &self.accounts {
+            confirmed = confirmed.min(*ended); // edge: ended on all islands
+        }
+        self.result[1] = confirmed;
         if self.result != std::mem::replace(&mut self.announced, self.result) {
             self.lines
                 .iter_mut()

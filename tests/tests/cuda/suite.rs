@@ -98,44 +98,51 @@ fn send_rubbish(host: &CommContext, comm: &CommContext, call: impl FnOnce(&CommC
     let gate = Gate::on(comm, &stream);
     call(&comm.on(&stream));
     host.barrier().unwrap();
+    let before = leancomm_tests::Simulator::count("aborted");
     comm.abort();
-    while leancomm_tests::Simulator::count("aborted") == 0 {
+    while leancomm_tests::Simulator::count("aborted") == before {
         std::thread::yield_now();
     }
     drop(gate);
 }
 
+/// Many times, because the watchdog often sees the abort before the kernel does.
+fn again_and_again(layout: &str, body: fn(&CommContext, &CommContext)) {
+    simulated(layout).run(|manager| {
+        let host = world(&manager);
+        for _ in 0..20 {
+            body(&host, &warm(&manager, "gpu"));
+            host.barrier().unwrap();
+            let _ = manager.remove("gpu");
+        }
+    });
+}
+
 #[test]
 fn a_message_from_a_sender_that_aborted_has_failed() {
     for layout in ["aa", "ab"] {
-        simulated(layout).run(|manager| {
-            let (host, comm) = (world(&manager), warm(&manager, "gpu"));
-            let mut buffer = filled(&comm, 1);
+        again_and_again(layout, |host, comm| {
+            let mut buffer = filled(comm, 1);
             if comm.rank() == 1 {
-                send_rubbish(&host, &comm, |comm| comm.send(&buffer, 0).unwrap());
-            } else {
-                comm.recv(&mut buffer, 1).unwrap();
-                host.barrier().unwrap();
-                fails(buffer.to_vec(), Aborted, &[1]);
+                return send_rubbish(host, comm, |comm| comm.send(&buffer, 0).unwrap());
             }
-            host.barrier().unwrap();
+            comm.recv(&mut buffer, 1).and(host.barrier()).unwrap();
+            fails(buffer.to_vec(), Aborted, &[1]);
         });
     }
 }
 
 #[test]
 fn across_hosts_no_result_counts_from_a_rank_that_aborted() {
-    simulated("abb").run(|manager| {
-        let (host, comm) = (world(&manager), warm(&manager, "gpu"));
-        let mut buffer = filled(&comm, 1);
+    again_and_again("abb", |host, comm| {
+        let mut buffer = filled(comm, 1);
         if comm.rank() == 2 {
-            send_rubbish(&host, &comm, |comm| comm.allreduce(&mut buffer, ReduceOp::Sum).unwrap());
-        } else {
-            comm.allreduce(&mut buffer, ReduceOp::Sum).unwrap();
-            host.barrier().unwrap();
-            fails(buffer.to_vec(), Aborted, &[2]);
+            return send_rubbish(host, comm, |comm| {
+                comm.allreduce(&mut buffer, ReduceOp::Sum).unwrap()
+            });
         }
-        host.barrier().unwrap();
+        comm.allreduce(&mut buffer, ReduceOp::Sum).and(host.barrier()).unwrap();
+        fails(buffer.to_vec(), Aborted, &[2]);
     });
 }
 

@@ -34,7 +34,7 @@ pub(super) use ring::Ring;
 pub(super) use search::{Search, TIME_TO_NOTICE};
 pub(super) use seat::Seat;
 pub(crate) use session::{Cursor, Session};
-pub(super) use waiter::{POLLS, SPIN};
+pub(super) use waiter::SPIN;
 
 use crate::os::Bell;
 use crate::vocabulary::Result;

@@ -10,7 +10,7 @@ use crate::os::{Bell, Patience};
 use crate::vocabulary::Result;
 
 /// Polls between two looks at the clock.
-pub(crate) const POLLS: usize = 128;
+const POLLS: usize = 128;
 
 /// Longer than a wake-up takes. Otherwise two ranks can fall into waking each other in turn.
 pub(crate) const SPIN: Duration = Duration::from_micros(200);
@@ -23,7 +23,7 @@ pub(super) struct Waiter {
 
 impl Host {
     #[inline]
-    pub(in crate::link) fn is_crowded(&self) -> bool {
+    fn is_crowded(&self) -> bool {
         self.waiter.crowded.load(Relaxed)
     }
 

@@ -1,12 +1,11 @@
 //! Sending to and receiving from several members at once, so that no order can deadlock.
 
-use std::hint::spin_loop;
 use std::time::{Duration, Instant};
 
 use super::Team;
 use crate::link::blame::Standing;
 use crate::link::pipe::{Key, Purpose};
-use crate::link::shm::{POLLS, SPIN};
+use crate::link::shm::SPIN;
 use crate::os::Patience;
 use crate::vocabulary::{Call, Result};
 
@@ -117,13 +116,13 @@ impl Team {
         traffic.ask_ahead();
         let host = &self.channel.link.host;
         loop {
-            let mut polls = if self.spans_islands() || host.is_crowded() { 0 } else { POLLS };
-            let mut progress = traffic.step()?;
-            while progress == Progress::Stuck && polls > 0 {
-                spin_loop();
-                polls -= 1;
-                progress = traffic.step()?;
-            }
+            let mut stepped = Ok(Progress::Stuck);
+            let mut has_news = || {
+                stepped = traffic.step();
+                !matches!(stepped, Ok(Progress::Stuck))
+            };
+            let _ = if self.spans_islands() { has_news() } else { host.glance(has_news) };
+            let mut progress = stepped?;
             if progress == Progress::Stuck {
                 progress = traffic.wait(call, needs_island)?;
             }

@@ -38,7 +38,9 @@ impl<'t> Folding<'t> {
                 stages.resize(stages.len().max(host + 1), Vec::new());
                 stages[host].push(place);
             }
-            stages.truncate(if stages.len() == team.size() { 0 } else { stages.len() });
+            if stages.len() == team.size() {
+                stages.clear();
+            }
         }
         Self {
             team,

@@ -40,6 +40,7 @@ mod backend;
 mod bootstrap;
 mod device;
 mod link;
+mod trace;
 
 mod kernel;
 mod os;

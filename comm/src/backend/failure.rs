@@ -1,28 +1,50 @@
 //! A context's failure, which is the first that it meets and stays for good.
 
-use std::sync::OnceLock;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+use super::Charter;
+use crate::link::Team;
+use crate::trace::Trace;
 use crate::vocabulary::{Call, Error, ErrorKind, Result};
 
-#[derive(Default)]
 pub(super) struct Failure {
+    key: Arc<str>,
+    trace: Trace,
     error: OnceLock<Error>,
     /// A call has returned it, so `remove` need not.
     reported: AtomicBool,
 }
 
 impl Failure {
+    pub fn new(Charter { key, trace, .. }: &Charter<'_>) -> Self {
+        Self {
+            key: Arc::clone(key),
+            trace: trace.clone(),
+            error: OnceLock::new(),
+            reported: AtomicBool::new(false),
+        }
+    }
+
+    /// The error for a call on the context once it is removed.
+    pub fn removed(&self) -> Error {
+        Error::new(ErrorKind::NotFound, format!("context {:?} was removed", self.key))
+    }
+
     #[inline]
     pub fn check(&self) -> Result<()> {
         self.error.get().map_or(Ok(()), |error| Err(error.clone()))
     }
 
-    /// Fails the context `key` over `call`, unless it has failed already. Returns its failure.
-    pub fn set(&self, key: &str, call: Call, error: Error) -> Error {
-        self.error.get_or_init(|| error.within(call.scope(key))).clone()
+    /// Fails the context over `call`, unless it has failed already. Returns its failure.
+    pub fn set(&self, team: &Team, call: Call, error: Error) -> Error {
+        let first = || {
+            self.trace.fail(&error);
+            team.channel.quote_recorders(&error).within(call.scope(&self.key))
+        };
+        self.error.get_or_init(first).clone()
     }
 
     /// Passes an outcome on to a caller.
@@ -34,7 +56,6 @@ impl Failure {
     /// What `remove` returns, given whether the queued work has `drained` within `timeout`.
     pub fn on_removal(
         &self,
-        key: &str,
         own_rank: usize,
         drained: Result<bool>,
         timeout: Duration,
@@ -48,7 +69,8 @@ impl Failure {
             _ => Err(Error::new(
                 ErrorKind::Timeout,
                 format!(
-                    "removing context {key:?}: its queued work did not finish in {timeout:?} and was abandoned"
+                    "removing context {:?}: its queued work did not finish in {timeout:?} and was abandoned",
+                    self.key
                 ),
             )),
         }

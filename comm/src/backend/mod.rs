@@ -3,6 +3,7 @@
 mod bundle;
 mod failure;
 mod host;
+mod inquest;
 #[cfg(feature = "cuda")]
 mod nccl;
 
@@ -18,7 +19,8 @@ use crate::bootstrap::Job;
 use crate::device::{Operands, Stream};
 use crate::link::Team;
 use crate::link::shm::Cursor;
-use crate::vocabulary::{Error, ErrorKind, Footprint, Place, Request, Result};
+use crate::trace::Trace;
+use crate::vocabulary::{Footprint, Place, Request, Result};
 
 /// One call, with its arguments checked.
 pub(crate) struct Operation<'a> {
@@ -33,11 +35,15 @@ pub(crate) struct Charter<'a> {
     /// The members' world ranks, of which this rank is one.
     pub ranks: Arc<[usize]>,
     pub timeout: Duration,
+    /// The number before that of the first collective.
+    pub first_sequence: u64,
+    pub trace: Trace,
 }
 
 impl Charter<'_> {
     fn join(&self, place: Place) -> Result<(Team, Cursor)> {
         Team::join(&self.job.link, self.key, self.ranks.clone(), place, self.timeout)
+            .inspect(|(team, _)| self.trace.met(team.id()))
             .inspect_err(|error| self.job.tell_launcher(error))
     }
 }
@@ -64,8 +70,4 @@ pub(crate) trait Backend: Send + Sync {
     fn abort(&self);
 
     fn footprint(&self) -> Footprint;
-}
-
-fn removed(key: &str) -> Error {
-    Error::new(ErrorKind::NotFound, format!("context {key:?} was removed"))
 }

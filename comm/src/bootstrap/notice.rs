@@ -2,14 +2,15 @@
 //!
 //! A failing rank drops its contexts before it exits, so its peers can exit sooner than it does.
 //! With their notices the launcher still reports the right rank. A notice is one line, the
-//! sender's `RANK` and the lost rank, on a pipe that the launcher names in a private variable.
+//! sender's `RANK`, the lost rank and the kind of error, on a pipe that the launcher names in a
+//! private variable.
 
 use std::path::PathBuf;
 
 use rustix::fs::{self, FileType, Mode, OFlags};
 
 use crate::os::Environment;
-use crate::vocabulary::{Error, ErrorKind};
+use crate::vocabulary::{Error, ErrorKind, MAX_LOCAL_RANKS};
 
 /// The pipe and this process's rank, under `leancomm run`.
 #[derive(Default)]
@@ -23,8 +24,8 @@ impl Notices {
 
     /// A notice that cannot be delivered is dropped: it only improves a report.
     pub fn send(&self, error: &Error) {
-        let (Some((path, rank)), ErrorKind::PeerLost | ErrorKind::Timeout, [lost, ..]) =
-            (&self.0, error.kind(), error.ranks())
+        let (Some((path, rank)), ErrorKind::PeerLost | ErrorKind::Timeout) =
+            (&self.0, error.kind())
         else {
             return;
         };
@@ -33,7 +34,12 @@ impl Notices {
         if fs::stat(path).is_ok_and(|file| FileType::from_raw_mode(file.st_mode) == FileType::Fifo)
             && let Ok(pipe) = fs::open(path, flags, Mode::empty())
         {
-            let _ = rustix::io::write(pipe, format!("{rank} {lost}\n").as_bytes());
+            for lost in error.ranks().iter().take(MAX_LOCAL_RANKS) {
+                let _ = rustix::io::write(
+                    &pipe,
+                    format!("{rank} {lost} {:?}\n", error.kind()).as_bytes(),
+                );
+            }
         }
     }
 }

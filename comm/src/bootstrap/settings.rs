@@ -1,5 +1,6 @@
 //! The `LEANCOMM_*` variables.
 
+use std::path::PathBuf;
 use std::time::Duration;
 
 use crate::os::Environment;
@@ -27,6 +28,9 @@ pub(crate) struct Settings {
     pub secret: String,
     pub staging_bytes: usize,
     pub workspace_bytes: usize,
+    pub trace_folder: Option<PathBuf>,
+    /// Lets tests start the numbers of operations near their wrap.
+    pub first_sequence: u64,
 }
 
 impl Settings {
@@ -69,6 +73,8 @@ impl Settings {
             secret,
             staging_bytes: size("LEANCOMM_STAGING_BYTES")?.unwrap_or(4 << 20),
             workspace_bytes: size("LEANCOMM_WORKSPACE_BYTES")?.unwrap_or(0),
+            trace_folder: env.path("LEANCOMM_TRACE")?,
+            first_sequence: env.number("_LEANCOMM_SEQUENCE")?.unwrap_or(0) as u64,
         })
     }
 }

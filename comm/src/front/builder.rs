@@ -96,10 +96,7 @@ impl<'a> ManagerBuilder<'a> {
             Settings::read(&env, self.timeout, self.secret.as_deref()).inspect_err(|error| {
                 self.exchange.iter_mut().for_each(|exchange| send_regrets(exchange, error))
             })?;
-        Ok(CommContextManager::new(
-            Job::join(&self.given, self.exchange, &settings, &env)?,
-            &settings,
-        ))
+        CommContextManager::new(Job::join(&self.given, self.exchange, &settings, &env)?, &settings)
     }
 }
 

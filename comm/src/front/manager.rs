@@ -52,14 +52,14 @@ impl CommContextManager {
     /// A job of 1 to 1024 ranks within this process, in rank order. Give each a thread.
     pub fn local(ranks: usize) -> Result<Vec<Self>> {
         let settings = Settings::read(&Environment::current(), None, None)?;
-        Ok(Job::local(ranks, &settings)?.into_iter().map(|job| Self::new(job, &settings)).collect())
+        Job::local(ranks, &settings)?.into_iter().map(|job| Self::new(job, &settings)).collect()
     }
 
-    pub(super) fn new(job: Job, settings: &Settings) -> Self {
+    pub(super) fn new(job: Job, settings: &Settings) -> Result<Self> {
         let (rank, world_size, local) = (job.rank, job.ranks.len(), job.local);
-        let registry = Registry::new(job, settings.timeout);
+        let registry = Registry::new(job, settings)?;
         let pool = DeviceContextPool::new(settings.workspace_bytes);
-        Self { registry: ProcessLocal::new(Arc::new(registry)), pool, rank, world_size, local }
+        Ok(Self { registry: ProcessLocal::new(Arc::new(registry)), pool, rank, world_size, local })
     }
 
     /// This rank's number in the job, from 0.

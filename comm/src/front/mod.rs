@@ -12,6 +12,7 @@ mod manager;
 mod offspring;
 mod options;
 mod registry;
+mod roll_call;
 
 pub use builder::ManagerBuilder;
 pub use context::CommContext;

@@ -1,10 +1,12 @@
 //! Making a context out of some of another's ranks.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::registry::Registry;
+use super::roll_call::RollCall;
 use super::{CommContext, ContextOptions, calls};
-use crate::vocabulary::{Error, Place, Result, Signature, digest_of_text};
+use crate::vocabulary::{Error, ErrorKind, Place, Result, Signature, digest_of_text};
 
 impl CommContext {
     /// Divides the ranks into one new context for each `color`, all under `key`.
@@ -42,6 +44,66 @@ impl CommContext {
         reservation
             .fill(&self.options_for(members.into_iter().map(|member| self.world_ranks()[member])))
             .map(Some)
+    }
+
+    /// Creates the context `key` of this one's ranks without the world ranks in `exclude`, which
+    /// are usually an error's [`ranks`](Error::ranks). This context may have failed, or be removed.
+    ///
+    /// All the survivors make the call, with the same key. They need not know of the same losses:
+    /// the new context leaves out whomever any of them excludes, and those that turn out to have
+    /// exited. One that is only silent, and not excluded, gives `Timeout`. In a context of more than
+    /// 2,048 ranks, all must exclude the same.
+    ///
+    /// The new context has this one's order of ranks, place and options, and a stream of its own.
+    /// This one does not change, so [`abort`](Self::abort) it first if peers may be waiting in it.
+    ///
+    /// ```
+    /// # use leancomm::{CommContextManager, ErrorKind, Place};
+    /// let manager = CommContextManager::from_env()?;
+    /// let mut comm = manager.create("dp", Place::Cpu)?;
+    /// while let Err(error) = comm.barrier() {
+    ///     if !matches!(error.kind(), ErrorKind::PeerLost | ErrorKind::Timeout) {
+    ///         return Err(error);
+    ///     }
+    ///     manager.remove("dp")?;
+    ///     comm = comm.shrink("dp", error.ranks())?;
+    /// }
+    /// # Ok::<(), leancomm::Error>(())
+    /// ```
+    pub fn shrink(&self, key: &str, exclude: &[usize]) -> Result<CommContext> {
+        let registry = self.registry()?;
+        let (own, world_size) = (registry.job.rank, registry.job.ranks.len());
+        let failed =
+            |error: Error| error.within(format_args!("shrinking context {:?}", self.key()));
+        if let Some(&rank) = exclude.iter().find(|&&rank| rank == own || rank >= world_size) {
+            return Err(failed(Error::invalid(match rank == own {
+                true => format!("it excludes this rank, {own}; only the survivors make the call"),
+                false => format!("it excludes rank {rank}, but the job has only {world_size}"),
+            })));
+        }
+        let (reservation, exclude) = (registry.reserve(key)?, BTreeSet::from_iter(exclude));
+        let mut ranks: Vec<_> =
+            self.world_ranks().iter().copied().filter(|rank| !exclude.contains(rank)).collect();
+        if self.size() > RollCall::MOST_RANKS {
+            return reservation.fill(&self.options_for(ranks.into_iter())).map_err(failed);
+        }
+        let roll_call = RollCall::new(&registry, key, &self.origin().options);
+        loop {
+            ranks = roll_call.hold(ranks).map_err(failed)?;
+            if !ranks.contains(&own) {
+                let message = format!("other survivors have excluded this rank, {own}");
+                return Err(failed(Error::blaming(ErrorKind::Mismatch, vec![own], message)));
+            }
+            let error = match reservation.build(&self.options_for(ranks.iter().copied())) {
+                Ok(context) => return Ok(reservation.keep(context)),
+                Err(error) => error,
+            };
+            let before = ranks.len();
+            ranks.retain(|rank| *rank == own || !error.ranks().contains(rank));
+            if error.kind() != ErrorKind::PeerLost || ranks.len() == before {
+                return Err(failed(error));
+            }
+        }
     }
 
     fn options_for(&self, ranks: impl Iterator<Item = usize>) -> ContextOptions {

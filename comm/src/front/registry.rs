@@ -8,14 +8,17 @@ use super::{CommContext, ContextOptions};
 use crate::backend::{Backend, Charter, HostBackend};
 #[cfg(feature = "cuda")]
 use crate::backend::{NcclBackend, Watchdog};
-use crate::bootstrap::{Job, check_timeout};
+use crate::bootstrap::{Job, Settings, check_timeout};
 use crate::device::Stream;
 use crate::os::lock;
+use crate::trace::{Trace, TraceFile};
 use crate::vocabulary::{Call, Error, ErrorKind, Listed, MAX_KEY_BYTES, Place, Result};
 
 pub(super) struct Registry {
     pub job: Arc<Job>,
     timeout: Duration,
+    first_sequence: u64,
+    trace: Option<Arc<TraceFile>>,
     #[cfg(feature = "cuda")]
     watchdog: Watchdog,
     /// `None` holds the key while its context is being created.
@@ -47,14 +50,19 @@ impl Drop for Reservation<'_> {
 }
 
 impl Registry {
-    pub fn new(job: Job, timeout: Duration) -> Self {
-        Self {
+    pub fn new(job: Job, settings: &Settings) -> Result<Self> {
+        let open = |folder| {
+            TraceFile::create(folder, job.link.job_id(), job.rank, job.ranks.len()).map(Arc::new)
+        };
+        Ok(Self {
+            trace: settings.trace_folder.as_deref().map(open).transpose()?,
             job: Arc::new(job),
-            timeout,
+            timeout: settings.timeout,
+            first_sequence: settings.first_sequence,
             #[cfg(feature = "cuda")]
             watchdog: Watchdog::default(),
             contexts: Mutex::default(),
-        }
+        })
     }
 
     pub fn reserve(self: &Arc<Self>, key: &str) -> Result<Reservation<'_>> {
@@ -87,9 +95,12 @@ impl Registry {
 impl Reservation<'_> {
     /// Creates the context, and keeps it under the key.
     pub fn fill(self, options: &ContextOptions) -> Result<CommContext> {
-        let context = self.build(options)?;
+        self.build(options).map(|context| self.keep(context))
+    }
+
+    pub fn keep(self, context: CommContext) -> CommContext {
         lock(&self.registry.contexts).insert(self.key.clone(), Some(context.clone()));
-        Ok(context)
+        context
     }
 
     /// Creates a context under the key, which the manager does not keep.
@@ -98,20 +109,34 @@ impl Reservation<'_> {
     }
 
     fn meet(&self, options: &ContextOptions) -> Result<CommContext> {
-        let Registry { job, timeout, .. } = &**self.registry;
+        let Registry { job, timeout, first_sequence, trace, .. } = &**self.registry;
         let timeout = options.timeout.map_or(Ok(*timeout), check_timeout)?;
         if let Some(max_ctas @ (0 | 1025..)) = options.max_ctas {
             return Err(Error::invalid(format!("max_ctas must be from 1 to 1024, not {max_ctas}")));
         }
         options.ranks.iter().try_for_each(|ranks| self.registry.check_ranks(ranks))?;
         let ranks = options.ranks.as_ref().unwrap_or(&job.ranks).clone();
-        let charter = Charter { job, key: &self.key, ranks, timeout };
-        let (backend, stream): (Arc<dyn Backend>, _) = match options.place {
-            Place::Cpu => (Arc::new(HostBackend::create(&charter)?), Stream::new(Place::Cpu)?),
+        let trace = Trace::create(trace.as_ref(), &self.key, options.place, &ranks);
+        let charter =
+            Charter { job, key: &self.key, ranks, timeout, first_sequence: *first_sequence, trace };
+        let (backend, stream) =
+            self.backend(&charter, options).inspect_err(|error| charter.trace.fail(error))?;
+        charter.trace.end();
+        Ok(CommContext::new(self.registry, charter, options, backend, stream))
+    }
+
+    /// With the context's own stream.
+    fn backend(
+        &self,
+        charter: &Charter<'_>,
+        options: &ContextOptions,
+    ) -> Result<(Arc<dyn Backend>, Stream)> {
+        Ok(match options.place {
+            Place::Cpu => (Arc::new(HostBackend::create(charter)?), Stream::new(Place::Cpu)?),
             #[cfg(feature = "cuda")]
             Place::Cuda(ordinal) => {
                 let (backend, stream) = NcclBackend::create(
-                    &charter,
+                    charter,
                     ordinal,
                     options.max_ctas,
                     &self.registry.watchdog,
@@ -120,7 +145,6 @@ impl Reservation<'_> {
             }
             #[cfg(not(feature = "cuda"))]
             Place::Cuda(_) => return Err(Error::without_cuda()),
-        };
-        Ok(CommContext::new(self.registry, charter, options, backend, stream))
+        })
     }
 }

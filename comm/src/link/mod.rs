@@ -5,6 +5,7 @@
 //! is one rank's use of all this for one context.
 
 mod blame;
+mod inquiry;
 mod pipe;
 mod scratch;
 pub(crate) mod shm;
@@ -56,6 +57,11 @@ impl Link {
     /// The shared memory that this rank owns, and its staging for the network.
     pub fn footprint(&self) -> Footprint {
         Footprint::on_host(self.host.bytes() + self.scratch.bytes())
+    }
+
+    /// A number that all ranks of the job have, and no other job's. It is no secret.
+    pub fn job_id(&self) -> u64 {
+        self.network.as_ref().map_or_else(|| self.host.nonce(), Network::tag)
     }
 
     pub fn describe(&self) -> String {

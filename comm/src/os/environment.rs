@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::ffi::OsString;
+use std::path::{Path, PathBuf};
 
 use crate::vocabulary::{Error, Result};
 
@@ -40,6 +41,18 @@ impl Environment {
         parse(&value.to_ascii_lowercase())
             .map(Some)
             .ok_or_else(|| Error::invalid(format!("{name}={value:?} is not {expected}")))
+    }
+
+    /// `~` is the home folder, also where no shell has expanded it.
+    pub fn path(&self, name: &str) -> Result<Option<PathBuf>> {
+        let Some(value) = self.get(name) else { return Ok(None) };
+        if value.contains(char::REPLACEMENT_CHARACTER) {
+            return Err(Error::invalid(format!("{name}={value:?} is not a path in UTF-8")));
+        }
+        Ok(Some(match (Path::new(value).strip_prefix("~"), self.get("HOME")) {
+            (Ok(rest), Some(home)) => Path::new(home).join(rest),
+            _ => value.into(),
+        }))
     }
 
     pub fn number(&self, name: &str) -> Result<Option<usize>> {

@@ -1,7 +1,7 @@
 //! The signalling protocol, between threads and between processes alike.
 //!
 //! A writer publishes on a [`Counter`] or in a [`Mailbox`], and then rings its [`Bell`]. A reader
-//! polls, and when it tires sleeps on the writer's bell. All three are valid as zeroed memory.
+//! polls, and when it tires sleeps on the writer's bell. All three may lie in zeroed memory.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::time::Duration;
@@ -14,6 +14,9 @@ use super::futex::{self, AtomicU32, AtomicU64, fence};
 pub(crate) struct Counter(AtomicU64);
 
 impl Counter {
+    /// Where counts start: just short of their wrap, so that every job soon crosses it.
+    pub const ORIGIN: u64 = 0u64.wrapping_sub(100);
+
     /// Whoever sees `value` reached also sees all that the writer did before.
     #[inline]
     pub fn publish(&self, value: u64) {
@@ -32,7 +35,7 @@ impl Counter {
     }
 }
 
-/// One rank's side of a series of exchanges, numbered in *steps* from 1.
+/// One rank's side of a series of exchanges, numbered in rising *steps*.
 ///
 /// At each step every rank writes a letter, posts it, and reads the letters of all the others.
 /// Two letters are enough: whoever posts step `s + 1` has finished reading step `s`, so a rank
@@ -55,9 +58,9 @@ impl<Letter> Mailbox<Letter> {
         &self.0[(step % 2) as usize]
     }
 
-    /// Readies a used mailbox for step 1.
+    /// Readies the mailbox for the step after [`Counter::ORIGIN`].
     pub fn clear(&self) {
-        self.0.iter().for_each(|envelope| envelope.stamp.publish(0));
+        self.0.iter().for_each(|envelope| envelope.stamp.publish(Counter::ORIGIN));
     }
 
     #[inline]
@@ -87,6 +90,11 @@ pub(crate) struct Bell(AtomicU32);
 const SLEEPERS: u32 = 1;
 
 impl Bell {
+    /// Puts the count of rings just short of its wrap. A sleeper may then miss one ring.
+    pub fn reset(&self) {
+        self.0.store(Counter::ORIGIN as u32, Relaxed);
+    }
+
     /// To be called after a change that a sleeper may be waiting for.
     #[inline]
     pub fn ring(&self) {

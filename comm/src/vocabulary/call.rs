@@ -62,6 +62,22 @@ impl Call {
         Self::joined(calls).is_some_and(|joined| joined.split_balance().1 == 0)
     }
 
+    pub fn is_message(&self) -> bool {
+        Signature::decode(self.signature).is_some_and(|signature| signature.is_message())
+    }
+
+    /// Whether it has lists, of which its signature shows only digests.
+    pub fn has_lists(&self) -> bool {
+        matches!(
+            Signature::decode(self.signature),
+            Some(
+                Signature::Allgatherv { .. }
+                    | Signature::Alltoallv { .. }
+                    | Signature::Group { .. }
+            )
+        )
+    }
+
     /// The signature as text.
     pub fn what(&self) -> String {
         Signature::decode(self.signature)

@@ -31,6 +31,27 @@ impl Request<'_> {
         Self { signature, counts: [&[]; 2] }
     }
 
+    /// The size of the larger buffer on the rank that has the most, as nccl-tests counts it. Of an
+    /// `alltoallv` it is what this rank sends.
+    pub fn bytes(&self, ranks: usize) -> usize {
+        use Signature::*;
+        match self.signature {
+            Allreduce { data, .. }
+            | Broadcast { data, .. }
+            | Reduce { data, .. }
+            | Allgatherv { total: data, .. }
+            | Send { data, .. }
+            | Recv { data, .. } => data.bytes(),
+            Allgather { block }
+            | ReduceScatter { block, .. }
+            | Alltoall { block }
+            | Gather { block, .. }
+            | Scatter { block, .. } => block.bytes() * ranks,
+            Alltoallv { element, .. } => self.counts[0].iter().sum::<usize>() * element.bytes(),
+            Create | Skipped | Inquest | Barrier | Split { .. } | Group { .. } => 0,
+        }
+    }
+
     pub fn into_owned(self) -> OwnedRequest {
         OwnedRequest { signature: self.signature, counts: self.counts.map(<[usize]>::to_vec) }
     }

@@ -172,6 +172,29 @@ impl Signature {
         })
     }
 
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Create => "create",
+            Self::Skipped => "skipped",
+            Self::Inquest => "inquest",
+            Self::Barrier => "barrier",
+            Self::Split { .. } => "split",
+            Self::Allreduce { .. } => "allreduce",
+            Self::Broadcast { .. } => "broadcast",
+            Self::Reduce { .. } => "reduce",
+            Self::Allgather { .. } => "allgather",
+            Self::Allgatherv { .. } => "allgatherv",
+            Self::ReduceScatter { .. } => "reduce_scatter",
+            Self::Alltoall { .. } => "alltoall",
+            Self::Alltoallv { .. } => "alltoallv",
+            Self::Gather { .. } => "gather",
+            Self::Scatter { .. } => "scatter",
+            Self::Send { .. } => "send",
+            Self::Recv { .. } => "recv",
+            Self::Group { .. } => "group",
+        }
+    }
+
     /// Whether the second word of an encoded signature is a balance.
     #[inline]
     pub fn has_balance([tag, _]: [u64; 2]) -> bool {
@@ -194,27 +217,29 @@ impl fmt::Display for Data {
 impl fmt::Display for Signature {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let short = |digest: &u64| format!("#{:06x}", digest & 0xff_ffff);
+        let name = self.name();
         match self {
-            Self::Create => f.write_str("create"),
+            Self::Create | Self::Barrier => f.write_str(name),
             Self::Skipped => f.write_str("nothing, as earlier work on its buffer had failed"),
             Self::Inquest => f.write_str("a comparison of the ranks' calls"),
-            Self::Barrier => f.write_str("barrier"),
-            Self::Split { key } => write!(f, "split(key {})", short(key)),
-            Self::Allreduce { data, op } => write!(f, "allreduce({op}, {data})"),
-            Self::Broadcast { data, root } => write!(f, "broadcast(root {root}, {data})"),
-            Self::Reduce { data, op, root } => write!(f, "reduce({op}, root {root}, {data})"),
-            Self::Allgather { block } => write!(f, "allgather({block} each)"),
-            Self::Allgatherv { total, counts } => {
-                write!(f, "allgatherv({total} in all, counts {})", short(counts))
+            Self::Split { key } => write!(f, "{name}(key {})", short(key)),
+            Self::Allreduce { data, op } => write!(f, "{name}({op}, {data})"),
+            Self::Broadcast { data, root } => write!(f, "{name}(root {root}, {data})"),
+            Self::Reduce { data, op, root } => write!(f, "{name}({op}, root {root}, {data})"),
+            Self::Allgather { block } | Self::Alltoall { block } => {
+                write!(f, "{name}({block} each)")
             }
-            Self::ReduceScatter { block, op } => write!(f, "reduce_scatter({op}, {block} each)"),
-            Self::Alltoall { block } => write!(f, "alltoall({block} each)"),
-            Self::Alltoallv { element, .. } => write!(f, "alltoallv({element})"),
-            Self::Gather { block, root } => write!(f, "gather(root {root}, {block} each)"),
-            Self::Scatter { block, root } => write!(f, "scatter(root {root}, {block} each)"),
-            Self::Send { data, peer } => write!(f, "send({data}, to {peer})"),
-            Self::Recv { data, peer } => write!(f, "recv({data}, from {peer})"),
-            Self::Group { list, .. } => write!(f, "group(list {})", short(list)),
+            Self::Allgatherv { total, counts } => {
+                write!(f, "{name}({total} in all, counts {})", short(counts))
+            }
+            Self::ReduceScatter { block, op } => write!(f, "{name}({op}, {block} each)"),
+            Self::Alltoallv { element, .. } => write!(f, "{name}({element})"),
+            Self::Gather { block, root } | Self::Scatter { block, root } => {
+                write!(f, "{name}(root {root}, {block} each)")
+            }
+            Self::Send { data, peer } => write!(f, "{name}({data}, to {peer})"),
+            Self::Recv { data, peer } => write!(f, "{name}({data}, from {peer})"),
+            Self::Group { list, .. } => write!(f, "{name}(list {})", short(list)),
         }
     }
 }

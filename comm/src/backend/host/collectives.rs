@@ -2,8 +2,8 @@
 
 use super::across::Crossing;
 use super::fused::Fused;
-use super::{inquest, island};
-use crate::backend::Entry;
+use super::island;
+use crate::backend::{Entry, inquest};
 use crate::device::cpu::Memory;
 use crate::kernel::Kernel;
 use crate::link::Team;
@@ -109,18 +109,7 @@ fn explain<'r>(
     requests: impl Iterator<Item = &'r Request<'r>>,
     error: Error,
 ) -> Error {
-    let has_lists = |call: Call| {
-        let signature = Signature::decode(call.signature);
-        matches!(
-            signature,
-            Some(
-                Signature::Allgatherv { .. }
-                    | Signature::Alltoallv { .. }
-                    | Signature::Group { .. }
-            )
-        )
-    };
-    if !(session.has_disagreed() && session.calls().any(has_lists)) {
+    if !(session.has_disagreed() && session.calls().any(|call| call.has_lists())) {
         return error;
     }
     let statements = inquest::share(team, session, session.call(), requests);

@@ -1,31 +1,39 @@
 //! What runs a context's operations, one at a time, on whichever thread has the turn.
 
+use std::iter::once;
 use std::sync::{Arc, Mutex};
 
 use super::collectives::Tools;
 use super::messages;
-use crate::backend::Entry;
 use crate::backend::failure::Failure;
+use crate::backend::{Charter, Entry};
 use crate::bootstrap::Job;
 use crate::device::cpu::Memory;
 use crate::link::Team;
 use crate::link::shm::{Cursor, Interrupt, Session};
 use crate::os::lock;
+use crate::trace::Trace;
 use crate::vocabulary::{Call, Error, Request, Result, Signature};
 
 pub(super) struct Engine {
-    pub key: Arc<str>,
     pub team: Team,
     /// `None` once the team is closed.
     tools: Mutex<Option<Tools>>,
     pub failure: Failure,
+    trace: Trace,
     job: Arc<Job>,
 }
 
 impl Engine {
-    pub fn new(job: &Arc<Job>, key: &Arc<str>, team: Team, cursor: Cursor) -> Self {
+    pub fn new(charter: &Charter<'_>, team: Team, cursor: Cursor) -> Self {
         let tools = Mutex::new(Some(Tools::new(&team, cursor)));
-        Self { key: key.clone(), team, tools, failure: Failure::default(), job: job.clone() }
+        Self {
+            team,
+            tools,
+            failure: Failure::new(charter),
+            trace: charter.trace.clone(),
+            job: charter.job.clone(),
+        }
     }
 
     /// `sequence` is the number of this collective, or for a message that of the last.
@@ -37,13 +45,16 @@ impl Engine {
         memory: Result<Memory<'_>>,
     ) -> Result<()> {
         if request.signature.is_message() {
-            return self.with_messages(sequence, request, |call| {
+            let call = Call::new(sequence.wrapping_add(1), request.signature);
+            self.trace.begin(call, once(request));
+            return self.with_messages(call, || {
                 messages::run_one(&self.team, call, &request.signature, memory?)
             });
         }
         let call = Call::new(sequence, request.signature);
         match memory {
             Ok(memory) => {
+                self.trace.begin(call, once(request));
                 self.with_tools(call, |tools| tools.run(&self.team, call, request, memory))
             }
             Err(spoilt) => self.skip(sequence, spoilt),
@@ -64,6 +75,7 @@ impl Engine {
             (None, inputs) => inputs,
             (Some(_), Err(spoilt)) => self.skip(sequence, spoilt),
             (Some(call), Ok(())) => {
+                self.trace.begin(call, entries.iter().map(|(request, _)| request));
                 Ok(self.with_tools(call, |tools| tools.run_group(&self.team, call, entries))?)
             }
         };
@@ -71,7 +83,9 @@ impl Engine {
         else {
             return inputs;
         };
-        self.with_messages(sequence, &first, |call| {
+        let call = Call::new(sequence.wrapping_add(1), first.signature);
+        self.trace.begin(call, entries.iter().map(|(request, _)| request));
+        self.with_messages(call, || {
             inputs.and_then(|()| messages::run_all(&self.team, call, entries))
         })
     }
@@ -83,6 +97,7 @@ impl Engine {
         self.failure.check()?;
         let (call, request) =
             (Call::new(sequence, Signature::Skipped), Request::of(Signature::Skipped));
+        self.trace.begin(call, once(&request));
         let _ =
             self.with_tools(call, |tools| tools.run(&self.team, call, &request, (None, &mut [])));
         Err(spoilt)
@@ -90,15 +105,9 @@ impl Engine {
 
     /// Any failure of `run`, a spoilt input too, is the context's: the peer cannot do without.
     #[inline]
-    fn with_messages(
-        &self,
-        last_collective: u64,
-        first: &Request<'_>,
-        run: impl FnOnce(Call) -> Result<()>,
-    ) -> Result<()> {
-        let call = Call::new(last_collective.wrapping_add(1), first.signature);
+    fn with_messages(&self, call: Call, run: impl FnOnce() -> Result<()>) -> Result<()> {
         self.with_tools(call, |tools| {
-            Session::run(&self.team.channel, &mut tools.cursor, call, |_| run(call))
+            Session::run(&self.team.channel, &mut tools.cursor, call, |_| run())
         })
     }
 
@@ -107,13 +116,13 @@ impl Engine {
         let mut tools = lock(&self.tools);
         self.failure.check()?;
         let outcome = tools.as_mut().map_or_else(|| Err(self.team.channel.interrupted()), run);
-        outcome.map_err(|error| self.fail(call, error))
+        outcome.map(|()| self.trace.end()).map_err(|error| self.fail(call, error))
     }
 
     #[cold]
     fn fail(&self, call: Call, error: Error) -> Error {
         self.job.tell_launcher(&error);
-        self.failure.set(&self.key, call, error)
+        self.failure.set(&self.team, call, error)
     }
 
     /// `last_issued` gives the number of the last collective.
@@ -134,6 +143,7 @@ impl Engine {
         self.team.channel.interrupt(reason);
         if lock(&self.tools).take().is_some() {
             self.team.channel.close();
+            self.trace.close();
         }
     }
 }

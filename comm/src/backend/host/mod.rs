@@ -4,7 +4,6 @@ mod across;
 mod collectives;
 mod engine;
 mod fused;
-mod inquest;
 mod island;
 mod messages;
 
@@ -28,7 +27,6 @@ pub(crate) struct HostBackend {
 }
 
 /// What puts operations in order.
-#[derive(Default)]
 struct Issuer {
     /// The number of the last collective.
     sequence: u64,
@@ -47,8 +45,12 @@ impl HostBackend {
     pub fn create(charter: &Charter<'_>) -> Result<Self> {
         let (team, cursor) = charter.join(Place::Cpu)?;
         Ok(Self {
-            issuer: Mutex::default(),
-            engine: Arc::new(Engine::new(charter.job, charter.key, team, cursor)),
+            issuer: Mutex::new(Issuer {
+                sequence: charter.first_sequence,
+                tail: Tail::default(),
+                closed: false,
+            }),
+            engine: Arc::new(Engine::new(charter, team, cursor)),
         })
     }
 
@@ -57,10 +59,10 @@ impl HostBackend {
     fn admit(&self, is_collective: bool) -> Result<MutexGuard<'_, Issuer>> {
         let mut issuer = lock(&self.issuer);
         if issuer.closed {
-            return Err(super::removed(&self.engine.key));
+            return Err(self.engine.failure.removed());
         }
         self.engine.failure.report(self.engine.failure.check())?;
-        issuer.sequence += u64::from(is_collective);
+        issuer.sequence = issuer.sequence.wrapping_add(is_collective.into());
         Ok(issuer)
     }
 }
@@ -125,7 +127,8 @@ impl Backend for HostBackend {
     }
 
     fn skip(&self) {
-        lock(&self.issuer).sequence += 1;
+        let mut issuer = lock(&self.issuer);
+        issuer.sequence = issuer.sequence.wrapping_add(1);
     }
 
     fn synchronize(&self, stream: &Stream) -> Result<()> {
@@ -143,7 +146,7 @@ impl Backend for HostBackend {
         let drained = pending.map_or(Ok(true), |work| work.wait_at_most(timeout));
         let is_overdue = matches!(drained, Ok(false));
         self.engine.shut_down(if is_overdue { Interrupt::Overdue } else { Interrupt::Abandon });
-        self.engine.failure.on_removal(&self.engine.key, team.ranks[team.own], drained, timeout)
+        self.engine.failure.on_removal(team.ranks[team.own], drained, timeout)
     }
 
     fn abort(&self) {

@@ -78,8 +78,7 @@ impl NcclBackend {
 
         let (gpu, order_alone) = (stream.gpu, communicator.is_none().then(Mutex::default));
         let seat = (meeting.team.own, meeting.team.size());
-        let ledger =
-            Arc::new(Ledger::new(charter.job, charter.key, gpu, meeting.team, communicator));
+        let ledger = Arc::new(Ledger::new(charter, gpu, meeting.team, communicator));
         let backend = Self { gpu, seat, outcomes: ledger.clone(), ledger, order_alone };
         watchdog.watch(&backend.ledger)?;
         Ok((backend, Stream::on_gpu(gpu.place(), Ok(stream))))

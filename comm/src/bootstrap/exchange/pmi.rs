@@ -8,7 +8,7 @@
 
 use std::os::fd::{BorrowedFd, RawFd};
 use std::sync::Mutex;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags};
 use rustix::io::Errno;
@@ -20,6 +20,9 @@ use crate::os::{Patience, await_events, lock};
 use crate::vocabulary::{Error, ErrorKind, Result};
 
 const MAX_LINE_BYTES: usize = 4096;
+const TIME_TO_PUBLISH: Duration = Duration::from_secs(15);
+/// The replies whose failure is an answer.
+const MAY_FAIL: [&str; 3] = ["get_result", "publish_result", "lookup_result"];
 
 /// The channel belongs to the process, and serves one exchange at a time.
 static STATE: Mutex<State> = Mutex::new(State { rounds: 0, greeted: None, is_out_of_step: false });
@@ -44,33 +47,26 @@ pub(in crate::bootstrap) fn through_pmi(
         if std::mem::replace(&mut state.is_out_of_step, true) {
             return Err(broken("has failed before"));
         }
-        let mut patience = Patience::new(timeout);
-        let mut wait = || {
-            check_deadline(&mut patience, (rank, size), || {
-                (Vec::new(), ", at the launcher's barrier".to_owned())
-            })
-        };
         // SAFETY: the caller has found a socket there, which is the launcher's for the process's life.
         let socket = unsafe { BorrowedFd::borrow_raw(socket) };
-        let mut ask = |command: &str, reply: &str| converse(socket, command, reply, &mut wait);
-
+        let mut talk = Talk::new(socket, timeout, (rank, size));
         if state.greeted.is_none() && !mpi_state::has_started() {
-            ask("init pmi_version=1 pmi_subversion=1", "response_to_init")?;
+            talk.ask("init pmi_version=1 pmi_subversion=1", "response_to_init")?;
             state.greeted = inode(socket)
                 .map(|inode| (std::os::fd::AsRawFd::as_raw_fd(&socket), inode, std::process::id()));
             // SAFETY: the function lives as long as the process.
             unsafe { libc::atexit(say_goodbye) };
         }
-        let name = ask("get_my_kvsname", "my_kvsname")?;
+        let name = talk.ask("get_my_kvsname", "my_kvsname")?;
         let name = field(&name, "kvsname").ok_or_else(|| broken("has not named the job"))?;
         state.rounds += 1;
         let entry = |rank: usize| format!("kvsname={name} key=leancomm-{}-{rank}", state.rounds);
-        ask(&format!("put {} value={}", entry(rank), hex(own)), "put_result")?;
-        ask("barrier_in", "barrier_out")?;
+        talk.ask(&format!("put {} value={}", entry(rank), hex(own)), "put_result")?;
+        talk.barrier(&format!("leancomm-{name}-{}", state.rounds))?;
 
         let mut all = Vec::new();
         for other in 0..size {
-            let reply = ask(&format!("get {}", entry(other)), "get_result");
+            let reply = talk.ask(&format!("get {}", entry(other)), "get_result");
             let card =
                 reply.map(|reply| field(&reply, "value").and_then(|value| unhex(value.as_bytes())));
             all.extend(card?.ok_or_else(|| {
@@ -94,37 +90,129 @@ fn field<'a>(line: &'a str, name: &str) -> Option<&'a str> {
     line.split_whitespace().find_map(|word| word.strip_prefix(name)?.strip_prefix('='))
 }
 
-/// Sends a command and returns the reply, calling `wait` until that has come.
-fn converse(
-    socket: BorrowedFd<'_>,
-    command: &str,
-    reply: &str,
-    wait: &mut dyn FnMut() -> Result<()>,
-) -> Result<String> {
-    // In one piece, which is how the launchers read.
-    let sent = rustix::io::retry_on_intr(|| {
-        net::send(socket, format!("cmd={command}\n").as_bytes(), SendFlags::NOSIGNAL)
-    });
-    sent.map_err(|errno| broken(&format!("takes nothing ({errno})")))?;
-    let (mut line, mut len) = (vec![0; MAX_LINE_BYTES], 0);
-    while !line[..len].ends_with(b"\n") {
-        await_events(&mut [PollFd::new(&socket, PollFlags::IN)], Patience::TICK);
-        match net::recv(socket, &mut line[len..], RecvFlags::DONTWAIT) {
-            Err(Errno::AGAIN | Errno::INTR) => wait()?,
-            Ok((0, _)) | Err(_) => return Err(broken("was closed, or has sent too long a line")),
-            Ok((bytes, _)) => len += bytes,
+/// The commands and replies of one exchange.
+struct Talk<'a> {
+    socket: BorrowedFd<'a>,
+    patience: Patience,
+    /// This rank, and the world size.
+    seat: (usize, usize),
+    unread: Vec<u8>,
+    /// The barrier's reply can come between any others.
+    has_passed_barrier: bool,
+}
+
+impl<'a> Talk<'a> {
+    fn new(socket: BorrowedFd<'a>, timeout: Duration, seat: (usize, usize)) -> Self {
+        Self {
+            socket,
+            patience: Patience::new(timeout),
+            seat,
+            unread: Vec::new(),
+            has_passed_barrier: false,
         }
     }
-    let line = String::from_utf8_lossy(&line[..len]).into_owned();
-    let has_failed = field(&line, "rc").is_some_and(|code| code != "0") && reply != "get_result";
-    if field(&line, "cmd") != Some(reply) || has_failed {
-        let verb = command.split(' ').next().unwrap_or_default();
-        return Err(broken(&format!(
-            "has answered {verb} with {:?}",
-            line.chars().take(80).collect::<String>()
-        )));
+
+    fn say(&self, command: &str) -> Result<()> {
+        // In one piece, which is how the launchers read.
+        let line = format!("cmd={command}\n");
+        let sent = rustix::io::retry_on_intr(|| {
+            net::send(self.socket, line.as_bytes(), SendFlags::NOSIGNAL)
+        });
+        sent.map(drop).map_err(|errno| broken(&format!("takes nothing ({errno})")))
     }
-    Ok(line)
+
+    /// The next reply, if it comes within a tick and is not the barrier's.
+    fn listen(&mut self) -> Result<Option<String>> {
+        if !self.unread.contains(&b'\n') {
+            await_events(&mut [PollFd::new(&self.socket, PollFlags::IN)], Patience::TICK);
+            let room = &mut [0; MAX_LINE_BYTES][self.unread.len()..];
+            match net::recv(self.socket, &mut *room, RecvFlags::DONTWAIT) {
+                Err(Errno::AGAIN | Errno::INTR) => {}
+                Ok((0, _)) | Err(_) => {
+                    return Err(broken("was closed, or has sent too long a line"));
+                }
+                Ok((bytes, _)) => self.unread.extend_from_slice(&room[..bytes]),
+            }
+        }
+        let Some(end) = self.unread.iter().position(|&byte| byte == b'\n') else { return Ok(None) };
+        let line = String::from_utf8_lossy(self.unread.drain(..=end).as_slice()).into_owned();
+        let is_barriers = field(&line, "cmd") == Some("barrier_out") && !has_failed(&line);
+        self.has_passed_barrier |= is_barriers;
+        Ok((!is_barriers).then_some(line))
+    }
+
+    fn ask(&mut self, command: &str, reply: &str) -> Result<String> {
+        self.say(command)?;
+        loop {
+            match self.listen()? {
+                None => check_deadline(&mut self.patience, self.seat, || {
+                    (Vec::new(), ", as the launcher is silent".to_owned())
+                })?,
+                Some(line)
+                    if field(&line, "cmd") == Some(reply)
+                        && (!has_failed(&line) || MAY_FAIL.contains(&reply)) =>
+                {
+                    return Ok(line);
+                }
+                Some(line) => return Err(unexpected(command, &line)),
+            }
+        }
+    }
+
+    /// The launcher shows nothing that was put before all have come. So a rank that waits for long
+    /// also publishes a name that starts with `stem`, by which the others can tell who is absent.
+    fn barrier(&mut self, stem: &str) -> Result<()> {
+        self.say("barrier_in")?;
+        let (socket, (rank, size), mut has_published) = (self.socket, self.seat, false);
+        while !self.has_passed_barrier {
+            if let Some(line) = self.listen()? {
+                return Err(unexpected("barrier_in", &line));
+            }
+            if !has_published
+                && self.patience.waited() >= TIME_TO_PUBLISH.min(self.patience.timeout() / 4)
+            {
+                self.ask(
+                    &format!("publish_name service={stem}-{rank} port=here"),
+                    "publish_result",
+                )?;
+                has_published = true;
+            }
+            let mut aside = Talk {
+                unread: std::mem::take(&mut self.unread),
+                ..Talk::new(socket, self.patience.timeout(), self.seat)
+            };
+            let looked = check_deadline(&mut self.patience, self.seat, || {
+                (
+                    aside.absent(stem, size).unwrap_or_default(),
+                    ", at the launcher's barrier".to_owned(),
+                )
+            });
+            self.unread = aside.unread;
+            self.has_passed_barrier |= aside.has_passed_barrier;
+            looked?;
+        }
+        Ok(())
+    }
+
+    /// `None` if the launcher keeps no names, as this rank's own then shows.
+    fn absent(&mut self, stem: &str, size: usize) -> Option<Vec<usize>> {
+        let mut absent = Vec::new();
+        for rank in 0..size {
+            let reply =
+                self.ask(&format!("lookup_name service={stem}-{rank}"), "lookup_result").ok()?;
+            absent.extend((field(&reply, "port") != Some("here")).then_some(rank));
+        }
+        (!absent.contains(&self.seat.0)).then_some(absent)
+    }
+}
+
+fn has_failed(reply: &str) -> bool {
+    field(reply, "rc").is_some_and(|code| code != "0")
+}
+
+fn unexpected(command: &str, reply: &str) -> Error {
+    let verb = command.split(' ').next().unwrap_or_default();
+    broken(&format!("has answered {verb} with {:?}", reply.chars().take(80).collect::<String>()))
 }
 
 extern "C" fn say_goodbye() {
@@ -138,11 +226,7 @@ extern "C" fn say_goodbye() {
         && !mpi_state::has_started()
         && inode(socket) == Some(known)
     {
-        let start = Instant::now();
-        let mut wait = || {
-            if start.elapsed() < Duration::from_secs(1) { Ok(()) } else { Err(broken("is silent")) }
-        };
-        let _ = converse(socket, "finalize", "finalize_ack", &mut wait);
+        let _ = Talk::new(socket, Duration::from_secs(1), (0, 1)).ask("finalize", "finalize_ack");
     }
 }
 
@@ -155,7 +239,7 @@ fn no_reply_makes_the_client_panic_or_wait() {
     let parse = |bytes: &[u8]| {
         let (ours, mut theirs) = std::os::unix::net::UnixStream::pair().unwrap();
         theirs.write_all(bytes).and_then(|()| theirs.shutdown(std::net::Shutdown::Write)).unwrap();
-        let reply = converse(ours.as_fd(), "get", "get_result", &mut || panic!("it waits"));
+        let reply = Talk::new(ours.as_fd(), Duration::MAX, (0, 1)).ask("get", "get_result");
         reply.is_ok_and(|reply| {
             field(&reply, "value").and_then(|value| unhex(value.as_bytes())).is_some()
         })

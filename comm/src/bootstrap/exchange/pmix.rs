@@ -5,16 +5,18 @@
 
 #![allow(unsafe_code)]
 
-use std::ffi::{CStr, CString, c_char, c_int};
+use std::ffi::{CStr, CString, c_char, c_int, c_void};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::{RecvTimeoutError, channel};
-use std::sync::{Mutex, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_NOW};
 
 use super::mpi_state::{self, REMEDY};
 use super::{Exchange, check_deadline, hex, unhex};
-use crate::os::{Patience, ancestors, lock};
+use crate::os::{Backoff, Patience, ancestors, lock};
 use crate::vocabulary::{Error, ErrorKind, Result};
 
 // From the PMIx standard. These have not changed since version 2.
@@ -54,6 +56,8 @@ impl Info {
     }
 }
 
+type Callback = extern "C" fn(c_int, *mut Value, *mut c_void);
+
 struct Client {
     own: Process,
     process: u32,
@@ -66,6 +70,14 @@ struct Client {
         *const Info,
         usize,
         *mut *mut Value,
+    ) -> c_int,
+    get_nb: unsafe extern "C" fn(
+        *const Process,
+        *const c_char,
+        *const Info,
+        usize,
+        Callback,
+        *mut c_void,
     ) -> c_int,
     finalize: unsafe extern "C" fn(*const Info, usize) -> c_int,
     describe: unsafe extern "C" fn(c_int) -> *const c_char,
@@ -85,9 +97,12 @@ pub(in crate::bootstrap) fn through_pmix(
         mpi_state::check_not_finalized()?;
         // The library's calls have no deadline, so they get a thread that can be left behind.
         let ((done, outcome), own) = (channel(), hex(own));
+        let round = Arc::new(OnceLock::new());
+        let its_round = round.clone();
         let allgather = move || {
             let mut rounds = lock(&ROUNDS);
             *rounds += 1;
+            its_round.get_or_init(|| *rounds);
             let all = CLIENT
                 .get_or_init(Client::start)
                 .as_ref()
@@ -104,7 +119,11 @@ pub(in crate::bootstrap) fn through_pmix(
                 Ok(all) => return all,
                 Err(RecvTimeoutError::Timeout) => {
                     check_deadline(&mut patience, (rank, size), || {
-                        (Vec::new(), ", at the launcher's barrier".to_owned())
+                        let known =
+                            CLIENT.get().and_then(|client| client.as_ref().ok()).zip(round.get());
+                        let absent =
+                            known.map_or(Vec::new(), |(client, &round)| client.absent(round, size));
+                        (absent, ", at the launcher's barrier".to_owned())
                     })?
                 }
                 Err(RecvTimeoutError::Disconnected) => {
@@ -113,6 +132,10 @@ pub(in crate::bootstrap) fn through_pmix(
             }
         }
     })
+}
+
+fn key_of(round: usize) -> CString {
+    CString::new(format!("leancomm-{round}")).expect("it has no NUL")
 }
 
 fn unusable(why: &str) -> Error {
@@ -175,6 +198,7 @@ impl Client {
             commit: function!("PMIx_Commit"),
             fence: function!("PMIx_Fence"),
             get: function!("PMIx_Get"),
+            get_nb: function!("PMIx_Get_nb"),
             finalize: function!("PMIx_Finalize"),
             describe: function!("PMIx_Error_string"),
         };
@@ -197,9 +221,45 @@ impl Client {
         Err(unusable(&format!("{attempt} failed with {}", cause.to_string_lossy())))
     }
 
+    /// The ranks whose cards cannot be fetched one by one, while the fence is still waiting.
+    fn absent(&self, round: usize, size: usize) -> Vec<usize> {
+        extern "C" fn note(status: c_int, _: *mut Value, has_come: *mut c_void) {
+            // SAFETY: it is a flag from below, which is never freed.
+            unsafe { &*has_come.cast::<AtomicBool>() }.store(status == SUCCESS, Relaxed);
+        }
+        // Leaked, because the library may use them at any later time.
+        let key = Box::leak(key_of(round).into_boxed_c_str());
+        let limit =
+            Box::leak(Box::new(Info::new("pmix.timeout", TYPE_INT, &c_int::to_ne_bytes(2))));
+        let question = |rank| {
+            (
+                Process { rank: rank as u32, ..self.own },
+                AtomicBool::new(rank == self.own.rank as usize),
+            )
+        };
+        let questions = &*Box::leak((0..size).map(question).collect::<Box<_>>());
+        for (process, has_come) in
+            questions.iter().filter(|(process, _)| process.rank != self.own.rank)
+        {
+            // SAFETY: all arguments live for good. The library keeps the value that it passes.
+            unsafe {
+                (self.get_nb)(
+                    process,
+                    key.as_ptr(),
+                    limit,
+                    1,
+                    note,
+                    std::ptr::from_ref(has_come).cast_mut().cast(),
+                )
+            };
+        }
+        let absent = || (0..size).filter(|&rank| !questions[rank].1.load(Relaxed));
+        Backoff::until(Duration::from_secs(1), || absent().next().is_none());
+        absent().collect()
+    }
+
     fn allgather(&self, round: usize, own: String, size: usize) -> Result<Vec<u8>> {
-        let [key, own] = [format!("leancomm-{round}"), own]
-            .map(|text| CString::new(text).expect("it has no NUL"));
+        let (key, own) = (key_of(round), CString::new(own).expect("it has no NUL"));
         let limit = Info::new("pmix.timeout", TYPE_INT, &c_int::to_ne_bytes(30));
         // SAFETY: all arguments live through the calls, and `put` copies its value. No processes
         // stand for all of this job's.

@@ -2,6 +2,7 @@
 
 use std::sync::{Arc, OnceLock};
 
+use super::timeline::precedes;
 use crate::vocabulary::{Error, Result};
 
 /// The first failure, with its ticket, since a sync last reported one. Events keep a copy, so
@@ -12,7 +13,7 @@ pub(super) struct FirstFailure(Arc<OnceLock<(u64, Error)>>);
 impl FirstFailure {
     pub fn up_to(&self, ticket: u64) -> Result<()> {
         match self.0.get() {
-            Some((failed, error)) if *failed <= ticket => Err(error.clone()),
+            Some((failed, error)) if !precedes(ticket, *failed) => Err(error.clone()),
             _ => Ok(()),
         }
     }
@@ -36,7 +37,9 @@ impl Failures {
         if self.first.up_to(ticket).is_err() {
             self.first = FirstFailure::default();
             // Work that another thread queued during the sync may have failed as well.
-            if let Some((later, error)) = self.latest.take().filter(|(later, _)| *later > ticket) {
+            if let Some((later, error)) =
+                self.latest.take().filter(|(later, _)| precedes(ticket, *later))
+            {
                 self.record(later, error);
             }
         }

@@ -8,8 +8,8 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use smallvec::SmallVec;
 
 use super::failures::{Failures, FirstFailure};
-use super::timeline::{Mark, Tail, Tails, Timeline, as_task_of};
-use crate::os::{Patience, lock};
+use super::timeline::{Mark, Tail, Tails, Timeline, as_task_of, precedes};
+use crate::os::{Counter, Patience, lock};
 use crate::vocabulary::{Error, ErrorKind, Result};
 
 /// Work on other streams that a ticket waits for: a communicator's, and two buffers'.
@@ -30,6 +30,7 @@ struct Shared {
 
 #[derive(Default)]
 struct Queue {
+    /// The number of tickets so far.
     issued: u64,
     /// In order of their tickets. The tickets in between run on their callers' threads.
     jobs: VecDeque<Job>,
@@ -37,6 +38,13 @@ struct Queue {
     has_worker: bool,
     worker_is_idle: bool,
     dropped: bool,
+}
+
+impl Queue {
+    #[inline]
+    fn last_ticket(&self) -> u64 {
+        Counter::ORIGIN.wrapping_add(self.issued)
+    }
 }
 
 struct Job {
@@ -74,11 +82,11 @@ impl CpuStream {
     ) -> u64 {
         queue.issued += 1;
         for tail in tails.iter_mut().flatten() {
-            if let Some(earlier) = tail.advance(&self.0.timeline, queue.issued) {
+            if let Some(earlier) = tail.advance(&self.0.timeline, queue.last_ticket()) {
                 dependencies.push(earlier);
             }
         }
-        queue.issued
+        queue.last_ticket()
     }
 
     #[inline]
@@ -88,7 +96,7 @@ impl CpuStream {
         dependencies: &mut Dependencies,
     ) -> Result<Turn<'_>> {
         let timeline = &*self.0.timeline;
-        if !(dependencies.is_empty() && timeline.has_completed(ticket - 1)) {
+        if !(dependencies.is_empty() && timeline.has_completed(ticket.wrapping_sub(1))) {
             self.0.wait_or_give_up(ticket, std::mem::take(dependencies))?;
         }
         Ok(Turn { timeline, ticket })
@@ -96,7 +104,7 @@ impl CpuStream {
 
     pub fn record(&self) -> CpuEvent {
         let queue = lock(&self.0.queue);
-        CpuEvent { mark: self.0.mark(queue.issued), failure: queue.failures.first.clone() }
+        CpuEvent { mark: self.0.mark(queue.last_ticket()), failure: queue.failures.first.clone() }
     }
 
     /// Holds later work back until the event is done. Its failure becomes this stream's too.
@@ -150,7 +158,7 @@ impl Shared {
     }
 
     fn hand_over(&self, mut queue: MutexGuard<'_, Queue>, job: Job) {
-        let place = queue.jobs.partition_point(|queued| queued.ticket < job.ticket);
+        let place = queue.jobs.partition_point(|queued| precedes(queued.ticket, job.ticket));
         queue.jobs.insert(place, job);
         let wake = std::mem::take(&mut queue.worker_is_idle);
         drop(queue);
@@ -175,7 +183,7 @@ impl Shared {
     fn next_job(&self) -> Option<Job> {
         let mut queue = lock(&self.queue);
         loop {
-            match queue.jobs.front().map(|job| job.ticket - 1) {
+            match queue.jobs.front().map(|job| job.ticket.wrapping_sub(1)) {
                 Some(previous) if self.timeline.has_completed(previous) => {
                     return queue.jobs.pop_front();
                 }
@@ -198,8 +206,10 @@ impl Shared {
     /// ticket over, so that later work goes on.
     #[cold]
     fn wait_or_give_up(self: &Arc<Self>, ticket: u64, dependencies: Dependencies) -> Result<()> {
-        let waited =
-            self.mark(ticket - 1).wait().and_then(|()| self.await_dependencies(&dependencies));
+        let waited = self
+            .mark(ticket.wrapping_sub(1))
+            .wait()
+            .and_then(|()| self.await_dependencies(&dependencies));
         if waited.is_err() {
             // Without a thread the job waits for the next `enqueue` to start one.
             let queue = self.queue_with_worker().unwrap_or_else(|_| lock(&self.queue));

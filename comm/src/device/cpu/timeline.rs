@@ -7,13 +7,30 @@ use std::time::Duration;
 use crate::os::{Bell, Counter, Patience, Verdict, lock};
 use crate::vocabulary::{Error, Result};
 
-/// The progress of one stream. Tickets count from 1 and are completed in order.
-#[derive(Default)]
+/// The progress of one stream. Tickets follow [`Counter::ORIGIN`], and are completed in order.
 pub(super) struct Timeline {
     completed: Counter,
     bell: Bell,
     /// What keeps the first unfinished ticket from finishing, if that is another mark.
     blocked_on: Mutex<Option<Mark>>,
+}
+
+impl Default for Timeline {
+    fn default() -> Self {
+        let timeline = Self {
+            completed: Counter::default(),
+            bell: Bell::default(),
+            blocked_on: Mutex::default(),
+        };
+        timeline.completed.publish(Counter::ORIGIN);
+        timeline.bell.reset();
+        timeline
+    }
+}
+
+/// Whether one ticket of a timeline comes before another.
+pub(super) fn precedes(ticket: u64, other: u64) -> bool {
+    (ticket.wrapping_sub(other) as i64) < 0
 }
 
 impl Timeline {

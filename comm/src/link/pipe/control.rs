@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::link::blame::Testimony;
+use crate::link::inquiry::Testimony;
 use crate::link::{Link, Terms};
 use crate::os::lock;
 use crate::vocabulary::{ErrorKind, MAX_KEY_BYTES, Reader, Report, Writer};
@@ -32,12 +32,18 @@ pub(crate) enum Control {
     },
     Ask {
         question: u64,
+        /// The receiver, or one of its neighbours.
+        about: usize,
         key: String,
         freshness: Duration,
     },
     Answer {
         question: u64,
         testimonies: Vec<Testimony>,
+    },
+    /// A neighbour of the sender has exited or died.
+    Death {
+        rank: usize,
     },
 }
 
@@ -52,9 +58,11 @@ impl Control {
             Self::Notice { context, report: Some(report) } => {
                 report.write(writer.byte(2).word(*context))
             }
-            Self::Ask { question, key, freshness } => writer
+            Self::Death { rank } => writer.byte(5).word(*rank as u64),
+            Self::Ask { question, about, key, freshness } => writer
                 .byte(3)
                 .word(*question)
+                .small(*about)
                 .text(key, MAX_KEY_BYTES)
                 .small(freshness.as_millis() as usize),
             Self::Answer { question, testimonies } => {
@@ -81,6 +89,7 @@ impl Control {
             2 => Self::Notice { context: number, report: Some(Report::read(reader)?) },
             3 => Self::Ask {
                 question: number,
+                about: reader.small()?,
                 key: reader.text()?,
                 freshness: Duration::from_millis(reader.small()? as u64),
             },
@@ -98,6 +107,7 @@ impl Control {
                 });
                 Self::Answer { question: number, testimonies: testimonies? }
             }
+            5 => Self::Death { rank: usize::from(u16::try_from(number).ok()?) },
             _ => return None,
         })
     }
@@ -139,7 +149,8 @@ fn control_messages_survive_the_trip_and_any_damage() {
         Control::Invite(Invitation { key: "k".into(), terms, context: 7, withdrawn: None }),
         Control::Notice { context: 1, report: None },
         Control::Notice { context: 2, report: Some(Report::of(&error, 1, 8)) },
-        Control::Ask { question: 3, key: "dp".into(), freshness: Duration::from_secs(2) },
+        Control::Death { rank: 65_535 },
+        Control::Ask { question: 3, about: 9, key: "dp".into(), freshness: Duration::from_secs(2) },
         Control::Answer { question: 3, testimonies: vec![testimony; 3] },
     ];
     let samples = messages.each_ref().map(Control::encode);

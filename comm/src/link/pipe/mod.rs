@@ -19,7 +19,7 @@ pub(super) use connection::Connection;
 pub(super) use control::{Control, Invitation};
 
 use super::Link;
-use super::blame::Testimony;
+use super::inquiry::Testimony;
 use crate::os::lock;
 use crate::vocabulary::Report;
 

@@ -76,12 +76,6 @@ impl Channel {
         self.seats[member].rank(self.host())
     }
 
-    /// Lets peers who tire of waiting for this rank see where it is.
-    #[inline]
-    pub fn note_call(&self, call: Call) {
-        self.slot(self.own).note_call(call);
-    }
-
     /// This rank's number among the members.
     #[inline]
     pub fn own(&self) -> usize {

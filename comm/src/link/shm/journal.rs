@@ -50,6 +50,8 @@ pub(crate) enum Tally {
     Cleared,
     /// From a leader: and it has ended on all of them.
     Confirmed,
+    /// From a leader: the calls differ in their lists, and the judge is waiting for statements.
+    Disputed,
     /// Not a collective: it rises for as long as the process runs.
     Pulse,
 }
@@ -63,7 +65,7 @@ impl<'a> Journal<'a> {
 
     #[inline]
     fn counter(self, member: usize, tally: Tally) -> &'a Counter {
-        &self.0.slot(member).tallies[tally as usize]
+        &self.0.slot(member).progress.tallies[tally as usize]
     }
 
     #[inline]

@@ -43,6 +43,8 @@ pub(super) struct Apart<T>(pub T);
 #[repr(C)]
 pub(super) struct Header {
     pub lane_bytes: AtomicUsize,
+    /// A random number. The first rank's tells this job from others.
+    pub nonce: AtomicU64,
     /// No slot from this index on is in use.
     pub slots_end: AtomicUsize,
     /// Rung when a slot starts to invite, and on departure.
@@ -53,6 +55,8 @@ pub(super) struct Header {
     pub first_loss: AtomicUsize,
     /// One more than the number of the core where the rank last waited; 0 before that.
     pub core: Apart<AtomicUsize>,
+    /// The slot of the context in which the rank has made its latest call.
+    pub latest_slot: Apart<AtomicUsize>,
     /// Rung for any news on the rank's pipes.
     pub post_bell: Apart<Bell>,
     /// Whom the rank has last given up waiting for, in any context, and when.
@@ -88,8 +92,9 @@ impl State {
         Self(self.0 & !3 | phase as u32)
     }
 
+    /// Generations count down from 0, so that the first one already wraps.
     pub fn next_generation(self) -> Self {
-        Self(self.0.wrapping_add(4))
+        Self(self.0.wrapping_sub(4))
     }
 }
 
@@ -97,17 +102,29 @@ impl State {
 #[repr(C)]
 pub(in crate::link) struct Slot {
     pub(super) mailbox: Mailbox<Letter>,
-    /// How far the owner is within an operation that uses lanes.
-    pub(super) progress: Apart<Counter>,
+    pub(super) progress: Progress,
     /// Rung after each post, each step of progress and each change of phase.
     pub(super) bell: Bell,
-    pub(super) last_call: [AtomicU64; 3],
+    pub(super) recorder: Recorder,
     pub(super) key: Text<{ MAX_KEY_BYTES / 8 }>,
     /// Why the owner stopped, so that its peers blame the same ranks and not the owner.
     pub(super) fault: Text<{ Report::MAX_BYTES / 8 }>,
     pub vigil: Vigil,
+}
+
+#[repr(C, align(128))]
+pub(super) struct Progress {
+    /// How far the owner is within an operation that uses lanes.
+    pub mark: Counter,
     /// For a context whose data goes another way: see `journal`.
-    pub(super) tallies: [Counter; 8],
+    pub tallies: [Counter; 9],
+}
+
+/// The owner's last calls in the context: see `recorder`.
+#[repr(C)]
+pub(super) struct Recorder {
+    pub count: AtomicU64,
+    pub calls: [[AtomicU64; 3]; 8],
 }
 
 #[repr(C)]
@@ -131,7 +148,7 @@ pub(in crate::link) struct Vigil {
     pub(super) confirmed: AtomicU64,
     pub(super) count: AtomicUsize,
     /// The first of the world ranks.
-    pub(super) awaited: [AtomicU16; 96],
+    pub(super) awaited: [AtomicU16; 72],
 }
 
 /// The start of a ring. Its bulk follows.
@@ -144,7 +161,7 @@ pub(super) struct RingHead {
 
 #[repr(C, align(64))]
 pub(super) struct Cell {
-    /// The number of the record, from 1.
+    /// The number of the record.
     pub stamp: Counter,
     pub bytes: UnsafeCell<[u8; CELL_BYTES]>,
 }

@@ -10,6 +10,7 @@ mod channel;
 mod journal;
 mod layout;
 mod life;
+mod recorder;
 mod region;
 mod ring;
 mod search;
@@ -152,6 +153,18 @@ impl Host {
 
     pub(super) fn first_loss_of(&self, index: usize) -> Option<usize> {
         self.segments[index].header().first_loss.load(Relaxed).checked_sub(1)
+    }
+
+    /// The neighbours that have died, as of the last refresh.
+    pub(super) fn dead_ranks(&self) -> impl Iterator<Item = usize> {
+        (0..self.ranks.len())
+            .filter(|&index| self.deaths.has_died(index))
+            .map(|index| self.ranks[index])
+    }
+
+    /// A number that only this island's ranks have.
+    pub(super) fn nonce(&self) -> u64 {
+        self.segments[0].header().nonce.load(Relaxed)
     }
 
     pub(super) fn depart(&self) {

@@ -9,6 +9,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use super::layout::{CELL_BYTES, CELLS, RING_HEAD_BYTES, RINGS_BYTES, RingHead};
 use super::{Host, Region};
 use crate::kernel::{HUGE_BYTES, LINE, piece_for};
+use crate::os::Counter;
 use crate::vocabulary::Result;
 
 const SMALLEST_BULK: usize = 4 << 10;
@@ -31,10 +32,24 @@ pub(super) fn bytes_in_use(host: &Host) -> usize {
 }
 
 /// How far one side has come.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy)]
 struct Position {
     cells: u64,
     bulk: u64,
+}
+
+impl Position {
+    const START: Self =
+        Self { cells: Counter::ORIGIN, bulk: Counter::ORIGIN.wrapping_mul(LINE as u64) };
+
+    /// The cells and the bytes of bulk since `earlier`.
+    #[inline(always)]
+    fn since(self, earlier: Self) -> (usize, usize) {
+        (
+            self.cells.wrapping_sub(earlier.cells) as usize,
+            self.bulk.wrapping_sub(earlier.bulk) as usize,
+        )
+    }
 }
 
 /// This rank's state of both rings with one peer.
@@ -43,6 +58,8 @@ pub(crate) struct Ring {
     peer: usize,
     bulk_bytes: usize,
     is_open: [bool; 2],
+    /// The next cell in each direction. Their number does not divide that at which positions wrap.
+    next_cell: [usize; 2],
     written: Position,
     /// What the peer had taken at our last look.
     freed: Position,
@@ -60,11 +77,12 @@ const IN: usize = 1;
 
 impl Ring {
     pub fn new(host: &Host, peer: usize) -> Self {
-        let start = Position::default();
+        let start = Position::START;
         Self {
             peer,
             bulk_bytes: bulk_bytes(host),
             is_open: [false; 2],
+            next_cell: [0; 2],
             written: start,
             freed: start,
             taken: start,
@@ -85,21 +103,36 @@ impl Ring {
         position as usize & (self.bulk_bytes - 1)
     }
 
+    #[inline(always)]
+    fn pass_cell(&mut self, way: usize) {
+        self.next_cell[way] =
+            if self.next_cell[way] + 1 == CELLS { 0 } else { self.next_cell[way] + 1 };
+    }
+
+    #[cold]
+    fn open(&mut self, host: &Host) -> Result<()> {
+        host.own.commit_ring(self.peer, self.bulk_bytes)?;
+        let (ring, Position { cells, bulk }) = (self.outgoing(host).0, Position::START);
+        ring.cells.iter().for_each(|cell| cell.stamp.publish(cells));
+        ring.taken.0.iter().zip([cells, bulk]).for_each(|(counter, start)| counter.publish(start));
+        host.own.header().open_rings[self.peer / 64].fetch_or(1 << (self.peer % 64), Release);
+        self.is_open[OUT] = true;
+        Ok(())
+    }
+
     /// How much of a body of `wanted` bytes the next record can take, if there can be one.
     #[inline(always)]
     pub fn room(&mut self, host: &Host, wanted: usize) -> Result<Option<usize>> {
         if !self.is_open[OUT] {
-            host.own.commit_ring(self.peer, self.bulk_bytes)?;
-            host.own.header().open_rings[self.peer / 64].fetch_or(1 << (self.peer % 64), Release);
-            self.is_open[OUT] = true;
+            self.open(host)?;
         }
         let piece = wanted
             .min(piece_for(wanted))
             .min(self.bulk_bytes / 2)
             .min(self.bulk_bytes - self.offset(self.written.bulk));
         let fits = |freed: Position| {
-            self.written.cells - freed.cells < CELLS as u64
-                && (self.written.bulk - freed.bulk) as usize + piece <= self.bulk_bytes
+            let (cells, bulk) = self.written.since(freed);
+            cells < CELLS && bulk + piece <= self.bulk_bytes
         };
         if fits(self.freed) {
             return Ok(Some(piece));
@@ -115,7 +148,7 @@ impl Ring {
     #[inline(always)]
     pub fn write(&mut self, host: &Host, head: &[u8], body: &[u8]) {
         let (ring, bulk) = self.outgoing(host);
-        let cell = &ring.cells[self.written.cells as usize % CELLS];
+        let cell = &ring.cells[self.next_cell[OUT]];
         let (bytes, mut in_cell, mut in_bulk) = (Region::of_cell(&cell.bytes), head.len(), 0);
         if LENGTHS + head.len() + body.len() <= CELL_BYTES {
             bytes.at(LENGTHS + head.len()).write(body);
@@ -125,15 +158,17 @@ impl Ring {
             place.prepare::<true>(body.len());
             place.write(body);
             in_bulk = body.len();
-            self.written.bulk += in_bulk.next_multiple_of(LINE) as u64;
+            self.written.bulk =
+                self.written.bulk.wrapping_add(in_bulk.next_multiple_of(LINE) as u64);
         }
         bytes.at(LENGTHS).write(head);
         bytes.write(&((in_bulk << 8 | in_cell) as u32).to_ne_bytes());
-        self.written.cells += 1;
+        self.written.cells = self.written.cells.wrapping_add(1);
+        self.pass_cell(OUT);
         cell.stamp.publish(self.written.cells);
         host.segments[self.peer].header().post_bell.0.ring();
         // The next message is likely to be like this one. Its lines come back meanwhile.
-        let free = self.bulk_bytes - (self.written.bulk - self.freed.bulk) as usize;
+        let free = self.bulk_bytes - self.written.since(self.freed).1;
         bulk.at(self.offset(self.written.bulk)).prepare::<true>(in_bulk.min(free));
     }
 
@@ -171,15 +206,16 @@ impl Ring {
             }
         }
         let (ring, bulk) = segment.ring(host.index, self.bulk_bytes);
-        let cell = &ring.cells[self.taken.cells as usize % CELLS];
-        if !cell.stamp.has_reached(self.taken.cells + 1) {
+        let cell = &ring.cells[self.next_cell[IN]];
+        if !cell.stamp.has_reached(self.taken.cells.wrapping_add(1)) {
             return false;
         }
         Region::of_cell(&cell.bytes).read(&mut self.cell);
         let lengths = bytemuck::pod_read_unaligned::<u32>(&self.cell[..LENGTHS]) as usize;
         (self.in_cell, self.in_bulk) = (LENGTHS..LENGTHS + (lengths & 0xff), lengths >> 8);
         bulk.at(self.offset(self.taken.bulk)).prepare::<false>(self.in_bulk);
-        self.taken.cells += 1;
+        self.taken.cells = self.taken.cells.wrapping_add(1);
+        self.pass_cell(IN);
         true
     }
 
@@ -208,15 +244,15 @@ impl Ring {
                 place.read(&mut late[..from_bulk]);
             }
             self.in_bulk -= from_bulk;
-            self.taken.bulk += from_bulk as u64;
+            self.taken.bulk = self.taken.bulk.wrapping_add(from_bulk as u64);
             if self.in_bulk == 0 {
-                self.taken.bulk = self.taken.bulk.next_multiple_of(LINE as u64);
+                self.taken.bulk =
+                    self.taken.bulk.wrapping_add(LINE as u64 - 1) & !(LINE as u64 - 1);
             }
         }
         // Seldom, as it takes a line from the writer, but always before the writer can be stuck.
-        if self.taken.cells - self.reported.cells >= CELLS as u64 / 4
-            || self.taken.bulk - self.reported.bulk >= self.bulk_bytes as u64 / 8
-        {
+        let (cells, bulk) = self.taken.since(self.reported);
+        if cells >= CELLS / 4 || bulk >= self.bulk_bytes / 8 {
             self.reported = Position { bulk: self.taken.bulk & !(LINE as u64 - 1), ..self.taken };
             ring.taken.0[0].publish(self.reported.cells);
             ring.taken.0[1].publish(self.reported.bulk);

@@ -23,6 +23,7 @@ use super::layout::{
 };
 use super::region::Region;
 use super::staging::Plan;
+use crate::os::random;
 use crate::vocabulary::{Error, Result};
 
 /// A mapping of some rank's segment.
@@ -134,6 +135,7 @@ impl OwnSegment {
 
         let mapping = Arc::new(Segment::map(&memory)?);
         mapping.header().lane_bytes.store(plan.lane_bytes, Relaxed);
+        mapping.header().nonce.store(u64::from_ne_bytes(random()?), Relaxed);
         Ok(Self { mapping, memory, plan })
     }
 

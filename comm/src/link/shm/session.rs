@@ -10,15 +10,21 @@ use super::layout::{HEAD_BYTES, Letter, PAYLOAD_BYTES};
 use super::staging::Lane;
 use super::{Channel, Region};
 use crate::link::blame::Standing;
+use crate::os::Counter;
 use crate::vocabulary::{Call, Result};
 
 /// Where a channel stands between operations. It is the same on all members.
-#[derive(Default)]
 pub(crate) struct Cursor {
     /// The last exchange.
     step: u64,
     /// The progress from which the next operation's marks count.
     origin: u64,
+}
+
+impl Default for Cursor {
+    fn default() -> Self {
+        Self { step: Counter::ORIGIN, origin: Counter::ORIGIN }
+    }
 }
 
 pub(crate) struct Session<'a> {
@@ -39,7 +45,7 @@ impl<'a> Session<'a> {
         call: Call,
         algorithm: impl FnOnce(&mut Self) -> Result<()>,
     ) -> Result<()> {
-        channel.note_call(call);
+        channel.record_call(call);
         let mut session = Self { channel, cursor, call, lane: None, has_disagreed: false };
         let outcome = algorithm(&mut session);
         match &outcome {
@@ -247,7 +253,7 @@ impl<'a> Session<'a> {
     #[inline]
     pub fn publish(&self, mark: usize) {
         let slot = self.channel.slot(self.channel.own);
-        slot.progress.0.publish(self.progress_at(mark));
+        slot.progress.mark.publish(self.progress_at(mark));
         slot.bell.ring();
     }
 
@@ -260,7 +266,7 @@ impl<'a> Session<'a> {
     ) -> Result<()> {
         self.channel.check_interrupt()?;
         let progress = self.progress_at(mark);
-        let reached = |member| self.channel.slot(member).progress.0.has_reached(progress);
+        let reached = |member| self.channel.slot(member).progress.mark.has_reached(progress);
         if members.clone().all(|member| self.channel.host().glance(|| reached(member))) {
             return Ok(());
         }

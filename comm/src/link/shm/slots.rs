@@ -10,8 +10,8 @@ use super::Host;
 use super::layout::{MAX_CONTEXTS, Phase, SLOT_BYTES, SLOTS_OFFSET, State};
 use super::seat::Seat;
 use super::segment::slot_range;
-use crate::os::lock;
-use crate::vocabulary::{Call, Error, Result};
+use crate::os::{Counter, lock};
+use crate::vocabulary::{Error, Result};
 
 #[derive(Default)]
 pub(super) struct Slots(Mutex<Book>);
@@ -50,10 +50,12 @@ impl Slots {
         header.directory[index].store(state.0, Release);
         let slot = host.own.slot(index);
         slot.mailbox.clear();
-        slot.tallies.iter().chain([&slot.progress.0]).for_each(|counter| counter.publish(0));
+        slot.progress.mark.publish(Counter::ORIGIN);
+        slot.progress.tallies.iter().for_each(|tally| tally.publish(0));
+        slot.bell.reset();
         slot.fault.write(&[]);
         slot.vigil.end();
-        slot.note_call(Call::CREATE);
+        slot.recorder.begin();
         slot.key.write(key.as_bytes());
         slot.mailbox.letter(0).payload().write(invitation);
 

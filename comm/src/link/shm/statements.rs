@@ -1,13 +1,13 @@
-//! What a slot tells about its owner in words: its key, its last call, its wait and its failure.
+//! What a slot tells about its owner in words: its key, its wait and its failure.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::time::Duration;
 
 use rustix::time::{ClockId, clock_gettime};
 
-use super::Host;
 use super::layout::{Phase, Slot, Text, Vigil};
-use crate::link::blame::Testimony;
+use super::{Host, Seat};
+use crate::link::inquiry::Testimony;
 use crate::vocabulary::{Call, Reader, Report, Writer};
 
 impl<const WORDS: usize> Text<WORDS> {
@@ -63,18 +63,6 @@ impl Vigil {
 }
 
 impl Slot {
-    #[inline]
-    pub(super) fn note_call(&self, call: Call) {
-        self.last_call
-            .iter()
-            .zip(call.words())
-            .for_each(|(place, word)| place.store(word, Relaxed));
-    }
-
-    fn last_call(&self) -> Call {
-        Call::from_words(self.last_call.each_ref().map(|word| word.load(Relaxed)))
-    }
-
     pub(super) fn record(&self, report: &Report) {
         self.fault.write(&report.write(Writer::default()).0);
     }
@@ -98,10 +86,12 @@ impl Host {
     ) -> Testimony {
         let mut testimony = Testimony { rank, ..Testimony::default() };
         let Some(index) = self.index_of(rank) else { return testimony };
-        let (mut last_seen, mut busy) = (None, None);
+        let (mut last_seen, mut since, mut busy) = (None, None, None);
+        let latest_slot = self.segments[index].header().latest_slot.0.load(Relaxed);
         for (seat, phase) in self.seats_of(index).filter(|(_, phase)| *phase != Phase::Closed) {
             let (slot, its_key) = (seat.slot(self), seat.key(self));
-            let (awaited, call) = (slot.vigil.read(freshness), slot.last_call());
+            let (awaited, call) =
+                (slot.vigil.read(freshness), slot.recorder.calls().pop().unwrap_or(Call::CREATE));
             if its_key == key {
                 testimony.here = slot
                     .report()
@@ -116,6 +106,8 @@ impl Host {
                 } else {
                     format!("waiting in {}", call.scope(&its_key))
                 });
+            } else if seat.index() == latest_slot && call != Call::CREATE {
+                since = Some(format!("its latest call was in {}", call.scope(&its_key)));
             }
         }
         // Deadlines run out at about the same time. The first to give up is not the one at fault.
@@ -129,7 +121,18 @@ impl Host {
             ranks.sort_unstable();
             ranks.dedup();
         }
-        testimony.doing = [last_seen, busy].into_iter().flatten().collect::<Vec<_>>().join("; ");
+        testimony.doing =
+            [last_seen, busy.or(since)].into_iter().flatten().collect::<Vec<_>>().join("; ");
         testimony
+    }
+}
+
+impl Seat {
+    /// This rank's collective before `call`, which all members have begun, if it is still on record.
+    pub(in crate::link) fn collective_before(self, host: &Host, call: Call) -> Option<Call> {
+        let is_it = |earlier: &Call| {
+            !earlier.is_message() && earlier.sequence.wrapping_add(1) == call.sequence
+        };
+        self.slot(host).recorder.calls().into_iter().find(is_it)
     }
 }

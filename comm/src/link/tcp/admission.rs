@@ -80,7 +80,7 @@ pub(super) fn check_greeting(bytes: &[u8]) -> Result<(), Stranger> {
 pub(crate) struct Pass {
     key: [u8; 32],
     /// No secret. It tells a neighbouring job from a wrong key.
-    tag: [u8; 8],
+    pub(super) tag: [u8; 8],
 }
 
 impl Pass {

@@ -73,6 +73,10 @@ impl Network {
         })
     }
 
+    pub(super) fn tag(&self) -> u64 {
+        u64::from_le_bytes(self.pass.tag)
+    }
+
     fn wake(&self) {
         let _ = rustix::io::write(&self.waker, &1u64.to_ne_bytes());
     }

@@ -16,6 +16,7 @@ use rustix::io::Errno;
 
 use super::{Dial, Dialled, Door, Interfaces, Network};
 use crate::link::Link;
+use crate::link::pipe::Control;
 use crate::os::{Backoff, ParentOnly, Patience, await_events, lock, warn};
 use crate::vocabulary::{Error, ErrorKind, Result};
 
@@ -50,12 +51,14 @@ impl Service {
                 dials: BTreeMap::new(),
                 expected: BTreeMap::new(),
                 unread: BTreeSet::new(),
+                mourned: BTreeSet::new(),
             };
             while !stop.load(SeqCst) {
                 desk.wait();
                 desk.answer_the_door();
                 desk.make_calls();
                 desk.read_sockets();
+                desk.tell_of_deaths();
             }
         };
         let thread = std::thread::Builder::new().name("leancomm-net".to_owned()).spawn(serve);
@@ -100,6 +103,8 @@ struct Desk<'a> {
     expected: BTreeMap<usize, Instant>,
     /// The ranks whose sockets have had news since this thread last read them.
     unread: BTreeSet<usize>,
+    /// The neighbours whose end the connected ranks have been told of.
+    mourned: BTreeSet<usize>,
 }
 
 impl Desk<'_> {
@@ -168,10 +173,28 @@ impl Desk<'_> {
         self.expected.remove(&rank);
         let news = EventFlags::IN | EventFlags::OUT | EventFlags::ET;
         match epoll::add(&self.sockets, &stream, EventData::new_u64(rank as u64), news) {
-            Ok(()) => self.link.connection(rank).connect(stream),
+            Ok(()) => {
+                let mut connection = self.link.connection(rank);
+                connection.connect(stream);
+                self.mourned
+                    .iter()
+                    .for_each(|&rank| connection.tell(self.link, &Control::Death { rank }));
+            }
             Err(errno) => self.give_up(rank, Error::io("watch a socket", errno)),
         }
         self.link.host.post_bell().ring();
+    }
+
+    /// Other hosts wait for this one's leader, which may be busy and so not see a death itself.
+    fn tell_of_deaths(&mut self) {
+        self.link.host.refresh_deaths_now_and_then();
+        for rank in self.link.host.dead_ranks().filter(|&rank| self.mourned.insert(rank)) {
+            for mut connection in self.link.pipes.in_use() {
+                if connection.socket().is_some_and(|socket| socket.stream().is_some()) {
+                    connection.tell(self.link, &Control::Death { rank });
+                }
+            }
+        }
     }
 
     fn give_up(&self, rank: usize, error: Error) {

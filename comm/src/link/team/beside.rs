@@ -5,7 +5,8 @@ use std::collections::BTreeSet;
 
 use super::Team;
 use crate::link::Purpose;
-use crate::link::blame::{Inquiry, Standing};
+use crate::link::blame::Standing;
+use crate::link::inquiry::Inquiry;
 use crate::link::shm::Journal;
 use crate::os::{Patience, Verdict};
 use crate::vocabulary::{Call, Ranks, Result};
@@ -104,7 +105,7 @@ impl Team {
             return Ok(());
         }
         let suspects: Vec<_> = awaited.iter().copied().collect();
-        let found = match Inquiry::new(link, seat, patience.timeout()).follow(&awaited) {
+        let found = match Inquiry::new(link, seat, call, patience.timeout()).follow(&awaited) {
             Some((ranks, whom))
                 if (ranks != suspects || why.is_empty()) && !members.contains(&self.own) =>
             {

@@ -116,9 +116,15 @@ impl Team {
         self.channel.heap_bytes() + islands.sum::<usize>()
     }
 
+    /// A number that all members have, and no other context of the job.
+    #[inline]
+    pub fn id(&self) -> u64 {
+        *self.channel.id.get().expect("a team's pipes are open")
+    }
+
     #[inline]
     fn key(&self, purpose: Purpose) -> Key {
-        Key::new(*self.channel.id.get().expect("a team's pipes are open"), purpose)
+        Key::new(self.id(), purpose)
     }
 
     /// As of the last read from its connection, if it is on another island.

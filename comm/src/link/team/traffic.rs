@@ -165,6 +165,16 @@ impl Team {
         self.channel.link.host.refresh_deaths_now_and_then();
     }
 
+    /// Fails if a member has died beside one of these leaders, which has yet to begin the operation.
+    fn check_islands_behind(&self, leaders: impl Iterator<Item = usize>) -> Result<()> {
+        let mut dead = Vec::new();
+        for leader in leaders {
+            let connection = self.channel.link.connection(self.ranks[leader]);
+            dead.extend(connection.dead_neighbours.iter().filter(|rank| self.ranks.contains(rank)));
+        }
+        self.channel.check_standings(dead.into_iter().map(|rank| (rank, Standing::Dead)))
+    }
+
     /// Fails if `member` is known to have given up on this very operation, so that this rank is late.
     pub fn check_lateness(&self, member: usize, call: Call) -> Result<()> {
         let link = &self.channel.link;
@@ -329,6 +339,7 @@ impl Traffic<'_, '_> {
         let pending = self.transfers.iter().filter(|transfer| self.is_pending(transfer));
         let mut last = None;
         let awaited = pending
+            .clone()
             .map(|transfer| transfer.member)
             .filter(move |&member| last.replace(member) != Some(member));
         let island = team
@@ -337,6 +348,13 @@ impl Traffic<'_, '_> {
             .filter(|_| needs_island)
             .map_or(&[][..], |island| &island.members);
         team.check_standing(awaited.clone().chain(island.iter().copied()))?;
+        if needs_island {
+            team.check_islands_behind(
+                pending
+                    .filter(|transfer| transfer.is_incoming() && !transfer.has_moved_its_head())
+                    .map(|transfer| transfer.member),
+            )?;
+        }
         team.channel.keep_vigil(call, patience, awaited.map(|member| team.ranks[member]))
     }
 }

@@ -11,7 +11,7 @@ mod reductions;
 use smallvec::SmallVec;
 
 use super::fused::Message;
-use super::inquest::{self, MAX_INQUEST_BYTES};
+use crate::backend::inquest::{self, MAX_INQUEST_BYTES};
 use crate::device::cpu::Memory;
 use crate::link::shm::{Reducer, Session};
 use crate::link::{Head, Purpose, Team, Transfer};

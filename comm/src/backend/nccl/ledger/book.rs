@@ -7,10 +7,12 @@ use smallvec::SmallVec;
 use super::collectives::Collectives;
 use super::messages::{Message, Messages};
 use super::{Trouble, Watch};
+use crate::backend::nccl::steps::uses_messages;
 use crate::device::cuda::{CudaStream, Gpu, Mark};
 use crate::link::Team;
 use crate::link::shm::{Posting, Tally};
-use crate::vocabulary::{Call, Result, Signature};
+use crate::trace::Trace;
+use crate::vocabulary::{Call, Request, Result, Signature};
 
 /// A collective or a group of them, or else some messages.
 struct Entry {
@@ -34,6 +36,7 @@ fn handle_of(stream: &CudaStream) -> Option<usize> {
 /// Entries are numbered from 1, and end on the GPU in that order.
 pub(super) struct Book {
     pub team: Team,
+    pub trace: Trace,
     collectives: Collectives,
     messages: Messages,
     /// The entries after the last finished one.
@@ -50,10 +53,11 @@ pub(super) struct Book {
 }
 
 impl Book {
-    pub fn new(team: Team) -> Self {
+    pub fn new(team: Team, trace: Trace) -> Self {
         Self {
             collectives: Collectives::new(&team),
             team,
+            trace,
             messages: Messages::default(),
             open: VecDeque::new(),
             finished: 0,
@@ -108,19 +112,20 @@ impl Book {
             + self.messages.heap_bytes()
     }
 
-    /// With `uses_messages`, NCCL carries it out by sends and receipts.
     #[inline]
-    pub fn enter_collective(
+    pub fn enter_collective<'r>(
         &mut self,
         call: Call,
-        uses_messages: bool,
+        requests: impl Iterator<Item = &'r Request<'r>> + Clone,
         stream: &CudaStream,
         reached: Mark,
     ) {
         self.entered_collectives += 1;
+        let uses_messages = requests.clone().any(|request| uses_messages(&request.signature));
         self.collectives.enter(
             &self.team,
             Posting { call, balance: if uses_messages { self.messages.balance } else { 0 } },
+            requests,
         );
         self.enter(call, None, stream, reached);
     }
@@ -147,7 +152,7 @@ impl Book {
         stream: &CudaStream,
         reached: Mark,
     ) {
-        self.team.channel.note_call(call);
+        self.team.channel.record_call(call);
         let (collectives, stream) = (self.entered_collectives, handle_of(stream));
         self.open.push_back(Entry { call, collectives, messages, stream, reached, done: None });
     }
@@ -175,6 +180,7 @@ impl Book {
             self.finished_collectives = self.open[0].collectives;
             self.open.pop_front();
             self.finished += 1;
+            self.trace.end();
             self.end_watch();
         }
         self.team.journal().publish(Tally::Finished, self.finished_collectives);

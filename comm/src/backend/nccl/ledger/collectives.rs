@@ -6,10 +6,12 @@
 use std::collections::VecDeque;
 
 use super::Trouble;
+use super::dispute::Dispute;
 use super::relay::Relay;
+use crate::backend::inquest;
 use crate::link::shm::{Journal, Posting, Tally};
 use crate::link::{Suspects, Team};
-use crate::vocabulary::{Call, Error, ErrorKind, Result};
+use crate::vocabulary::{Call, Error, ErrorKind, Request, Result};
 
 pub(super) struct Collectives {
     /// Those that have no room in the journal yet, so that a caller never waits for a peer.
@@ -21,23 +23,44 @@ pub(super) struct Collectives {
     pub checked: u64,
     /// On a leader.
     relay: Option<Box<Relay>>,
+    /// This rank's calls after the first `forgotten`, with the statements of those that have lists.
+    unchecked: VecDeque<(Call, Option<Vec<u8>>)>,
+    forgotten: u64,
+    dispute: Option<Box<Dispute>>,
+}
+
+/// A collective in which the ranks differ.
+pub(super) struct Difference {
+    pub trouble: Trouble,
+    /// The signatures do not show how.
+    pub needs_inquest: bool,
+}
+
+impl From<Trouble> for Difference {
+    fn from(trouble: Trouble) -> Self {
+        Self { trouble, needs_inquest: false }
+    }
 }
 
 /// Compares the postings of all members, in order.
 pub(super) fn compare(
     team: &Team,
     postings: impl Iterator<Item = Posting> + Clone,
-) -> Result<(), Trouble> {
+) -> Result<(), Difference> {
     let calls = postings.clone().map(|posting| posting.call);
     let own = || calls.clone().nth(team.own).expect("this rank is a member");
     if !Call::agree(calls.clone()) {
         let calls: Vec<_> = team.ranks.iter().copied().zip(calls.clone()).collect();
-        return Err((Call::mismatch(&calls, |index| calls[index].1.what()), own()));
+        let trouble = (Call::mismatch(&calls, |index| calls[index].1.what()), own());
+        return Err(Difference {
+            trouble,
+            needs_inquest: calls.iter().any(|(_, call)| call.has_lists()),
+        });
     }
     if postings.fold(0u64, |sum, posting| sum.wrapping_add(posting.balance)) != 0 {
         let message = "ranks disagree: a message has its send on one side of this collective and its recv on the other, \
                        and NCCL would mix the two up";
-        return Err((Error::new(ErrorKind::Mismatch, message), own()));
+        return Err((Error::new(ErrorKind::Mismatch, message), own()).into());
     }
     Ok(())
 }
@@ -77,11 +100,28 @@ pub(in crate::backend::nccl) fn local_suspects(
 impl Collectives {
     pub fn new(team: &Team) -> Self {
         let relay = (team.spans_islands() && team.is_leader()).then(|| Box::new(Relay::new(team)));
-        Self { unposted: VecDeque::new(), posted: 0, room: Journal::RING, checked: 0, relay }
+        Self {
+            unposted: VecDeque::new(),
+            posted: 0,
+            room: Journal::RING,
+            checked: 0,
+            relay,
+            unchecked: VecDeque::new(),
+            forgotten: 0,
+            dispute: None,
+        }
     }
 
     #[inline]
-    pub fn enter(&mut self, team: &Team, posting: Posting) {
+    pub fn enter<'r>(
+        &mut self,
+        team: &Team,
+        posting: Posting,
+        requests: impl Iterator<Item = &'r Request<'r>>,
+    ) {
+        let statement =
+            posting.call.has_lists().then(|| inquest::state(posting.call, requests, team.size()));
+        self.unchecked.push_back((posting.call, statement));
         if self.unposted.is_empty() && self.posted < self.room {
             self.posted += 1;
             team.journal().post(self.posted, posting);
@@ -93,6 +133,49 @@ impl Collectives {
     /// Posts and compares what it can, given the last whose kernel has `ended` here. Returns the
     /// last that has ended well.
     pub fn advance(&mut self, team: &Team, ended: u64) -> Result<u64, Trouble> {
+        let finding = match self.post_and_compare(team, ended) {
+            Ok(()) => None,
+            Err(Difference { trouble, needs_inquest: true }) => Some(trouble),
+            Err(Difference { trouble, .. }) => return Err(trouble),
+        };
+        let journal = team.journal();
+        let mut good = ended.min(self.checked);
+        if team.spans_islands() {
+            // In this order: the last that is cleared is final once the next is disputed.
+            let is_disputed = journal.read(team.leaders_seat(), Tally::Disputed) > 0;
+            self.checked = journal.read(team.leaders_seat(), Tally::Cleared);
+            good = journal.read(team.leaders_seat(), Tally::Confirmed);
+            self.attend_dispute(team, is_disputed, finding)?;
+        } else {
+            journal.publish(Tally::Checked, self.checked);
+            self.attend_dispute(team, finding.is_some(), finding)?;
+            good = good.min(journal.unbroken()); // edge: no result from an aborted peer
+        }
+        Ok(good)
+    }
+
+    /// A dispute is over the collective after the last checked one.
+    fn attend_dispute(
+        &mut self,
+        team: &Team,
+        is_disputed: bool,
+        finding: Option<Trouble>,
+    ) -> Result<(), Trouble> {
+        self.unchecked.drain(
+            ..(self.checked - std::mem::replace(&mut self.forgotten, self.checked)) as usize,
+        );
+        if let Some((call, statement)) =
+            self.unchecked.front_mut().filter(|_| is_disputed && self.dispute.is_none())
+        {
+            let statement = statement
+                .take()
+                .unwrap_or_else(|| inquest::state(*call, std::iter::empty(), team.size()));
+            self.dispute = Some(Box::new(Dispute::open(team, finding, &statement)));
+        }
+        self.dispute.iter_mut().try_for_each(|dispute| dispute.advance(team))
+    }
+
+    fn post_and_compare(&mut self, team: &Team, ended: u64) -> Result<(), Difference> {
         let journal = team.journal();
         let read = if team.spans_islands() {
             journal.read(team.leaders_seat(), Tally::Checked)
@@ -110,18 +193,13 @@ impl Collectives {
             // A failure's notice can be slower than the wrong data of an aborted kernel. So here
             // nothing counts until all ranks have said that theirs has ended by itself.
             journal.publish(Tally::Ended, ended);
-            self.relay.iter_mut().try_for_each(|relay| relay.advance(team))?;
-            self.checked = journal.read(team.leaders_seat(), Tally::Cleared);
-            return Ok(journal.read(team.leaders_seat(), Tally::Confirmed));
+            return self.relay.iter_mut().try_for_each(|relay| relay.advance(team));
         }
         for collective in self.checked + 1..=journal.of_all(Tally::Posted) {
             compare(team, journal.postings(collective))?;
             self.checked = collective;
         }
-        journal.publish(Tally::Checked, self.checked);
-        let mut good = ended.min(self.checked);
-        good = good.min(journal.unbroken()); // edge: no result from an aborted peer
-        Ok(good)
+        Ok(())
     }
 
     pub fn check_peers(&self, team: &Team, collective: u64) -> Result<()> {
@@ -145,5 +223,6 @@ impl Collectives {
 
     pub fn heap_bytes(&self) -> usize {
         self.unposted.capacity() * size_of::<Posting>()
+            + self.unchecked.capacity() * size_of::<(Call, Vec<u8>)>()
     }
 }

@@ -5,6 +5,7 @@
 
 mod book;
 mod collectives;
+mod dispute;
 mod messages;
 mod relay;
 mod watch;
@@ -18,9 +19,8 @@ pub(super) use collectives::{check_peers, local_suspects};
 pub(super) use watch::Watch;
 
 use super::communicator::Communicator;
-use super::steps::uses_messages;
 use crate::backend::failure::Failure;
-use crate::backend::{Operation, removed};
+use crate::backend::{Charter, Operation};
 use crate::bootstrap::Job;
 use crate::device::cuda::{CudaStream, Gpu, Mark, Outcomes};
 use crate::link::Team;
@@ -39,7 +39,6 @@ const CALLS_BETWEEN_ADVANCES: u64 = 32;
 const FAREWELL: Duration = Duration::from_secs(1);
 
 pub(super) struct Ledger {
-    key: Arc<str>,
     rank: usize,
     gpu: &'static Gpu,
     timeout: Duration,
@@ -70,22 +69,20 @@ pub(super) fn attribute(
 
 impl Ledger {
     pub fn new(
-        job: &Arc<Job>,
-        key: &Arc<str>,
+        charter: &Charter<'_>,
         gpu: &'static Gpu,
         team: Team,
         communicator: Option<Arc<Communicator>>,
     ) -> Self {
         Self {
-            key: key.clone(),
-            rank: job.rank,
+            rank: charter.job.rank,
             gpu,
             timeout: team.channel.timeout,
             communicator,
-            open: Mutex::new(Some((Book::new(team), job.clone()))),
-            sequence: AtomicU64::new(0),
+            open: Mutex::new(Some((Book::new(team, charter.trace.clone()), charter.job.clone()))),
+            sequence: AtomicU64::new(charter.first_sequence),
             finished: AtomicU64::new(0),
-            failure: Failure::default(),
+            failure: Failure::new(charter),
             is_removed: AtomicBool::new(false),
         }
     }
@@ -93,7 +90,11 @@ impl Ledger {
     /// Whether another operation may be issued.
     #[inline]
     pub fn admit(&self) -> Result<()> {
-        if self.is_removed.load(Relaxed) { Err(removed(&self.key)) } else { self.failure.check() }
+        if self.is_removed.load(Relaxed) {
+            Err(self.failure.removed())
+        } else {
+            self.failure.check()
+        }
     }
 
     pub fn skip(&self) {
@@ -105,7 +106,7 @@ impl Ledger {
     fn with_book<T>(&self, step: impl FnOnce(&mut Book) -> Result<T, Trouble>) -> Result<T> {
         let mut open = lock(&self.open);
         self.failure.check()?;
-        let (book, job) = open.as_mut().ok_or_else(|| removed(&self.key))?;
+        let (book, job) = open.as_mut().ok_or_else(|| self.failure.removed())?;
         let outcome = step(book);
         self.finished.store(book.finished, Release);
         outcome.map_err(|trouble| self.fail(book, job, trouble))
@@ -118,7 +119,7 @@ impl Ledger {
             attribute(error, self.rank, || book.check_peers().and_then(|()| book.compare_calls()));
         book.team.channel.fail(&error, call.sequence);
         job.tell_launcher(&error);
-        let error = self.failure.set(&self.key, call, error);
+        let error = self.failure.set(&book.team, call, error);
         book.await_last_words();
         self.communicator.iter().for_each(Communicator::abort); // edge: the abort
         error
@@ -133,21 +134,22 @@ impl Ledger {
         stream: &CudaStream,
         reached: Mark,
     ) -> Result<u64> {
-        let signatures = operations.iter().map(|operation| operation.request.signature);
+        let requests = operations.iter().map(|operation| &operation.request);
+        let signatures = requests.clone().map(|request| request.signature);
         let mut joint = Joint::default();
         signatures.clone().for_each(|signature| joint.add(signature));
         self.with_book(|book| {
             if let Some(call) = joint.call(0) {
-                let call = Call { sequence: self.sequence.fetch_add(1, Relaxed) + 1, ..call };
-                book.enter_collective(
-                    call,
-                    signatures.clone().any(|signature| uses_messages(&signature)),
-                    stream,
-                    reached,
-                );
-            } else {
                 let call =
-                    Call::new(self.sequence.load(Relaxed) + 1, operations[0].request.signature);
+                    Call { sequence: self.sequence.fetch_add(1, Relaxed).wrapping_add(1), ..call };
+                book.trace.begin(call, requests.clone());
+                book.enter_collective(call, requests, stream, reached);
+            } else {
+                let call = Call::new(
+                    self.sequence.load(Relaxed).wrapping_add(1),
+                    operations[0].request.signature,
+                );
+                book.trace.begin(call, requests);
                 book.enter_messages(call, signatures, stream, reached)
                     .map_err(|error| (error, call))?;
             }
@@ -243,7 +245,7 @@ impl Ledger {
         } else {
             let _ = self.with_book(|book| self.examine(book, true));
         }
-        let outcome = self.failure.on_removal(&self.key, self.rank, Ok(drained), self.timeout);
+        let outcome = self.failure.on_removal(self.rank, Ok(drained), self.timeout);
         self.end();
         outcome
     }
@@ -259,9 +261,10 @@ impl Ledger {
         let Some((book, _)) = open.take() else { return };
         if let Some(call) = book.first_open() {
             book.team.channel.interrupt(Interrupt::Abandon);
-            self.failure.set(&self.key, call, book.team.channel.interrupted());
+            self.failure.set(&book.team, call, book.team.channel.interrupted());
         }
         book.team.channel.close();
+        book.trace.close();
         book.await_last_words();
         drop(open);
         self.communicator.iter().for_each(Communicator::abort_and_linger);
@@ -285,6 +288,6 @@ impl Outcomes for Ledger {
         if self.known(operation).is_none() {
             self.poll(Duration::MAX, |book| book.finished >= operation);
         }
-        self.known(operation).unwrap_or_else(|| Err(removed(&self.key)))
+        self.known(operation).unwrap_or_else(|| Err(self.failure.removed()))
     }
 }

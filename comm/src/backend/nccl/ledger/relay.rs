@@ -6,8 +6,7 @@
 
 use std::collections::VecDeque;
 
-use super::Trouble;
-use super::collectives::compare;
+use super::collectives::{Difference, compare};
 use crate::link::shm::{Posting, Tally};
 use crate::link::{Note, Notes, Purpose, Team};
 use crate::vocabulary::{Call, Result};
@@ -18,7 +17,7 @@ const WHOLE: u64 = 0;
 /// That of the island's next member, where they differ.
 const MEMBER: u64 = 1;
 const ENDED: u64 = 2;
-/// From the chief: the last that is cleared, and the last that is confirmed.
+/// From the chief: the last that is cleared, the last that is confirmed, and any that is disputed.
 const RESULT: u64 = 3;
 
 /// What the chief knows of one island.
@@ -36,9 +35,9 @@ pub(super) struct Relay {
     accounts: Vec<Account>,
     /// The last collective, and the last ended one, of which this island has told.
     told: [u64; 2],
-    /// The last that is cleared and confirmed, and the same as the other leaders know it.
-    result: [u64; 2],
-    announced: [u64; 2],
+    /// As in a `RESULT`, and the same as the other leaders know it.
+    result: [u64; 3],
+    announced: [u64; 3],
 }
 
 impl Account {
@@ -79,26 +78,29 @@ impl Relay {
             .filter(|_| team.own == team.chief())
             .map(|_| Account::default())
             .collect();
-        Self { lines, accounts, told: [0; 2], result: [0; 2], announced: [0; 2] }
+        Self { lines, accounts, told: [0; 2], result: [0; 3], announced: [0; 3] }
     }
 
-    pub fn advance(&mut self, team: &Team) -> Result<(), Trouble> {
+    pub fn advance(&mut self, team: &Team) -> Result<(), Difference> {
         let between = |error| (error, Call::between(0));
         self.tell_of_this_island(team);
         self.listen(team).map_err(between)?;
+        let mut judged = Ok(());
         if !self.accounts.is_empty() {
-            self.judge(team)?;
+            judged = self.judge(team);
+            self.announce();
         }
         let mut is_delivered = true;
         for line in &mut self.lines {
-            is_delivered &= line.flush(team).map_err(between)?;
+            is_delivered &= line.flush(team).map_err(between)? || !team.is_active(line.member);
         }
         team.journal().publish(Tally::Cleared, self.result[0]);
+        team.journal().publish(Tally::Disputed, self.result[2]);
         // The chief may exit as soon as it has finished, so the others must have heard by then.
         if is_delivered || self.accounts.is_empty() {
             team.journal().publish(Tally::Confirmed, self.result[1]);
         }
-        Ok(())
+        judged
     }
 
     fn tell_of_this_island(&mut self, team: &Team) {
@@ -129,20 +131,21 @@ impl Relay {
             while let Some(note) = line.next(team)? {
                 match self.accounts.get_mut(place) {
                     Some(account) => account.take(note),
-                    None => self.result = [note[1], note[2]],
+                    None => self.result = [note[1], note[2], note[3]],
                 }
             }
         }
         Ok(())
     }
 
-    fn judge(&mut self, team: &Team) -> Result<(), Trouble> {
+    fn judge(&mut self, team: &Team) -> Result<(), Difference> {
         let islands = || team.islands.iter().map(|island| island.members.len());
-        while self
-            .accounts
-            .iter()
-            .zip(islands())
-            .all(|(account, members)| account.next(members).is_some())
+        while self.result[2] == 0
+            && self
+                .accounts
+                .iter()
+                .zip(islands())
+                .all(|(account, members)| account.next(members).is_some())
         {
             let mut all = vec![Posting::from_words([0; 4]); team.size()];
             for (account, island) in self.accounts.iter_mut().zip(&team.islands) {
@@ -160,20 +163,26 @@ impl Relay {
                     all[member] = last;
                 }
             }
-            compare(team, all.into_iter())?;
+            let compared = compare(team, all.into_iter());
+            compared.inspect_err(|found| {
+                self.result[2] = if found.needs_inquest { self.result[0] + 1 } else { 0 }
+            })?;
             self.result[0] += 1;
         }
+        Ok(())
+    }
+
+    fn announce(&mut self) {
         let mut confirmed = self.result[0];
         for Account { ended, .. } in &self.accounts {
             confirmed = confirmed.min(*ended); // edge: ended on all islands
         }
         self.result[1] = confirmed;
         if self.result != std::mem::replace(&mut self.announced, self.result) {
-            self.lines
-                .iter_mut()
-                .for_each(|line| line.push([RESULT, self.result[0], self.result[1], 0, 0]));
+            self.lines.iter_mut().for_each(|line| {
+                line.push([RESULT, self.result[0], self.result[1], self.result[2], 0])
+            });
         }
-        Ok(())
     }
 
     pub fn is_confirmed(&self, collective: u64) -> bool {

@@ -4,7 +4,7 @@
 
 mod shortcut;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::TcpStream;
 
 use super::control::MAX_CONTROL_BYTES;
@@ -40,6 +40,8 @@ pub(crate) struct Connection {
     /// A caller has read it since the service's last look.
     pub is_attended: bool,
     pub first_loss: Option<usize>,
+    /// The ranks beside the peer whose end it has told of.
+    pub dead_neighbours: BTreeSet<usize>,
 }
 
 impl Connection {
@@ -58,6 +60,7 @@ impl Connection {
             is_requested: false,
             is_attended: false,
             first_loss: None,
+            dead_neighbours: BTreeSet::new(),
         }
     }
 
@@ -77,7 +80,7 @@ impl Connection {
         }
         // Credit may be waiting behind other frames, except those that this caller is about to take.
         self.is_attended = true;
-        let is_receiving = self.flows.get(&key).is_some_and(|flow| flow.ahead() > 0);
+        let is_receiving = self.flows.get(&key).is_some_and(|flow| flow.ahead > 0);
         self.read_until(link, if is_receiving { key } else { Key::CONTROL }, &mut []);
         self.put(link, key, prefix, body)
     }
@@ -96,7 +99,7 @@ impl Connection {
         head[HEAD_BYTES..][..prefix.len()].copy_from_slice(prefix);
         let mark = self.wire.write(link, &head[..HEAD_BYTES + prefix.len()], &body[..room]);
         if bytes > 0 {
-            flow.sent += bytes as u64;
+            flow.note_sent(bytes);
             flow.wire_mark = mark;
         }
         Ok(bytes)
@@ -128,7 +131,6 @@ impl Connection {
         let flow = self.flows.entry(key).or_insert_with_key(Flow::new);
         flow.expect(into.len());
         let unpacked = flow.unpack(into);
-        flow.consumed += unpacked as u64;
         if flow.owes_credit() || !flow.is_known && matches!(self.wire, Wire::Tcp(_)) {
             self.put(link, key, &[], &[])?;
         }
@@ -151,7 +153,7 @@ impl Connection {
                 let rest = into.len() - len;
                 let read = self.wire.read(link, &mut into[..len], rest);
                 self.arriving.1 -= read;
-                self.flows.entry(key).and_modify(|flow| flow.consumed += read as u64);
+                self.flows.entry(key).and_modify(|flow| flow.note_consumed(read));
                 return read;
             } else if !self.put_aside(link) {
                 break;
@@ -247,8 +249,9 @@ impl Connection {
                     self.forget(context);
                 }
             }
-            Control::Ask { question, key, freshness } => {
-                let testimonies = link.testimonies_from(link.rank, &key, freshness);
+            Control::Death { rank } => _ = self.dead_neighbours.insert(rank),
+            Control::Ask { question, about, key, freshness } => {
+                let testimonies = link.testimonies_from(about, &key, freshness);
                 self.tell(link, &Control::Answer { question, testimonies });
             }
             Control::Answer { question, testimonies } => {

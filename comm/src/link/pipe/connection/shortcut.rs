@@ -34,7 +34,7 @@ impl Connection {
         head[..HEAD_BYTES].copy_from_slice(&frame_head(key, bytes, flow.grant()));
         head[HEAD_BYTES..].copy_from_slice(&prefix.to_ne_bytes());
         ring.write(&link.host, &head, body);
-        flow.sent += bytes as u64;
+        flow.note_sent(bytes);
         true
     }
 
@@ -73,7 +73,7 @@ impl Connection {
         }
         flow.admit(bytes, limit);
         ring.read_after(&link.host, HEAD_BYTES + PREFIX_BYTES, body, 0);
-        flow.consumed += bytes as u64;
+        flow.note_consumed(bytes);
         true
     }
 }

@@ -35,8 +35,15 @@ fn frames_are_sorted_into_pipes_and_no_bytes_make_a_connection_panic() {
     link.pipes.open(5);
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
 
-    let frame = |key, body: &[u8]| [&frame_head(key, body.len(), 1 << 20)[..], body].concat();
-    let ask = Control::Ask { question: 1, key: "dp".into(), freshness: std::time::Duration::ZERO };
+    let frame = |key, body: &[u8]| {
+        [&frame_head(key, body.len(), Flow::new(&key).grant())[..], body].concat()
+    };
+    let ask = Control::Ask {
+        question: 1,
+        about: 0,
+        key: "dp".into(),
+        freshness: std::time::Duration::ZERO,
+    };
     let stream = [
         frame(Key::new(5, Purpose::Messages), b"lean"),
         frame(Key::new(6, Purpose::Messages), b"for a closed context"),
@@ -49,7 +56,10 @@ fn frames_are_sorted_into_pipes_and_no_bytes_make_a_connection_panic() {
     for (key, bytes) in
         [(Key::new(5, Purpose::Messages), (64 << 10) + 1), (Key::CONTROL, u32::MAX as usize)]
     {
-        assert_eq!(feed(&link, &listener, &frame_head(key, bytes, 1 << 16)), (Vec::new(), false));
+        assert_eq!(
+            feed(&link, &listener, &frame_head(key, bytes, Flow::new(&key).grant())),
+            (Vec::new(), false)
+        );
     }
     assert!(
         crate::vocabulary::fuzz(&[stream.concat()], |bytes| feed(&link, &listener, bytes).1) > 1000

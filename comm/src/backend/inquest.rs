@@ -27,11 +27,16 @@ pub(super) fn share<'r>(
     requests: impl Iterator<Item = &'r Request<'r>>,
 ) -> Result<Vec<Vec<u8>>> {
     session.turn_to(Call::INQUEST);
-    session.share(&state(call, requests, MAX_INQUEST_BYTES / team.size() / 2))
+    session.share(&state(call, requests, team.size()))
 }
 
-fn state<'r>(call: Call, requests: impl Iterator<Item = &'r Request<'r>>, limit: usize) -> Vec<u8> {
-    let mut bytes = 0;
+/// The statement of one of this many `members`.
+pub(super) fn state<'r>(
+    call: Call,
+    requests: impl Iterator<Item = &'r Request<'r>>,
+    members: usize,
+) -> Vec<u8> {
+    let (mut bytes, limit) = (0, MAX_INQUEST_BYTES / members / 2);
     let fits = |request: &&Request<'_>| {
         bytes += 24 + 8 * (request.counts[0].len() + request.counts[1].len());
         bytes <= limit
@@ -146,8 +151,8 @@ fn no_statement_makes_the_verdict_panic() {
     let request = Request { signature, counts: [&[1, 2], &[1, 3]] };
     let list = Signature::Group { list: 7, balance: 2 };
     let samples = [
-        state(Call::new(4, signature), [request].iter(), 999),
-        state(Call::new(4, list), [request; 2].iter(), 999),
+        state(Call::new(4, signature), [request].iter(), 2),
+        state(Call::new(4, list), [request; 2].iter(), 2),
     ];
     let judge = |bytes: &[u8]| {
         samples.iter().all(|other| verdict(&[0, 1], &[other.clone(), bytes.to_vec()]).is_some())

@@ -1,0 +1,75 @@
+//! The inquest of a GPU context whose ranks differ in a call with lists.
+//!
+//! Every member sends its statement to the *judge*, which fails the context with the verdict. The
+//! others learn of that as of any failure. Nothing here waits, since the watchdog runs it.
+
+use std::time::{Duration, Instant};
+
+use super::Trouble;
+use crate::backend::inquest::{self, MAX_INQUEST_BYTES};
+use crate::link::{Note, Notes, Purpose, Team};
+use crate::vocabulary::{Reader, Result, Writer};
+
+/// After this the judge does without the lists, and after twice this anyone who has seen the calls.
+const TIME_TO_STATE: Duration = Duration::from_secs(2);
+
+pub(super) struct Dispute {
+    since: Instant,
+    /// What the signatures show, on a rank that has compared them.
+    finding: Option<Trouble>,
+    /// With the judge, or on the judge with each other member.
+    lines: Vec<Notes>,
+    /// On the judge: what has come from each member, after its length.
+    arrived: Vec<Vec<u8>>,
+}
+
+impl Dispute {
+    pub fn open(team: &Team, finding: Option<Trouble>, statement: &[u8]) -> Self {
+        let judge = if team.spans_islands() { team.chief() } else { 0 };
+        let mut own = Writer::default().small(statement.len()).raw(statement).0;
+        let line = |member| Notes::new(member, Purpose::Collectives);
+        let (mut lines, mut arrived) = (vec![line(judge)], Vec::new());
+        if team.own == judge {
+            lines = (0..team.size()).filter(|&member| member != judge).map(line).collect();
+            arrived.resize(team.size(), Vec::new());
+            arrived[judge] = own;
+        } else {
+            own.resize(own.len().next_multiple_of(size_of::<Note>()), 0);
+            own.chunks(size_of::<Note>())
+                .for_each(|note| lines[0].push(bytemuck::pod_read_unaligned(note)));
+        }
+        Self { since: Instant::now(), finding, lines, arrived }
+    }
+
+    /// Fails with the verdict, once this rank has one.
+    pub fn advance(&mut self, team: &Team) -> Result<(), Trouble> {
+        let is_judge = !self.arrived.is_empty();
+        let statements =
+            if is_judge { self.collect(team) } else { self.lines[0].flush(team).map(|_| None) };
+        let Some((finding, call)) = &self.finding else { return Ok(()) };
+        match statements {
+            Ok(Some(statements)) => {
+                Err((inquest::verdict(&team.ranks, &statements).unwrap_or(finding.clone()), *call))
+            }
+            Ok(None) if self.since.elapsed() < TIME_TO_STATE * if is_judge { 1 } else { 2 } => {
+                Ok(())
+            }
+            _ => Err((finding.clone(), *call)),
+        }
+    }
+
+    fn collect(&mut self, team: &Team) -> Result<Option<Vec<Vec<u8>>>> {
+        for line in &mut self.lines {
+            let arrived = &mut self.arrived[line.member];
+            while arrived.len() < MAX_INQUEST_BYTES / team.size()
+                && let Some(note) = line.next(team)?
+            {
+                arrived.extend_from_slice(bytemuck::bytes_of(&note));
+            }
+        }
+        let whole = |mut reader: Reader<'_>| {
+            reader.small().and_then(|len| reader.raw(len)).map(<[u8]>::to_vec)
+        };
+        Ok(self.arrived.iter().map(|bytes| whole(Reader(bytes))).collect())
+    }
+}

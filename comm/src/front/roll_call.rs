@@ -1,0 +1,103 @@
+//! How the survivors of a failure agree on who they are.
+//!
+//! They cannot use the context that has failed, and each may know of other losses. So the first of
+//! them, the *caller*, meets each other in a context of two, and hears its list. Those that are on
+//! all lists and still there are the survivors. If the caller is gone, the next one takes over.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use super::registry::Registry;
+use super::{CommContext, ContextOptions};
+use crate::vocabulary::{Error, ErrorKind, Place, Reader, Report, Result, Writer, digest_of_text};
+
+pub(super) struct RollCall<'a> {
+    registry: &'a Arc<Registry>,
+    /// For the contexts of two.
+    key: String,
+    options: ContextOptions,
+}
+
+fn tell(pair: &CommContext, bytes: &[u8]) -> Result<()> {
+    let other = 1 - pair.rank();
+    pair.group().send(&[bytes.len() as u32], other).send(bytes, other).launch()
+}
+
+fn hear<T>(pair: &CommContext, read: impl FnOnce(&mut Reader<'_>) -> Option<T>) -> Result<T> {
+    let (other, mut len) = (1 - pair.rank(), [0u32]);
+    pair.recv(&mut len, other)?;
+    let mut bytes = vec![0; len[0].min(1 << 20) as usize];
+    pair.recv(&mut bytes, other)?;
+    read(&mut Reader(&bytes))
+        .ok_or_else(|| Error::new(ErrorKind::Mismatch, "the roll call is garbled"))
+}
+
+fn write_list(writer: Writer, ranks: &[usize]) -> Writer {
+    writer.list(ranks.iter(), |writer, &rank| writer.small(rank))
+}
+
+impl<'a> RollCall<'a> {
+    /// The caller holds a context for each of the others.
+    pub const MOST_RANKS: usize = 2048;
+
+    /// For the new context `key`, which has these options.
+    pub fn new(registry: &'a Arc<Registry>, key: &str, options: &ContextOptions) -> Self {
+        let key = format!("roll call {:016x} for {key:.48}", digest_of_text(key));
+        Self { registry, key, options: ContextOptions { place: Place::Cpu, ..options.clone() } }
+    }
+
+    /// The world ranks that go on, given those that this rank would go on with, itself included.
+    pub fn hold(&self, mut ranks: Vec<usize>) -> Result<Vec<usize>> {
+        while ranks[0] != self.registry.job.rank {
+            match self.answer(&ranks) {
+                Err(error) if error.kind() == ErrorKind::PeerLost => _ = ranks.remove(0),
+                ruling => return ruling,
+            }
+        }
+        let mut pairs = Vec::new();
+        let ruling = self.call(ranks, &mut pairs);
+        let told = match &ruling {
+            Ok(ranks) => write_list(Writer::default().byte(0), ranks),
+            Err(error) => {
+                Report::of(error, self.registry.job.rank, 0).write(Writer::default().byte(1))
+            }
+        };
+        // One that has gone since is missed when the others create their context.
+        pairs.iter().for_each(|pair| _ = tell(pair, &told.0));
+        ruling
+    }
+
+    fn meet(&self, caller: usize, other: usize) -> Result<CommContext> {
+        self.registry.reserve(&self.key)?.build(&self.options.clone().ranks([caller, other]))
+    }
+
+    fn answer(&self, ranks: &[usize]) -> Result<Vec<usize>> {
+        let pair = self.meet(ranks[0], self.registry.job.rank)?;
+        tell(&pair, &write_list(Writer::default(), ranks).0)?;
+        hear(&pair, |reader| match reader.byte()? {
+            0 => reader.list(Reader::small).map(Ok),
+            _ => Report::read(reader).map(|report| Err(report.to_error())),
+        })?
+    }
+
+    fn call(&self, mut ranks: Vec<usize>, pairs: &mut Vec<CommContext>) -> Result<Vec<usize>> {
+        let own = ranks[0];
+        for other in ranks.clone().into_iter().skip(1) {
+            if !ranks.contains(&other) {
+                continue;
+            }
+            let heard = self.meet(own, other).and_then(|pair| {
+                pairs.push(pair.clone());
+                hear(&pair, |reader| reader.list(Reader::small))
+            });
+            match heard.map(BTreeSet::from_iter) {
+                Ok(theirs) => ranks.retain(|rank| theirs.contains(rank)),
+                Err(error) if error.kind() == ErrorKind::PeerLost => {
+                    ranks.retain(|&rank| rank != other)
+                }
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(ranks)
+    }
+}

@@ -1,0 +1,241 @@
+//! Following a long wait from rank to rank, to those that hold all the others up.
+//!
+//! A rank that waits for long says in its slot for whom. Whoever shares its memory can read that,
+//! and ranks elsewhere can ask. Such a *testimony* leads on to the next rank, up to one that is
+//! waiting for nobody.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use super::Link;
+use super::blame::Standing;
+use super::pipe::Control;
+use super::shm::Seat;
+use crate::os::{Backoff, Patience, lock};
+use crate::vocabulary::{Call, ErrorKind, Ranks};
+
+/// How long a rank on another host may take to answer, and after how long its neighbours are asked.
+const TIME_TO_ANSWER: Duration = Duration::from_secs(1);
+const TIME_TO_ASK_AROUND: Duration = Duration::from_millis(200);
+/// The most ranks that one answer covers.
+const LONGEST_ANSWER: usize = 32;
+const MOST_NEIGHBOURS_ASKED: usize = 15;
+
+/// What a rank is doing, as seen from the context with one key.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(super) struct Testimony {
+    pub rank: usize,
+    /// Whom it waits for in that context, or has given up on there.
+    pub here: Vec<usize>,
+    /// Whom it waits for in others.
+    pub elsewhere: Vec<usize>,
+    pub doing: String,
+}
+
+impl Link {
+    /// The testimonies of `rank` and of those on this island to whom it leads.
+    pub(super) fn testimonies_from(
+        &self,
+        rank: usize,
+        key: &str,
+        freshness: Duration,
+    ) -> Vec<Testimony> {
+        let (mut ranks, mut found) = (vec![rank], Vec::new());
+        while let Some(&rank) = ranks.get(found.len()).filter(|_| found.len() < LONGEST_ANSWER) {
+            let testimony = self.host.testimony(rank, key, freshness);
+            for &next in testimony.here.iter().chain(&testimony.elsewhere) {
+                if self.host.index_of(next).is_some() && !ranks.contains(&next) {
+                    ranks.push(next);
+                }
+            }
+            found.push(testimony);
+        }
+        found
+    }
+
+    /// The other ranks on the island of a rank across the network.
+    fn neighbours_of(&self, rank: usize) -> impl Iterator<Item = usize> {
+        let peers = self
+            .network
+            .iter()
+            .filter(|network| !network.keeps_apart)
+            .map(|network| &network.peers);
+        peers.flat_map(move |peers| {
+            (0..peers.len())
+                .filter(move |&other| other != rank && peers[other].host == peers[rank].host)
+        })
+    }
+}
+
+pub(super) struct Inquiry<'a> {
+    link: &'a Link,
+    seat: Seat,
+    call: Call,
+    key: String,
+    /// A wait that was last confirmed longer ago than this is that of a stopped process.
+    freshness: Duration,
+    heard: BTreeMap<usize, Testimony>,
+    /// The ranks on whose whole island nobody has answered.
+    cut_off: BTreeSet<usize>,
+}
+
+impl<'a> Inquiry<'a> {
+    pub fn new(link: &'a Link, seat: Seat, call: Call, timeout: Duration) -> Self {
+        let freshness = (timeout / 3).clamp(5 * Patience::TICK, Duration::from_secs(2));
+        Self {
+            link,
+            seat,
+            call,
+            key: seat.key(&link.host),
+            freshness,
+            heard: BTreeMap::new(),
+            cut_off: BTreeSet::new(),
+        }
+    }
+
+    /// The ranks that hold the `awaited` up, and a text about them. `None` if all of them are
+    /// waiting for each other in this context.
+    pub fn follow(&mut self, awaited: &BTreeSet<usize>) -> Option<(Vec<usize>, String)> {
+        let absent = self.ends(awaited, |testimony| testimony.here.clone());
+        let first = *absent.first()?;
+        let idle =
+            self.ends(&absent, |testimony| [&testimony.here[..], &testimony.elsewhere].concat());
+        // One that waits for this very rank cannot come, whoever else it waits for.
+        let waits_for_us = |rank: &usize| self.heard[rank].elsewhere.contains(&self.link.rank);
+        if idle.is_empty() || idle == absent || absent.iter().all(waits_for_us) {
+            return Some(self.describe(&absent));
+        }
+        let (ranks, mut whom) = self.describe(&idle);
+        let go_between = absent.difference(&idle).next().copied().unwrap_or(first);
+        if !idle.contains(&go_between) {
+            whom += &format!(", and so for rank {go_between} ({})", self.heard[&go_between].doing);
+        }
+        Some((ranks, whom))
+    }
+
+    pub fn circle(&self, awaited: &BTreeSet<usize>) -> (Vec<usize>, String) {
+        let (ranks, whom) = self.describe(awaited);
+        (
+            ranks,
+            format!(
+                "{whom}; the ranks are waiting for each other, and a group can send and receive at once"
+            ),
+        )
+    }
+
+    fn describe(&self, found: &BTreeSet<usize>) -> (Vec<usize>, String) {
+        let beside =
+            found.intersection(&self.cut_off).flat_map(|&rank| self.link.neighbours_of(rank));
+        let ranks: Vec<_> =
+            beside.chain(found.iter().copied()).collect::<BTreeSet<_>>().into_iter().collect();
+        let whom = match found
+            .first()
+            .and_then(|first| self.heard.get(first))
+            .filter(|heard| !heard.doing.is_empty())
+        {
+            None => Ranks(&ranks).to_string(),
+            Some(Testimony { rank, doing, .. }) if ranks.len() > 1 => {
+                format!("{} (rank {rank}: {doing})", Ranks(&ranks))
+            }
+            Some(Testimony { doing, .. }) => format!("{} ({doing})", Ranks(&ranks)),
+        };
+        (ranks, whom)
+    }
+
+    /// Where the ways from `start` end.
+    fn ends(
+        &mut self,
+        start: &BTreeSet<usize>,
+        next: impl Fn(&Testimony) -> Vec<usize>,
+    ) -> BTreeSet<usize> {
+        let (mut seen, mut ends) = (BTreeSet::from([self.link.rank]), BTreeSet::new());
+        let mut front: Vec<_> = start.iter().copied().collect();
+        loop {
+            front.retain(|&rank| rank < self.link.world_size && seen.insert(rank));
+            if front.is_empty() {
+                return ends;
+            }
+            self.hear(&front);
+            ends.extend(front.iter().filter(|rank| next(&self.heard[rank]).is_empty()));
+            front = front.iter().flat_map(|rank| next(&self.heard[rank])).collect();
+        }
+    }
+
+    fn hear(&mut self, ranks: &[usize]) {
+        let link = self.link;
+        let unheard = ranks.iter().filter(|rank| !self.heard.contains_key(rank));
+        let (near, far): (Vec<_>, Vec<_>) =
+            unheard.partition(|&&rank| link.host.index_of(rank).is_some());
+        self.heard.extend(
+            near.into_iter()
+                .map(|rank| (rank, link.host.testimony(rank, &self.key, self.freshness))),
+        );
+        if far.is_empty() {
+            return;
+        }
+        let question = link.pipes.open_question();
+        let mut asked: Vec<_> = far.into_iter().map(|rank| (rank, rank)).collect();
+        self.ask(question, &mut asked, 0, TIME_TO_ASK_AROUND);
+        // A stopped rank cannot answer, but its neighbours can read its slots.
+        let silent: Vec<_> = asked.iter().map(|&(_, about)| about).collect();
+        let around = |&about: &usize| {
+            link.neighbours_of(about)
+                .take(MOST_NEIGHBOURS_ASKED)
+                .map(move |witness| (witness, about))
+        };
+        asked.extend(silent.iter().flat_map(around));
+        self.ask(question, &mut asked, silent.len(), TIME_TO_ANSWER - TIME_TO_ASK_AROUND);
+        lock(&link.pipes.answers).remove(&question);
+
+        for rank in silent {
+            if self.heard.contains_key(&rank) {
+                continue;
+            }
+            // A neighbour that is known to be dead shows that the host can be reached.
+            let is_silent =
+                |&(witness, _): &(usize, usize)| match link.connection(witness).standing(None) {
+                    Standing::Unreachable(error) => error.kind() != ErrorKind::PeerLost,
+                    standing => matches!(standing, Standing::Active),
+                };
+            if asked.iter().filter(|&&(_, about)| about == rank).all(is_silent) {
+                self.cut_off.insert(rank);
+            }
+            let mut doing = format!(
+                "stopped or cut off: no answer from {}",
+                link.connection(rank).address(link)
+            );
+            if let Some(call) = self.seat.collective_before(&link.host, self.call) {
+                doing += &format!("; it got at least as far as {}", call.numbered());
+            }
+            self.heard.insert(rank, Testimony { rank, doing, ..Testimony::default() });
+        }
+    }
+
+    /// Asks each witness after the `earlier` ones about a rank. Leaves the pairs of which nothing is
+    /// heard within `limit`.
+    fn ask(
+        &mut self,
+        question: u64,
+        asked: &mut Vec<(usize, usize)>,
+        earlier: usize,
+        limit: Duration,
+    ) {
+        let link = self.link;
+        for &(witness, about) in &asked[earlier..] {
+            let ask =
+                Control::Ask { question, about, key: self.key.clone(), freshness: self.freshness };
+            link.connection(witness).tell(link, &ask);
+        }
+        Backoff::until(limit, || {
+            self.seat.slot(&link.host).vigil.confirm();
+            asked.iter().for_each(|&(witness, _)| link.connection(witness).drain(link));
+            for testimony in
+                lock(&link.pipes.answers).get_mut(&question).into_iter().flat_map(std::mem::take)
+            {
+                self.heard.entry(testimony.rank).or_insert(testimony);
+            }
+            asked.retain(|(_, about)| !self.heard.contains_key(about));
+            asked.is_empty()
+        });
+    }
+}

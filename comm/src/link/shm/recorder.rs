@@ -1,0 +1,91 @@
+//! The flight recorder: a rank's last calls in each context.
+//!
+//! It lies in the context's slot, so the rank's neighbours can read it while the rank is stopped
+//! and after it has died. Recording is a few plain stores.
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use super::Channel;
+use super::layout::Recorder;
+use crate::vocabulary::{Call, Error};
+
+impl Recorder {
+    pub fn begin(&self) {
+        self.count.store(0, Release);
+    }
+
+    #[inline]
+    fn record(&self, call: Call) {
+        let count = self.count.load(Relaxed);
+        let entry = &self.calls[count as usize % self.calls.len()];
+        entry.iter().zip(call.words()).for_each(|(place, word)| place.store(word, Relaxed));
+        self.count.store(count + 1, Release);
+    }
+
+    /// Oldest first. It leaves out the entry that the owner may have been stopped in overwriting.
+    pub fn calls(&self) -> Vec<Call> {
+        let (count, len) = (self.count.load(Acquire) as usize, self.calls.len());
+        let call = |index: usize| {
+            Call::from_words(self.calls[index % len].each_ref().map(|word| word.load(Relaxed)))
+        };
+        (count.saturating_sub(len - 1)..count)
+            .map(call)
+            .filter(|call| *call != Call::CREATE)
+            .collect()
+    }
+}
+
+/// The calls in a line, with those folded that repeat.
+fn recount(calls: &[Call]) -> String {
+    let repeats = |one: &Call, next: &Call| {
+        one.signature == next.signature
+            && (one.is_message() || one.sequence.wrapping_add(1) == next.sequence)
+    };
+    let run = |run: &[Call]| match run {
+        [only] if only.is_message() => only.what(),
+        [only] => format!("#{} {}", only.sequence, only.what()),
+        [first, ..] if first.is_message() => format!("{} {} times", first.what(), run.len()),
+        _ => format!("#{}-{} {}", run[0].sequence, run[run.len() - 1].sequence, run[0].what()),
+    };
+    calls.chunk_by(repeats).map(run).collect::<Vec<_>>().join("; ")
+}
+
+impl Channel {
+    #[inline]
+    pub fn record_call(&self, call: Call) {
+        self.slot(self.own).recorder.record(call);
+        let (latest, index) =
+            (&self.host().own.header().latest_slot.0, self.seats[self.own].index());
+        if latest.load(Relaxed) != index {
+            latest.store(index, Relaxed);
+        }
+    }
+
+    /// Adds to a failure the last calls of this rank, and of the first neighbours that are at fault.
+    #[cold]
+    pub fn quote_recorders(&self, error: &Error) -> Error {
+        const MOST_QUOTED: usize = 2;
+        let culprits = self.peers().filter(|&peer| error.ranks().contains(&self.rank_of(peer)));
+        let quote = |member: usize| {
+            let calls = self.slot(member).recorder.calls();
+            let is_its_own = self.seats[member].phase(self.host()).is_some();
+            (is_its_own && !calls.is_empty()).then(|| {
+                format!("\n  last calls of rank {}: {}", self.rank_of(member), recount(&calls))
+            })
+        };
+        error.with_remark(
+            culprits.take(MOST_QUOTED).chain([self.own]).filter_map(quote).collect::<String>(),
+        )
+    }
+}
+
+#[test]
+fn calls_that_repeat_are_folded() {
+    use crate::vocabulary::{Data, ElementType, Signature::*};
+    let send = Send { data: Data { element: ElementType::U8, count: 2 }, peer: 1 };
+    let calls = [(4, Barrier), (5, Barrier), (7, Barrier), (8, send), (8, send), (8, Barrier)];
+    assert_eq!(
+        recount(&calls.map(|(sequence, signature)| Call::new(sequence, signature))),
+        "#4-5 barrier; #7 barrier; send(2 x u8, to 1) 2 times; #8 barrier"
+    );
+}

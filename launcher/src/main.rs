@@ -4,13 +4,14 @@ mod bench;
 mod doctor;
 mod procfs;
 mod run;
+mod trace;
 
 use std::io::Write;
 use std::process::ExitCode;
 
 use clap::Parser;
 
-/// Starts the ranks of a leancomm job, benchmarks collectives, and checks the set-up.
+/// Starts the ranks of a leancomm job, benchmarks collectives, checks the set-up, and reads traces.
 #[derive(Parser)]
 #[command(name = "leancomm", version)]
 enum Command {
@@ -20,6 +21,8 @@ enum Command {
     Bench(bench::Options),
     /// Show the launcher, driver, GPUs and NCCL that leancomm sees, and try an allreduce on each place
     Doctor,
+    /// Merge the traces that LEANCOMM_TRACE has written into a timeline, and summarize them
+    Trace(trace::Options),
 }
 
 fn main() -> ExitCode {
@@ -27,6 +30,7 @@ fn main() -> ExitCode {
         Command::Run(options) => run::launch(&options),
         Command::Bench(options) => bench::main(&options),
         Command::Doctor => doctor::main(),
+        Command::Trace(options) => trace::main(&options),
     };
     ExitCode::from(exit_code(outcome))
 }

@@ -347,3 +347,52 @@ fn a_node_of_several_gets_its_share_of_the_ranks() {
         mentions(outcome(&mut leancomm(&format!("run -n 2 {flags} true"))).2, reason);
     }
 }
+
+#[test]
+fn a_job_that_fails_is_started_again_up_to_the_limit() {
+    let rank = "echo $TORCHELASTIC_RESTART_COUNT/$TORCHELASTIC_MAX_RESTARTS; [ $RANK = 0 ] || [ $TORCHELASTIC_RESTART_COUNT = 2 ] || exit 7";
+    let (code, stdout, stderr) = outcome(&mut script("-n 2 --max-restarts 5", rank));
+    assert_eq!((code, stdout.as_str()), (0, "0/5\n0/5\n1/5\n1/5\n2/5\n2/5\n"));
+    mentions(
+        stderr,
+        "rank 1 failed first: it exited with code 7\nleancomm: starting the ranks again: restart 2 of 5",
+    );
+
+    let (code, stdout, _) = outcome(&mut script("-n 2 --max-restarts 1", rank));
+    assert_eq!((code, stdout.lines().count()), (7, 4));
+}
+
+#[test]
+fn a_job_that_the_user_ends_is_not_started_again() {
+    let mut job = Running::start(&mut script(
+        "-n 1 --max-restarts 3",
+        "trap 'exit 3' TERM; echo up; while :; do sleep 0.05; done",
+    ));
+    job.read(1);
+    job.signal(Signal::TERM);
+    assert_eq!(job.read(9), [""; 0]);
+    assert_eq!(job.code(), Some(3));
+}
+
+#[test]
+fn with_keep_going_the_survivors_finish_and_the_failure_still_counts() {
+    // Longer than the others would get without the flag.
+    let rank = "[ $RANK = 1 ] && exit 7; sleep 1.5; echo done";
+    let (code, stdout, stderr) = outcome(&mut script("-n 3 --keep-going --max-restarts 2", rank));
+    assert_eq!((code, stdout.as_str()), (7, "done\ndone\n"));
+    mentions(stderr, "rank 1 exited with code 7; the others go on");
+
+    let (code, stdout, _) =
+        outcome(&mut script("-n 2 --keep-going --max-restarts 1", "echo up; exit 7"));
+    assert_eq!((code, stdout.lines().count()), (7, 4));
+}
+
+#[test]
+fn with_keep_going_a_rank_that_the_others_gave_up_on_does_not_hold_the_job_open() {
+    let rank = format!(
+        "if [ $RANK = 1 ]; then kill -STOP $$; fi; LEANCOMM_TIMEOUT=0.3 {LEANCOMM} bench allreduce; true"
+    );
+    let (code, _, stderr) = outcome(&mut script("-n 2 --keep-going --grace 1", &rank));
+    assert_eq!(code, 124, "{stderr}");
+    mentions(stderr, "rank 1 failed first: it fell silent");
+}

@@ -2,9 +2,9 @@
 //!
 //! The order of exits alone can mislead: a failing rank drops its contexts, and a peer may notice
 //! and exit while that rank is still on its way out. So the library sends a *notice* when a rank
-//! loses another, a line with the two ranks, and blame follows those.
+//! loses another, a line with the two ranks and the kind of error, and blame follows those.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::fmt;
 
 use signal_hook::low_level::signal_name;
@@ -14,14 +14,17 @@ use signal_hook::low_level::signal_name;
 pub enum Failure {
     Code(u8),
     Signal(i32),
+    /// It outlasted the ranks that had given up waiting for it.
+    Silence,
 }
 
 impl Failure {
-    /// As a shell would have it.
+    /// As a shell, or `timeout`, would have it.
     pub fn exit_code(self) -> u8 {
         match self {
             Self::Code(code) => code,
             Self::Signal(signal) => 128 + signal as u8,
+            Self::Silence => 124,
         }
     }
 }
@@ -29,6 +32,7 @@ impl Failure {
 impl fmt::Display for Failure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match *self {
+            Self::Silence => f.write_str("fell silent, and was ended after the others"),
             Self::Code(code) => write!(f, "exited with code {code}"),
             Self::Signal(signal) => match signal_name(signal) {
                 Some(name) => write!(f, "was killed by {name}"),
@@ -44,6 +48,8 @@ pub struct Blame {
     failures: Vec<(usize, Failure)>,
     /// The first rank that each rank has lost.
     lost: HashMap<usize, usize>,
+    /// The ranks for which a wait has run out.
+    silent: HashSet<usize>,
     unfinished_notice: String,
 }
 
@@ -55,13 +61,18 @@ impl Blame {
     pub fn read_notices(&mut self, bytes: &[u8]) {
         self.unfinished_notice += &String::from_utf8_lossy(bytes);
         while let Some((notice, rest)) = self.unfinished_notice.split_once('\n') {
-            if let Some((Ok(rank), Ok(lost))) =
-                notice.split_once(' ').map(|(a, b)| (a.parse(), b.parse()))
+            if let [rank, lost, kind] = notice.split(' ').collect::<Vec<_>>()[..]
+                && let (Ok(rank), Ok(lost)) = (rank.parse(), lost.parse())
             {
                 self.lost.entry(rank).or_insert(lost);
+                self.silent.extend((kind == "Timeout").then_some(lost));
             }
             self.unfinished_notice = rest.to_owned();
         }
+    }
+
+    pub fn was_silent(&self, rank: usize) -> bool {
+        self.silent.contains(&rank)
     }
 
     /// The rank that `rank` has lost, if any.
@@ -85,9 +96,10 @@ fn blame_follows_notices_to_a_rank_that_failed() {
     let mut blame = Blame::default();
     assert_eq!(blame.first_failure(), None);
     blame.record(0, Failure::Code(1));
-    blame.read_notices(b"junk\n0 2\n0 1\n2 ");
+    blame.read_notices(b"junk\n0 2 PeerLost\n0 1 Timeout\n2 ");
     assert_eq!(blame.first_failure(), Some((0, Failure::Code(1))));
-    blame.read_notices(b"3\n");
+    blame.read_notices(b"3 PeerLost\n");
+    assert!(blame.was_silent(1) && !blame.was_silent(2));
     blame.record(2, Failure::Code(1));
     blame.record(3, Failure::Signal(9));
     assert_eq!(blame.first_failure(), Some((3, Failure::Signal(9))));

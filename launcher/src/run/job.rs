@@ -15,8 +15,17 @@ use crate::report;
 /// the last rank, the time for its helpers, such as a `tee`, to finish.
 const LINGER: Duration = Duration::from_secs(1);
 
-pub struct Job {
+/// How the ranks have ended, with the exit code.
+pub enum Ending {
+    /// In a way that a restart may mend.
+    Failed(u8),
+    Final(u8),
+}
+
+pub struct Job<'a> {
+    options: &'a Options,
     first_rank: usize,
+    has_success: bool,
     /// By local rank, `None` once it has ended. Until then its id cannot be reused.
     running: Vec<Option<Pid>>,
     pub blame: Blame,
@@ -26,17 +35,22 @@ pub struct Job {
     /// When to end what the ranks have left running.
     sweep_at: Option<Instant>,
     swept: usize,
+    reports: Vec<std::thread::JoinHandle<()>>,
     /// We have asked the ranks to end, so their failures are no news.
     terminated: bool,
     /// The signal with which the user asked the job to end, and when.
     ended_by: Option<(i32, Instant)>,
 }
 
-impl Job {
-    pub fn new(first_rank: usize, pids: Vec<Pid>, grace: Duration) -> Self {
+impl<'a> Job<'a> {
+    pub fn new(options: &'a Options, pids: Vec<Pid>) -> Self {
+        let (first_rank, grace) =
+            (options.world_ranks().start, Duration::from_secs(options.grace.into()));
         let (running, blame) = (pids.into_iter().map(Some).collect(), Blame::default());
         Self {
+            options,
             first_rank,
+            has_success: false,
             running,
             blame,
             grace,
@@ -44,6 +58,7 @@ impl Job {
             kill_at: None,
             sweep_at: None,
             swept: 0,
+            reports: Vec::new(),
             terminated: false,
             ended_by: None,
         }
@@ -64,13 +79,25 @@ impl Job {
                 .exit_status()
                 .filter(|&code| code != 0)
                 .map(|code| Failure::Code(code as u8));
+            self.has_success |= status.exit_status() == Some(0) && !self.terminated;
             if let Some(failure) = code.or(status.terminating_signal().map(Failure::Signal))
                 && !self.terminated
             {
                 self.blame.record(self.first_rank + rank, failure);
                 // After the user's signal, the others have their grace to end in.
-                if self.ended_by.is_none() {
-                    self.terminate_at.get_or_insert(Instant::now() + LINGER);
+                match self.ended_by {
+                    Some(_) => {}
+                    None if !self.options.keep_going => {
+                        _ = self.terminate_at.get_or_insert(Instant::now() + LINGER)
+                    }
+                    None if self.running.iter().all(Option::is_none) => {}
+                    // On a thread, as a reader that is slow must not hold signals up.
+                    None => {
+                        let news =
+                            format!("rank {} {failure}; the others go on", self.first_rank + rank);
+                        self.reports
+                            .extend(std::thread::Builder::new().spawn(move || report(&news)));
+                    }
                 }
             }
             if self.running.iter().all(Option::is_none) {
@@ -99,10 +126,29 @@ impl Job {
         self.kill_at.get_or_insert(Instant::now() + self.grace);
     }
 
+    fn running_ranks(&self) -> impl Iterator<Item = usize> {
+        (0..self.running.len())
+            .filter(|&rank| self.running[rank].is_some())
+            .map(|rank| self.first_rank + rank)
+    }
+
+    /// A rank that is stopped or stuck would otherwise keep a job open whose survivors have finished.
+    fn are_only_silent_ranks_left(&self) -> bool {
+        (1..self.running.len()).contains(&self.running_ranks().count())
+            && self.running_ranks().all(|rank| self.blame.was_silent(rank))
+    }
+
     /// Returns whether it has killed all processes.
     pub fn enforce_deadlines(&mut self) -> bool {
         let now = Instant::now();
+        if self.options.keep_going && !self.terminated && self.are_only_silent_ranks_left() {
+            self.terminate_at.get_or_insert(now + self.grace);
+        }
         if self.terminate_at.take_if(|at| *at <= now).is_some() {
+            for rank in self.running_ranks().filter(|_| self.options.keep_going).collect::<Vec<_>>()
+            {
+                self.blame.record(rank, Failure::Silence);
+            }
             self.terminated = true;
             self.signal(Signal::TERM);
             self.let_end();
@@ -119,10 +165,8 @@ impl Job {
         }
         if kill {
             children::kill_all_but(&[]);
-            for rank in (0..self.running.len())
-                .filter(|&rank| self.running[rank].is_some() && !self.terminated)
-            {
-                self.blame.record(self.first_rank + rank, Failure::Signal(Signal::KILL.as_raw()));
+            for rank in self.running_ranks().filter(|_| !self.terminated).collect::<Vec<_>>() {
+                self.blame.record(rank, Failure::Signal(Signal::KILL.as_raw()));
             }
             self.running.fill(None);
         }
@@ -144,24 +188,30 @@ impl Job {
         next.saturating_duration_since(Instant::now()).try_into().ok()
     }
 
-    pub fn report(&self, options: &Options) -> u8 {
+    pub fn report(mut self) -> Ending {
+        self.reports.drain(..).for_each(|thread| _ = thread.join());
         if self.swept > 0 {
             report(&format!("killed processes that the ranks had left running: {}", self.swept));
         }
-        let Some((rank, failure)) = self.blame.first_failure() else { return 0 };
+        let Some((rank, failure)) = self.blame.first_failure() else { return Ending::Final(0) };
         // The user's own signal, or a reader that has had enough, is nobody's failure.
         let expected = [self.ended_by.map(|(signal, _)| signal), Some(Signal::PIPE.as_raw())];
         if expected.into_iter().flatten().any(|signal| failure == Failure::Signal(signal)) {
-            return failure.exit_code();
+            return Ending::Final(failure.exit_code());
         }
         let mut message = format!("rank {rank} failed first: it {failure}");
         if let Some(lost) = self.blame.lost_by(rank) {
             message += &format!(", after rank {lost} had left it waiting");
         }
-        if let Some(dir) = &options.log_dir {
+        if let Some(dir) = &self.options.log_dir {
             message += &format!("; see {}", ranks::log_path(dir, rank).display());
         }
         report(&message);
-        failure.exit_code()
+        let is_final = self.ended_by.is_some() || self.options.keep_going && self.has_success;
+        if is_final {
+            Ending::Final(failure.exit_code())
+        } else {
+            Ending::Failed(failure.exit_code())
+        }
     }
 }

@@ -48,6 +48,14 @@ pub struct Options {
     /// How long ranks may take to end after a signal, before they are killed
     #[arg(long, value_name = "SECONDS", default_value_t = DEFAULT_GRACE_SECONDS)]
     grace: u32,
+    /// Start all ranks again, up to N times, after the job has failed
+    #[arg(long, alias = "max_restarts", value_name = "N", default_value_t = 0)]
+    max_restarts: u32,
+
+    /// Leave the other ranks running when one fails. The job is then restarted only if none succeeds
+    #[arg(long)]
+    keep_going: bool,
+
     /// The program and its arguments
     #[arg(value_name = "PROGRAM", required = true, trailing_var_arg = true)]
     command: Vec<OsString>,
@@ -68,6 +76,8 @@ impl Options {
             log_dir: None,
             no_bind: false,
             grace: DEFAULT_GRACE_SECONDS,
+            max_restarts: 0,
+            keep_going: false,
             command,
         }
     }

@@ -41,13 +41,17 @@ impl std::fmt::Display for CannotStart {
 impl std::error::Error for CannotStart {}
 
 /// Starts each rank in a process group of its own. Returns their ids, and their output pipes.
-pub fn start(options: &Options, notices: &str) -> Result<(Vec<Pid>, Vec<Source>)> {
-    let job = job_variables(options, notices);
+pub fn start(
+    options: &Options,
+    job: &[(&str, String)],
+    restarts: u32,
+) -> Result<(Vec<Pid>, Vec<Source>)> {
     let shares = if options.no_bind { None } else { binding::shares(options.ranks) };
     let (mut pids, mut sources) = (Vec::new(), Vec::new());
     for (local_rank, rank) in options.world_ranks().enumerate() {
         let mut command = Command::new(&options.command[0]);
-        command.args(&options.command[1..]).envs(job.clone()).process_group(0);
+        command.args(&options.command[1..]).envs(job.iter().cloned()).process_group(0);
+        command.env("TORCHELASTIC_RESTART_COUNT", restarts.to_string());
         command.envs(["RANK", "ROLE_RANK"].map(|name| (name, rank.to_string())));
         command.env("LOCAL_RANK", local_rank.to_string());
         if std::env::var_os("PYTHONUNBUFFERED").is_none() {
@@ -86,11 +90,10 @@ pub fn log_path(dir: &Path, rank: usize) -> PathBuf {
 }
 
 /// What torchrun sets alike for all ranks on a node, and the pipe for notices.
-fn job_variables(options: &Options, notices: &str) -> Vec<(&'static str, String)> {
+pub fn job_variables(options: &Options, notices: &str) -> Vec<(&'static str, String)> {
     let fixed = [
         ("ROLE_NAME", "default"),
-        ("TORCHELASTIC_RESTART_COUNT", "0"),
-        ("TORCHELASTIC_MAX_RESTARTS", "0"),
+        ("TORCHELASTIC_MAX_RESTARTS", &options.max_restarts.to_string()),
         ("TORCHELASTIC_USE_AGENT_STORE", "False"),
         ("_LEANCOMM_NOTICES", notices),
     ];

@@ -2,7 +2,6 @@
 
 use std::io::{self, PipeReader, Read};
 use std::os::fd::AsRawFd;
-use std::time::Duration;
 
 use anyhow::{Context, Result};
 use rustix::event::{PollFd, PollFlags, poll};
@@ -13,7 +12,7 @@ use rustix::termios::tcgetpgrp;
 use signal_hook::consts::SIGCHLD;
 
 use super::front::forwarded_signals;
-use super::job::Job;
+use super::job::{Ending, Job};
 use super::ranks::{self, CannotStart};
 use super::{Options, children, output};
 use crate::report;
@@ -38,22 +37,41 @@ pub fn supervise(options: &Options, front: PipeReader) -> Result<u8> {
     })
 }
 
-fn run_job(options: &Options, mut front: PipeReader) -> Result<u8> {
+fn run_job(options: &Options, front: PipeReader) -> Result<u8> {
     // The front's signals only wake us here: `pkill -f` sends them to both, and the front forwards.
-    let (mut wake_ups, waker) = io::pipe()?;
+    let (wake_ups, waker) = io::pipe()?;
     for signal in forwarded_signals().chain([SIGCHLD]) {
         signal_hook::low_level::pipe::register(signal, waker.try_clone()?)?;
     }
     // Named through `/proc`, which lets only our own user open it, and needs no inheriting.
-    let (mut notices, notices_in) = io::pipe()?;
+    let (notices, notices_in) = io::pipe()?;
     let notices_path = format!("/proc/{}/fd/{}", std::process::id(), notices_in.as_raw_fd());
     for pipe in [&front, &wake_ups, &notices] {
         ioctl_fionbio(pipe, true)?;
     }
 
-    let (pids, sources) = ranks::start(options, &notices_path)?;
-    let mut job =
-        Job::new(options.world_ranks().start, pids, Duration::from_secs(options.grace.into()));
+    let (variables, mut pipes) =
+        (ranks::job_variables(options, &notices_path), [front, wake_ups, notices]);
+    let mut restarts = 0;
+    loop {
+        let (pids, sources) = ranks::start(options, &variables, restarts)?;
+        match watch(Job::new(options, pids), sources, &mut pipes)? {
+            Ending::Failed(_) if restarts < options.max_restarts => restarts += 1,
+            Ending::Failed(code) | Ending::Final(code) => return Ok(code),
+        }
+        report(&format!(
+            "starting the ranks again: restart {restarts} of {}",
+            options.max_restarts
+        ));
+    }
+}
+
+/// Returns once the ranks and all their descendants have ended.
+fn watch(
+    mut job: Job<'_>,
+    sources: Vec<output::Source>,
+    [front, wake_ups, notices]: &mut [PipeReader; 3],
+) -> Result<Ending> {
     // On a thread of its own, so that a slow reader of our output cannot hold signals up.
     let (mut pumping, until_pumped) = io::pipe()?;
     ioctl_fionbio(&pumping, true)?;
@@ -64,11 +82,11 @@ fn run_job(options: &Options, mut front: PipeReader) -> Result<u8> {
 
     let mut pumped = false;
     loop {
-        drain(&mut wake_ups);
+        drain(wake_ups);
         let childless = job.reap();
-        job.blame.read_notices(&drain(&mut notices).unwrap_or_default());
+        job.blame.read_notices(&drain(notices).unwrap_or_default());
         // The front was killed. Nobody is left to hear a report.
-        let Some(signals) = drain(&mut front) else { return Ok(1) };
+        let Some(signals) = drain(front) else { return Ok(Ending::Final(1)) };
         signals.into_iter().for_each(|signal| job.forward(signal.into()));
         let killed = job.enforce_deadlines();
 
@@ -78,16 +96,16 @@ fn run_job(options: &Options, mut front: PipeReader) -> Result<u8> {
         }
         if let Some(code) = job.given_up() {
             // Only output is left, which nobody reads. A report would block as well.
-            return Ok(code);
+            return Ok(Ending::Final(code));
         }
-        let pipes = [&front, &wake_ups, &notices].into_iter().chain((!pumped).then_some(&pumping));
+        let pipes = [&*front, wake_ups, notices].into_iter().chain((!pumped).then_some(&pumping));
         let mut polled: Vec<_> = pipes.map(|pipe| PollFd::new(pipe, PollFlags::IN)).collect();
         let _ = poll(&mut polled, job.time_to_deadline().as_ref());
     }
 
-    let code = job.report(options);
+    let ending = job.report();
     pump.join().expect("the pump does not panic").context("cannot write the ranks' output")?;
-    Ok(code)
+    Ok(ending)
 }
 
 /// What a non-blocking pipe holds, or `None` once it is closed.

@@ -1,0 +1,98 @@
+//! Which operations of different ranks belong together, and who waited for whom in them.
+
+use std::collections::HashMap;
+
+use super::model::{Job, Kind, Outcome, Spot};
+
+/// One collective or creation on all ranks that have begun it, or one message on its two ranks.
+pub struct Meeting {
+    /// In rank order.
+    pub spots: Vec<Spot>,
+    /// The ranks that it needs, that have a trace, and that have not begun it.
+    pub absent: Vec<usize>,
+    pub is_message: bool,
+}
+
+#[derive(PartialEq, Eq, Hash)]
+enum Occasion {
+    Creation,
+    Collective(u64),
+    /// The sender, the receiver, and how many came before.
+    Message([usize; 3]),
+}
+
+/// In the order of their first beginnings.
+pub fn meetings(job: &Job) -> Vec<Meeting> {
+    let (mut found, mut counts) = (HashMap::<_, Vec<Spot>>::new(), HashMap::<_, usize>::new());
+    for spot in job.spots() {
+        let Some(id) = &job.context(spot).id else { continue };
+        let mut attend = |occasion| found.entry((id, occasion)).or_default().push(spot);
+        match &job.operation(spot).kind {
+            Kind::Creation => attend(Occasion::Creation),
+            Kind::Collective(number) => attend(Occasion::Collective(*number)),
+            Kind::Messages(peers) => {
+                let sent = peers[0].iter().map(|&to| (spot.rank, to));
+                for (from, to) in sent
+                    .chain(peers[1].iter().map(|&from| (from, spot.rank)))
+                    .filter(|(from, to)| from != to)
+                {
+                    let count = counts.entry((id, spot.rank, from, to)).or_default();
+                    attend(Occasion::Message([from, to, *count]));
+                    *count += 1;
+                }
+            }
+        }
+    }
+    let meeting = |((_, occasion), spots): ((_, Occasion), Vec<Spot>)| {
+        let needed = match &occasion {
+            Occasion::Message(ends) => &ends[..2],
+            _ => &job.context(spots[0]).members,
+        };
+        let is_absent = |rank: &usize| {
+            job.ranks.contains_key(rank)
+                && spots.binary_search_by_key(rank, |spot| spot.rank).is_err()
+        };
+        let mut absent: Vec<_> = needed.iter().copied().filter(is_absent).collect();
+        absent.sort_unstable();
+        Meeting { absent, is_message: matches!(occasion, Occasion::Message(_)), spots }
+    };
+    let mut meetings: Vec<_> = found.into_iter().map(meeting).collect();
+    meetings.sort_by_cached_key(|meeting| {
+        meeting.spots.iter().map(|&spot| (job.operation(spot).begin, spot.operation)).min()
+    });
+    meetings
+}
+
+/// The first part of an operation, in which a rank that it needs had not begun it.
+#[derive(Clone, Copy)]
+pub struct Wait {
+    pub rank: usize,
+    pub nanoseconds: i64,
+}
+
+pub type Waits = HashMap<Spot, Wait>;
+
+pub fn waits(job: &Job, meetings: &[Meeting]) -> Waits {
+    let mut waits = Waits::new();
+    for Meeting { spots, absent, .. } in meetings {
+        let last = spots
+            .iter()
+            .map(|&spot| (job.operation(spot).begin, spot.rank))
+            .max()
+            .expect("a meeting has a rank");
+        for &spot in spots {
+            let operation = job.operation(spot);
+            // One that has ended well has done without the absent, or their traces end early.
+            let (arrival, rank) = absent
+                .first()
+                .filter(|_| operation.outcome != Outcome::Done)
+                .map_or(last, |&rank| (i64::MAX, rank));
+            let was_needed = operation.outcome != Outcome::Done || arrival <= operation.end;
+            let nanoseconds = arrival.min(operation.end) - operation.begin;
+            if was_needed && nanoseconds > waits.get(&spot).map_or(0, |wait| wait.nanoseconds) {
+                waits.insert(spot, Wait { rank, nanoseconds });
+            }
+        }
+    }
+    waits
+}

@@ -1,0 +1,251 @@
+//! Reading one rank's file, which may end anywhere.
+
+use std::collections::{HashMap, HashSet};
+use std::fs::File;
+use std::io::{BufRead, BufReader, Read};
+use std::path::Path;
+use std::rc::Rc;
+
+use anyhow::{Context as _, Result, bail, ensure};
+use serde::Deserialize;
+
+use super::model::{Context, Failure, Kind, Operation, Outcome, Rank};
+use crate::report;
+
+const NEWEST_VERSION: u64 = 1;
+const MAX_LINE_BYTES: u64 = 1 << 20;
+/// The library's limit.
+const MAX_WORLD_SIZE: usize = 65_536;
+
+/// A file's first line.
+#[derive(Deserialize)]
+pub struct Header {
+    pub job: String,
+    pub rank: usize,
+    pub world_size: usize,
+    pub unix_ns: i64,
+    t: i64,
+    host: String,
+    pid: u32,
+    clock: String,
+}
+
+#[derive(Deserialize)]
+#[serde(tag = "event", rename_all = "lowercase")]
+enum Event {
+    Create {
+        context: u64,
+        key: String,
+        place: String,
+        ranks: Vec<usize>,
+    },
+    Meet {
+        context: u64,
+        id: String,
+    },
+    Begin {
+        context: u64,
+        op: String,
+        call: String,
+        bytes: u64,
+        number: Option<u64>,
+        #[serde(default)]
+        to: Vec<usize>,
+        #[serde(default)]
+        from: Vec<usize>,
+    },
+    End {
+        context: u64,
+    },
+    Fail {
+        context: u64,
+        kind: String,
+        ranks: Vec<usize>,
+        message: String,
+    },
+    #[serde(other)]
+    Other,
+}
+
+#[derive(Deserialize)]
+struct Line {
+    t: i64,
+    #[serde(flatten)]
+    event: Event,
+}
+
+pub struct TraceFile {
+    reader: BufReader<File>,
+    line: Vec<u8>,
+    line_number: usize,
+}
+
+impl TraceFile {
+    /// `None` if the file is not a trace.
+    pub fn open(path: &Path) -> Result<Option<(Header, Self)>> {
+        let mut file =
+            Self { reader: BufReader::new(File::open(path)?), line: Vec::new(), line_number: 0 };
+        let first = file
+            .next_line()?
+            .and_then(|line| serde_json::from_slice::<serde_json::Value>(line).ok());
+        let Some(first) = first.filter(|first| first["format"] == "leancomm-trace") else {
+            return Ok(None);
+        };
+        ensure!(
+            first["version"].as_u64().is_some_and(|version| version <= NEWEST_VERSION),
+            "it has version {} of the format, and this command reads up to {NEWEST_VERSION}; install a newer one",
+            first["version"]
+        );
+        let header = Header::deserialize(first).context("its first line is damaged")?;
+        ensure!(
+            header.rank < header.world_size
+                && header.world_size <= MAX_WORLD_SIZE
+                && header.unix_ns >= 0,
+            "its first line is damaged"
+        );
+        Ok(Some((header, file)))
+    }
+
+    /// The next that is not blank. One that is too long comes cut short.
+    fn next_line(&mut self) -> Result<Option<&[u8]>> {
+        loop {
+            self.line.clear();
+            self.line_number += 1;
+            if (&mut self.reader).take(MAX_LINE_BYTES).read_until(b'\n', &mut self.line)? == 0 {
+                return Ok(None);
+            }
+            if !self.line.trim_ascii().is_empty() {
+                return Ok(Some(
+                    self.line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&self.line),
+                ));
+            }
+        }
+    }
+
+    /// A damaged line, as a crash leaves one, ends the trace.
+    pub fn read(mut self, path: &Path, header: Header, texts: &mut Texts) -> Result<Rank> {
+        let Header { unix_ns, t: first, host, pid, clock, world_size, .. } = header;
+        let rank = Rank { host, pid, clock, start: unix_ns, end: unix_ns, contexts: Vec::new() };
+        let mut story = Story { rank, world_size, open: HashMap::new(), texts };
+        while let Some(line) = self.next_line()? {
+            let told =
+                serde_json::from_slice(line).map_err(Into::into).and_then(|Line { t, event }| {
+                    story.add(unix_ns.saturating_add(t.saturating_sub(first)).max(unix_ns), event)
+                });
+            if let Err(error) = told {
+                report(&format!(
+                    "{} is read only up to line {}, which is cut short or damaged: {error}",
+                    path.display(),
+                    self.line_number
+                ));
+                break;
+            }
+        }
+        let Story { mut rank, .. } = story;
+        for context in &mut rank.contexts {
+            let mut earliest = 0;
+            for operation in &mut context.operations {
+                let end =
+                    if operation.outcome == Outcome::Unfinished { rank.end } else { operation.end };
+                operation.begin = operation.begin.max(earliest);
+                operation.end = end.max(operation.begin);
+                earliest = operation.end;
+            }
+        }
+        Ok(rank)
+    }
+}
+
+/// The names and calls so far. Most repeat.
+#[derive(Default)]
+pub struct Texts(HashSet<Rc<str>>);
+
+impl Texts {
+    fn share(&mut self, text: &str) -> Rc<str> {
+        self.0.get(text).cloned().unwrap_or_else(|| {
+            let text: Rc<str> = text.into();
+            self.0.insert(text.clone());
+            text
+        })
+    }
+}
+
+struct Story<'a> {
+    rank: Rank,
+    world_size: usize,
+    /// By its number in the file: a context's place, and that of its first open operation.
+    open: HashMap<u64, (usize, usize)>,
+    texts: &'a mut Texts,
+}
+
+impl Story<'_> {
+    fn add(&mut self, time: i64, event: Event) -> Result<()> {
+        self.rank.end = self.rank.end.max(time);
+        let number = match &event {
+            Event::Other => return Ok(()),
+            Event::Create { context, .. }
+            | Event::Meet { context, .. }
+            | Event::Begin { context, .. }
+            | Event::End { context }
+            | Event::Fail { context, .. } => *context,
+        };
+        let mut begin = |name: &str, call: &str, kind, bytes| Operation {
+            name: self.texts.share(name),
+            call: self.texts.share(call),
+            kind,
+            bytes,
+            begin: time,
+            end: time,
+            outcome: Outcome::Unfinished,
+        };
+        let are_ranks = |ranks: &[usize]| ranks.iter().all(|&rank| rank < self.world_size);
+        if let Event::Create { key, place, ranks: members, .. } = event {
+            ensure!(are_ranks(&members), "it lists a rank that the job does not have");
+            self.open.insert(number, (self.rank.contexts.len(), 0));
+            let operations = vec![begin("create", "create", Kind::Creation, 0)];
+            self.rank.contexts.push(Context {
+                key,
+                place,
+                members,
+                id: None,
+                operations,
+                failure: None,
+            });
+            return Ok(());
+        }
+        let Some((place, first_open)) = self.open.get_mut(&number) else {
+            bail!("its context was never created")
+        };
+        let context = &mut self.rank.contexts[*place];
+        let mut end = |operations: &mut [Operation], outcome| {
+            let operation = operations.get_mut(*first_open)?;
+            (operation.end, operation.outcome) = (time, outcome);
+            *first_open += 1;
+            Some(())
+        };
+        match event {
+            // What was queued behind a failure never runs.
+            _ if context.failure.is_some() => {}
+            Event::Meet { id, .. } => context.id = Some(id),
+            Event::Begin { op, call, bytes, number, to, from, .. } => {
+                ensure!(
+                    are_ranks(&to) && are_ranks(&from),
+                    "it lists a rank that the job does not have"
+                );
+                let kind =
+                    number.map_or_else(|| Kind::Messages(Box::new([to, from])), Kind::Collective);
+                context.operations.push(begin(&op, &call, kind, bytes));
+            }
+            Event::End { .. } => {
+                end(&mut context.operations, Outcome::Done).context("no operation has begun")?
+            }
+            Event::Fail { kind, ranks, message, .. } => {
+                ensure!(are_ranks(&ranks), "it lists a rank that the job does not have");
+                while end(&mut context.operations, Outcome::Failed).is_some() {}
+                context.failure = Some(Failure { time, kind, ranks, message });
+            }
+            Event::Create { .. } | Event::Other => {}
+        }
+        Ok(())
+    }
+}

@@ -32,18 +32,30 @@ pub fn processes(ranks: usize, body: impl FnOnce(CommContextManager)) -> Vec<Str
 /// Four ranks on one host, two and two, unevenly and out of order, and all on TCP. See [`Job::on`].
 pub const LAYOUTS: [&str; 4] = ["aaaa", "aabb", "abcb", "aaaa tcp"];
 
+/// A letter for each rank.
+pub fn hosts_in(layout: &str) -> &str {
+    layout.split(' ').next().unwrap_or_default()
+}
+
+/// What puts a rank where the layout has it.
+pub fn layout_variables(layout: &str, rank: usize) -> impl Iterator<Item = (&'static str, &str)> {
+    let (hosts, transport) = layout.split_once(' ').unwrap_or((layout, "auto"));
+    let host = hosts.contains('b').then(|| ("_LEANCOMM_HOST", &hosts[rank..=rank]));
+    [("LEANCOMM_TRANSPORT", transport), ("LEANCOMM_IFNAME", "lo")].into_iter().chain(host)
+}
+
 /// A job whose ranks are started by hand.
 pub struct Job {
     ranks: usize,
     variables: Vec<(Option<usize>, String, String)>,
-    doomed: Option<usize>,
+    doomed: Vec<usize>,
     _simulator: Option<Simulator>,
 }
 
 impl Job {
     /// A job of this many processes.
     pub fn of(ranks: usize) -> Self {
-        Self { ranks, variables: Vec::new(), doomed: None, _simulator: None }
+        Self { ranks, variables: Vec::new(), doomed: Vec::new(), _simulator: None }
     }
 
     /// A job whose processes load the simulated CUDA driver and NCCL.
@@ -59,12 +71,12 @@ impl Job {
     /// Pretends that the ranks are on the hosts that the letters of `layout` name, linked by TCP
     /// over loopback. With " tcp" after them, all ranks use that.
     pub fn on(mut self, layout: &str) -> Self {
-        let (hosts, transport) = layout.split_once(' ').unwrap_or((layout, "auto"));
-        assert_eq!(hosts.len(), self.ranks);
-        for (rank, host) in hosts.chars().enumerate().filter(|_| hosts.contains('b')) {
-            self = self.env_of(rank, "_LEANCOMM_HOST", &host.to_string());
+        assert_eq!(hosts_in(layout).len(), self.ranks);
+        for rank in 0..self.ranks {
+            self = layout_variables(layout, rank)
+                .fold(self, |job, (name, value)| job.env_of(rank, name, value));
         }
-        self.env("LEANCOMM_TRANSPORT", transport).env("LEANCOMM_IFNAME", "lo")
+        self
     }
 
     /// Sets a variable for all ranks.
@@ -81,7 +93,7 @@ impl Job {
 
     /// Expects this rank to end by SIGKILL.
     pub fn doomed(mut self, rank: usize) -> Self {
-        self.doomed = Some(rank);
+        self.doomed.push(rank);
         self
     }
 
@@ -139,7 +151,7 @@ impl Job {
         let outputs: Vec<String> = logs.into_iter().map(read).collect();
         let passed = |rank: usize| {
             statuses[rank].is_some_and(|status| self.is_expected(rank, status))
-                && (self.doomed == Some(rank) || outputs[rank].contains(FINISHED))
+                && (self.doomed.contains(&rank) || outputs[rank].contains(FINISHED))
         };
         if !(0..self.ranks).all(passed) {
             for (rank, output) in outputs.iter().enumerate() {
@@ -151,7 +163,7 @@ impl Job {
     }
 
     fn is_expected(&self, rank: usize, status: ExitStatus) -> bool {
-        if self.doomed == Some(rank) { status.signal() == Some(9) } else { status.success() }
+        if self.doomed.contains(&rank) { status.signal() == Some(9) } else { status.success() }
     }
 
     /// Waits until all have ended, one has failed, or they hang. The rest are killed: `None`.

@@ -3,12 +3,13 @@
 mod gate;
 mod job;
 mod process;
+pub mod sabotage;
 mod simulator;
 pub mod suite;
 pub mod usage;
 
 pub use gate::Gate;
-pub use job::{Job, LAYOUTS, processes};
+pub use job::{Job, LAYOUTS, hosts_in, layout_variables, processes};
 pub use process::{await_end_of, pid_of, raise, raise_soon};
 pub use simulator::Simulator;
 
@@ -29,6 +30,10 @@ struct Guide;
 #[cfg(doctest)]
 #[doc = include_str!("../../docs/gpus.md")]
 struct Gpus;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/failures.md")]
+struct Failures;
 
 #[cfg(doctest)]
 #[doc = include_str!("../../docs/hosts.md")]

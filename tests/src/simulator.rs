@@ -10,8 +10,11 @@ pub struct Simulator(TempDir);
 
 impl Default for Simulator {
     fn default() -> Self {
-        let library = std::env::current_exe().unwrap().with_file_name("libleancomm_sim.so");
-        assert!(library.exists(), "cargo has not built {}", library.display());
+        // Beside a test, or below a binary.
+        let places = ["deps/libleancomm_sim.so", "libleancomm_sim.so"]
+            .map(|name| std::env::current_exe().unwrap().with_file_name(name));
+        let library =
+            places.into_iter().find(|place| place.exists()).expect("cargo builds the simulator");
         // A rank runs its test's set-up again, and exits without cleaning up.
         let parent = std::env::var_os("SIM_DIR").map_or_else(std::env::temp_dir, PathBuf::from);
         let folder = tempfile::tempdir_in(parent).unwrap();

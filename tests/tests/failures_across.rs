@@ -161,3 +161,40 @@ fn a_death_is_noticed_on_another_host_although_a_forked_child_lives_on() {
         fails(comm.barrier(), PeerLost, &[1]);
     });
 }
+
+#[test]
+fn a_death_reaches_other_hosts_while_its_leader_is_elsewhere() {
+    Job::of(4).on("aabb").doomed(3).run(|manager| {
+        let comm = world(&manager);
+        let first = pid_of(&comm, 0);
+        match comm.rank() {
+            0 | 1 => _ = fails(comm.barrier(), PeerLost, &[3]),
+            2 => await_end_of(first),
+            _ => raise(Signal::KILL),
+        }
+    });
+}
+
+#[test]
+fn the_neighbour_of_a_stopped_leader_tells_its_last_operation() {
+    Job::of(3).on("abb").run(|manager| {
+        let patient = world(&manager);
+        let (first, leader) = (pid_of(&patient, 0), pid_of(&patient, 1));
+        let comm = impatient(&manager, &patient, "dp", &[0, 1]);
+        comm.iter().for_each(|comm| comm.broadcast(&mut [0u8; 3], 1).unwrap());
+        match comm {
+            Some(comm) if comm.rank() == 0 => {
+                mentions(
+                    fails(comm.barrier(), Timeout, &[1]),
+                    "rank 1 (last seen in operation 1, broadcast(root 1, 3 x u8)",
+                );
+                kill_process(leader, Signal::CONT).unwrap();
+            }
+            Some(_) => {
+                raise(Signal::STOP);
+                await_end_of(first);
+            }
+            None => await_end_of(first),
+        }
+    });
+}

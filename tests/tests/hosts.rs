@@ -13,6 +13,7 @@ const OPEN_MPI_5: &str = "mpirun.openmpi5 --allow-run-as-root --oversubscribe --
                           --prtemca oob_tcp_if_include eth0 --host";
 const HYDRA: &str =
     "-launcher rsh -launcher-exec $(command -v at-host) -localhost 10.77.0.1 -hosts";
+const INTEL_MPI: &str = "mpirun.intel -bootstrap rsh -bootstrap-exec $(command -v at-host) -localhost 10.77.0.1 -hosts host-a,host-b -ppn 2";
 /// Over TCP, MPICH 4.0.2 now and then hangs in `MPI_Finalize`, with or without leancomm.
 const MPICH_TRANSPORT: &str = "UCX_TLS=sysv,self";
 const BY_HAND: &str = "LEANCOMM_SECRET=sesame MASTER_ADDR=host-a MASTER_PORT=29500";
@@ -113,8 +114,7 @@ fn mpich() {
 #[test]
 #[ignore = "needs ci/on-hosts and Intel MPI as mpirun.intel"]
 fn intel_mpi() {
-    let flags = "-bootstrap rsh -bootstrap-exec $(command -v at-host) -localhost 10.77.0.1 -hosts host-a,host-b -ppn 2 -n 4";
-    assert_layout([start("host-a", &format!("mpirun.intel {flags} {PROBE}"))], "aabb");
+    assert_layout([start("host-a", &format!("{INTEL_MPI} -n 4 {PROBE}"))], "aabb");
 }
 
 #[test]
@@ -294,5 +294,56 @@ fn a_rank_that_cannot_start_fails_from_mpi_on_all() {
             line.contains("LEANCOMM_STAGING_BYTES=\"lots\"") && line.ends_with("MPI of 2"),
             "{line}"
         );
+    }
+}
+
+#[test]
+#[ignore = "needs ci/on-hosts"]
+fn a_host_whose_link_goes_down_is_named_whole_and_the_others_go_on() {
+    let rank = |(rank, host)| {
+        start(
+            &format!("host-{host}"),
+            &format!("RANK={rank} WORLD_SIZE=5 {BY_HAND} {}", env!("CARGO_BIN_EXE_cut-probe")),
+        )
+    };
+    let children: Vec<_> = "abbcc".chars().enumerate().map(rank).collect();
+    let lines = std::panic::catch_unwind(|| lines_of(children));
+    let mend = "ip link set eth0 up && ip address replace fd77::3/64 dev eth0 nodad && until ip link show eth0 | grep -q 'state UP'; do sleep 0.1; done";
+    lines_of([start("host-c", mend)]);
+    let (rest, cut_off) = ("Timeout [3, 4], then [0, 1, 2]", "Timeout, of its own host: false");
+    assert_eq!(lines.unwrap(), [rest, rest, rest, cut_off, cut_off]);
+}
+
+/// Of four ranks on two hosts, rank 2 never calls leancomm. The first to give up ends the job.
+fn assert_absent_rank_is_listed(launcher: &str) {
+    let rank = format!(
+        "sh -c '[ ${{PMIX_RANK-$PMI_RANK}} = 2 ] && exec sleep 12; LEANCOMM_TIMEOUT=5 exec {PROBE}'"
+    );
+    let errors = error_of(start("host-a", &format!("{launcher} -n 4 {rank}")));
+    mentions(&errors, "(of 5s) for rank 2 to start");
+    mentions(&errors, "waited 5s for rank 2 to start");
+}
+
+#[test]
+#[ignore = "needs ci/on-hosts and all of its MPIs"]
+fn under_mpirun_a_rank_that_never_starts_is_listed() {
+    for mpirun in [
+        OPEN_MPI.to_owned(),
+        OPEN_MPI_5.to_owned(),
+        format!("mpirun.mpich {HYDRA}"),
+        format!("mpirun.mpich5 {HYDRA}"),
+    ] {
+        assert_absent_rank_is_listed(&format!("{mpirun} host-a:2,host-b:2"));
+    }
+    assert_absent_rank_is_listed(INTEL_MPI);
+}
+
+#[test]
+#[ignore = "needs ci/on-hosts and a Slurm allocation on them"]
+fn under_slurm_a_rank_that_never_starts_is_listed() {
+    for channel in ["pmix", "pmi2"] {
+        assert_absent_rank_is_listed(&format!(
+            "srun --overcommit --overlap --kill-on-bad-exit --mpi={channel} -N 2"
+        ));
     }
 }

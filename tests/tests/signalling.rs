@@ -79,7 +79,10 @@ fn model<const N: usize>(preemptions: usize, rank: fn(usize, &[Slot; N])) {
     model.preemption_bound = Some(preemptions);
     model.check(move || {
         let slots = Arc::new(std::array::from_fn(|_| Slot::default()));
-        slots.iter().for_each(|slot: &Slot| slot.mailbox.clear());
+        slots.iter().for_each(|slot: &Slot| {
+            slot.mailbox.clear();
+            slot.bell.reset();
+        });
         let spawn = |own| {
             let slots = slots.clone();
             loom::thread::spawn(move || rank(own, &slots))
@@ -92,7 +95,8 @@ fn model<const N: usize>(preemptions: usize, rank: fn(usize, &[Slot; N])) {
 
 /// In the order of the library's exchange: post, glance, ring, wait, read.
 fn exchange<const N: usize>(own: usize, slots: &[Slot; N], step: u64) {
-    slots[own].mailbox.letter(step).set(10 * step + own as u64);
+    let (tag, step) = (10 * step, Counter::ORIGIN + step);
+    slots[own].mailbox.letter(step).set(tag + own as u64);
     slots[own].mailbox.post(step);
     let peers = || slots.iter().enumerate().filter(|&(peer, _)| peer != own);
     let all_posted = peers().all(|(_, slot)| slot.mailbox.has_posted(step));
@@ -101,7 +105,7 @@ fn exchange<const N: usize>(own: usize, slots: &[Slot; N], step: u64) {
         if !all_posted {
             slot.wait(|slot| slot.mailbox.has_posted(step));
         }
-        assert_eq!(slot.mailbox.letter(step).get(), 10 * step + peer as u64);
+        assert_eq!(slot.mailbox.letter(step).get(), tag + peer as u64);
     }
 }
 

@@ -94,7 +94,7 @@ impl Comm {
     }
 
     pub fn publish(&self, round: &str, own: &[u8]) {
-        let unfinished = self.file("unfinished", self.rank);
+        let unfinished = self.file(&format!("unfinished-{round}"), self.rank);
         std::fs::write(&unfinished, own)
             .and_then(|()| std::fs::rename(unfinished, self.file(round, self.rank)))
             .unwrap();

@@ -144,6 +144,34 @@ everywhere! {
         });
     }
 
+    fn a_survivor_shrinks_and_goes_on_with_the_same_buffer(job) {
+        job().doomed(0).run(|manager| {
+            let comm = warm(&manager, "gpu");
+            world(&manager).barrier().unwrap();
+            if comm.rank() == 0 {
+                kill_process(getpid(), Signal::KILL).unwrap();
+            }
+            let mut buffer = filled(&comm, 1);
+            let error = fails(comm.allreduce(&mut buffer, Sum).and_then(|()| comm.sync_comm_stream()), PeerLost, &[0]);
+            let rest = comm.shrink("rest", error.ranks()).unwrap();
+            assert_eq!((rest.world_ranks(), rest.place()), (&[1][..], comm.place()));
+            buffer.copy_from(&[5; LEN]).and(rest.allreduce(&mut buffer, Sum)).unwrap();
+            assert_filled(&buffer, 5);
+        });
+    }
+
+    fn shrinking_a_context_that_was_aborted_makes_a_new_communicator(job) {
+        job().run(|manager| {
+            let comm = warm(&manager, "gpu");
+            world(&manager).barrier().unwrap();
+            if comm.rank() == 1 {
+                comm.abort();
+            }
+            fails(sum_and_sync(&comm), Aborted, &[1]);
+            assert_sums(&comm.shrink("again", &[]).unwrap());
+        });
+    }
+
     fn dropping_abandons_work_and_removing_drains_it(job) {
         job().run(|manager| {
             let host = world(&leancomm::CommContextManager::from_env().unwrap());

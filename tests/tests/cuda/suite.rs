@@ -188,21 +188,42 @@ fn a_message_needs_only_its_two_ranks_and_names_the_other() {
 }
 
 #[test]
-fn counts_that_do_not_pair_up_are_a_mismatch() {
-    simulated("aab").run(|manager| {
-        let (host, comm) = (world(&manager), warm(&manager, "gpu"));
-        let received = if comm.rank() == 1 { [2, 1, 0] } else { [1; 3] };
-        let [src, mut dst] = [(); 2].map(|()| DeviceBuffer::<u8>::zeros(comm.place(), 3).unwrap());
-        comm.alltoall(&src, &mut dst)
-            .and_then(|()| comm.sync_comm_stream())
-            .and(host.barrier())
-            .unwrap();
-        let outcome = comm
-            .alltoallv(&src, &[1; 3], &mut dst, &received)
-            .and_then(|()| comm.sync_comm_stream());
-        mentions(fails(outcome, Mismatch, &[]), "alltoallv");
-        host.barrier().unwrap();
-    });
+fn ranks_that_differ_in_their_lists_are_named_with_them() {
+    for (layout, odd, way) in
+        [("aaa", 0, 0), ("aab", 1, 0), ("abb", 2, 1), ("aaa", 1, 1), ("abc", 0, 2), ("aab", 2, 3)]
+    {
+        simulated(layout).run(|manager| {
+            let (host, comm) = (world(&manager), warm(&manager, "gpu"));
+            let mut counts = if comm.rank() == odd { [0, 3, 0] } else { [1; 3] };
+            counts.rotate_right(odd);
+            let zeros = |len| DeviceBuffer::<u8>::zeros(comm.place(), len).unwrap();
+            let (own, mut dst, mut other) =
+                (zeros(counts[comm.rank()]), zeros(3), zeros(counts[odd]));
+            comm.alltoall(&zeros(3), &mut dst)
+                .and_then(|()| comm.sync_comm_stream())
+                .and(host.barrier())
+                .unwrap();
+            let (issued, text) = match way {
+                0 => {
+                    let mut sent = [1; 3];
+                    sent[comm.rank()] = counts[comm.rank()];
+                    (
+                        comm.alltoallv(&zeros(sent.iter().sum()), &sent, &mut dst, &counts),
+                        "which expects 3",
+                    )
+                }
+                1 => (comm.allgatherv(&own, &mut dst, &counts), "allgatherv(u8, counts [1, 1, 1])"),
+                2 => (
+                    comm.group().broadcast(&mut dst, 0).broadcast(&mut other, 1).launch(),
+                    "a group whose collective 2 is broadcast(root 1, 0 x u8)",
+                ),
+                _ if comm.rank() == odd => (comm.broadcast(&mut dst, 0), "rank 2:     broadcast"),
+                _ => (comm.allgatherv(&own, &mut dst, &counts), "allgatherv(u8, counts [1, 1, 1])"),
+            };
+            mentions(fails(issued.and_then(|()| comm.sync_comm_stream()), Mismatch, &[odd]), text);
+            host.barrier().unwrap();
+        });
+    }
 }
 
 #[test]

@@ -1,0 +1,104 @@
+//! What a seed stands for. The driver and the ranks each work it out.
+
+use std::time::Duration;
+
+use clap::ValueEnum;
+use fastrand::Rng;
+use leancomm::ErrorKind;
+use leancomm_tests::hosts_in;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, ValueEnum)]
+pub enum Fault {
+    Kill,
+    /// The second may strike while the survivors are shrinking.
+    KillTwo,
+    Exit,
+    Panic,
+    Mismatch,
+    Abort,
+    Stop,
+    /// In the program's own code.
+    Stuck,
+    Partition,
+}
+
+impl Fault {
+    pub fn kind(self) -> ErrorKind {
+        match self {
+            Self::Kill | Self::KillTwo | Self::Exit | Self::Panic => ErrorKind::PeerLost,
+            Self::Mismatch => ErrorKind::Mismatch,
+            Self::Abort => ErrorKind::Aborted,
+            Self::Stop | Self::Stuck | Self::Partition => ErrorKind::Timeout,
+        }
+    }
+}
+
+/// Narrows the cases down.
+#[derive(Clone, Debug, clap::Args)]
+pub struct Choices {
+    /// Only this fault
+    #[arg(long)]
+    pub fault: Option<Fault>,
+    /// Only this layout: a letter for each rank's host, and " tcp" for TCP between all
+    #[arg(long)]
+    pub layout: Option<String>,
+    /// Whether the buffers are on simulated GPUs
+    #[arg(long)]
+    pub gpu: Option<bool>,
+}
+
+#[derive(Debug)]
+pub struct Case {
+    pub seed: u64,
+    pub fault: Fault,
+    pub layout: String,
+    pub is_on_gpus: bool,
+    pub staging: &'static str,
+    /// Of a partition, those on the second host.
+    pub victims: Vec<usize>,
+}
+
+impl Case {
+    pub fn new(seed: u64, choices: &Choices) -> Self {
+        let (rng, faults) = (&mut Rng::with_seed(seed), Fault::value_variants());
+        let fault = choices.fault.unwrap_or(faults[seed as usize % faults.len()]);
+        // Where there are two hosts, every connection crosses the partition.
+        let layouts: &[&str] = match fault {
+            Fault::Partition => &["aab", "aabb", "abab", "abbb", "ab"],
+            _ => &["aaa", "aaaa", "aaaaaa", "aabb", "abcb", "abbcc", "abc", "aaaa tcp"],
+        };
+        let layout =
+            choices.layout.clone().unwrap_or(layouts[rng.usize(..layouts.len())].to_owned());
+        let (hosts, is_on_gpus) = (hosts_in(&layout), choices.gpu.unwrap_or(rng.u8(..4) == 0));
+        let mut victims: Vec<_> = match fault {
+            Fault::Partition => hosts.match_indices('b').map(|(rank, _)| rank).collect(),
+            _ => rng.choose_multiple(0..hosts.len(), 1 + usize::from(fault == Fault::KillTwo)),
+        };
+        victims.sort_unstable();
+        let staging = ["4M", "4M", "64K", "0"][rng.usize(..4)];
+        Self { seed, fault, layout, is_on_gpus, staging, victims }
+    }
+
+    pub fn size(&self) -> usize {
+        hosts_in(&self.layout).len()
+    }
+
+    /// How long after the start the fault strikes this rank.
+    pub fn delay(&self, rank: usize) -> Duration {
+        let own = if self.fault == Fault::KillTwo { rank as u64 } else { 0 };
+        let rng = &mut Rng::with_seed(!self.seed ^ own << 32);
+        Duration::from_micros(rng.u64(..40_000) >> (2 * (self.seed / 9 % 3)))
+    }
+
+    /// Whether the fault is this rank's, as seen from `witness`.
+    pub fn blames(&self, witness: usize, rank: usize) -> bool {
+        self.victims.contains(&rank)
+            != (self.fault == Fault::Partition && self.victims.contains(&witness))
+    }
+
+    /// Those who go on together with `rank`.
+    pub fn survivors(&self, rank: usize) -> Vec<usize> {
+        let are_all_well = matches!(self.fault, Fault::Mismatch | Fault::Abort);
+        (0..self.size()).filter(|&other| are_all_well || !self.blames(rank, other)).collect()
+    }
+}

@@ -1,0 +1,65 @@
+//! Having the kernel fail this process, in ways that need no privileges.
+#![allow(unsafe_code)]
+
+use libc::{
+    BPF_ABS, BPF_JEQ, BPF_JMP, BPF_K, BPF_LD, BPF_RET, BPF_W, c_int, sock_filter, sock_fprog,
+};
+
+fn instruction(code: u32, k: u32, jf: u8) -> sock_filter {
+    sock_filter { code: code as u16, jt: 0, jf, k }
+}
+
+fn program(instructions: &mut [sock_filter]) -> sock_fprog {
+    sock_fprog { len: instructions.len() as u16, filter: instructions.as_mut_ptr() }
+}
+
+/// Drops every packet that arrives at one of this process's TCP sockets, listeners included. Done
+/// on both sides, it is a network that has gone silent.
+pub fn cut_network() {
+    let mut drop_all = [instruction(BPF_RET | BPF_K, 0, 0)];
+    let filter = program(&mut drop_all);
+    let names =
+        std::fs::read_dir("/proc/self/fd").unwrap().flatten().map(|entry| entry.file_name());
+    for socket in names.filter_map(|name| name.to_str()?.parse::<c_int>().ok()) {
+        let (mut protocol, mut len) = (0, size_of::<c_int>() as u32);
+        // SAFETY: the lengths are those of the values. On any other descriptor the first call fails.
+        unsafe {
+            libc::getsockopt(
+                socket,
+                libc::SOL_SOCKET,
+                libc::SO_PROTOCOL,
+                (&raw mut protocol).cast(),
+                &mut len,
+            );
+            if protocol == libc::IPPROTO_TCP {
+                libc::setsockopt(
+                    socket,
+                    libc::SOL_SOCKET,
+                    libc::SO_ATTACH_FILTER,
+                    (&raw const filter).cast(),
+                    size_of_val(&filter) as u32,
+                );
+            }
+        }
+    }
+}
+
+/// From now on the calling thread gets no more shared memory, as if the host had none left.
+pub fn exhaust_shared_memory() {
+    let mut instructions = [
+        instruction(BPF_LD | BPF_W | BPF_ABS, 0, 0),
+        instruction(BPF_JMP | BPF_JEQ | BPF_K, libc::SYS_fallocate as u32, 1),
+        instruction(BPF_RET | BPF_K, libc::SECCOMP_RET_ERRNO | libc::ENOMEM as u32, 0),
+        instruction(BPF_RET | BPF_K, libc::SECCOMP_RET_ALLOW, 0),
+    ];
+    rustix::thread::set_no_new_privs(true).unwrap();
+    // SAFETY: the kernel copies the program.
+    let status = unsafe {
+        libc::prctl(
+            libc::PR_SET_SECCOMP,
+            libc::SECCOMP_MODE_FILTER as libc::c_ulong,
+            &program(&mut instructions),
+        )
+    };
+    assert_eq!(status, 0, "{}", std::io::Error::last_os_error());
+}

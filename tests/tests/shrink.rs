@@ -1,0 +1,101 @@
+//! Going on without some ranks.
+
+use std::time::Duration;
+
+use leancomm::ErrorKind::{AlreadyExists, InvalidArgument, PeerLost, Timeout};
+use leancomm::{ContextOptions, Place};
+use leancomm_tests::{
+    Job, LAYOUTS, assert_sums, await_end_of, fails, mentions, pid_of, processes, raise, world,
+};
+use rustix::process::Signal;
+
+#[test]
+fn the_survivors_keep_their_order_and_the_old_context_is_untouched() {
+    for layout in LAYOUTS {
+        Job::of(4).on(layout).run(|manager| {
+            let comm = manager
+                .create_with("all", ContextOptions::new(Place::Cpu).ranks([3, 0, 2, 1]))
+                .unwrap();
+            if manager.rank() != 2 {
+                let rest = comm.shrink(&"é".repeat(128), &[2, 2]).unwrap();
+                assert_eq!(rest.world_ranks(), [3, 0, 1]);
+                assert_sums(&manager.get(rest.key()).unwrap(), 100_000);
+                // An error may name a rank that the context never had.
+                assert_eq!(rest.shrink("same", &[2]).unwrap().world_ranks(), [3, 0, 1]);
+            }
+            assert_sums(&comm, 3);
+        });
+    }
+}
+
+#[test]
+fn bad_arguments_are_refused_without_a_wait() {
+    processes(2, |manager| {
+        let (comm, own) = (world(&manager), manager.rank());
+        if own == 0 {
+            mentions(
+                fails(comm.shrink("rest", &[own]), InvalidArgument, &[]),
+                "excludes this rank, 0",
+            );
+            mentions(fails(comm.shrink("rest", &[2]), InvalidArgument, &[]), "the job has only 2");
+            fails(comm.shrink("", &[1]), InvalidArgument, &[]);
+            fails(comm.shrink("world", &[1]), AlreadyExists, &[]);
+        }
+        assert_sums(&comm, 3);
+    });
+}
+
+#[test]
+fn survivors_that_know_of_different_losses_agree() {
+    for layout in ["aaaaaa", "aabbcc", "abcabc", "aaaaaa tcp"] {
+        Job::of(6).on(layout).doomed(0).doomed(3).run(|manager| {
+            let comm = world(&manager);
+            comm.barrier().unwrap();
+            // Rank 4 lives, and only rank 2 wants it out.
+            let (last, exclude): (_, &[usize]) =
+                (pid_of(&comm, 5), [&[][..], &[3], &[4], &[], &[], &[0]][comm.rank()]);
+            match comm.rank() {
+                0 | 3 => raise(Signal::KILL),
+                4 => return await_end_of(last),
+                _ => {}
+            }
+            let rest = comm.shrink("rest", exclude).unwrap();
+            assert_eq!(rest.world_ranks(), [1, 2, 5]);
+            assert_sums(&rest, 100_000);
+        });
+    }
+}
+
+#[test]
+fn a_silent_rank_that_nobody_excludes_is_named_and_the_next_try_does_without_it() {
+    for (layout, silent) in [("aaaa", 2), ("aabb", 0)] {
+        Job::of(4).on(layout).run(|manager| {
+            let patient = world(&manager);
+            let others =
+                patient.split("others", (patient.rank() != silent).then_some(0), 0).unwrap();
+            let first = pid_of(&patient, 1);
+            let comm = manager
+                .create_with("dp", ContextOptions::new(Place::Cpu).timeout(Duration::from_secs(3)))
+                .unwrap();
+            let Some(others) = others else { return await_end_of(first) };
+            let error = fails(comm.shrink("rest", &[]), Timeout, &[silent]);
+            others.barrier().unwrap();
+            assert_sums(&comm.shrink("rest", error.ranks()).unwrap(), 3);
+        });
+    }
+}
+
+#[test]
+fn a_whole_host_that_dies_takes_one_shrink() {
+    Job::of(5).on("aabbb").doomed(2).doomed(3).doomed(4).run(|manager| {
+        let comm = world(&manager);
+        comm.barrier().unwrap();
+        if comm.rank() >= 2 {
+            raise(Signal::KILL);
+        }
+        let error = comm.barrier().unwrap_err();
+        assert_eq!(error.kind(), PeerLost);
+        manager.remove("world").unwrap();
+        assert_eq!(comm.shrink("world", error.ranks()).unwrap().world_ranks(), [0, 1]);
+    });
+}

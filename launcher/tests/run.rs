@@ -396,3 +396,35 @@ fn with_keep_going_a_rank_that_the_others_gave_up_on_does_not_hold_the_job_open(
     assert_eq!(code, 124, "{stderr}");
     mentions(stderr, "rank 1 failed first: it fell silent");
 }
+
+#[test]
+fn hosts_whose_ranks_lose_a_peer_start_again_together() {
+    // The first time, rank 3 is killed in the middle of a run that would not end.
+    let rank = format!(
+        "[ $TORCHELASTIC_RESTART_COUNT = 1 ] && exec {LEANCOMM} bench allreduce -e 64; \
+         [ $RANK = 3 ] && (until [ \"$(ls $LEANCOMM_TRACE | wc -l)\" = 4 ]; do sleep 0.05; done; kill -KILL $$) & \
+         exec {LEANCOMM} bench allreduce -b 1M -e 1M -n 100000000"
+    );
+    let (started, port) = (
+        tempfile::tempdir().unwrap(),
+        std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port(),
+    );
+    let flags =
+        format!("-n 2 --nnodes 2 --master-addr 127.0.0.1 --master-port {port} --max-restarts 1");
+    let host = |node| {
+        let mut command = script(&format!("{flags} --node-rank {node}"), &rank);
+        command
+            .env("LEANCOMM_SECRET", "sesame")
+            .env("LEANCOMM_TIMEOUT", "60")
+            .env("LEANCOMM_TRACE", started.path());
+        std::thread::spawn(move || outcome(&mut command))
+    };
+    for (code, _, stderr) in [0, 1].map(host).map(|host| host.join().unwrap()) {
+        assert_eq!(code, 0, "{stderr}");
+        mentions(stderr, "restart 1 of 1");
+    }
+    mentions(
+        outcome(&mut script(&format!("{flags} --keep-going"), "true")).2,
+        "choose --keep-going or --max-restarts",
+    );
+}

@@ -234,3 +234,18 @@ fn a_folder_that_cannot_be_written_is_an_error_and_a_full_file_a_warning() {
     });
     merged.inspect(|merged| assert!((2..200).contains(&merged.named("allreduce").len())));
 }
+
+#[test]
+fn a_rank_that_never_calls_create_is_shown() {
+    let merged = traced(Job::of(3), |manager| {
+        if manager.rank() != 1 {
+            fails(manager.create("late", Place::Cpu), ErrorKind::PeerLost, &[1]);
+        }
+    });
+    merged.inspect(|merged| {
+        mentions(
+            &merged.summary,
+            "ranks 0, 2: create\n    rank 1: did not make this call; it made none",
+        )
+    });
+}

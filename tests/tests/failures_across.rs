@@ -198,3 +198,18 @@ fn the_neighbour_of_a_stopped_leader_tells_its_last_operation() {
         }
     });
 }
+
+#[test]
+fn a_rank_that_gave_up_on_its_leader_and_exited_is_not_blamed_by_other_hosts() {
+    Job::of(3).on("abb").run(|manager| {
+        let patient = world(&manager);
+        let (first, last) = (pid_of(&patient, 0), pid_of(&patient, 2));
+        let comm = impatient(&manager, &patient, "dp", &[0, 1, 2]).unwrap();
+        if comm.rank() == 1 {
+            return await_end_of(first);
+        } else if comm.rank() == 0 {
+            await_end_of(last);
+        }
+        fails(comm.barrier(), Timeout, &[1]);
+    });
+}

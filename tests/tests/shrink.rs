@@ -5,7 +5,8 @@ use std::time::Duration;
 use leancomm::ErrorKind::{AlreadyExists, InvalidArgument, PeerLost, Timeout};
 use leancomm::{ContextOptions, Place};
 use leancomm_tests::{
-    Job, LAYOUTS, assert_sums, await_end_of, fails, mentions, pid_of, processes, raise, world,
+    Job, LAYOUTS, assert_sums, await_end_of, fails, mentions, pid_of, processes, raise, raise_soon,
+    world,
 };
 use rustix::process::Signal;
 
@@ -98,4 +99,23 @@ fn a_whole_host_that_dies_takes_one_shrink() {
         manager.remove("world").unwrap();
         assert_eq!(comm.shrink("world", error.ranks()).unwrap().world_ranks(), [0, 1]);
     });
+}
+
+#[test]
+fn a_caller_that_dies_at_any_moment_of_the_roll_call_leaves_the_others_together() {
+    for seed in 0..12 {
+        Job::of(4).on("aabb").doomed(0).run(|manager| {
+            let order = [[0, 1, 2, 3], [0, 3, 2, 1]][seed % 2];
+            let mut comm =
+                manager.create_with("dp", ContextOptions::new(Place::Cpu).ranks(order)).unwrap();
+            if manager.rank() == 0 {
+                raise_soon(Signal::KILL, seed as u64);
+            }
+            while comm.size() == 4 {
+                manager.remove("dp").unwrap();
+                comm = comm.shrink("dp", &[]).unwrap();
+            }
+            assert_sums(&comm, 3);
+        });
+    }
 }

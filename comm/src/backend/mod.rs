@@ -37,14 +37,22 @@ pub(crate) struct Charter<'a> {
     pub timeout: Duration,
     /// The number before that of the first collective.
     pub first_sequence: u64,
+    pub follows_roll_call: bool,
     pub trace: Trace,
 }
 
 impl Charter<'_> {
     fn join(&self, place: Place) -> Result<(Team, Cursor)> {
-        Team::join(&self.job.link, self.key, self.ranks.clone(), place, self.timeout)
-            .inspect(|(team, _)| self.trace.met(team.id()))
-            .inspect_err(|error| self.job.tell_launcher(error))
+        Team::join(
+            &self.job.link,
+            self.key,
+            self.ranks.clone(),
+            place,
+            self.timeout,
+            self.follows_roll_call,
+        )
+        .inspect(|(team, _)| self.trace.met(team.id()))
+        .inspect_err(|error| self.job.tell_launcher(error))
     }
 }
 

@@ -51,8 +51,11 @@ impl CommContext {
     ///
     /// All the survivors make the call, with the same key. They need not know of the same losses:
     /// the new context leaves out whomever any of them excludes, and those that turn out to have
-    /// exited. One that is only silent, and not excluded, gives `Timeout`. In a context of more than
-    /// 2,048 ranks, all must exclude the same.
+    /// exited. One that is only silent can give `Timeout` unless all exclude it. In a context of more
+    /// than 2,048 ranks, all must exclude the same.
+    ///
+    /// Ranks that exclude each other, as both sides of a broken network do, get a context each. So
+    /// check the new one's size before you go on.
     ///
     /// The new context has this one's order of ranks, place and options, and a stream of its own.
     /// This one does not change, so [`abort`](Self::abort) it first if peers may be waiting in it.
@@ -81,12 +84,13 @@ impl CommContext {
                 false => format!("it excludes rank {rank}, but the job has only {world_size}"),
             })));
         }
-        let (reservation, exclude) = (registry.reserve(key)?, BTreeSet::from_iter(exclude));
+        let (mut reservation, exclude) = (registry.reserve(key)?, BTreeSet::from_iter(exclude));
         let mut ranks: Vec<_> =
             self.world_ranks().iter().copied().filter(|rank| !exclude.contains(rank)).collect();
         if self.size() > RollCall::MOST_RANKS {
             return reservation.fill(&self.options_for(ranks.into_iter())).map_err(failed);
         }
+        reservation.follows_roll_call = true;
         let roll_call = RollCall::new(&registry, key, &self.origin().options);
         loop {
             ranks = roll_call.hold(ranks).map_err(failed)?;

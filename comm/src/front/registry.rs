@@ -35,6 +35,8 @@ impl Drop for Registry {
 pub(super) struct Reservation<'a> {
     registry: &'a Arc<Registry>,
     key: Arc<str>,
+    /// The context's first rank has told the others who its members are.
+    pub follows_roll_call: bool,
 }
 
 impl Drop for Reservation<'_> {
@@ -77,7 +79,7 @@ impl Registry {
             return Err(Error::new(ErrorKind::AlreadyExists, message));
         }
         contexts.insert(key.clone(), None);
-        Ok(Reservation { registry: self, key })
+        Ok(Reservation { registry: self, key, follows_roll_call: false })
     }
 
     fn check_ranks(&self, ranks: &[usize]) -> Result<()> {
@@ -117,8 +119,15 @@ impl Reservation<'_> {
         options.ranks.iter().try_for_each(|ranks| self.registry.check_ranks(ranks))?;
         let ranks = options.ranks.as_ref().unwrap_or(&job.ranks).clone();
         let trace = Trace::create(trace.as_ref(), &self.key, options.place, &ranks);
-        let charter =
-            Charter { job, key: &self.key, ranks, timeout, first_sequence: *first_sequence, trace };
+        let charter = Charter {
+            job,
+            key: &self.key,
+            ranks,
+            timeout,
+            first_sequence: *first_sequence,
+            follows_roll_call: self.follows_roll_call,
+            trace,
+        };
         let (backend, stream) =
             self.backend(&charter, options).inspect_err(|error| charter.trace.fail(error))?;
         charter.trace.end();

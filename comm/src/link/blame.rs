@@ -70,6 +70,7 @@ impl Link {
         awaited: impl Iterator<Item = usize> + Clone,
     ) -> Result<()> {
         seat.slot(&self.host).vigil.publish(awaited.clone());
+        self.host.beat();
         let verdict = patience.look();
         if verdict == Verdict::Wait || awaited.clone().next().is_none() {
             return Ok(());

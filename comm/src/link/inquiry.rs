@@ -72,7 +72,7 @@ pub(super) struct Inquiry<'a> {
     seat: Seat,
     call: Call,
     key: String,
-    /// A wait that was last confirmed longer ago than this is that of a stopped process.
+    /// A rank without a heartbeat for this long is stopped, and so waits for nobody.
     freshness: Duration,
     heard: BTreeMap<usize, Testimony>,
     /// The ranks on whose whole island nobody has answered.
@@ -227,7 +227,7 @@ impl<'a> Inquiry<'a> {
             link.connection(witness).tell(link, &ask);
         }
         Backoff::until(limit, || {
-            self.seat.slot(&link.host).vigil.confirm();
+            link.host.beat();
             asked.iter().for_each(|&(witness, _)| link.connection(witness).drain(link));
             for testimony in
                 lock(&link.pipes.answers).get_mut(&question).into_iter().flat_map(std::mem::take)

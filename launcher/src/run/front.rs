@@ -2,7 +2,7 @@
 
 use std::io::{self, PipeWriter, Write};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use rustix::process::{Pid, WaitOptions, waitpid};
 use signal_hook::consts::{
     SIGCHLD, SIGCONT, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGTSTP, SIGUSR1, SIGUSR2,
@@ -28,6 +28,10 @@ pub(super) fn forwarded_signals() -> impl Iterator<Item = i32> {
 #[allow(unsafe_code)]
 pub fn launch(options: &Options) -> Result<u8> {
     options.nodes.check(options.ranks)?;
+    ensure!(
+        !(options.keep_going && options.max_restarts > 0 && options.nodes.count() > 1),
+        "on several hosts, choose --keep-going or --max-restarts: one host's ranks cannot start again while the others go on"
+    );
     // A shell that ran us with `exec` may have left children that are none of our business.
     let foreign = children::list();
     children::adopt_orphans()?;

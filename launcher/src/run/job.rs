@@ -9,7 +9,7 @@ use rustix::process::{Pid, Signal, WaitOptions, kill_process_group, wait};
 use super::blame::{Blame, Failure};
 use super::front::ENDING;
 use super::{Options, children, output, ranks};
-use crate::report;
+use crate::{procfs, report};
 
 /// After a failure, the time for the other ranks to notice and to print their own errors. After
 /// the last rank, the time for its helpers, such as a `tee`, to finish.
@@ -132,17 +132,24 @@ impl<'a> Job<'a> {
             .map(|rank| self.first_rank + rank)
     }
 
-    /// A rank that is stopped or stuck would otherwise keep a job open whose survivors have finished.
-    fn are_only_silent_ranks_left(&self) -> bool {
+    /// A stopped rank would otherwise keep a job open whose survivors have finished. One that runs
+    /// may only have been late.
+    fn are_only_stopped_ranks_left(&self) -> bool {
+        let is_stopped = |pid: &Pid| {
+            procfs::field(&format!("/proc/{}/status", pid.as_raw_pid()), "State")
+                .is_some_and(|state| state.starts_with('T'))
+        };
         (1..self.running.len()).contains(&self.running_ranks().count())
             && self.running_ranks().all(|rank| self.blame.was_silent(rank))
+            && self.running.iter().flatten().all(is_stopped)
     }
 
     /// Returns whether it has killed all processes.
     pub fn enforce_deadlines(&mut self) -> bool {
         let now = Instant::now();
-        if self.options.keep_going && !self.terminated && self.are_only_silent_ranks_left() {
-            self.terminate_at.get_or_insert(now + self.grace);
+        if self.options.keep_going && !self.terminated {
+            let at = self.terminate_at.unwrap_or(now + self.grace);
+            self.terminate_at = self.are_only_stopped_ranks_left().then_some(at);
         }
         if self.terminate_at.take_if(|at| *at <= now).is_some() {
             for rank in self.running_ranks().filter(|_| self.options.keep_going).collect::<Vec<_>>()

@@ -28,7 +28,7 @@ pub struct Nodes {
 }
 
 impl Nodes {
-    fn count(&self) -> usize {
+    pub fn count(&self) -> usize {
         self.nnodes.unwrap_or(1) as usize
     }
 

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::matching::Meeting;
-use super::model::{Job, Kind, Outcome, Spot, list, span};
+use super::model::{Job, Kind, Operation, Outcome, Spot, list, span};
 
 /// Of each kind of finding.
 const MOST_SHOWN: usize = 16;
@@ -40,8 +40,12 @@ pub fn describe(job: &Job, meetings: &[Meeting]) -> String {
 
 fn has_diverged(job: &Job, Meeting { spots, absent, is_message }: &Meeting) -> bool {
     let operations = || spots.iter().map(|&spot| job.operation(spot));
-    // A collective that has ended well anywhere was begun everywhere, whatever the files still hold.
-    if !is_message && operations().any(|operation| operation.outcome == Outcome::Done) {
+    // What has ended well has not missed anyone, whatever the files still hold. A send can end well
+    // and its recv fail.
+    let is_done = |operation: &Operation| operation.outcome == Outcome::Done;
+    let has_ended_well =
+        if *is_message { operations().all(is_done) } else { operations().any(is_done) };
+    if has_ended_well {
         return false;
     }
     // A mismatch may lie in lists or lengths, of which the calls show nothing.

@@ -25,7 +25,7 @@ enum Occasion {
 pub fn meetings(job: &Job) -> Vec<Meeting> {
     let (mut found, mut counts) = (HashMap::<_, Vec<Spot>>::new(), HashMap::<_, usize>::new());
     for spot in job.spots() {
-        let Some(id) = &job.context(spot).id else { continue };
+        let id = &job.context(spot).id;
         let mut attend = |occasion| found.entry((id, occasion)).or_default().push(spot);
         match &job.operation(spot).kind {
             Kind::Creation => attend(Occasion::Creation),

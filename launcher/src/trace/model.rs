@@ -28,8 +28,8 @@ pub struct Context {
     pub key: String,
     pub place: String,
     pub members: Vec<usize>,
-    /// The same on all members, once they have met.
-    pub id: Option<String>,
+    /// The same on all members. Until they have met, it stands for the terms on which they try to.
+    pub id: String,
     /// Its creation comes first.
     pub operations: Vec<Operation>,
     pub failure: Option<Failure>,

@@ -203,14 +203,18 @@ impl Story<'_> {
             ensure!(are_ranks(&members), "it lists a rank that the job does not have");
             self.open.insert(number, (self.rank.contexts.len(), 0));
             let operations = vec![begin("create", "create", Kind::Creation, 0)];
-            self.rank.contexts.push(Context {
-                key,
-                place,
-                members,
-                id: None,
-                operations,
-                failure: None,
-            });
+            let terms = format!("{key:?} {members:?} ");
+            let id = format!(
+                "{terms}{}",
+                self.rank
+                    .contexts
+                    .iter()
+                    .rev()
+                    .take(64)
+                    .filter(|earlier| earlier.id.starts_with(&terms))
+                    .count()
+            );
+            self.rank.contexts.push(Context { key, place, members, id, operations, failure: None });
             return Ok(());
         }
         let Some((place, first_open)) = self.open.get_mut(&number) else {
@@ -226,7 +230,7 @@ impl Story<'_> {
         match event {
             // What was queued behind a failure never runs.
             _ if context.failure.is_some() => {}
-            Event::Meet { id, .. } => context.id = Some(id),
+            Event::Meet { id, .. } => context.id = id,
             Event::Begin { op, call, bytes, number, to, from, .. } => {
                 ensure!(
                     are_ranks(&to) && are_ranks(&from),

@@ -186,8 +186,8 @@ impl Meeting {
         let connected = communicator.connect(id, (team.own, team.size()), max_ctas, || {
             team.journal().beat();
             check_peers(team, 1)?;
-            watch.look(team, Call::CREATE, |pulses| {
-                local_suspects(team, 0, pulses).unwrap_or(Suspects(Vec::new(), ""))
+            watch.look(team, Call::CREATE, |silence| {
+                local_suspects(team, 0, silence).unwrap_or(Suspects(Vec::new(), ""))
             })
         });
         team.channel.end_vigil();

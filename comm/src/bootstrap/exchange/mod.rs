@@ -27,7 +27,7 @@ pub(super) const CARD_BYTES: usize = 256;
 /// For a job on one host that is to use TCP all the same.
 pub(super) fn through_memory(job: &Job, timeout: Duration) -> Result<Exchange<'static>> {
     let (team, mut cursor) =
-        Team::join(&job.link, "start-up", job.ranks.clone(), Place::Cpu, timeout)?;
+        Team::join(&job.link, "start-up", job.ranks.clone(), Place::Cpu, timeout, false)?;
     Ok(Box::new(move |own| {
         let mut all = Vec::new();
         Session::run(&team.channel, &mut cursor, Call::CREATE, |session| {

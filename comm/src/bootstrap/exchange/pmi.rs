@@ -20,7 +20,8 @@ use crate::os::{Patience, await_events, lock};
 use crate::vocabulary::{Error, ErrorKind, Result};
 
 const MAX_LINE_BYTES: usize = 4096;
-const TIME_TO_PUBLISH: Duration = Duration::from_secs(15);
+const TIME_TO_PUBLISH: Duration = Duration::from_secs(5);
+const TIME_TO_LOOK_UP: Duration = Duration::from_secs(10);
 /// The replies whose failure is an answer.
 const MAY_FAIL: [&str; 3] = ["get_result", "publish_result", "lookup_result"];
 
@@ -179,7 +180,7 @@ impl<'a> Talk<'a> {
             }
             let mut aside = Talk {
                 unread: std::mem::take(&mut self.unread),
-                ..Talk::new(socket, self.patience.timeout(), self.seat)
+                ..Talk::new(socket, TIME_TO_LOOK_UP, self.seat)
             };
             let looked = check_deadline(&mut self.patience, self.seat, || {
                 (
@@ -189,7 +190,9 @@ impl<'a> Talk<'a> {
             });
             self.unread = aside.unread;
             self.has_passed_barrier |= aside.has_passed_barrier;
-            looked?;
+            if !self.has_passed_barrier {
+                looked?;
+            }
         }
         Ok(())
     }

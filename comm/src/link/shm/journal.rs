@@ -4,6 +4,8 @@
 //! into a ring in its slot, and publishes *tallies* of how far it has come. Peers read both when
 //! they get round to it. The ring lies in the payloads of the letters, which only `create` uses.
 
+use std::time::Duration;
+
 use super::layout::PAYLOAD_BYTES;
 use super::{Channel, Region};
 use crate::link::blame::Standing;
@@ -52,8 +54,6 @@ pub(crate) enum Tally {
     Confirmed,
     /// From a leader: the calls differ in their lists, and the judge is waiting for statements.
     Disputed,
-    /// Not a collective: it rises for as long as the process runs.
-    Pulse,
 }
 
 #[derive(Clone, Copy)]
@@ -78,8 +78,13 @@ impl<'a> Journal<'a> {
         self.counter(self.0.own, tally).publish(collective);
     }
 
+    /// Shows that this process is not stopped.
     pub fn beat(self) {
-        self.publish(Tally::Pulse, self.read(self.0.own, Tally::Pulse) + 1);
+        self.0.host().beat();
+    }
+
+    pub fn has_beaten(self, member: usize, freshness: Duration) -> bool {
+        self.0.host().has_beaten(self.0.seats[member].owner(), freshness)
     }
 
     /// The least tally among all members.

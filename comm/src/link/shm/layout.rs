@@ -55,6 +55,8 @@ pub(super) struct Header {
     pub first_loss: AtomicUsize,
     /// One more than the number of the core where the rank last waited; 0 before that.
     pub core: Apart<AtomicUsize>,
+    /// When the rank was last seen to run. It is kept up only in long waits, and by the watchdog.
+    pub heartbeat: Apart<AtomicU64>,
     /// The slot of the context in which the rank has made its latest call.
     pub latest_slot: Apart<AtomicUsize>,
     /// Rung for any news on the rank's pipes.
@@ -117,7 +119,7 @@ pub(super) struct Progress {
     /// How far the owner is within an operation that uses lanes.
     pub mark: Counter,
     /// For a context whose data goes another way: see `journal`.
-    pub tallies: [Counter; 9],
+    pub tallies: [Counter; 8],
 }
 
 /// The owner's last calls in the context: see `recorder`.
@@ -144,8 +146,8 @@ pub(super) struct Text<const WORDS: usize> {
 /// Whom the owner has been waiting for, if it has for long.
 #[repr(C)]
 pub(in crate::link) struct Vigil {
-    /// When that was last true, or 0.
-    pub(super) confirmed: AtomicU64,
+    /// When that was last published, or 0 once it has ended.
+    pub(super) published: AtomicU64,
     pub(super) count: AtomicUsize,
     /// The first of the world ranks.
     pub(super) awaited: [AtomicU16; 72],

@@ -192,10 +192,13 @@ impl<'a> Session<'a> {
     #[inline(never)]
     fn examine_letters(&mut self) -> Result<()> {
         let (channel, host) = (self.channel, self.channel.host());
-        // Only in `create` can a slot have changed hands, and its letter is then not for us.
+        // Only in `create` can a slot have changed hands or been wiped. Its letter is then not for us.
         if self.call == Call::CREATE {
+            let is_wiped = |peer| self.letter(peer, self.cursor.step).call().signature == [0; 2];
             channel.check_standing(
-                channel.peers().filter(|&peer| channel.seats[peer].phase(host).is_none()),
+                channel
+                    .peers()
+                    .filter(|&peer| channel.seats[peer].phase(host).is_none() || is_wiped(peer)),
             )?;
         }
         // Part of a context cannot judge the balance.

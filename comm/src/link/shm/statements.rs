@@ -32,26 +32,24 @@ fn milliseconds() -> u64 {
     now.tv_sec as u64 * 1000 + now.tv_nsec as u64 / 1_000_000 + 1
 }
 
+fn is_within(time: u64, freshness: Duration) -> bool {
+    time != 0 && u128::from(milliseconds().abs_diff(time)) <= freshness.as_millis()
+}
+
 impl Vigil {
     pub fn publish(&self, awaited: impl Iterator<Item = usize>) {
         let stored =
             self.awaited.iter().zip(awaited).map(|(place, rank)| place.store(rank as u16, Relaxed));
         self.count.store(stored.count(), Release);
-        self.confirm();
-    }
-
-    pub fn confirm(&self) {
-        self.confirmed.store(milliseconds(), Release);
+        self.published.store(milliseconds(), Release);
     }
 
     pub fn end(&self) {
-        self.confirmed.store(0, Release);
+        self.published.store(0, Release);
     }
 
     fn read(&self, freshness: Duration) -> Vec<usize> {
-        let confirmed = self.confirmed.load(Acquire);
-        if confirmed == 0 || u128::from(milliseconds().abs_diff(confirmed)) > freshness.as_millis()
-        {
+        if !is_within(self.published.load(Acquire), freshness) {
             return Vec::new();
         }
         self.awaited
@@ -77,6 +75,21 @@ impl Slot {
 }
 
 impl Host {
+    /// Shows that this process is not stopped, and so that all its waits still stand.
+    pub(in crate::link) fn beat(&self) {
+        self.own.header().heartbeat.0.store(milliseconds(), Release);
+    }
+
+    pub(super) fn has_beaten(&self, index: usize, freshness: Duration) -> bool {
+        is_within(self.segments[index].header().heartbeat.0.load(Acquire), freshness)
+    }
+
+    /// Whether a context of this world rank has failed, so that its end may be another's doing.
+    pub(in crate::link) fn has_failure_of(&self, rank: usize) -> bool {
+        let mut seats = self.index_of(rank).into_iter().flat_map(|index| self.seats_of(index));
+        seats.any(|(seat, _)| seat.slot(self).has_report())
+    }
+
     /// What a world rank of this island is doing, as seen from the context `key`.
     pub(in crate::link) fn testimony(
         &self,
@@ -87,12 +100,18 @@ impl Host {
         let mut testimony = Testimony { rank, ..Testimony::default() };
         let Some(index) = self.index_of(rank) else { return testimony };
         let (mut last_seen, mut since, mut busy) = (None, None, None);
+        let standing_for =
+            if self.has_beaten(index, freshness) { Duration::MAX } else { Duration::ZERO };
+        let mut has_context = false;
         let latest_slot = self.segments[index].header().latest_slot.0.load(Relaxed);
         for (seat, phase) in self.seats_of(index).filter(|(_, phase)| *phase != Phase::Closed) {
             let (slot, its_key) = (seat.slot(self), seat.key(self));
-            let (awaited, call) =
-                (slot.vigil.read(freshness), slot.recorder.calls().pop().unwrap_or(Call::CREATE));
+            let (awaited, call) = (
+                slot.vigil.read(standing_for),
+                slot.recorder.calls().pop().unwrap_or(Call::CREATE),
+            );
             if its_key == key {
+                has_context = true;
                 testimony.here = slot
                     .report()
                     .filter(|_| phase == Phase::Failed)
@@ -112,6 +131,10 @@ impl Host {
         }
         // Deadlines run out at about the same time. The first to give up is not the one at fault.
         let given_up = self.segments[index].header().last_timeout.read(3 * freshness);
+        if !has_context && !given_up.is_empty() {
+            // It may have removed this very context over that.
+            testimony.here.clone_from(&given_up);
+        }
         if busy.is_none() && !given_up.is_empty() {
             (testimony.elsewhere, busy) =
                 (given_up, Some("it has just given up waiting".to_owned()));

@@ -51,7 +51,8 @@ impl Service {
                 dials: BTreeMap::new(),
                 expected: BTreeMap::new(),
                 unread: BTreeSet::new(),
-                mourned: BTreeSet::new(),
+                ended: BTreeSet::new(),
+                mourned: Vec::new(),
             };
             while !stop.load(SeqCst) {
                 desk.wait();
@@ -71,6 +72,7 @@ impl Link {
     /// Waits a little for the other hosts' kernels to confirm all that was sent.
     pub fn settle_network(&self) {
         Backoff::until(FAREWELL, || {
+            self.host.beat();
             self.pipes.in_use().all(|mut connection| {
                 let is_settled = connection.socket().is_none_or(|socket| socket.is_settled());
                 if !is_settled {
@@ -103,8 +105,9 @@ struct Desk<'a> {
     expected: BTreeMap<usize, Instant>,
     /// The ranks whose sockets have had news since this thread last read them.
     unread: BTreeSet<usize>,
-    /// The neighbours whose end the connected ranks have been told of.
-    mourned: BTreeSet<usize>,
+    /// The neighbours that have ended, and those of them that the connected ranks are told of.
+    ended: BTreeSet<usize>,
+    mourned: Vec<usize>,
 }
 
 impl Desk<'_> {
@@ -188,7 +191,10 @@ impl Desk<'_> {
     /// Other hosts wait for this one's leader, which may be busy and so not see a death itself.
     fn tell_of_deaths(&mut self) {
         self.link.host.refresh_deaths_now_and_then();
-        for rank in self.link.host.dead_ranks().filter(|&rank| self.mourned.insert(rank)) {
+        let ended = self.link.host.dead_ranks().filter(|&rank| self.ended.insert(rank));
+        // One that had given up may only have been waiting for that leader.
+        for rank in ended.filter(|&rank| !self.link.host.has_failure_of(rank)) {
+            self.mourned.push(rank);
             for mut connection in self.link.pipes.in_use() {
                 if connection.socket().is_some_and(|socket| socket.stream().is_some()) {
                     connection.tell(self.link, &Control::Death { rank });

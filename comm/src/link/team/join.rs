@@ -52,13 +52,15 @@ impl Terms {
 }
 
 impl Team {
-    /// Meets the world `ranks`, of which this is one, under `key`.
+    /// Meets the world `ranks`, of which this is one, under `key`. If their first has `summoned` the
+    /// others, its death ends every wait, since some may then never have heard that they are to come.
     pub fn join(
         link: &Arc<Link>,
         key: &str,
         ranks: Arc<[usize]>,
         place: Place,
         timeout: Duration,
+        summoned: bool,
     ) -> Result<(Self, Cursor)> {
         let own = ranks
             .iter()
@@ -82,6 +84,7 @@ impl Team {
             terms: &terms,
             chief: ranks[chief_of(&islands, &ranks)],
             cause: Cell::new(None),
+            summoned,
         };
         let others = || {
             islands
@@ -97,10 +100,11 @@ impl Team {
             search.finish(false, &|| {
                 errand
                     .check_rivals()
+                    .and_then(|()| errand.check_summoner())
                     .and_then(|()| link.check_standings(standings(), "gave up on the context"))
             })
         } else {
-            search.finish(false, &|| errand.check_rivals())
+            search.finish(false, &|| errand.check_rivals().and_then(|()| errand.check_summoner()))
         };
         let is_awaited = islands[own_island].leader == own && errand.chief != link.rank;
         let (channel, mut cursor) = found.inspect_err(|error| errand.decline(error, is_awaited))?;
@@ -168,6 +172,7 @@ impl Team {
                 return Ok(Vec::new());
             }
             drop(connection);
+            errand.check_summoner()?;
             if knock.is_none() && start.elapsed() >= TIME_TO_KNOCK {
                 // Under an id of its own, for the chief's refusal.
                 let context = *knock.insert(self.channel.spare_id());
@@ -192,7 +197,7 @@ impl Team {
             silent.retain(|&leader| {
                 !matches!(link.connection(self.ranks[leader]).receive(link, key, &mut [0]), Ok(1))
             });
-            errand.check_rivals()?;
+            errand.check_rivals().and_then(|()| errand.check_summoner())?;
             self.check_standing(self.other_islands().map(|(_, island)| island.leader))
                 .map(|()| silent.clone())
         })
@@ -226,6 +231,7 @@ struct Errand<'a> {
     chief: usize,
     /// The id of the invitation or the knock over which this try has failed.
     cause: Cell<Option<u64>>,
+    summoned: bool,
 }
 
 impl Errand<'_> {
@@ -254,6 +260,17 @@ impl Errand<'_> {
             .position(is_ours)
             .map(|index| channel.open_pipes(filed.remove(index).1.context))
             .is_some()
+    }
+
+    /// On its own island its death is seen anyway.
+    fn check_summoner(&self) -> Result<()> {
+        let elsewhere = self.ranks[..1]
+            .iter()
+            .filter(|&&rank| self.summoned && self.link.host.index_of(rank).is_none());
+        self.link.check_standings(
+            elsewhere.map(|&rank| (rank, self.link.connection(rank).standing(None))),
+            "left",
+        )
     }
 
     /// Fails if a member invites on other terms, or the chief has withdrawn.

@@ -246,6 +246,11 @@ impl Book {
             .map_err(|(error, _)| error)
     }
 
+    /// The mismatch that this rank has seen, and has yet to hear the verdict on.
+    pub fn finding(&self) -> Option<Trouble> {
+        self.collectives.finding()
+    }
+
     /// Whether a peer that is still there has yet to finish something that this rank has.
     pub fn is_awaited(&self) -> bool {
         self.team.refresh_deaths();
@@ -284,9 +289,9 @@ impl Book {
         if is_overdue {
             watch.patience.run_out();
         }
-        let looked = watch.look(&self.team, first.call, |pulses| match &first.messages {
+        let looked = watch.look(&self.team, first.call, |silence| match &first.messages {
             Some(messages) => self.messages.suspects(messages),
-            None => self.collectives.suspects(&self.team, first.collectives, pulses),
+            None => self.collectives.suspects(&self.team, first.collectives, silence),
         });
         looked.map_err(|error| (error, first.call))
     }

@@ -4,6 +4,7 @@
 //! leaders do, for the `relay`, and they publish its findings.
 
 use std::collections::VecDeque;
+use std::time::Duration;
 
 use super::Trouble;
 use super::dispute::Dispute;
@@ -72,12 +73,12 @@ pub(in crate::backend::nccl) fn check_peers(team: &Team, collective: u64) -> Res
     team.check_standing(Relay::partners(team).into_iter())
 }
 
-/// Whom `collective` is waiting for. It is 0 during `create`. Members whose pulse is still as in
-/// `pulses` are stopped.
+/// Whom `collective` is waiting for. It is 0 during `create`. Members without a heartbeat for
+/// this `silence` are stopped.
 pub(in crate::backend::nccl) fn local_suspects(
     team: &Team,
     collective: u64,
-    pulses: &[u64],
+    silence: Duration,
 ) -> Option<Suspects> {
     let (journal, seats) = (team.journal(), 0..team.channel.size());
     let member =
@@ -85,10 +86,7 @@ pub(in crate::backend::nccl) fn local_suspects(
     let behind = |tally| {
         seats.clone().filter(|&seat| journal.read(seat, tally) < collective).map(member).collect()
     };
-    let stopped = team
-        .channel
-        .peers()
-        .filter(|&peer| pulses.get(peer) == Some(&journal.read(peer, Tally::Pulse)));
+    let stopped = team.channel.peers().filter(|&peer| !journal.has_beaten(peer, silence));
     let all = [
         Suspects(behind(Tally::Posted), "to make this call"),
         Suspects(stopped.map(member).collect(), "(a stopped process)"),
@@ -202,6 +200,11 @@ impl Collectives {
         Ok(())
     }
 
+    /// What the signatures show, while the lists are still being compared.
+    pub fn finding(&self) -> Option<Trouble> {
+        self.dispute.as_ref()?.finding.clone()
+    }
+
     pub fn check_peers(&self, team: &Team, collective: u64) -> Result<()> {
         // Leaders that have had the chief's word may leave while it is still telling others.
         if self.relay.as_ref().is_some_and(|relay| relay.is_confirmed(collective)) {
@@ -211,14 +214,14 @@ impl Collectives {
         }
     }
 
-    pub fn suspects(&self, team: &Team, collective: u64, pulses: &[u64]) -> Suspects {
+    pub fn suspects(&self, team: &Team, collective: u64, silence: Duration) -> Suspects {
         let abroad = || match &self.relay {
             Some(relay) => relay.awaited(team, collective),
             None => {
                 team.islands.get(team.own_island).map(|island| island.leader).into_iter().collect()
             }
         };
-        local_suspects(team, collective, pulses).unwrap_or_else(|| Suspects(abroad(), ""))
+        local_suspects(team, collective, silence).unwrap_or_else(|| Suspects(abroad(), ""))
     }
 
     pub fn heap_bytes(&self) -> usize {

@@ -16,7 +16,7 @@ const TIME_TO_STATE: Duration = Duration::from_secs(2);
 pub(super) struct Dispute {
     since: Instant,
     /// What the signatures show, on a rank that has compared them.
-    finding: Option<Trouble>,
+    pub finding: Option<Trouble>,
     /// With the judge, or on the judge with each other member.
     lines: Vec<Notes>,
     /// On the judge: what has come from each member, after its length.

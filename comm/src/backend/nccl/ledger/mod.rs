@@ -117,6 +117,8 @@ impl Ledger {
     fn fail(&self, book: &mut Book, job: &Job, (error, call): Trouble) -> Error {
         let error =
             attribute(error, self.rank, || book.check_peers().and_then(|()| book.compare_calls()));
+        let is_a_symptom = error.kind() == ErrorKind::Timeout || error.kind() == ErrorKind::Backend;
+        let (error, call) = book.finding().filter(|_| is_a_symptom).unwrap_or((error, call));
         book.team.channel.fail(&error, call.sequence);
         job.tell_launcher(&error);
         let error = self.failure.set(&book.team, call, error);

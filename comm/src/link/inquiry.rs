@@ -98,11 +98,22 @@ impl<'a> Inquiry<'a> {
     pub fn follow(&mut self, awaited: &BTreeSet<usize>) -> Option<(Vec<usize>, String)> {
         let absent = self.ends(awaited, |testimony| testimony.here.clone());
         let first = *absent.first()?;
+        // One that waits for this very rank cannot come, whoever else it waits for. But this rank
+        // may have come there, and be waiting in turn.
+        let start =
+            match absent.iter().all(|rank| self.heard[rank].elsewhere.contains(&self.link.rank)) {
+                true => self
+                    .link
+                    .host
+                    .testimony(self.link.rank, &self.key, self.freshness)
+                    .elsewhere
+                    .into_iter()
+                    .collect(),
+                false => absent.clone(),
+            };
         let idle =
-            self.ends(&absent, |testimony| [&testimony.here[..], &testimony.elsewhere].concat());
-        // One that waits for this very rank cannot come, whoever else it waits for.
-        let waits_for_us = |rank: &usize| self.heard[rank].elsewhere.contains(&self.link.rank);
-        if idle.is_empty() || idle == absent || absent.iter().all(waits_for_us) {
+            self.ends(&start, |testimony| [&testimony.here[..], &testimony.elsewhere].concat());
+        if idle.is_empty() || idle == absent {
             return Some(self.describe(&absent));
         }
         let (ranks, mut whom) = self.describe(&idle);

@@ -85,9 +85,8 @@ impl Rank<'_> {
         let programs = [0, 1].map(|index| {
             Program::new(&contexts[index], 2 * case.seed + index as u64, self.largest).unwrap()
         });
-        // Through files, as a fault must not strike while others are in a patient context.
-        std::fs::write(format!("ready-{}", self.own), "").unwrap();
-        (0..case.size()).for_each(|rank| await_file(&format!("ready-{rank}")));
+        // A fault must not strike while others are in a patient context.
+        self.meet_through_files("ready");
 
         let error = std::thread::scope(|scope| {
             scope.spawn(|| self.strike_from_aside(&contexts));
@@ -99,6 +98,10 @@ impl Rank<'_> {
             self.run_into_the_fault(&contexts, programs)
         });
 
+        if case.fault == Fault::Partition {
+            // The filter ends with its socket, and a closed port would answer.
+            self.meet_through_files("failed");
+        }
         let mut own_choice = Rng::with_seed(case.seed ^ (self.own as u64) << 48);
         for key in own_choice
             .choose_multiple(KEYS, 2)
@@ -113,11 +116,19 @@ impl Rank<'_> {
             // The deadline is short, and the survivors may be one of it apart.
             spared.barrier().unwrap();
         }
-        if self.own == survivors[0] && matches!(case.fault, Fault::Stop | Fault::Stuck) {
-            std::fs::write(RELEASE, "").unwrap();
-            kill_process(victims_pid, Signal::CONT).unwrap();
+        if self.own == survivors[0] {
+            match case.fault {
+                Fault::Stop => kill_process(victims_pid, Signal::CONT).unwrap(),
+                Fault::Stuck => std::fs::write(RELEASE, "").unwrap(),
+                _ => {}
+            }
         }
         self.go_on(&contexts[0], error, &survivors);
+    }
+
+    fn meet_through_files(&self, name: &str) {
+        std::fs::write(format!("{name}-{}", self.own), "").unwrap();
+        (0..self.case.size()).for_each(|rank| await_file(&format!("{name}-{rank}")));
     }
 
     /// The faults that come in the middle of anything.

@@ -80,15 +80,13 @@ impl Error {
         &self.0.ranks
     }
 
-    pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+    /// A failure that blames no rank, for a library that is built on this one.
+    pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
         Self::blaming(kind, Vec::new(), message)
     }
 
-    pub(crate) fn blaming(
-        kind: ErrorKind,
-        mut ranks: Vec<usize>,
-        message: impl Into<String>,
-    ) -> Self {
+    /// As [`new`](Self::new), with the world ranks at fault.
+    pub fn blaming(kind: ErrorKind, mut ranks: Vec<usize>, message: impl Into<String>) -> Self {
         ranks.sort_unstable();
         ranks.dedup();
         Self(Arc::new(Details { kind, ranks, message: message.into(), is_hearsay: false }))

@@ -1,0 +1,49 @@
+//! leancomm's collectives on candle's tensors, and data-parallel and tensor-parallel training.
+//!
+//! ```
+//! use candle_core::{Device, Tensor};
+//! use leancomm::{CommContextManager, Place, ReduceOp};
+//!
+//! let comm = CommContextManager::from_env()?.create("world", Place::Cpu)?;
+//! let loss = Tensor::new(0.25f32, &Device::Cpu)?;
+//! let mean = leancomm_candle::allreduce(&comm, &loss, ReduceOp::Avg)?;
+//! assert_eq!(mean.to_scalar::<f32>()?, 0.25);
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+//!
+//! Tensors are on the context's place, and hold `u8`, `u32`, `i32`, `i64`, `f16`, `bf16`, `f32` or
+//! `f64`. They may have any layout. The ranks check each other's element types and counts, but not
+//! shapes. The feature `cuda` adds GPUs, where a call is queued, and `sync_comm_stream` says whether
+//! it has ended well.
+//!
+//! The gradients of [`allreduce`], [`allgather`], [`reduce_scatter`] and the like are those of the
+//! *sum* of all ranks' losses. Where all ranks compute one and the same loss, use [`tensor_parallel`].
+
+mod collectives;
+mod data_parallel;
+mod error;
+mod in_place;
+mod storage;
+pub mod tensor_parallel;
+
+pub use collectives::{
+    allgather, allgatherv, allreduce, alltoall, alltoallv, exchange, gather, reduce_scatter,
+    scatter, send,
+};
+pub use data_parallel::DataParallel;
+pub use error::cause;
+pub use in_place::{allreduce_in_place, broadcast, recv, reduce};
+pub use leancomm_training::Sharding;
+
+/// candle's device for the context's place.
+pub fn device(comm: &leancomm::CommContext) -> candle_core::Result<candle_core::Device> {
+    match comm.place() {
+        leancomm::Place::Cpu => Ok(candle_core::Device::Cpu),
+        leancomm::Place::Cuda(ordinal) => candle_core::Device::new_cuda(ordinal),
+        other => candle_core::bail!("candle has no device for {other}"),
+    }
+}
+
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/candle.md")]
+struct Guide;

@@ -1,0 +1,11 @@
+//! The parts of data-parallel training that belong to no framework.
+//!
+//! Programs use them through `leancomm-candle` or `leancomm-burn`. An adapter for another framework
+//! describes its [`Parameter`]s, and averages each of a [`Plan`]'s buckets in one group.
+
+mod agreement;
+mod plan;
+mod sharding;
+
+pub use plan::{Parameter, Plan};
+pub use sharding::Sharding;

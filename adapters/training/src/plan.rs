@@ -1,0 +1,79 @@
+//! Which gradients are averaged together, and in which order.
+
+use leancomm::{CommContext, Error, ErrorKind, Result};
+
+use crate::agreement::{agree, greatest};
+
+/// A bucket takes gradients until it has this many bytes, or this many of them.
+const BUCKET_BYTES: usize = 25 << 20;
+const BUCKET_LEN: usize = 256;
+
+/// What all ranks must agree on about one of a model's tensors.
+#[derive(Clone, Debug)]
+pub struct Parameter {
+    description: String,
+    bytes: usize,
+}
+
+impl Parameter {
+    /// `element` names the element type, of which one has `element_bytes`.
+    pub fn new(name: &str, shape: &[usize], element: &str, element_bytes: usize) -> Self {
+        let bytes = shape.iter().fold(element_bytes, |bytes, &len| bytes.saturating_mul(len));
+        Self { description: format!("{name:?}, {shape:?} x {element}"), bytes }
+    }
+}
+
+/// A list of parameters that all ranks of a context are known to have.
+#[derive(Clone, Debug)]
+pub struct Plan {
+    comm: CommContext,
+    bytes: Vec<usize>,
+}
+
+impl Plan {
+    /// It is a collective. Unless all ranks list the same parameters in the same order, all get a
+    /// `Mismatch` that shows the first difference. The context stays usable.
+    pub fn new(comm: &CommContext, parameters: &[Parameter]) -> Result<Self> {
+        let lines: Vec<_> = parameters.iter().map(|parameter| &parameter.description[..]).collect();
+        agree(comm, "the model's parameters", &lines.join("\n"))?;
+        Ok(Self {
+            comm: comm.clone(),
+            bytes: parameters.iter().map(|parameter| parameter.bytes).collect(),
+        })
+    }
+
+    /// The context.
+    pub fn comm(&self) -> &CommContext {
+        &self.comm
+    }
+
+    /// The places of the parameters that have a gradient on any rank, in ascending order and cut into
+    /// buckets. It is a collective, and gives the same on all ranks. A rank that lacks one of those
+    /// gradients takes part with zeros.
+    pub fn buckets(&self, has_gradient: impl IntoIterator<Item = bool>) -> Result<Vec<Vec<usize>>> {
+        let mut is_needed: Vec<_> =
+            has_gradient.into_iter().take(self.bytes.len() + 1).map(u8::from).collect();
+        greatest(&self.comm, &mut is_needed)?;
+        if is_needed.len() != self.bytes.len() {
+            let message = format!(
+                "the model no longer has the {} parameters that it began with",
+                self.bytes.len()
+            );
+            return Err(Error::new(ErrorKind::InvalidArgument, message));
+        }
+        let (mut buckets, mut bytes) = (Vec::<Vec<usize>>::new(), 0usize);
+        for place in (0..is_needed.len()).filter(|&place| is_needed[place] == 1) {
+            bytes = bytes.saturating_add(self.bytes[place]);
+            match buckets.last_mut() {
+                Some(bucket) if bytes <= BUCKET_BYTES && bucket.len() < BUCKET_LEN => {
+                    bucket.push(place)
+                }
+                _ => {
+                    buckets.push(vec![place]);
+                    bytes = self.bytes[place];
+                }
+            }
+        }
+        Ok(buckets)
+    }
+}

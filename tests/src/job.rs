@@ -44,6 +44,9 @@ pub fn layout_variables(layout: &str, rank: usize) -> impl Iterator<Item = (&'st
     [("LEANCOMM_TRANSPORT", transport), ("LEANCOMM_IFNAME", "lo")].into_iter().chain(host)
 }
 
+/// More ranks on a host than read each other's letters, and more hosts than talk to each other directly.
+pub const WIDE_LAYOUTS: [&str; 2] = ["aaaaaaaaaaaaaaaaaaab", "abcdefghijklmnopqrstuvwxyzcz"];
+
 /// A job whose ranks are started by hand.
 pub struct Job {
     ranks: usize,

@@ -9,7 +9,7 @@ pub mod suite;
 pub mod usage;
 
 pub use gate::Gate;
-pub use job::{Job, LAYOUTS, hosts_in, layout_variables, processes};
+pub use job::{Job, LAYOUTS, WIDE_LAYOUTS, hosts_in, layout_variables, processes};
 pub use process::{await_end_of, pid_of, raise, raise_soon};
 pub use simulator::Simulator;
 

@@ -2,7 +2,7 @@
 
 use leancomm::{CommContextManager, Place};
 use leancomm_tests::suite::{self, KINDS, Program};
-use leancomm_tests::{Job, world};
+use leancomm_tests::{Job, WIDE_LAYOUTS, world};
 
 fn run(job: Job, rounds: usize, largest: usize) {
     job.run(|manager| suite::run(&manager, Place::Cpu, rounds, largest));
@@ -83,4 +83,14 @@ fn with_150_ranks_in_one_process() {
             });
         }
     });
+}
+
+#[test]
+fn through_the_trees_of_many_ranks_and_of_many_hosts() {
+    for layout in WIDE_LAYOUTS {
+        let ranks = layout.len();
+        run(Job::of(ranks).on(layout).env("LEANCOMM_STAGING_BYTES", "32K"), 2, 9000);
+        run(Job::of(ranks).on(&format!("{layout} tcp")), 1, 300);
+    }
+    run(Job::of(19), 3, 20_000);
 }

@@ -16,6 +16,9 @@ impl Call {
     /// It has one number on all ranks, as their own numbers may be what differs.
     pub const INQUEST: Self = Self::new(u64::MAX, Signature::Inquest);
 
+    /// Stands for calls that differ. No rank makes it.
+    pub const DISCORD: Self = Self { sequence: 0, signature: [u64::MAX, 0] };
+
     #[inline]
     pub const fn new(sequence: u64, signature: Signature) -> Self {
         Self { sequence, signature: signature.encode() }

@@ -12,6 +12,7 @@ mod reduce_op;
 mod report;
 mod request;
 mod signature;
+mod tree;
 
 pub(crate) use call::{Call, disagreement};
 #[cfg(test)]
@@ -28,6 +29,7 @@ pub use reduce_op::ReduceOp;
 pub(crate) use report::Report;
 pub(crate) use request::{Blocks, Joint, Listed, OwnedRequest, Request, weight};
 pub(crate) use signature::{Data, Signature};
+pub(crate) use tree::Tree;
 
 /// The most ranks that a job may have.
 pub(crate) const MAX_RANKS: usize = 65_536;

@@ -21,6 +21,17 @@ pub trait Reference: Element + Debug {
     fn same(self, other: Self) -> bool;
 }
 
+/// In order, and from 25 hosts on along a binary heap.
+fn join_hosts<T: Copy>(mut sums: Vec<T>, join: fn(T, T) -> T) -> Option<T> {
+    if sums.len() <= 24 {
+        return sums.into_iter().reduce(join);
+    }
+    for host in (0..sums.len()).rev() {
+        sums[host] = sums.iter().skip(2 * host + 1).take(2).copied().fold(sums[host], join);
+    }
+    Some(sums[0])
+}
+
 macro_rules! integers {
     ($($ty:ident),*) => {$(
         impl Reference for $ty {
@@ -66,7 +77,7 @@ macro_rules! floats {
                 let wide = inputs.iter().copied().map($widen);
                 let by_host = |join: fn($wide, $wide) -> $wide| {
                     let of_host = |ranks: &Vec<usize>| ranks.iter().map(|&rank| $widen(inputs[rank])).reduce(join);
-                    hosts.iter().filter_map(of_host).reduce(join)
+                    join_hosts(hosts.iter().filter_map(of_host).collect(), join)
                 };
                 Some($narrow(match op {
                     _ if inputs.iter().any(|input| input.is_nan()) => $wide::NAN,

@@ -5,6 +5,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use super::layout::{Phase, Slot};
+use super::session::MOST_READ;
 use super::{Host, Seat};
 use crate::link::Link;
 use crate::link::blame::Standing;
@@ -85,6 +86,12 @@ impl Channel {
     #[inline]
     pub fn size(&self) -> usize {
         self.seats.len()
+    }
+
+    /// Whether it has too many members for each to read all the others' letters.
+    #[inline]
+    pub fn is_wide(&self) -> bool {
+        self.size() > MOST_READ
     }
 
     /// The numbers of the other members.

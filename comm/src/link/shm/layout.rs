@@ -118,6 +118,9 @@ pub(in crate::link) struct Slot {
 pub(super) struct Progress {
     /// How far the owner is within an operation that uses lanes.
     pub mark: Counter,
+    /// In a wide channel: the last exchange for which the owner has summed up its branch, and how.
+    pub summed: Counter,
+    pub summary: [AtomicU64; 3],
     /// For a context whose data goes another way: see `journal`.
     pub tallies: [Counter; 8],
 }

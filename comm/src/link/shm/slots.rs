@@ -51,6 +51,7 @@ impl Slots {
         let slot = host.own.slot(index);
         slot.mailbox.clear();
         slot.progress.mark.publish(Counter::ORIGIN);
+        slot.progress.summed.publish(Counter::ORIGIN);
         slot.progress.tallies.iter().for_each(|tally| tally.publish(0));
         slot.bell.reset();
         slot.fault.write(&[]);

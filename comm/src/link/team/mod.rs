@@ -28,7 +28,8 @@ pub(crate) struct Island {
     /// In ascending order.
     pub members: Vec<usize>,
     pub leader: usize,
-    /// Islands can be on one host if the job keeps all ranks apart.
+    /// The hosts are numbered in the order of their first members. Islands can be on one host if the
+    /// job keeps all ranks apart.
     pub host: usize,
 }
 
@@ -46,12 +47,17 @@ pub(crate) struct Team {
 /// The islands of these world ranks, if there are several.
 fn islands_of(link: &Link, ranks: &[usize]) -> Box<[Island]> {
     let Some(network) = &link.network else { return Box::default() };
-    let (mut islands, mut places) = (Vec::new(), HashMap::new());
+    let (mut islands, mut places, mut hosts) = (Vec::new(), HashMap::new(), HashMap::new());
     for (member, &rank) in ranks.iter().enumerate() {
         let host = network.peers[rank].host;
         let place =
             *places.entry(if network.keeps_apart { rank } else { host }).or_insert_with(|| {
-                islands.push(Island { members: Vec::new(), leader: member, host });
+                let next = hosts.len();
+                islands.push(Island {
+                    members: Vec::new(),
+                    leader: member,
+                    host: *hosts.entry(host).or_insert(next),
+                });
                 islands.len() - 1
             });
         let island = &mut islands[place];

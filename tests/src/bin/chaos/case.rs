@@ -5,7 +5,7 @@ use std::time::Duration;
 use clap::ValueEnum;
 use fastrand::Rng;
 use leancomm::ErrorKind;
-use leancomm_tests::hosts_in;
+use leancomm_tests::{WIDE_LAYOUTS, hosts_in};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, ValueEnum)]
 pub enum Fault {
@@ -65,11 +65,14 @@ impl Case {
         // Where there are two hosts, every connection crosses the partition.
         let layouts: &[&str] = match fault {
             Fault::Partition => &["aab", "aabb", "abab", "abbb", "ab"],
+            // Seldom, as they take many processes.
+            _ if seed % 50 == 7 => &WIDE_LAYOUTS,
             _ => &["aaa", "aaaa", "aaaaaa", "aabb", "abcb", "abbcc", "abc", "aaaa tcp"],
         };
         let layout =
             choices.layout.clone().unwrap_or(layouts[rng.usize(..layouts.len())].to_owned());
-        let (hosts, is_on_gpus) = (hosts_in(&layout), choices.gpu.unwrap_or(rng.u8(..4) == 0));
+        let (hosts, is_on_gpus) =
+            (hosts_in(&layout), choices.gpu.unwrap_or(rng.u8(..4) == 0 && layout.len() < 16));
         let mut victims: Vec<_> = match fault {
             Fault::Partition => hosts.match_indices('b').map(|(rank, _)| rank).collect(),
             _ => rng.choose_multiple(0..hosts.len(), 1 + usize::from(fault == Fault::KillTwo)),

@@ -55,7 +55,11 @@ pub fn run(case: &Case) {
     let manager = CommContextManager::from_env().unwrap();
     let (own, largest) = (
         manager.rank(),
-        if case.is_on_gpus { 3000 } else { [2000, 40_000, 300_000][case.seed as usize / 27 % 3] },
+        if case.is_on_gpus || case.size() > 16 {
+            3000
+        } else {
+            [2000, 40_000, 300_000][case.seed as usize / 27 % 3]
+        },
     );
     Rank { case, own, is_victim: case.victims.contains(&own), manager, largest }.run();
 }
@@ -72,7 +76,7 @@ impl Rank<'_> {
 
         let mut options = ContextOptions::new(place(case.is_on_gpus, self.own));
         if case.fault.kind() == ErrorKind::Timeout {
-            options = options.timeout(Duration::from_secs(3));
+            options = options.timeout(Duration::from_secs(if case.size() > 16 { 10 } else { 3 }));
         }
         let mut shuffled: Vec<_> = (0..case.size()).collect();
         Rng::with_seed(case.seed).shuffle(&mut shuffled);

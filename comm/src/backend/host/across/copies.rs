@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use super::tree::tree_of;
 use super::{Crossing, Transfers, cut};
 use crate::backend::host::island::{broadcast, copies};
 use crate::kernel::{HUGE_BYTES, copy_slice};
@@ -10,6 +11,8 @@ use crate::vocabulary::{Blocks, Result};
 
 /// Up to this size the root's island sends to all others itself, which saves their hops.
 const LARGEST_STAR: usize = 32 << 10;
+/// Up to this much from each island, a message from each costs more than the tree's extra bytes.
+const LARGEST_MERGED: usize = 8 << 10;
 
 impl Crossing<'_, '_> {
     /// A large message goes in pieces along a chain of the leaders, so that none sends it twice.
@@ -28,20 +31,24 @@ impl Crossing<'_, '_> {
         };
         let followers = team.other_islands().take(next).map(|(_, island)| island.leader);
         // A pipe knows no pieces, so a rank that passes nothing on can do without them.
-        let has_one_job = team.island().members.len() == 1 && (own == first || next == 0);
+        let tree = tree_of(count);
+        let has_one_job =
+            tree.is_none() && team.island().members.len() == 1 && (own == first || next == 0);
         let piece_bytes = if has_one_job { data.len().max(1) } else { team.piece_bytes() };
 
         for piece in data.chunks_mut(piece_bytes) {
             if let Ok(seat) = team.island().members.binary_search(&root) {
                 broadcast::run(self.session, seat, piece)?;
-            } else if team.is_leader() {
+            } else if team.is_leader() && tree.is_none() {
                 self.transfer(&mut [Transfer::from(
                     team.islands[previous].leader,
                     Head::default(),
                     piece,
                 )])?;
             }
-            if team.is_leader() {
+            if let Some(tree) = tree.filter(|_| team.is_leader()) {
+                self.spread(tree, first, piece)?;
+            } else if team.is_leader() {
                 self.transfer(
                     &mut followers
                         .clone()
@@ -67,7 +74,15 @@ impl Crossing<'_, '_> {
         let (team, members) = (self.team, &self.team.island().members);
         copies::allgather(self.session, source, target, |seat| blocks.at(members[seat]))?;
 
-        if team.is_leader() {
+        let starts = std::iter::once(0).chain(members.iter().map(|&member| blocks.at(member).end));
+        let ends = members.iter().map(|&member| blocks.at(member).start).chain([target.len()]);
+        let gaps = starts.zip(ends).filter(|(start, end)| start < end);
+        let tree =
+            tree_of(team.islands.len()).filter(|tree| target.len() <= tree.nodes * LARGEST_MERGED);
+        if let Some(tree) = tree.filter(|_| team.is_leader()) {
+            gaps.clone().for_each(|(start, end)| target[start..end].fill(0));
+            self.merge_through_tree(tree, target)?;
+        } else if team.is_leader() {
             let mut by_member: Vec<_> =
                 cut(target, (0..team.size()).map(|member| blocks.at(member))).collect();
             let own: Vec<&[u8]> =
@@ -85,9 +100,7 @@ impl Crossing<'_, '_> {
             }
             self.transfer(&mut transfers)?;
         }
-        let starts = std::iter::once(0).chain(members.iter().map(|&member| blocks.at(member).end));
-        let ends = members.iter().map(|&member| blocks.at(member).start).chain([target.len()]);
-        for (start, end) in starts.zip(ends).filter(|(start, end)| start < end) {
+        for (start, end) in gaps {
             broadcast::run(self.session, team.leaders_seat(), &mut target[start..end])?;
         }
         Ok(())

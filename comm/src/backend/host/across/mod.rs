@@ -4,9 +4,11 @@
 //! leaders. So an island's data crosses the network once. Agreement has the same two levels. The
 //! members of an island exchange letters, and the leaders then send each other their island's call
 //! as the *head* of their first transfer. No leader passes anything on before it has all heads.
+//! Many islands go through a `tree` instead.
 
 mod copies;
 mod reductions;
+mod tree;
 
 use smallvec::SmallVec;
 
@@ -52,9 +54,7 @@ impl<'c, 's> Crossing<'c, 's> {
         let mut this =
             Self { team, call: session.call(), session, reducer, agreement: Agreement::None };
         let outcome = this.session.exchange().and_then(|()| {
-            this.agreement = Agreement::Island(
-                Call::joined(this.session.calls()).expect("the island has agreed"),
-            );
+            this.agreement = Agreement::Island(this.session.joined_call());
             if Signature::has_balance(this.call.signature) {
                 // These heads are not equal, so no body can follow them.
                 this.agree()?;
@@ -166,6 +166,12 @@ impl<'c, 's> Crossing<'c, 's> {
         incoming: impl Iterator<Item = &'a mut [u8]>,
     ) -> Result<()> {
         let team = self.team;
+        if let (Agreement::Island(call), Some(tree)) =
+            (self.agreement, tree::tree_of(team.islands.len()))
+        {
+            let all = self.join_calls(tree, call)?;
+            self.conclude(all != Call::DISCORD && Call::agree([all]))?;
+        }
         let own_call = if let Agreement::Island(call) = self.agreement { Some(call) } else { None };
         let head = own_call.map_or(Head::default(), |call| Head::of(call.words()));
         let mut transfers = Transfers::new();
@@ -180,15 +186,16 @@ impl<'c, 's> Crossing<'c, 's> {
 
         let Some(own_call) = own_call else { return Ok(()) };
         let heard = transfers.iter().filter(|transfer| transfer.is_incoming());
-        if !Call::agree(
+        self.conclude(Call::agree(
             heard.map(|transfer| Call::from_words(transfer.heard.words)).chain([own_call]),
-        ) {
-            self.agreement = Agreement::Missed;
-            return Err(Error::new(ErrorKind::Mismatch, "ranks disagree"));
-        }
-        self.agreement = Agreement::Reached;
+        ))?;
         team.other_islands()
             .try_for_each(|(_, island)| team.check_lateness(island.leader, self.call))
+    }
+
+    fn conclude(&mut self, have_agreed: bool) -> Result<()> {
+        self.agreement = if have_agreed { Agreement::Reached } else { Agreement::Missed };
+        if have_agreed { Ok(()) } else { Err(Error::new(ErrorKind::Mismatch, "ranks disagree")) }
     }
 
     /// Transfers that follow the agreement.

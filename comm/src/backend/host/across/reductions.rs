@@ -2,17 +2,20 @@
 //!
 //! A message goes in *chunks*. Each island reduces its members' data on its leader, into a partial
 //! result. Each leader then *collects* one *slice* of all partial results and folds them: first
-//! those of each host, then the hosts', each in the order of their first ranks. So the bits depend
-//! only on which ranks share a host.
+//! those of each host, then the hosts', each in the order of their first ranks, or for many hosts
+//! in that of the `tree`. So the bits depend only on which ranks share a host.
 
 use std::ops::Range;
 
+use smallvec::SmallVec;
+
+use super::tree::tree_of;
 use super::{Agreement, Crossing, Transfers, cut};
 use crate::backend::host::island::{broadcast, copies, folds, pieces};
 use crate::device::cpu::Memory;
-use crate::kernel::{LINE, Partial};
+use crate::kernel::{Kernel, LINE, Partial};
 use crate::link::{Head, Scratch, Team, Transfer};
-use crate::vocabulary::{Data, ElementType, ReduceOp, Result};
+use crate::vocabulary::{Data, ElementType, ReduceOp, Result, Tree};
 
 /// Up to this much in all, a leader sends its whole chunk to each other, which saves a round.
 const MOST_SENT_WHOLE: usize = 64 << 10;
@@ -22,25 +25,18 @@ struct Folding<'t> {
     team: &'t Team,
     partial: Partial,
     /// The islands of each host. Empty if one pass over all islands gives the same bits.
-    stages: Vec<Vec<usize>>,
+    stages: Vec<SmallVec<[usize; 2]>>,
     /// Has a *slot* for each island's slice. Only leaders have it.
     slots: Option<Scratch<'t>>,
 }
 
 impl<'t> Folding<'t> {
     fn new(team: &'t Team, element: ElementType, op: ReduceOp) -> Self {
-        let mut stages: Vec<Vec<usize>> = Vec::new();
-        let is_one_host = team.islands.iter().all(|island| island.host == team.islands[0].host);
-        if !is_one_host {
-            let mut places = std::collections::BTreeMap::new();
-            for (place, island) in team.islands.iter().enumerate() {
-                let host = *places.entry(island.host).or_insert(stages.len());
-                stages.resize(stages.len().max(host + 1), Vec::new());
-                stages[host].push(place);
-            }
-            if stages.len() == team.size() {
-                stages.clear();
-            }
+        let hosts = team.islands.iter().map(|island| island.host + 1).max().unwrap_or(1);
+        let has_stages = hosts > 1 && (hosts < team.size() || tree_of(hosts).is_some());
+        let mut stages = vec![SmallVec::new(); if has_stages { hosts } else { 0 }];
+        for (place, island) in team.islands.iter().enumerate().filter(|_| has_stages) {
+            stages[island.host].push(place);
         }
         Self {
             team,
@@ -102,23 +98,24 @@ impl<'t> Folding<'t> {
         for host in self.stages.iter().filter(|host| host.len() > 1) {
             fold_into(host[0], &mut host[1..].iter().copied());
         }
-        fold_into(0, &mut self.stages[1..].iter().map(|host| host[0]));
+        let hosts = self.stages.len();
+        let tree = tree_of(hosts).unwrap_or(Tree { nodes: hosts, fan_out: hosts });
+        for host in (0..hosts).rev().filter(|&host| !tree.children(host).is_empty()) {
+            fold_into(
+                self.stages[host][0],
+                &mut tree.children(host).map(|child| self.stages[child][0]),
+            );
+        }
         self.partial.finish(&mut slots[..len], result);
     }
 }
 
 impl Crossing<'_, '_> {
     /// Leaves the island's partial result in the leader's `partial`.
-    fn reduce_on_leader(&mut self, folding: &Folding<'_>, partial: &mut [u8]) -> Result<()> {
+    pub(super) fn reduce_on_leader(&mut self, kernel: Kernel, partial: &mut [u8]) -> Result<()> {
         let memory =
             if self.team.is_leader() { (None, partial) } else { (Some(&*partial), &mut [][..]) };
-        folds::reduce(
-            self.session,
-            self.reducer,
-            folding.partial.kernel,
-            self.team.leaders_seat(),
-            memory,
-        )
+        folds::reduce(self.session, self.reducer, kernel, self.team.leaders_seat(), memory)
     }
 
     /// The leaders swap their slices of the result, and each spreads the whole on its island.
@@ -132,6 +129,15 @@ impl Crossing<'_, '_> {
             return self.agree();
         }
         let (team, islands) = (self.team, self.team.islands.len());
+        if let Some(tree) =
+            tree_of(islands).filter(|_| team.islands[islands - 1].host == islands - 1)
+        {
+            return self.allreduce_through_tree(
+                tree,
+                Partial::new(element, op, team.size(), true),
+                (source, target),
+            );
+        }
         let mut folding = Folding::new(team, element, op);
         let (growth, chunk_bytes) =
             (folding.partial.growth(), folding.share_bytes(islands, LINE) * islands);
@@ -144,7 +150,7 @@ impl Crossing<'_, '_> {
             if let Some(copy) = &mut copy {
                 let partial = copy.first(len * growth);
                 folding.partial.begin(input.unwrap_or(result), partial);
-                self.reduce_on_leader(&folding, partial)?;
+                self.reduce_on_leader(folding.partial.kernel, partial)?;
                 input = Some(partial);
             }
             if team.is_leader() {
@@ -233,7 +239,7 @@ impl Crossing<'_, '_> {
                 let start = root.map_or(owner * block.bytes(), |_| 0);
                 folding.partial.begin(&source.unwrap_or(target)[start..][piece.clone()], into);
             }
-            self.reduce_on_leader(&folding, partial)?;
+            self.reduce_on_leader(folding.partial.kernel, partial)?;
             if team.is_leader() {
                 let slice = |place: usize| owners.at(place).start * len..owners.at(place).end * len;
                 folding.collect(self, partial, slice)?;

@@ -1,6 +1,7 @@
 //! Allreduce.
 //!
-//! A small message goes by letter: everyone posts its data and reduces all the letters.
+//! A small message goes by letter: everyone posts its data and reduces all the letters. Among many
+//! ranks, a few each reduce one cache line of all letters, and post that.
 //!
 //! A larger one is cut into *chunks*, and each chunk into one *slice* for each rank, its *owner*.
 //! Every rank *fills* its lane with the slices that others own. The owner *reduces* those copies
@@ -52,6 +53,9 @@ impl<M: Message> Transfer for Allreduce<'_, M> {
             _ => session.outgoing().at(at).write(source.unwrap_or(target)),
         });
         session.exchange_expecting(|_| range.len())?;
+        if session.channel().is_wide() {
+            return self.share_letters_out(session, range);
+        }
         self.reduce(range, |peer| session.incoming(peer), false);
         Ok(())
     }
@@ -86,6 +90,26 @@ fn reduced(chunk: usize) -> usize {
 }
 
 impl<M: Message> Allreduce<'_, M> {
+    /// Goes on from where all have posted the bytes in `range`.
+    #[inline(never)]
+    fn share_letters_out(&mut self, session: &mut Session<'_>, range: Range<usize>) -> Result<()> {
+        let (own, share) = (
+            session.channel().own(),
+            range.len().div_ceil(session.channel().size()).next_multiple_of(LINE),
+        );
+        let shares = || transfer::pieces(range.clone(), share.max(1));
+        if let Some(ours) = shares().nth(own) {
+            self.reduce(ours.clone(), |peer| session.incoming(peer).at(own * share), false);
+            self.message.visit(ours, |at, (_, result)| session.outgoing().at(at).write(result));
+        }
+        session.exchange()?;
+        for (owner, theirs) in shares().enumerate().filter(|&(owner, _)| owner != own) {
+            self.message
+                .visit(theirs, |at, (_, result)| session.incoming(owner).at(at).read(result));
+        }
+        Ok(())
+    }
+
     /// Goes on from where all have filled chunk 0.
     fn pipeline(&mut self, session: &mut Session<'_>, lane: Region<'_>, cut: &Cut) -> Result<()> {
         let (own, peers) = (session.channel().own(), session.channel().peers());

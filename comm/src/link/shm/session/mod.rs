@@ -4,7 +4,11 @@
 //! calls. The letters carry a little data, or the offer of a lane. Work in lanes is then paced by
 //! *marks*: rising numbers, from 1 in each operation, that a member publishes and others await.
 
+mod tree;
+
 use std::sync::atomic::Ordering::Relaxed;
+
+pub(super) use tree::MOST_READ;
 
 use super::layout::{HEAD_BYTES, Letter, PAYLOAD_BYTES};
 use super::staging::Lane;
@@ -73,6 +77,15 @@ impl<'a> Session<'a> {
     /// The members' calls in the last exchange.
     pub fn calls(&self) -> impl Iterator<Item = Call> + Clone {
         (0..self.channel.size()).map(|member| self.letter(member, self.cursor.step).call())
+    }
+
+    /// The call that stands for all members' in the last exchange, in which they have agreed.
+    pub fn joined_call(&self) -> Call {
+        if self.channel.is_wide() {
+            self.summary_of(0)
+        } else {
+            Call::joined(self.calls()).expect("the members have agreed")
+        }
     }
 
     pub fn has_disagreed(&self) -> bool {
@@ -153,6 +166,9 @@ impl<'a> Session<'a> {
         let slot = channel.slot(channel.own);
         slot.mailbox.letter(step).address(self.call);
         slot.mailbox.post(step);
+        if channel.is_wide() {
+            return self.exchange_through_tree();
+        }
         // A look at a letter that is about to be written makes its writer fetch the line again.
         std::hint::spin_loop();
         let all_posted = channel.peers().all(|peer| {
@@ -176,7 +192,7 @@ impl<'a> Session<'a> {
         if !all_posted {
             let posted = |member| channel.slot(member).mailbox.has_posted(step);
             // Nobody can finish while a letter is missing, so all members are needed until then.
-            self.wait(channel.peers(), posted, |_| true)?;
+            self.wait(channel.peers(), posted, channel.peers())?;
         }
 
         let (call, mut balance) = self.call.split_balance();
@@ -273,7 +289,7 @@ impl<'a> Session<'a> {
         if members.clone().all(|member| self.channel.host().glance(|| reached(member))) {
             return Ok(());
         }
-        self.wait(members, reached, |member| !reached(member))
+        self.wait(members.clone(), reached, members.filter(|&member| !reached(member)))
     }
 
     /// Ends the use of marks. All members name the same `last`, which none of them has passed.
@@ -294,7 +310,7 @@ impl<'a> Session<'a> {
         &self,
         members: impl Iterator<Item = usize> + Clone,
         arrived: impl Fn(usize) -> bool + Copy,
-        needed: impl Fn(usize) -> bool,
+        needed: impl Iterator<Item = usize> + Clone,
     ) -> Result<()> {
         let channel = self.channel;
         let mut remaining = members.clone();
@@ -308,10 +324,10 @@ impl<'a> Session<'a> {
         let mut has_kept_vigil = false;
         let outcome = channel.host().wait(channel.timeout, &mut first_absent, &mut |patience| {
             channel.check_interrupt_or_run_out(patience)?;
-            // In this order: a member may do its part and leave between the two looks.
+            // Asked again for those that have gone: a member may do its part and leave meanwhile.
             let gone = |&member: &usize| channel.seats[member].has_stopped(channel.host());
-            channel
-                .check_standing(members.clone().filter(gone).filter(|&member| needed(member)))?;
+            let gone: Vec<_> = needed.clone().filter(gone).collect();
+            channel.check_standing(needed.clone().filter(|member| gone.contains(member)))?;
             has_kept_vigil = true;
             let absent = members.clone().filter(|&member| !arrived(member));
             channel.keep_vigil(self.call, patience, absent.map(|member| channel.rank_of(member)))

@@ -4,9 +4,6 @@ use std::sync::LazyLock;
 
 pub(crate) const LINE: usize = 64;
 
-/// A message from this size on does not stay in the cache anyway.
-pub(crate) const HUGE_BYTES: usize = 20 << 20;
-
 /// Below this, all ways to copy are alike.
 const LONG_COPY: usize = 2048;
 
@@ -22,13 +19,10 @@ static COPIES_BY_LOOP: LazyLock<bool> = LazyLock::new(|| {
     false
 });
 
-/// The size of the pieces in which `bytes` bytes best stream from one core to another. A smaller
-/// piece costs more in signals and in starting its copy than it gains in overlap.
+/// The least that is worth a copy of its own between cores.
 #[inline]
-pub(crate) fn piece_for(bytes: usize) -> usize {
-    let (smallest, largest) =
-        if *COPIES_BY_LOOP { (4 << 10, 32 << 10) } else { (24 << 10, 32 << 10) };
-    (bytes / 8).next_multiple_of(LINE).clamp(smallest, largest)
+pub(super) fn smallest_piece() -> usize {
+    if *COPIES_BY_LOOP { 4 << 10 } else { 24 << 10 }
 }
 
 /// Starts to fetch lines that are about to be copied, where that helps.

@@ -5,6 +5,7 @@
 
 #![allow(unsafe_code)]
 
+mod caches;
 mod memory;
 mod number;
 mod partial;
@@ -20,10 +21,9 @@ use half::{bf16, f16};
 use smallvec::SmallVec;
 
 use crate::vocabulary::{ElementType, ReduceOp};
-pub(crate) use memory::{
-    HUGE_BYTES, LINE, copy, copy_past_cache, copy_slice, piece_for, prefetch, prefetch_for_copy,
-};
-use number::{Avg, Max, Min, Number, Operator, Prod, Sum};
+pub(crate) use caches::{Caches, Chunks};
+pub(crate) use memory::{LINE, copy, copy_past_cache, copy_slice, prefetch, prefetch_for_copy};
+use number::{Avg, Compared, Max, Min, Number, Operator, Prod, Sum};
 pub(crate) use partial::Partial;
 
 /// One reduction, in raw memory.
@@ -115,6 +115,10 @@ fn supported() -> impl Iterator<Item = (&'static str, Selector)> {
 
 fn select<I: InstructionSet>(element: ElementType, op: ReduceOp) -> Kernel {
     match element {
+        ElementType::F16 if op == ReduceOp::Min => Kernel(I::reduce::<Compared<0x7c00>, Min>),
+        ElementType::F16 if op == ReduceOp::Max => Kernel(I::reduce::<Compared<0x7c00>, Max>),
+        ElementType::Bf16 if op == ReduceOp::Min => Kernel(I::reduce::<Compared<0x7f80>, Min>),
+        ElementType::Bf16 if op == ReduceOp::Max => Kernel(I::reduce::<Compared<0x7f80>, Max>),
         ElementType::F16 => select_op::<I, I::F16>(op),
         ElementType::Bf16 => select_op::<I, I::Bf16>(op),
         ElementType::F32 => select_op::<I, f32>(op),

@@ -117,7 +117,8 @@ macro_rules! float_accumulators {
             }
             #[inline(always)]
             fn averaged(self, ranks: usize) -> Self {
-                self / ranks as Self
+                // By a power of two, multiplying gives the same bits and is faster.
+                if ranks.is_power_of_two() { self * (ranks as Self).recip() } else { self / ranks as Self }
             }
             #[inline(always)]
             fn canonical(self) -> Self {
@@ -158,6 +159,69 @@ macro_rules! integer_accumulators {
     )*};
 }
 integer_accumulators!(i8, u8, i32, u32, i64, u64);
+
+/// A 16-bit float that is only compared, which takes no conversion. `INFINITY` has its bits for that.
+#[derive(Clone, Copy, Default)]
+#[repr(transparent)]
+pub(super) struct Compared<const INFINITY: i16>(i16);
+
+impl<const INFINITY: i16> Compared<INFINITY> {
+    /// Orders the values as integers, with -0 below +0. It is its own inverse.
+    #[inline(always)]
+    fn ordered(bits: i16) -> i16 {
+        bits ^ (bits >> 15 & i16::MAX)
+    }
+
+    #[inline(always)]
+    fn pick(self, other: Self, choose: impl Fn(i16, i16) -> i16) -> Self {
+        let largest = (self.0 & i16::MAX).max(other.0 & i16::MAX);
+        let chosen = Self::ordered(choose(Self::ordered(self.0), Self::ordered(other.0)));
+        Self(if largest > INFINITY { largest } else { chosen })
+    }
+}
+
+impl<const INFINITY: i16> Number for Compared<INFINITY> {
+    type Wide = Self;
+
+    #[inline(always)]
+    fn widen<const N: usize>(tile: [Self; N]) -> [Self; N] {
+        tile
+    }
+
+    #[inline(always)]
+    fn narrow<const N: usize>(tile: [Self; N]) -> [Self; N] {
+        tile
+    }
+}
+
+impl<const INFINITY: i16> Accumulator for Compared<INFINITY> {
+    fn sum(self, _: Self) -> Self {
+        unreachable!("it is only compared")
+    }
+
+    fn product(self, _: Self) -> Self {
+        unreachable!("it is only compared")
+    }
+
+    fn averaged(self, _: usize) -> Self {
+        unreachable!("it is only compared")
+    }
+
+    #[inline(always)]
+    fn least(self, other: Self) -> Self {
+        self.pick(other, i16::min)
+    }
+
+    #[inline(always)]
+    fn greatest(self, other: Self) -> Self {
+        self.pick(other, i16::max)
+    }
+
+    #[inline(always)]
+    fn canonical(self) -> Self {
+        Self(if self.0 & i16::MAX > INFINITY { INFINITY | INFINITY >> 1 } else { self.0 })
+    }
+}
 
 /// A reduce op as a type.
 pub(super) trait Operator {

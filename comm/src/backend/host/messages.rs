@@ -2,7 +2,7 @@
 
 use crate::backend::Entry;
 use crate::device::cpu::Memory;
-use crate::kernel::{HUGE_BYTES, copy_slice};
+use crate::kernel::copy_slice;
 use crate::link::{Head, Purpose, Team, Transfer};
 use crate::vocabulary::{Call, Data, Request, Result, Signature};
 
@@ -70,7 +70,7 @@ pub(super) fn run_all(team: &Team, call: Call, entries: &mut [Entry<'_>]) -> Res
         run(team, call, &mut transfers)?;
     }
     for (source, target) in sources.into_iter().zip(targets) {
-        copy_slice(source, target, source.len() >= HUGE_BYTES);
+        copy_slice(source, target, source.len() >= team.channel.chunks().huge_bytes);
     }
     Ok(())
 }

@@ -4,6 +4,7 @@ use std::any::Any;
 use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
 
 use smallvec::SmallVec;
 
@@ -14,6 +15,9 @@ use crate::vocabulary::{Error, ErrorKind, Result};
 
 /// Work on other streams that a ticket waits for: a communicator's, and two buffers'.
 pub(super) type Dependencies = SmallVec<[Mark; 3]>;
+
+/// How long the thread looks for more work before it sleeps.
+const LINGER: Duration = Duration::from_micros(200);
 
 type Work = Box<dyn FnOnce() -> Result<()> + Send>;
 
@@ -181,7 +185,7 @@ impl Shared {
 
     /// The first job, once all earlier tickets are done. `None` when no more can come.
     fn next_job(&self) -> Option<Job> {
-        let mut queue = lock(&self.queue);
+        let (mut queue, mut idle_since) = (lock(&self.queue), None);
         loop {
             match queue.jobs.front().map(|job| job.ticket.wrapping_sub(1)) {
                 Some(previous) if self.timeline.has_completed(previous) => {
@@ -194,6 +198,12 @@ impl Shared {
                     queue = lock(&self.queue);
                 }
                 None if queue.dropped => return None,
+                // Waking this thread would cost the next caller a system call.
+                None if idle_since.get_or_insert_with(Instant::now).elapsed() < LINGER => {
+                    drop(queue);
+                    std::thread::yield_now();
+                    queue = lock(&self.queue);
+                }
                 None => {
                     queue.worker_is_idle = true;
                     queue = self.news.wait(queue).unwrap_or_else(PoisonError::into_inner);

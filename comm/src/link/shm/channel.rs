@@ -7,6 +7,7 @@ use std::time::Duration;
 use super::layout::{Phase, Slot};
 use super::session::MOST_READ;
 use super::{Host, Seat};
+use crate::kernel::Chunks;
 use crate::link::Link;
 use crate::link::blame::Standing;
 use crate::os::Patience;
@@ -105,6 +106,11 @@ impl Channel {
     #[inline]
     pub fn lane_bytes(&self) -> usize {
         self.host().staging.usable_bytes
+    }
+
+    #[inline]
+    pub fn chunks(&self) -> &Chunks {
+        &self.host().chunks
     }
 
     pub fn heap_bytes(&self) -> usize {

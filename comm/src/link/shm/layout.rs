@@ -43,6 +43,8 @@ pub(super) struct Apart<T>(pub T);
 #[repr(C)]
 pub(super) struct Header {
     pub lane_bytes: AtomicUsize,
+    /// As this rank sees it. A sandbox may hide the true size from some.
+    pub cache_bytes: AtomicUsize,
     /// A random number. The first rank's tells this job from others.
     pub nonce: AtomicU64,
     /// No slot from this index on is in use.

@@ -37,6 +37,7 @@ pub(super) use seat::Seat;
 pub(crate) use session::{Cursor, Session};
 pub(super) use waiter::SPIN;
 
+use crate::kernel::{Caches, Chunks};
 use crate::os::Bell;
 use crate::vocabulary::Result;
 use life::Deaths;
@@ -59,6 +60,7 @@ pub(crate) struct Host {
     deaths: Deaths,
     slots: Slots,
     staging: Staging,
+    chunks: Chunks,
     waiter: Waiter,
     /// Invitations over which a creation has failed already.
     spent: Mutex<Vec<Seat>>,
@@ -114,7 +116,13 @@ impl Host {
         segments: Arc<[Arc<Segment>]>,
         deaths: Deaths,
     ) -> Self {
-        let staging = Staging::new(&own, &segments);
+        let (staging, mut caches) = (Staging::new(&own, &segments), Caches::here());
+        caches.own_bytes = segments
+            .iter()
+            .map(|segment| segment.header().cache_bytes.load(Relaxed))
+            .min()
+            .unwrap_or(0);
+        let chunks = Chunks::new(caches, ranks.len());
         Self {
             ranks,
             index,
@@ -123,6 +131,7 @@ impl Host {
             deaths,
             slots: Slots::default(),
             staging,
+            chunks,
             waiter: Waiter::default(),
             spent: Mutex::default(),
         }

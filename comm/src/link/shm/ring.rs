@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use super::layout::{CELL_BYTES, CELLS, RING_HEAD_BYTES, RINGS_BYTES, RingHead};
 use super::{Host, Region};
-use crate::kernel::{HUGE_BYTES, LINE, piece_for};
+use crate::kernel::LINE;
 use crate::os::Counter;
 use crate::vocabulary::Result;
 
@@ -20,8 +20,9 @@ const LENGTHS: usize = 4;
 /// The same on all ranks of an island. All of a rank's rings together have at most 8 MiB.
 fn bulk_bytes(host: &Host) -> usize {
     let lane = host.staging.usable_bytes;
-    let share =
-        (4 * lane / host.ranks.len().saturating_sub(1).max(1)).min(lane / 2).max(SMALLEST_BULK);
+    let share = (4 * lane / host.ranks.len().saturating_sub(1).max(1))
+        .min(host.chunks.ring_bytes)
+        .max(SMALLEST_BULK);
     debug_assert!(host.ranks.len() * (RING_HEAD_BYTES + share) <= RINGS_BYTES);
     1 << share.ilog2()
 }
@@ -127,7 +128,7 @@ impl Ring {
             self.open(host)?;
         }
         let piece = wanted
-            .min(piece_for(wanted))
+            .min(host.chunks.piece_for(wanted))
             .min(self.bulk_bytes / 2)
             .min(self.bulk_bytes - self.offset(self.written.bulk));
         let fits = |freed: Position| {
@@ -238,7 +239,7 @@ impl Ring {
         let from_bulk = late.len().min(self.in_bulk);
         if from_bulk > 0 {
             let place = bulk.at(self.offset(self.taken.bulk));
-            if rest >= HUGE_BYTES / 2 {
+            if rest >= host.chunks.huge_bytes / 2 {
                 place.read_past_cache(&mut late[..from_bulk]);
             } else {
                 place.read(&mut late[..from_bulk]);

@@ -23,6 +23,7 @@ use super::layout::{
 };
 use super::region::Region;
 use super::staging::Plan;
+use crate::kernel::Caches;
 use crate::os::random;
 use crate::vocabulary::{Error, Result};
 
@@ -135,6 +136,7 @@ impl OwnSegment {
 
         let mapping = Arc::new(Segment::map(&memory)?);
         mapping.header().lane_bytes.store(plan.lane_bytes, Relaxed);
+        mapping.header().cache_bytes.store(Caches::here().own_bytes, Relaxed);
         mapping.header().nonce.store(u64::from_ne_bytes(random()?), Relaxed);
         Ok(Self { mapping, memory, plan })
     }

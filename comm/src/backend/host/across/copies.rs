@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::tree::tree_of;
 use super::{Crossing, Transfers, cut};
 use crate::backend::host::island::{broadcast, copies};
-use crate::kernel::{HUGE_BYTES, copy_slice};
+use crate::kernel::copy_slice;
 use crate::link::{Head, Transfer};
 use crate::vocabulary::{Blocks, Result};
 
@@ -121,7 +121,11 @@ impl Crossing<'_, '_> {
             .collect();
         for (member, block) in cut(target, (0..size).map(received)).enumerate() {
             if member == own {
-                copy_slice(&source[sent(own)], block, block.len() >= HUGE_BYTES);
+                copy_slice(
+                    &source[sent(own)],
+                    block,
+                    block.len() >= self.team.channel.chunks().huge_bytes,
+                );
             } else {
                 transfers.push(Transfer::from(member, Head::default(), block));
             }

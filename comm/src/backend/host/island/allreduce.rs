@@ -16,11 +16,8 @@ use std::ops::Range;
 use super::transfer::{self, Transfer};
 use crate::backend::host::fused::Message;
 use crate::kernel::{Kernel, LINE};
-use crate::link::shm::{Reducer, Region, Session};
+use crate::link::shm::{Channel, Reducer, Region, Session};
 use crate::vocabulary::Result;
-
-/// Small enough that both halves, and the user's bytes with them, stay in a core's own cache.
-const LARGEST_SLICE: usize = 32 << 10;
 
 #[inline]
 pub(in crate::backend::host) fn run(
@@ -62,8 +59,7 @@ impl<M: Message> Transfer for Allreduce<'_, M> {
 
     fn by_lanes(&mut self, session: &mut Session<'_>, start: usize) -> Result<bool> {
         let channel = session.channel();
-        let Some(cut) = Cut::new(start..self.message.len(), channel.size(), channel.lane_bytes())
-        else {
+        let Some(cut) = Cut::new(start..self.message.len(), channel) else {
             return Ok(false);
         };
         let lane = session.offer_lane();
@@ -188,8 +184,9 @@ struct Cut {
 
 impl Cut {
     /// `None` if a lane is too small for this many ranks.
-    fn new(whole: Range<usize>, ranks: usize, lane_bytes: usize) -> Option<Self> {
-        let largest = (lane_bytes / (2 * (ranks - 1)) / LINE * LINE).min(LARGEST_SLICE);
+    fn new(whole: Range<usize>, channel: &Channel) -> Option<Self> {
+        let (ranks, lane_bytes) = (channel.size(), channel.lane_bytes());
+        let largest = (lane_bytes / (2 * (ranks - 1)) / LINE * LINE).min(channel.chunks().largest);
         if largest == 0 {
             return None;
         }

@@ -10,7 +10,6 @@ use std::time::Instant;
 
 use super::route::Route;
 use super::transfer::{self, Transfer};
-use crate::kernel::{HUGE_BYTES, piece_for};
 use crate::link::shm::Session;
 use crate::vocabulary::Result;
 
@@ -62,7 +61,7 @@ impl Transfer for Broadcast<'_> {
             return Ok(false);
         }
         let data = &mut self.data[start..];
-        let piece_bytes = piece_for(data.len()).min(lane_bytes / 2);
+        let piece_bytes = session.channel().chunks().piece_for(data.len()).min(lane_bytes / 2);
         let ring = Ring { piece_bytes, places: lane_bytes / piece_bytes };
 
         let is_root = session.channel().own() == self.root;
@@ -104,7 +103,9 @@ impl Ring {
                 session.await_mark(readers.clone(), read(in_its_place))?;
             }
             let place = lane.at(self.offset(piece));
-            if data.len() >= HUGE_BYTES && route.goes_past_cache(piece, Instant::now) {
+            if data.len() >= session.channel().chunks().huge_bytes
+                && route.goes_past_cache(piece, Instant::now)
+            {
                 place.write_past_cache(bytes);
             } else {
                 place.write(bytes);
@@ -118,7 +119,7 @@ impl Ring {
     fn receive(&self, session: &mut Session<'_>, root: usize, data: &mut [u8]) -> Result<bool> {
         session.exchange()?;
         let Some(lane) = session.lane_of(root) else { return Ok(false) };
-        let is_huge = data.len() >= HUGE_BYTES;
+        let is_huge = data.len() >= session.channel().chunks().huge_bytes;
         for (piece, bytes) in data.chunks_mut(self.piece_bytes).enumerate() {
             if piece > 0 {
                 session.await_mark(once(root), written(piece))?;

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::deal::{self, Hand, Shape, within};
-use crate::kernel::{HUGE_BYTES, copy_slice};
+use crate::kernel::copy_slice;
 use crate::link::shm::{Region, Session};
 use crate::vocabulary::{Blocks, Result};
 
@@ -94,6 +94,7 @@ fn run(
 
 struct Copies<'a, P, Q> {
     own: usize,
+    huge_bytes: usize,
     writers: Range<usize>,
     source: &'a [u8],
     part_for: P,
@@ -105,7 +106,7 @@ impl<'a, P, Q> Copies<'a, P, Q> {
     /// The sources of all these bytes pass through the cache too.
     #[inline(always)]
     fn is_huge(&self) -> bool {
-        2 * self.target.len() >= HUGE_BYTES
+        2 * self.target.len() >= self.huge_bytes
     }
 
     #[inline(always)]
@@ -116,7 +117,15 @@ impl<'a, P, Q> Copies<'a, P, Q> {
         (target, place_of): (&'a mut [u8], Q),
     ) -> Self {
         let writers = shape.writer.map_or(0..session.channel().size(), |writer| writer..writer + 1);
-        Self { own: session.channel().own(), writers, source, part_for, target, place_of }
+        Self {
+            own: session.channel().own(),
+            huge_bytes: session.channel().chunks().huge_bytes,
+            writers,
+            source,
+            part_for,
+            target,
+            place_of,
+        }
     }
 }
 

@@ -8,7 +8,7 @@
 use std::ops::Range;
 
 use super::transfer::{self, Transfer};
-use crate::kernel::{LINE, piece_for};
+use crate::kernel::LINE;
 use crate::link::shm::{PAYLOAD_BYTES, Region, Session};
 use crate::vocabulary::Result;
 
@@ -81,7 +81,7 @@ pub(super) fn run_uneven(session: &mut Session<'_>, shape: Shape, hand: impl Han
         deal.give(&(0..own), |part, bytes| session.outgoing().at(PARTS + part * own).write(bytes));
         session.enclose(bytemuck::bytes_of(&[0, own]));
     } else {
-        ring = deal.ring(session, 0, piece_for(0));
+        ring = deal.ring(session, 0, session.channel().chunks().piece_for(0));
         lane = ring.and_then(|ring| deal.begin(session, &ring));
         session
             .enclose(bytemuck::bytes_of(&[lane.map_or(0, |_| session.outgoing().number()), own]));
@@ -245,7 +245,11 @@ impl<H: Hand> Transfer for Deal<H> {
     }
 
     fn by_lanes(&mut self, session: &mut Session<'_>, start: usize) -> Result<bool> {
-        let Some(ring) = self.ring(session, start, piece_for(self.shape.longest - start)) else {
+        let Some(ring) = self.ring(
+            session,
+            start,
+            session.channel().chunks().piece_for(self.shape.longest - start),
+        ) else {
             return Ok(false);
         };
         // A lone reader has nobody to write for.

@@ -1,4 +1,4 @@
-/* The MPI calls that versus-mpi times, behind names and types that are the same for every MPI.
+/* The MPI calls that `versus` times, behind names and types that are the same for every MPI.
  * MPI's default error handler ends the job, so there are no return codes to check. */
 #include <mpi.h>
 

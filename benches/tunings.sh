@@ -1,17 +1,36 @@
 # shellcheck shell=bash
-# The settings under which each MPI is measured. To be sourced.
+# The settings under which each peer is measured. To be sourced.
 
-# tunings_of MPI: a line for each tuning, with its name and its variables.
+# tunings_of PEER: a line for each tuning, with its name and its variables.
 tunings_of() {
     # glibc's `rep movsb` is slow on some processors.
     local vector=GLIBC_TUNABLES=glibc.cpu.x86_rep_movsb_threshold=0x40000000 base copies
     case $1 in
-    openmpi4)
-        # The default copies large messages through the kernel. Two copies through shared memory,
-        # with larger eager messages, are often faster.
+    # The default copies large messages through the kernel. Two copies through shared memory, with
+    # larger eager messages, are often faster.
+    openmpi4 | openmpi5)
         base="OMPI_MCA_pml=ob1 OMPI_MCA_btl=self,vader"
         copies="OMPI_MCA_btl_vader_single_copy_mechanism=none OMPI_MCA_btl_vader_eager_limit=32768"
+        if [ "$1" = openmpi5 ]; then
+            base="OMPI_MCA_pml=ob1 OMPI_MCA_btl=self,sm"
+            copies="OMPI_MCA_smsc=^cma OMPI_MCA_btl_sm_eager_limit=32768"
+        fi
+        printf '%s\n' "default $base" "two-copies $base $copies" "two-vector-copies $base $copies $vector"
         ;;
+    openmpi4-tcp)
+        base="OMPI_MCA_pml=ob1 OMPI_MCA_btl=self,tcp OMPI_MCA_btl_tcp_if_include=127.0.0.1/32 LEANCOMM_TRANSPORT=tcp"
+        local tcp=OMPI_MCA_btl_tcp tuned=OMPI_MCA_coll_tuned
+        printf '%s\n' "default $base" \
+            "eager $base ${tcp}_eager_limit=1048576 ${tcp}_rndv_eager_limit=1048576 ${tcp}_max_send_size=1048576" \
+            "ring $base ${tuned}_use_dynamic_rules=1 ${tuned}_allreduce_algorithm=5 ${tuned}_allreduce_algorithm_segmentsize=524288"
+        ;;
+    mpich)
+        local posix=POSIX_INTRA_ALGORITHM=release_gather
+        printf '%s\n' "default" "one-copy MPIR_CVAR_CH4_CMA_ENABLE=1" \
+            "shared-collectives MPIR_CVAR_CH4_CMA_ENABLE=0 MPIR_CVAR_ALLREDUCE_$posix MPIR_CVAR_BCAST_$posix $vector"
+        ;;
+    intel) printf '%s\n' "default I_MPI_FABRICS=shm" "avx2 I_MPI_FABRICS=shm I_MPI_SHM=bdw_avx2 $vector" ;;
+    gloo) printf '%s\n' "ring" "bcube GLOO_BCUBE=1" ;;
+    *) echo default ;;
     esac
-    printf '%s\n' "default $base" "two-copies $base $copies" "two-vector-copies $base $copies $vector"
 }

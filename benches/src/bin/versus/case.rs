@@ -37,6 +37,8 @@ pub struct Call<'a> {
 }
 
 pub trait Contender {
+    const IS_A_FLOOR: bool = false;
+
     fn run(&self, call: &mut Call<'_>, root: usize) -> Result<()>;
 }
 
@@ -103,12 +105,15 @@ impl<'a> Call<'a> {
     }
 
     /// Runs it once on fresh data, and compares the result.
-    pub fn check(
+    pub fn check<C: Contender>(
         &mut self,
         comm: &CommContext,
-        contender: &impl Contender,
+        contender: &C,
         root: usize,
     ) -> Result<()> {
+        if C::IS_A_FLOOR {
+            return Ok(());
+        }
         let (own, size, count, case) = (comm.rank(), comm.size(), self.count, self.case);
         let is_in_place = matches!(case, Case::Allreduce | Case::Broadcast | Case::Reduce);
         if is_in_place {

@@ -1,13 +1,13 @@
-//! Times leancomm beside an MPI: in the same processes, on the same `Vec`s, in alternating
-//! batches. `benches/versus-mpi` runs it.
+//! Times leancomm beside a peer: in the same processes, on the same `Vec`s, in alternating
+//! batches. `benches/versus` runs it.
 //!
 //! For each case and size it prints a line with both times per call in microseconds, and their ratio. Times
 //! are those of the slowest rank, and each figure is the median over the pairs of batches.
 
 mod case;
-mod mpi;
+mod floor;
+mod shim;
 
-use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
@@ -18,9 +18,10 @@ use leancomm::{CommContext, CommContextManager, Place, ReduceOp};
 const BATCH_TIME: Duration = Duration::from_millis(2);
 
 #[derive(Parser)]
+#[command(args_override_self = true)]
 struct Options {
-    /// The MPI's build of mpi_shim.c
-    shim: PathBuf,
+    /// The peer's shim, or a floor: flags or memcpy
+    peer: String,
     /// The cases, with commas between [default: all]
     #[arg(long, value_delimiter = ',')]
     cases: Vec<Case>,
@@ -84,10 +85,28 @@ impl Trial<'_> {
 fn main() -> Result<()> {
     let options = Options::parse();
     let comm = CommContextManager::from_env()?.create("bench", Place::Cpu)?;
-    let peer = mpi::Mpi::init(&options.shim)?;
-    ensure!(peer.size == comm.size(), "the shim and mpirun come from different MPIs");
+    match options.peer.as_str() {
+        "flags" => compare(&options, &comm, &floor::Flags::new(&comm)?, "flags"),
+        "memcpy" => compare(&options, &comm, &floor::Memcpy, "memcpy"),
+        path => {
+            let peer = shim::Shim::init(path.as_ref())?;
+            ensure!(peer.size == comm.size(), "the shim and mpirun come from different MPIs");
+            compare(&options, &comm, &peer, &peer.version)?;
+            comm.barrier()?;
+            peer.finalize();
+            Ok(())
+        }
+    }
+}
+
+fn compare(
+    options: &Options,
+    comm: &CommContext,
+    peer: &impl Contender,
+    version: &str,
+) -> Result<()> {
     let say = |line: String| (comm.rank() == 0).then(|| println!("{line}"));
-    say(format!("# {} ranks; {}; case, bytes, ours, theirs, ratio", comm.size(), peer.version));
+    say(format!("# {} ranks; {version}; case, bytes, ours, theirs, ratio", comm.size()));
 
     // Powers of two, and between them sizes that are not even whole cache lines.
     let sizes =
@@ -97,15 +116,14 @@ fn main() -> Result<()> {
         let src: Vec<f32> = (0..bytes / 4).map(|index| element(comm.rank(), index)).collect();
         let mut dst = src.clone();
         for &case in cases {
-            let mut trial = Trial { comm: &comm, call: Call::new(case, &comm, &src, &mut dst) };
-            let [ours, theirs, ratio] = trial.measure(&peer, options.pairs.get())?;
+            let mut trial = Trial { comm, call: Call::new(case, comm, &src, &mut dst) };
+            let [ours, theirs, ratio] = trial.measure(peer, options.pairs.get())?;
             let name = case.to_possible_value().expect("no case is hidden");
             say(format!(
-                "{:<14} {bytes:>10} {ours:>10.3} {theirs:>10.3} {ratio:>5.2}",
+                "{:<14} {bytes:>10} {ours:>10.3} {theirs:>10.3} {ratio:>6.3}",
                 name.get_name()
             ));
         }
     }
-    peer.finalize();
     Ok(())
 }

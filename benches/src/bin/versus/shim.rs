@@ -1,4 +1,4 @@
-//! An MPI, through its build of `mpi_shim.c`. It is loaded at run time, so that this crate builds
+//! An MPI or Gloo, through its shim. It is loaded at run time, so that this crate builds
 //! without any.
 
 #![allow(unsafe_code)]
@@ -11,7 +11,7 @@ use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_NOW};
 
 use crate::case::{Call, Contender};
 
-pub struct Mpi {
+pub struct Shim {
     pub version: String,
     pub size: usize,
     call:
@@ -19,7 +19,7 @@ pub struct Mpi {
     finalize: unsafe extern "C" fn(),
 }
 
-impl Mpi {
+impl Shim {
     pub fn init(shim: &Path) -> Result<Self> {
         // SAFETY: the types are those in `mpi_shim.c`, and the library is never unloaded.
         unsafe {
@@ -46,7 +46,7 @@ impl Mpi {
     }
 }
 
-impl Contender for Mpi {
+impl Contender for Shim {
     #[inline]
     fn run(
         &self,

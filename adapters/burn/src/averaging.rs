@@ -9,7 +9,7 @@ use leancomm::half::{bf16, f16};
 use leancomm::{CommContext, Error, ErrorKind, Group, ReduceOp, Result};
 use leancomm_training::Plan;
 
-use crate::on_host;
+use crate::{on_device, on_host};
 
 /// A parameter that can have a gradient, without its number of dimensions in its type.
 struct Slot {
@@ -28,19 +28,24 @@ impl Slot {
         comm: &CommContext,
         gradients: &mut GradientsParams,
     ) -> Result<TensorData> {
-        let zeros = || TensorData::full_dtype(self.shape.clone(), 0, self.dtype);
+        let zeros = || {
+            TensorData::from_bytes(
+                TensorData::full_dtype(self.shape.clone(), 0, self.dtype).into_bytes(),
+                self.shape.clone(),
+                self.dtype,
+            )
+        };
         gradients
             .remove::<D>(self.id)
             .map_or_else(|| Ok(zeros()), |gradient| on_host(comm, gradient.try_into_data()))
     }
 
     fn put<const D: usize>(&self, data: TensorData, gradients: &mut GradientsParams) {
-        let dtype = data.dtype();
-        gradients.register(self.id, Tensor::<D>::from_data(data, (&self.device, dtype)));
+        gradients.register(self.id, on_device::<D>(data, &self.device));
     }
 }
 
-/// In the order of `inventory`. Integers and truth values have no slot.
+/// In the order of `inventory`. Integers, truth values and repeated ids have no slot.
 struct Slots<'a> {
     gradients: &'a GradientsParams,
     seen: HashSet<ParamId>,
@@ -49,9 +54,7 @@ struct Slots<'a> {
 
 impl Slots<'_> {
     fn add(&mut self, id: ParamId, slot: Option<Slot>) {
-        if self.seen.insert(id) {
-            self.slots.push(slot);
-        }
+        self.slots.push(slot.filter(|_| self.seen.insert(id)));
     }
 }
 

@@ -1,31 +1,25 @@
 //! Listing a module's tensors.
 //!
-//! Their ids are random on each rank, so they go by their paths, in the order of burn's visit. One
-//! that is in several places counts in the first.
+//! Their ids are random on each rank, so they go by their paths, in the order of burn's visit.
 
-use std::collections::HashSet;
-
-use burn::module::{Module, ModuleVisitor, Param, ParamId};
+use burn::module::{Module, ModuleVisitor, Param};
 use burn::tensor::{Bool, DType, Int, Tensor};
 use leancomm_training::Parameter;
 
 #[derive(Default)]
 struct Inventory {
     path: Vec<String>,
-    seen: HashSet<ParamId>,
     parameters: Vec<Parameter>,
 }
 
 impl Inventory {
-    fn add(&mut self, id: ParamId, shape: &[usize], dtype: DType) {
-        if self.seen.insert(id) {
-            self.parameters.push(Parameter::new(
-                &self.path.join("."),
-                shape,
-                dtype.name(),
-                dtype.size(),
-            ));
-        }
+    fn add(&mut self, shape: &[usize], dtype: DType) {
+        let element = if let DType::QFloat(scheme) = dtype {
+            format!("{scheme:?}")
+        } else {
+            dtype.name().to_owned()
+        };
+        self.parameters.push(Parameter::new(&self.path.join("."), shape, &element, dtype.size()));
     }
 }
 
@@ -39,15 +33,15 @@ impl ModuleVisitor for Inventory {
     }
 
     fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
-        self.add(param.id, &param.dims(), param.dtype());
+        self.add(&param.dims(), param.dtype());
     }
 
     fn visit_int<const D: usize>(&mut self, param: &Param<Tensor<D, Int>>) {
-        self.add(param.id, &param.dims(), param.dtype());
+        self.add(&param.dims(), param.dtype());
     }
 
     fn visit_bool<const D: usize>(&mut self, param: &Param<Tensor<D, Bool>>) {
-        self.add(param.id, &param.dims(), param.dtype());
+        self.add(&param.dims(), param.dtype());
     }
 }
 

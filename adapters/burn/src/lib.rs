@@ -27,7 +27,7 @@ mod inventory;
 
 use burn::module::Module;
 use burn::optim::GradientsParams;
-use burn::tensor::TensorData;
+use burn::tensor::{DType, Device, Tensor, TensorData};
 use leancomm::{CommContext, Error, ErrorKind, Place, Result};
 use leancomm_training::Plan;
 pub use leancomm_training::Sharding;
@@ -77,6 +77,15 @@ fn on_host(
         comm.abort();
         Error::new(ErrorKind::Backend, format!("burn could not copy a tensor to the host: {cause}"))
     })
+}
+
+/// The GPU back ends take no data in `Flex32`, which has the bits of `F32`.
+fn on_device<const D: usize>(data: TensorData, device: &Device) -> Tensor<D> {
+    let (bytes, shape, dtype) = data.into_parts();
+    let stored = if dtype == DType::Flex32 { DType::F32 } else { dtype };
+    let tensor =
+        Tensor::<D>::from_data(TensorData::from_bytes(bytes, shape, stored), (device, stored));
+    if stored == dtype { tensor } else { tensor.cast(dtype) }
 }
 
 #[cfg(doctest)]

@@ -36,7 +36,7 @@ fn mixed(rank: usize, device: &Device) -> Mixed {
         tied: [tied.clone(), tied],
         half: Param::from_tensor(own().cast(DType::F16)),
         frozen: Param::from_tensor(own()).set_require_grad(false),
-        norm: norm.valid().train(),
+        norm,
     }
 }
 
@@ -54,7 +54,7 @@ fn all_ranks_start_from_rank_0_and_average_whatever_any_has() {
             [[1.0; 2]; 3]
         );
         assert_eq!((model.half.dtype(), model.frozen.is_require_grad()), (DType::F16, false));
-        assert_eq!(values(&model.norm.running_mean.value()), [1.0; 2]);
+        assert_eq!(values(&model.norm.running_mean.value_sync()), [1.0; 2]);
         let (own, mut both) = (values(&model.layers[2].weight), [0.0; 4]);
         comm.allgather(&own, &mut both).unwrap();
         assert_eq!(both[..2], both[2..]);
@@ -117,5 +117,29 @@ fn a_rank_whose_module_differs_or_that_has_gone_is_named() {
         if comm.rank() != 2 {
             fails(parallel.average(&model, &mut GradientsParams::new()), PeerLost, &[2]);
         }
+    });
+}
+
+#[test]
+fn copies_of_a_parameter_that_share_its_id_stay_what_they_are() {
+    processes(2, |manager| {
+        let (comm, device) = (world(&manager), Device::flex().autodiff());
+        let weight =
+            Param::from_tensor(Tensor::<2>::from_data([[1.0, 2.0]], &device) + comm.rank() as f32);
+        let copies = vec![
+            weight.clone().set_require_grad(false),
+            weight.clone().map(|all| all.transpose()),
+            weight.clone().map(|all| all * 2.0),
+            weight,
+        ];
+        let (_, copies) = DataParallel::new(&comm, copies).unwrap();
+        assert_eq!(
+            copies.iter().map(|copy| values(copy)).collect::<Vec<_>>(),
+            [[1.0, 2.0], [1.0, 2.0], [2.0, 4.0], [1.0, 2.0]]
+        );
+        assert_eq!(
+            (copies[0].is_require_grad(), copies[1].dims(), copies[3].is_require_grad()),
+            (false, [2, 1], true)
+        );
     });
 }

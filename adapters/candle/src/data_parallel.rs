@@ -1,6 +1,5 @@
 //! Keeping the ranks' copies of a model the same.
 
-use std::collections::HashSet;
 use std::sync::PoisonError;
 
 use candle_core::backprop::GradStore;
@@ -90,13 +89,30 @@ impl DataParallel {
     ///
     /// It returns once the means are known to be good, on a GPU too.
     pub fn average(&self, gradients: &mut GradStore) -> Result<()> {
-        let (comm, mut storages) = (self.plan.comm(), HashSet::with_capacity(self.vars.len()));
-        let has_gradient =
-            self.vars.iter().map(|var| var.dtype().is_float() && gradients.get(var).is_some());
-        let buckets = self.plan.buckets(has_gradient).map_err(wrap)?;
-        // All at once, so that no copy is made of a gradient that has been averaged already.
-        let mut writable =
-            |&place: &usize| self.writable(&self.vars[place], gradients, &mut storages);
+        let comm = self.plan.comm();
+        let mut own: Vec<_> = self
+            .vars
+            .iter()
+            .map(|var| gradients.get(var).filter(|_| var.dtype().is_float()).cloned())
+            .collect();
+        let buckets = self.plan.buckets(own.iter().map(Option::is_some)).map_err(wrap)?;
+
+        // All before the first is averaged, so that no copy is made of a mean.
+        let is_shared = shared_storages(&own);
+        let mut writable = |&place: &usize| {
+            let gradient = match own[place].take() {
+                Some(gradient) if gradient.is_contiguous() && !is_shared[place] => gradient,
+                other => {
+                    let fresh = other.map_or_else(
+                        || self.vars[place].zeros_like(),
+                        |gradient| gradient.detach().force_contiguous(),
+                    )?;
+                    gradients.insert(&self.vars[place], fresh.clone());
+                    fresh
+                }
+            };
+            storage::check(comm, &gradient).map(|()| gradient)
+        };
         let buckets: Result<Vec<Vec<_>>> =
             buckets.iter().map(|bucket| bucket.iter().map(&mut writable).collect()).collect();
         for bucket in buckets.inspect_err(|_| skip(comm))? {
@@ -104,25 +120,18 @@ impl DataParallel {
         }
         comm.sync_comm_stream().map_err(wrap)
     }
+}
 
-    /// The variable's gradient, made contiguous and given a storage that is not among the `storages`.
-    fn writable(
-        &self,
-        var: &Var,
-        gradients: &mut GradStore,
-        storages: &mut HashSet<usize>,
-    ) -> Result<Tensor> {
-        let address = |tensor: &Tensor| std::ptr::from_ref(&*tensor.storage_and_layout().0).addr();
-        let gradient = match gradients.get(var) {
-            Some(gradient) if gradient.is_contiguous() && storages.insert(address(gradient)) => {
-                return storage::check(self.plan.comm(), gradient).map(|()| gradient.clone());
-            }
-            Some(gradient) => gradient.detach().force_contiguous()?,
-            None => var.zeros_like()?,
-        };
-        storage::check(self.plan.comm(), &gradient)?;
-        storages.insert(address(&gradient));
-        gradients.insert(var, gradient.clone());
-        Ok(gradient)
-    }
+/// For each tensor, whether an earlier one has the same storage.
+fn shared_storages(tensors: &[Option<Tensor>]) -> Vec<bool> {
+    let address = |tensor: &Tensor| std::ptr::from_ref(&*tensor.storage_and_layout().0).addr();
+    let mut storages: Vec<_> = tensors
+        .iter()
+        .enumerate()
+        .filter_map(|(place, tensor)| Some((address(tensor.as_ref()?), place)))
+        .collect();
+    storages.sort_unstable();
+    let mut is_shared = vec![false; tensors.len()];
+    storages.windows(2).for_each(|pair| is_shared[pair[1].1] = pair[0].0 == pair[1].0);
+    is_shared
 }

@@ -18,6 +18,7 @@
 //!
 //! The gradients of [`allreduce`], [`allgather`], [`reduce_scatter`] and the like are those of the
 //! *sum* of all ranks' losses. Where all ranks compute one and the same loss, use [`tensor_parallel`].
+//! candle orders a backward pass by its graph, so all ranks must build the same graph around them.
 
 mod collectives;
 mod data_parallel;

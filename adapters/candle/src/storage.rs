@@ -131,7 +131,7 @@ pub fn change(tensor: &Tensor, call: impl Change) -> Result<()> {
     tensor.inplace_op1(&Changing(Cell::new(Some(call))))
 }
 
-/// candle has no copy into a view, so this scatters into the view's whole storage.
+/// candle has no copy into a view with gaps, so this scatters into the view's whole storage.
 struct WriteThrough;
 
 impl WriteThrough {
@@ -179,8 +179,19 @@ impl candle_core::InplaceOp3 for WriteThrough {
     }
 }
 
+/// The view with its dimensions in the order in which they lie in memory, and `values` in the same.
+fn in_memory_order(view: &Tensor, values: &Tensor) -> Result<[Tensor; 2]> {
+    let mut order: Vec<_> = (0..view.rank()).collect();
+    order.sort_by_key(|&dim| std::cmp::Reverse(view.stride()[dim]));
+    Ok([view.permute(&order[..])?, values.permute(order)?.contiguous()?])
+}
+
 /// Copies `values` into a view that has elements and is not contiguous.
 pub fn write_through(view: &Tensor, values: &Tensor) -> Result<()> {
+    let [view, values] = in_memory_order(&view.detach(), values)?;
+    if view.is_contiguous() {
+        return view.slice_set(&values, 0, 0);
+    }
     let places = Tensor::from_iter(view.strided_index().map(|place| place as i64), view.device())?;
     view.inplace_op3(&places, &values.flatten_all()?, &WriteThrough)
 }

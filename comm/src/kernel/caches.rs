@@ -10,6 +10,8 @@ use super::memory::smallest_piece;
 pub(crate) struct Caches {
     /// The largest that a core has to itself.
     pub own_bytes: usize,
+    /// The least that is worth a copy of its own between cores.
+    pub smallest_piece: usize,
     last_bytes: usize,
     /// The hardware threads that share the last.
     sharers: usize,
@@ -17,7 +19,8 @@ pub(crate) struct Caches {
 
 impl Caches {
     /// Where the kernel does not say.
-    const USUAL: Self = Self { own_bytes: 512 << 10, last_bytes: 32 << 20, sharers: 16 };
+    const USUAL: Self =
+        Self { own_bytes: 512 << 10, smallest_piece: 0, last_bytes: 32 << 20, sharers: 16 };
 
     pub fn here() -> Self {
         static HERE: LazyLock<Caches> = LazyLock::new(|| {
@@ -47,6 +50,7 @@ impl Caches {
             level("3").unwrap_or((Self::USUAL.last_bytes, Self::USUAL.sharers));
         Self {
             own_bytes: level("2").map_or(Self::USUAL.own_bytes, |(bytes, _)| bytes),
+            smallest_piece: smallest_piece(),
             last_bytes,
             sharers,
         }
@@ -58,6 +62,7 @@ impl Caches {
 pub(crate) struct Chunks {
     /// Several of them, and the user's bytes with them, stay in a core's own cache.
     pub largest: usize,
+    smallest: usize,
     /// A ring that is this long has left its reader's own cache before it is written again.
     pub ring_bytes: usize,
     /// A message from this size on does not stay in the last cache anyway.
@@ -65,11 +70,15 @@ pub(crate) struct Chunks {
 }
 
 impl Chunks {
-    /// The `ranks` must agree on `own_bytes`.
-    pub fn new(Caches { own_bytes, last_bytes, sharers }: Caches, ranks: usize) -> Self {
+    /// The `ranks` must agree on `own_bytes` and `smallest_piece`.
+    pub fn new(
+        Caches { own_bytes, smallest_piece, last_bytes, sharers }: Caches,
+        ranks: usize,
+    ) -> Self {
         let own_bytes = 1 << own_bytes.clamp(256 << 10, 1 << 20).ilog2();
         Self {
             largest: own_bytes / 16,
+            smallest: smallest_piece,
             ring_bytes: 2 * own_bytes,
             huge_bytes: last_bytes / 4 * 5 / ranks.min(sharers).max(2),
         }
@@ -79,7 +88,7 @@ impl Chunks {
     /// in signals and in starting its copy than it gains in overlap.
     #[inline]
     pub fn piece_for(&self, bytes: usize) -> usize {
-        (bytes / 8).next_multiple_of(LINE).max(smallest_piece()).min(self.largest)
+        (bytes / 8).next_multiple_of(LINE).max(self.smallest).min(self.largest)
     }
 }
 
@@ -95,7 +104,7 @@ fn chunks_follow_the_caches_within_bounds() {
                     + "\n",
             )
         };
-        let Chunks { largest, ring_bytes, huge_bytes } =
+        let Chunks { largest, ring_bytes, huge_bytes, .. } =
             Chunks::new(Caches::described(read), ranks);
         [largest, ring_bytes, huge_bytes].map(|bytes| bytes >> 10)
     };

@@ -12,7 +12,7 @@ use leancomm_candle::DataParallel;
 const WIDTH: usize = 512;
 const LAYERS: usize = 4;
 const BATCH_PER_RANK: usize = 1024;
-const STEPS: usize = 2;
+const STEPS: usize = 1;
 
 fn main() -> Result<()> {
     let pairs = std::env::args().nth(1).map_or(Ok(31), |pairs| pairs.parse())?;
@@ -31,11 +31,11 @@ fn main() -> Result<()> {
         (DataParallel::new(&comm, &vars)?, SGD::new(vars.all_vars(), 1e-4)?);
     let input = Tensor::randn(0f32, 1.0, (BATCH_PER_RANK, WIDTH), &Device::Cpu)?;
 
-    // Alone, rank 0 calls nothing of leancomm's, and the others sleep.
-    let mut speed = |is_parallel: bool| -> Result<f64> {
+    // The ranks that do not work sleep. Side by side without averaging, they show what the machine allows.
+    let mut speed = |ranks: usize, is_parallel: bool| -> Result<f64> {
         parallel.broadcast(0)?;
         let start = Instant::now();
-        for _ in (0..STEPS).filter(|_| is_parallel || comm.rank() == 0) {
+        for _ in (0..STEPS).filter(|_| comm.rank() < ranks) {
             let loss = model.forward(&input)?.sqr()?.mean_all()?;
             optimizer.step(&if is_parallel {
                 parallel.backward(&loss)?
@@ -45,13 +45,14 @@ fn main() -> Result<()> {
         }
         let mut slowest = [start.elapsed().as_secs_f64()];
         comm.allreduce(&mut slowest, ReduceOp::Max)?;
-        Ok((STEPS * BATCH_PER_RANK * if is_parallel { comm.size() } else { 1 }) as f64 / slowest[0])
+        Ok((STEPS * BATCH_PER_RANK * ranks) as f64 / slowest[0])
     };
     let sample = |_| {
-        let [alone, together] = [speed(false)?, speed(true)?];
-        Ok([alone, together, together / alone])
+        let [alone, apart, together] =
+            [speed(1, false)?, speed(comm.size(), false)?, speed(comm.size(), true)?];
+        Ok([alone, together, together / alone, apart / alone])
     };
-    let [alone, together, ratio] =
+    let [alone, together, ratio, most] =
         leancomm_benches::medians((0..pairs).map(sample).collect::<Result<_>>()?);
 
     let output = model.forward(&Tensor::ones((1, WIDTH), DType::F32, &Device::Cpu)?)?.detach();
@@ -59,7 +60,7 @@ fn main() -> Result<()> {
     ensure!(all.iter().all(|theirs| *theirs == all[0]), "the ranks' models differ");
     if comm.rank() == 0 {
         println!(
-            "samples a second: {alone:.0} on 1 rank, {together:.0} on {}, {ratio:.2} times as many",
+            "samples a second: {alone:.0} on 1 rank, {together:.0} on {}, {ratio:.2} times as many ({most:.2} without averaging)",
             comm.size()
         );
     }

@@ -54,6 +54,10 @@ fn main() -> Result<()> {
         .to_vec();
     ensure!(!prompt.is_empty(), "the prompt is empty");
     ensure!(
+        prompt.iter().all(|&token| (token as usize) < config.vocab_size),
+        "tokenizer.json gives a token that the model does not have"
+    );
+    ensure!(
         prompt.len() + options.tokens as usize <= config.n_positions,
         "the prompt's {} tokens and {} more are past the model's {}",
         prompt.len(),

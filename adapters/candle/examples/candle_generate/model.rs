@@ -20,12 +20,13 @@ pub struct Config {
     n_head: usize,
     n_layer: usize,
     n_inner: Option<usize>,
-    vocab_size: usize,
+    pub vocab_size: usize,
     layer_norm_epsilon: f64,
     activation_function: String,
     #[serde(default)]
     scale_attn_by_inverse_layer_idx: bool,
     scale_attn_weights: Option<bool>,
+    tie_word_embeddings: Option<bool>,
     pub n_positions: usize,
     pub eos_token_id: Option<u32>,
 }
@@ -42,6 +43,10 @@ impl Config {
                 && !self.scale_attn_by_inverse_layer_idx
                 && self.scale_attn_weights != Some(false),
             "config.json asks for another activation or attention than GPT-2's"
+        );
+        ensure!(
+            self.tie_word_embeddings != Some(false),
+            "config.json asks for an output layer of its own, which GPT-2 has not"
         );
         let fitting: Vec<_> = (1..=heads).filter(|&ranks| heads.is_multiple_of(ranks)).collect();
         ensure!(

@@ -14,16 +14,17 @@ pub(super) enum Wire {
 }
 
 impl Wire {
-    /// How much of a `wanted` body `write` would take now, if it would take a frame at all.
+    /// How much of `wanted` bytes `write` would take now, if it would take a frame at all. The body has
+    /// `left` bytes in all.
     #[inline]
-    pub fn room(&mut self, link: &Link, wanted: usize) -> Result<Option<usize>> {
+    pub fn room(&mut self, link: &Link, wanted: usize, left: usize) -> Result<Option<usize>> {
         match self {
-            Self::Ring(ring) => ring.room(&link.host, wanted),
+            Self::Ring(ring) => ring.room(&link.host, wanted, left),
             Self::Tcp(socket) => Ok(socket.flush().then_some(wanted.min(LARGEST_TCP_FRAME))),
         }
     }
 
-    /// Takes a frame for which there is room. Returns the position for `has_delivered`.
+    /// Takes a frame for which there is room. Returns the position for `Socket::has_sent`.
     #[inline]
     pub fn write(&mut self, link: &Link, head: &[u8], body: &[u8]) -> u64 {
         match self {
@@ -32,15 +33,6 @@ impl Wire {
                 0
             }
             Self::Tcp(socket) => socket.write(head, body),
-        }
-    }
-
-    /// Whether all up to `position` would reach the peer even if this process ended now.
-    #[inline]
-    pub fn has_delivered(&mut self, position: u64) -> bool {
-        match self {
-            Self::Ring(_) => true,
-            Self::Tcp(socket) => socket.has_sent(position),
         }
     }
 

@@ -43,8 +43,9 @@ pub(super) struct Apart<T>(pub T);
 #[repr(C)]
 pub(super) struct Header {
     pub lane_bytes: AtomicUsize,
-    /// As this rank sees it. A sandbox may hide the true size from some.
+    /// These two are as this rank sees its processor. A sandbox or an emulator may show it another.
     pub cache_bytes: AtomicUsize,
+    pub smallest_piece: AtomicUsize,
     /// A random number. The first rank's tells this job from others.
     pub nonce: AtomicU64,
     /// No slot from this index on is in use.

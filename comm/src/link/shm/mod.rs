@@ -17,6 +17,7 @@ mod search;
 mod seat;
 mod segment;
 mod session;
+mod shuttle;
 mod slots;
 mod staging;
 mod statements;
@@ -117,11 +118,10 @@ impl Host {
         deaths: Deaths,
     ) -> Self {
         let (staging, mut caches) = (Staging::new(&own, &segments), Caches::here());
-        caches.own_bytes = segments
-            .iter()
-            .map(|segment| segment.header().cache_bytes.load(Relaxed))
-            .min()
-            .unwrap_or(0);
+        for header in segments.iter().map(|segment| segment.header()) {
+            caches.own_bytes = caches.own_bytes.min(header.cache_bytes.load(Relaxed));
+            caches.smallest_piece = caches.smallest_piece.max(header.smallest_piece.load(Relaxed));
+        }
         let chunks = Chunks::new(caches, ranks.len());
         Self {
             ranks,

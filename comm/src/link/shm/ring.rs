@@ -2,34 +2,36 @@
 //!
 //! A rank's ring to a peer lies in its own segment, and has memory from its first use on. Each
 //! write is a *record*: a *cell* of one cache line, and any bytes that do not fit there in the
-//! ring's *bulk*. So a small message takes one trip between the cores.
+//! ring's *bulk* or in a shuttle. So a small message takes one trip between the cores.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use super::layout::{CELL_BYTES, CELLS, RING_HEAD_BYTES, RINGS_BYTES, RingHead};
+use super::shuttle::{Berth, Shuttles};
 use super::{Host, Region};
 use crate::kernel::LINE;
 use crate::os::Counter;
 use crate::vocabulary::Result;
 
-const SMALLEST_BULK: usize = 4 << 10;
+const SMALLEST_BULK: usize = 2 << 10;
 
-/// A cell starts with the length of its bulk, in 3 bytes, and of its own bytes, in 1.
+/// A cell starts with the length of its bulk and its berth, in 3 bytes, and that of its own bytes, in 1.
 const LENGTHS: usize = 4;
 
-/// The same on all ranks of an island. All of a rank's rings together have at most 8 MiB.
+/// That of a shuttle too, and the same on all ranks of an island. All of a rank's rings together have
+/// at most 8 MiB.
 fn bulk_bytes(host: &Host) -> usize {
     let lane = host.staging.usable_bytes;
-    let share = (4 * lane / host.ranks.len().saturating_sub(1).max(1))
+    let share = (2 * lane / host.ranks.len().saturating_sub(1).max(1))
         .min(host.chunks.ring_bytes)
         .max(SMALLEST_BULK);
-    debug_assert!(host.ranks.len() * (RING_HEAD_BYTES + share) <= RINGS_BYTES);
+    debug_assert!(host.ranks.len() * (RING_HEAD_BYTES + 2 * share) <= RINGS_BYTES);
     1 << share.ilog2()
 }
 
 pub(super) fn bytes_in_use(host: &Host) -> usize {
     let opened = host.own.header().open_rings.iter().map(|word| word.load(Relaxed).count_ones());
-    opened.sum::<u32>() as usize * (RING_HEAD_BYTES + bulk_bytes(host))
+    opened.sum::<u32>() as usize * (RING_HEAD_BYTES + 2 * bulk_bytes(host))
 }
 
 /// How far one side has come.
@@ -71,6 +73,11 @@ pub(crate) struct Ring {
     cell: [u8; CELL_BYTES],
     in_cell: std::ops::Range<usize>,
     in_bulk: usize,
+    /// Where that bulk lies, if not in the ring.
+    berth_in: Option<Berth>,
+    /// The same for the record that `room` has last measured.
+    berth_out: Option<Berth>,
+    shuttles: Shuttles,
 }
 
 const OUT: usize = 0;
@@ -91,12 +98,28 @@ impl Ring {
             cell: [0; CELL_BYTES],
             in_cell: 0..0,
             in_bulk: 0,
+            berth_in: None,
+            berth_out: None,
+            shuttles: Shuttles::new(bulk_bytes(host), host.index > peer),
         }
     }
 
     #[inline]
     fn outgoing<'h>(&self, host: &'h Host) -> (&'h RingHead, Region<'h>) {
-        host.own.ring(self.peer, self.bulk_bytes)
+        host.own.ring(self.peer, 2 * self.bulk_bytes)
+    }
+
+    #[inline]
+    fn incoming<'h>(&self, host: &'h Host) -> (&'h RingHead, Region<'h>) {
+        host.segments[self.peer].ring(host.index, 2 * self.bulk_bytes)
+    }
+
+    /// A shuttle lies behind the bulk of its ring.
+    #[inline]
+    fn place_of<'h>(&self, host: &'h Host, berth: Berth) -> Region<'h> {
+        let is_ours = berth.is_upper == (host.index > self.peer);
+        let (_, bulk) = if is_ours { self.outgoing(host) } else { self.incoming(host) };
+        bulk.at(self.bulk_bytes + berth.offset)
     }
 
     #[inline]
@@ -112,7 +135,7 @@ impl Ring {
 
     #[cold]
     fn open(&mut self, host: &Host) -> Result<()> {
-        host.own.commit_ring(self.peer, self.bulk_bytes)?;
+        host.own.commit_ring(self.peer, 2 * self.bulk_bytes)?;
         let (ring, Position { cells, bulk }) = (self.outgoing(host).0, Position::START);
         ring.cells.iter().for_each(|cell| cell.stamp.publish(cells));
         ring.taken.0.iter().zip([cells, bulk]).for_each(|(counter, start)| counter.publish(start));
@@ -121,19 +144,23 @@ impl Ring {
         Ok(())
     }
 
-    /// How much of a body of `wanted` bytes the next record can take, if there can be one.
+    /// How much of `wanted` bytes the next record can take, if there can be one. The message has
+    /// `left` bytes still to go.
     #[inline(always)]
-    pub fn room(&mut self, host: &Host, wanted: usize) -> Result<Option<usize>> {
+    pub fn room(&mut self, host: &Host, wanted: usize, left: usize) -> Result<Option<usize>> {
         if !self.is_open[OUT] {
             self.open(host)?;
         }
-        let piece = wanted
-            .min(host.chunks.piece_for(wanted))
-            .min(self.bulk_bytes / 2)
-            .min(self.bulk_bytes - self.offset(self.written.bulk));
+        // Longer than in a lane, as a message of one record has a shorter way through the code.
+        let best = wanted.min(host.chunks.piece_for(left).max(host.chunks.largest / 2));
+        let berth = self.shuttles.berth_for(best, left);
+        self.berth_out = berth.map(|(berth, _)| berth);
+        let in_ring =
+            best.min(self.bulk_bytes / 2).min(self.bulk_bytes - self.offset(self.written.bulk));
+        let (piece, in_ring) = berth.map_or((in_ring, in_ring), |(_, piece)| (piece, 0));
         let fits = |freed: Position| {
             let (cells, bulk) = self.written.since(freed);
-            cells < CELLS && bulk + piece <= self.bulk_bytes
+            cells < CELLS && bulk + in_ring <= self.bulk_bytes
         };
         if fits(self.freed) {
             return Ok(Some(piece));
@@ -145,13 +172,18 @@ impl Ring {
         Ok(fits.then_some(piece))
     }
 
-    /// `head` fits in a cell, and there is room for `body`.
+    /// `head` fits in a cell, and `room` has just granted `body`.
     #[inline(always)]
     pub fn write(&mut self, host: &Host, head: &[u8], body: &[u8]) {
         let (ring, bulk) = self.outgoing(host);
         let cell = &ring.cells[self.next_cell[OUT]];
         let (bytes, mut in_cell, mut in_bulk) = (Region::of_cell(&cell.bytes), head.len(), 0);
-        if LENGTHS + head.len() + body.len() <= CELL_BYTES {
+        let mut described = 0;
+        if let Some(berth) = self.berth_out {
+            self.place_of(host, berth).write(body);
+            self.shuttles.note_written(berth, body.len());
+            described = (body.len() as u32) << Berth::BITS | berth.encode();
+        } else if LENGTHS + head.len() + body.len() <= CELL_BYTES {
             bytes.at(LENGTHS + head.len()).write(body);
             in_cell += body.len();
         } else {
@@ -159,14 +191,16 @@ impl Ring {
             place.prepare::<true>(body.len());
             place.write(body);
             in_bulk = body.len();
+            described = (in_bulk as u32) << Berth::BITS;
             self.written.bulk =
                 self.written.bulk.wrapping_add(in_bulk.next_multiple_of(LINE) as u64);
         }
         bytes.at(LENGTHS).write(head);
-        bytes.write(&((in_bulk << 8 | in_cell) as u32).to_ne_bytes());
+        bytes.write(&(described << 8 | in_cell as u32).to_ne_bytes());
         self.written.cells = self.written.cells.wrapping_add(1);
         self.pass_cell(OUT);
         cell.stamp.publish(self.written.cells);
+
         host.segments[self.peer].header().post_bell.0.ring();
         // The next message is likely to be like this one. Its lines come back meanwhile.
         let free = self.bulk_bytes - self.written.since(self.freed).1;
@@ -184,10 +218,7 @@ impl Ring {
         } else {
             0
         };
-        let bulk = host.segments[self.peer]
-            .ring(host.index, self.bulk_bytes)
-            .1
-            .at(self.offset(self.taken.bulk));
+        let bulk = self.incoming(host).1.at(self.offset(self.taken.bulk));
         let look = |this: &mut Self| {
             bulk.prefetch::<false>(eager);
             this.begin_record(host)
@@ -206,18 +237,40 @@ impl Ring {
                 return false;
             }
         }
-        let (ring, bulk) = segment.ring(host.index, self.bulk_bytes);
+        let (ring, bulk) = self.incoming(host);
         let cell = &ring.cells[self.next_cell[IN]];
         if !cell.stamp.has_reached(self.taken.cells.wrapping_add(1)) {
             return false;
         }
         Region::of_cell(&cell.bytes).read(&mut self.cell);
         let lengths = bytemuck::pod_read_unaligned::<u32>(&self.cell[..LENGTHS]) as usize;
-        (self.in_cell, self.in_bulk) = (LENGTHS..LENGTHS + (lengths & 0xff), lengths >> 8);
-        bulk.at(self.offset(self.taken.bulk)).prepare::<false>(self.in_bulk);
+        (self.in_cell, self.in_bulk) =
+            (LENGTHS..LENGTHS + (lengths & 0xff), lengths >> (8 + Berth::BITS));
+        self.berth_in = self.shuttles.decode((lengths >> 8) as u32 % (1 << Berth::BITS));
+        match self.berth_in {
+            Some(berth) => self.place_of(host, berth).prepare::<true>(self.in_bulk),
+            None => bulk.at(self.offset(self.taken.bulk)).prepare::<false>(self.in_bulk),
+        }
         self.taken.cells = self.taken.cells.wrapping_add(1);
         self.pass_cell(IN);
         true
+    }
+
+    #[inline(always)]
+    fn pass_bulk(&mut self, bytes: usize) {
+        self.in_bulk -= bytes;
+        if let Some(berth) = &mut self.berth_in {
+            berth.offset += bytes;
+            if self.in_bulk == 0 {
+                self.shuttles.note_read(*berth);
+            }
+        } else {
+            self.taken.bulk = self.taken.bulk.wrapping_add(bytes as u64);
+            if self.in_bulk == 0 {
+                self.taken.bulk =
+                    self.taken.bulk.wrapping_add(LINE as u64 - 1) & !(LINE as u64 - 1);
+            }
+        }
     }
 
     /// Reads from one record at most. `rest` is how much more the reader wants after this.
@@ -232,24 +285,22 @@ impl Ring {
     pub fn read_after(&mut self, host: &Host, seen: usize, into: &mut [u8], rest: usize) -> usize {
         self.in_cell.start += seen;
         let segment = &host.segments[self.peer];
-        let (ring, bulk) = segment.ring(host.index, self.bulk_bytes);
+        let (ring, bulk) = self.incoming(host);
         let (early, late) = into.split_at_mut(into.len().min(self.in_cell.len()));
         early.copy_from_slice(&self.cell[self.in_cell.start..][..early.len()]);
         self.in_cell.start += early.len();
         let from_bulk = late.len().min(self.in_bulk);
         if from_bulk > 0 {
-            let place = bulk.at(self.offset(self.taken.bulk));
+            let place = self.berth_in.map_or_else(
+                || bulk.at(self.offset(self.taken.bulk)),
+                |berth| self.place_of(host, berth),
+            );
             if rest >= host.chunks.huge_bytes / 2 {
                 place.read_past_cache(&mut late[..from_bulk]);
             } else {
                 place.read(&mut late[..from_bulk]);
             }
-            self.in_bulk -= from_bulk;
-            self.taken.bulk = self.taken.bulk.wrapping_add(from_bulk as u64);
-            if self.in_bulk == 0 {
-                self.taken.bulk =
-                    self.taken.bulk.wrapping_add(LINE as u64 - 1) & !(LINE as u64 - 1);
-            }
+            self.pass_bulk(from_bulk);
         }
         // Seldom, as it takes a line from the writer, but always before the writer can be stuck.
         let (cells, bulk) = self.taken.since(self.reported);

@@ -137,6 +137,7 @@ impl OwnSegment {
         let mapping = Arc::new(Segment::map(&memory)?);
         mapping.header().lane_bytes.store(plan.lane_bytes, Relaxed);
         mapping.header().cache_bytes.store(Caches::here().own_bytes, Relaxed);
+        mapping.header().smallest_piece.store(Caches::here().smallest_piece, Relaxed);
         mapping.header().nonce.store(u64::from_ne_bytes(random()?), Relaxed);
         Ok(Self { mapping, memory, plan })
     }

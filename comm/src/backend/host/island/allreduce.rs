@@ -4,15 +4,12 @@
 //! ranks, a few each reduce one cache line of all letters, and post that.
 //!
 //! A larger one is cut into *chunks*, and each chunk into one *slice* for each rank, its *owner*.
-//! Every rank *fills* its lane with the slices that others own. The owner *reduces* those copies
-//! with its own data, in rank order, and writes the result back over them. Every rank then *drains*
-//! the results from its own lane. So each cache line travels to the owner and back, and no further.
-//!
-//! A lane has two *halves*, for the even and the odd chunks. Working on them in turn, a rank only
-//! needs what its peers did one step ago, so it seldom waits.
+//! Slices make a round trip: the owner reduces the others' copies with its own data, in rank order,
+//! and answers with the result.
 
 use std::ops::Range;
 
+use super::round_trip::{self, RoundTrip};
 use super::transfer::{self, Transfer};
 use crate::backend::host::fused::Message;
 use crate::kernel::{Kernel, LINE};
@@ -63,26 +60,17 @@ impl<M: Message> Transfer for Allreduce<'_, M> {
             return Ok(false);
         };
         let lane = session.offer_lane();
-        if let Some(lane) = lane {
-            self.fill(session, lane, &cut, 0);
-        }
+        let chunks = cut.chunks;
+        let mut slices = lane.map(|lane| Slices { allreduce: self, lane, cut });
+        slices.iter_mut().for_each(|slices| slices.fill(session, 0));
         session.exchange()?;
-        match lane {
-            Some(lane) if channel.peers().all(|peer| session.lane_of(peer).is_some()) => {
-                self.pipeline(session, lane, &cut).map(|()| true)
+        match slices {
+            Some(slices) if channel.peers().all(|peer| session.lane_of(peer).is_some()) => {
+                round_trip::run(session, chunks, slices).map(|()| true)
             }
             _ => Ok(false),
         }
     }
-}
-
-/// The mark that says that `chunk` is filled. Marks rise in the order of `pipeline`.
-fn filled(chunk: usize) -> usize {
-    chunk / 2 * 4 + chunk % 2 + 1
-}
-
-fn reduced(chunk: usize) -> usize {
-    filled(chunk) + 2
 }
 
 impl<M: Message> Allreduce<'_, M> {
@@ -106,60 +94,6 @@ impl<M: Message> Allreduce<'_, M> {
         Ok(())
     }
 
-    /// Goes on from where all have filled chunk 0.
-    fn pipeline(&mut self, session: &mut Session<'_>, lane: Region<'_>, cut: &Cut) -> Result<()> {
-        let (own, peers) = (session.channel().own(), session.channel().peers());
-        if cut.chunks > 1 {
-            self.fill(session, lane, cut, 1);
-            session.publish(filled(1));
-        }
-        for pair in transfer::pieces(0..cut.chunks, 2) {
-            for chunk in pair.clone() {
-                if chunk > 0 {
-                    session.await_mark(peers.clone(), filled(chunk))?;
-                }
-                let copy_from = |peer| {
-                    let lane = session.lane_of(peer).expect("all ranks have offered a lane");
-                    lane.at(cut.offset(chunk, own, peer))
-                };
-                peers.clone().for_each(|peer| copy_from(peer).prefetch::<true>(cut.slice_bytes));
-                self.reduce(cut.slice(chunk, own), copy_from, true);
-                session.publish(reduced(chunk));
-            }
-            for chunk in pair {
-                session.await_mark(peers.clone(), reduced(chunk))?;
-                self.drain(session, lane, cut, chunk);
-                if chunk + 2 < cut.chunks {
-                    self.fill(session, lane, cut, chunk + 2);
-                    session.publish(filled(chunk + 2));
-                }
-            }
-        }
-        session.finish_marks(reduced(cut.chunks - 1));
-        Ok(())
-    }
-
-    fn fill(&mut self, session: &Session<'_>, lane: Region<'_>, cut: &Cut, chunk: usize) {
-        let channel = session.channel();
-        for owner in channel.peers() {
-            let copy = lane.at(cut.offset(chunk, owner, channel.own()));
-            self.message.visit(cut.slice(chunk, owner), |at, (source, target)| {
-                copy.at(at).write(source.unwrap_or(target))
-            });
-        }
-    }
-
-    fn drain(&mut self, session: &Session<'_>, lane: Region<'_>, cut: &Cut, chunk: usize) {
-        let channel = session.channel();
-        for owner in channel.peers() {
-            let result = lane.at(cut.offset(chunk, owner, channel.own()));
-            // For writing, because these lines are filled again next.
-            result.prefetch::<true>(cut.slice_bytes);
-            self.message
-                .visit(cut.slice(chunk, owner), |at, (_, target)| result.at(at).read(target));
-        }
-    }
-
     #[inline]
     fn reduce<'r>(
         &mut self,
@@ -170,6 +104,46 @@ impl<M: Message> Allreduce<'_, M> {
         self.message.visit(range, |at, memory| {
             self.reducer.reduce(self.kernel, memory, |peer| copy_from(peer).at(at), write_back);
         });
+    }
+}
+
+struct Slices<'s, 'a, M> {
+    allreduce: &'s mut Allreduce<'a, M>,
+    lane: Region<'s>,
+    cut: Cut,
+}
+
+impl<M: Message> RoundTrip for Slices<'_, '_, M> {
+    fn fill(&mut self, session: &Session<'_>, chunk: usize) {
+        let (channel, cut) = (session.channel(), &self.cut);
+        for owner in channel.peers() {
+            let copy = self.lane.at(cut.offset(chunk, owner, channel.own()));
+            self.allreduce.message.visit(cut.slice(chunk, owner), |at, (source, target)| {
+                copy.at(at).write(source.unwrap_or(target))
+            });
+        }
+    }
+
+    fn answer(&mut self, session: &Session<'_>, chunk: usize) {
+        let (channel, cut) = (session.channel(), &self.cut);
+        let copy_from = |peer| {
+            let lane = session.lane_of(peer).expect("all ranks have offered a lane");
+            lane.at(cut.offset(chunk, channel.own(), peer))
+        };
+        channel.peers().for_each(|peer| copy_from(peer).prefetch::<true>(cut.slice_bytes));
+        self.allreduce.reduce(cut.slice(chunk, channel.own()), copy_from, true);
+    }
+
+    fn drain(&mut self, session: &Session<'_>, chunk: usize) {
+        let (channel, cut) = (session.channel(), &self.cut);
+        for owner in channel.peers() {
+            let result = self.lane.at(cut.offset(chunk, owner, channel.own()));
+            // For writing, because these lines are filled again next.
+            result.prefetch::<true>(cut.slice_bytes);
+            self.allreduce
+                .message
+                .visit(cut.slice(chunk, owner), |at, (_, target)| result.at(at).read(target));
+        }
     }
 }
 

@@ -5,6 +5,7 @@ pub(super) mod broadcast;
 pub(super) mod copies;
 mod deal;
 pub(super) mod folds;
+mod round_trip;
 mod route;
 mod transfer;
 

@@ -92,7 +92,9 @@ impl Connection {
         if credit == 0 && !body.is_empty() {
             return Ok(0);
         }
-        let Some(room) = self.wire.room(link, body.len().min(credit))? else { return Ok(0) };
+        let Some(room) = self.wire.room(link, body.len().min(credit), body.len())? else {
+            return Ok(0);
+        };
         let bytes = prefix.len() + room;
         let mut head = [0; HEAD_BYTES + MAX_PREFIX_BYTES];
         head[..HEAD_BYTES].copy_from_slice(&frame_head(key, bytes, flow.grant()));
@@ -108,8 +110,8 @@ impl Connection {
     /// Whether all that was sent on the pipe would arrive even if this process ended now.
     #[inline]
     pub(in crate::link) fn has_delivered(&mut self, key: Key) -> bool {
-        matches!(self.wire, Wire::Ring(_))
-            || self.flows.get(&key).is_none_or(|flow| self.wire.has_delivered(flow.wire_mark))
+        let Wire::Tcp(socket) = &mut self.wire else { return true };
+        self.flows.get(&key).is_none_or(|flow| socket.has_sent(flow.wire_mark))
     }
 
     /// Says that the next `bytes` are wanted, so that the peer may send them.

@@ -8,7 +8,7 @@ use crate::link::pipe::wire::Wire;
 
 const PREFIX_BYTES: usize = size_of::<u64>();
 
-/// No record is longer.
+/// Longer messages take the long way.
 const LONGEST_BODY: usize = 32 << 10;
 
 impl Connection {
@@ -26,7 +26,9 @@ impl Connection {
         };
         let bytes = PREFIX_BYTES + body.len();
         if flow.credit() < bytes
-            || !ring.room(&link.host, body.len()).is_ok_and(|room| room == Some(body.len()))
+            || !ring
+                .room(&link.host, body.len(), body.len())
+                .is_ok_and(|room| room == Some(body.len()))
         {
             return false;
         }

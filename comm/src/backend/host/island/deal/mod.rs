@@ -5,6 +5,8 @@
 //! once and read only by those who need it. A rank that does both reads one piece behind its
 //! writing, so it seldom waits.
 
+mod swap;
+
 use std::ops::Range;
 
 use super::transfer::{self, Transfer};
@@ -81,7 +83,7 @@ pub(super) fn run_uneven(session: &mut Session<'_>, shape: Shape, hand: impl Han
         deal.give(&(0..own), |part, bytes| session.outgoing().at(PARTS + part * own).write(bytes));
         session.enclose(bytemuck::bytes_of(&[0, own]));
     } else {
-        ring = deal.ring(session, 0, session.channel().chunks().piece_for(0));
+        ring = deal.ring(session, 0, session.channel().chunks().largest / 2);
         lane = ring.and_then(|ring| deal.begin(session, &ring));
         session
             .enclose(bytemuck::bytes_of(&[lane.map_or(0, |_| session.outgoing().number()), own]));
@@ -100,7 +102,7 @@ pub(super) fn run_uneven(session: &mut Session<'_>, shape: Shape, hand: impl Han
         return Ok(());
     }
     match ring.zip(lane).filter(|_| deal.have_all_offered(session)) {
-        Some((ring, lane)) => deal.pipeline(session, &ring, Some(lane)),
+        Some((ring, lane)) => deal.swap(session, &ring, lane),
         None => transfer::run(session, deal, longest),
     }
 }
@@ -132,8 +134,8 @@ impl Ring {
 
     #[inline(always)]
     fn bytes_of(&self, piece: usize, longest: usize) -> Range<usize> {
-        self.start + piece * self.piece_bytes
-            ..longest.min(self.start + (piece + 1) * self.piece_bytes)
+        let start = self.start + piece * self.piece_bytes;
+        within(&(start..start + self.piece_bytes), longest)
     }
 }
 
@@ -245,11 +247,13 @@ impl<H: Hand> Transfer for Deal<H> {
     }
 
     fn by_lanes(&mut self, session: &mut Session<'_>, start: usize) -> Result<bool> {
-        let Some(ring) = self.ring(
-            session,
-            start,
-            session.channel().chunks().piece_for(self.shape.longest - start),
-        ) else {
+        let (chunks, bytes) = (session.channel().chunks(), self.shape.longest - start);
+        let best_piece = if self.is_swap() {
+            swap::piece_for(bytes, chunks.largest)
+        } else {
+            chunks.piece_for(bytes)
+        };
+        let Some(ring) = self.ring(session, start, best_piece) else {
             return Ok(false);
         };
         // A lone reader has nobody to write for.
@@ -259,7 +263,11 @@ impl<H: Hand> Transfer for Deal<H> {
         if has_readers && lane.is_none() || !self.have_all_offered(session) {
             return Ok(false);
         }
-        self.pipeline(session, &ring, lane).map(|()| true)
+        match lane {
+            Some(lane) if self.is_swap() => self.swap(session, &ring, lane),
+            _ => self.pipeline(session, &ring, lane),
+        }
+        .map(|()| true)
     }
 }
 

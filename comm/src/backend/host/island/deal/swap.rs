@@ -1,0 +1,76 @@
+//! A deal in which each two members have a part for each other alone. Its pieces make round trips:
+//! an even one goes out in its writer's lane, and the reader answers with its own next piece.
+
+use super::{Deal, Hand, Ring, part};
+use crate::backend::host::island::round_trip::{self, RoundTrip};
+use crate::kernel::LINE;
+use crate::link::shm::{Region, Session};
+use crate::vocabulary::Result;
+
+impl<H: Hand> Deal<H> {
+    #[inline(always)]
+    pub(super) fn is_swap(&self) -> bool {
+        self.shape.writer.is_none() && self.shape.reader.is_none() && self.parts == self.size - 1
+    }
+
+    /// Goes on from where all have written their first piece.
+    pub(super) fn swap(
+        &mut self,
+        session: &mut Session<'_>,
+        ring: &Ring,
+        lane: Region<'_>,
+    ) -> Result<()> {
+        let chunks = (self.shape.longest - ring.start).div_ceil(2 * ring.piece_bytes);
+        round_trip::run(session, chunks, Swap { deal: self, ring, lane })
+    }
+}
+
+/// The size that cuts `bytes` into an even number of equal pieces.
+#[inline(always)]
+pub(super) fn piece_for(bytes: usize, largest: usize) -> usize {
+    bytes.div_ceil(2 * bytes.div_ceil(2 * largest)).next_multiple_of(LINE)
+}
+
+struct Swap<'a, H> {
+    deal: &'a mut Deal<H>,
+    ring: &'a Ring,
+    lane: Region<'a>,
+}
+
+impl<H: Hand> RoundTrip for Swap<'_, H> {
+    fn fill(&mut self, _: &Session<'_>, chunk: usize) {
+        let piece = self.ring.bytes_of(2 * chunk, self.deal.shape.longest);
+        self.deal.give(&piece, |part, bytes| {
+            self.lane.at(self.ring.offset(chunk % 2, part)).write(bytes)
+        });
+    }
+
+    fn answer(&mut self, session: &Session<'_>, chunk: usize) {
+        let (ring, own, longest) = (self.ring, self.deal.own, self.deal.shape.longest);
+        let place_at = |peer| {
+            let lane = session.lane_of(peer).expect("all members have offered a lane");
+            lane.at(ring.offset(chunk % 2, part(ring.parts, peer, own)))
+        };
+        let [piece, next] = [0, 1].map(|step| ring.bytes_of(2 * chunk + step, longest));
+        self.deal.others(None).for_each(|peer| place_at(peer).prefetch::<true>(piece.len()));
+        self.deal.hand.take_from_others(piece, place_at);
+        // Parts are numbered without this rank.
+        self.deal.give(&next, |part, bytes| place_at(part + usize::from(part >= own)).write(bytes));
+    }
+
+    fn meanwhile(&mut self, chunk: usize) {
+        let [piece, next] =
+            [0, 1].map(|step| self.ring.bytes_of(2 * chunk + step, self.deal.shape.longest));
+        self.deal.hand.take_own(piece.start..next.end);
+    }
+
+    fn drain(&mut self, _: &Session<'_>, chunk: usize) {
+        let (ring, own) = (self.ring, self.deal.own);
+        let piece = ring.bytes_of(2 * chunk + 1, self.deal.shape.longest);
+        self.deal.hand.take_from_others(piece.clone(), |peer| {
+            let place = self.lane.at(ring.offset(chunk % 2, part(ring.parts, own, peer)));
+            place.prefetch::<true>(piece.len());
+            place
+        });
+    }
+}

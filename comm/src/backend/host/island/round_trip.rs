@@ -1,0 +1,66 @@
+//! The pace of collectives in which every cache line carries data both ways.
+//!
+//! For each *chunk*, a rank *fills* its lane. Each peer reads its share and writes an *answer* over
+//! it, and the rank *drains* the answers. A core writes for free on lines that it has just read, so
+//! this takes half the trips between cores that two one-way streams take.
+//!
+//! A lane has two *halves*, for the even and the odd chunks. Working on them in turn, a rank only
+//! needs what its peers did one step ago, so it seldom waits.
+
+use super::transfer::pieces;
+use crate::link::shm::Session;
+use crate::vocabulary::Result;
+
+pub(super) trait RoundTrip {
+    fn fill(&mut self, session: &Session<'_>, chunk: usize);
+
+    fn answer(&mut self, session: &Session<'_>, chunk: usize);
+
+    /// Work that needs no peer, done while the answers travel.
+    fn meanwhile(&mut self, _chunk: usize) {}
+
+    fn drain(&mut self, session: &Session<'_>, chunk: usize);
+}
+
+/// The mark that says that `chunk` is filled. Marks rise in the order of `run`.
+fn filled(chunk: usize) -> usize {
+    chunk / 2 * 4 + chunk % 2 + 1
+}
+
+fn answered(chunk: usize) -> usize {
+    filled(chunk) + 2
+}
+
+/// Goes on from where all have filled chunk 0. Afterwards no peer uses this rank's lane.
+#[inline]
+pub(super) fn run(
+    session: &mut Session<'_>,
+    chunks: usize,
+    mut trip: impl RoundTrip,
+) -> Result<()> {
+    let peers = session.channel().peers();
+    if chunks > 1 {
+        trip.fill(session, 1);
+        session.publish(filled(1));
+    }
+    for pair in pieces(0..chunks, 2) {
+        for chunk in pair.clone() {
+            if chunk > 0 {
+                session.await_mark(peers.clone(), filled(chunk))?;
+            }
+            trip.answer(session, chunk);
+            session.publish(answered(chunk));
+            trip.meanwhile(chunk);
+        }
+        for chunk in pair {
+            session.await_mark(peers.clone(), answered(chunk))?;
+            trip.drain(session, chunk);
+            if chunk + 2 < chunks {
+                trip.fill(session, chunk + 2);
+                session.publish(filled(chunk + 2));
+            }
+        }
+    }
+    session.finish_marks(answered(chunks - 1));
+    Ok(())
+}

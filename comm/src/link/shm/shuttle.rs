@@ -1,0 +1,108 @@
+//! Room for long messages that passes back and forth between two ranks.
+//!
+//! A core writes for free on cache lines that it has just read, whereas lines of a ring have to be
+//! taken back from their reader first. So each of a pair's two rings comes with a *shuttle*. Whoever
+//! holds one may put the start of a message in it, and the receiver then holds it. Traffic that goes
+//! one way only soon has none, and takes the ring.
+
+use crate::kernel::LINE;
+
+/// A shorter message is fetched together with its cell, from a place that its reader can foresee.
+const SHORTEST: usize = 4 * LINE + 1;
+
+/// Where a record's bulk lies in a shuttle.
+#[derive(Clone, Copy)]
+pub(super) struct Berth {
+    /// The shuttle is the one in the segment of the pair's higher rank.
+    pub is_upper: bool,
+    pub offset: usize,
+    /// With this record the shuttle changes hands.
+    pub is_last: bool,
+}
+
+impl Berth {
+    pub const BITS: u32 = 3;
+
+    /// Never 0. The offset is left out, as the reader knows it.
+    #[inline(always)]
+    pub fn encode(self) -> u32 {
+        1 | u32::from(self.is_upper) << 1 | u32::from(self.is_last) << 2
+    }
+}
+
+/// One rank's view of a pair's shuttles.
+pub(super) struct Shuttles {
+    bytes: usize,
+    /// Those that it holds and has not begun, by `is_upper`. The last one was read last.
+    held: smallvec::SmallVec<[bool; 2]>,
+    /// The one that it is writing, and how far.
+    loading: Option<(bool, usize)>,
+    /// How far it has read the one that is arriving.
+    unloaded: usize,
+}
+
+impl Shuttles {
+    pub fn new(bytes: usize, is_upper: bool) -> Self {
+        Self { bytes, held: [is_upper].into_iter().collect(), loading: None, unloaded: 0 }
+    }
+
+    /// The place and the size for a `piece` of a message of which `left` bytes are still to go.
+    #[inline(always)]
+    pub fn berth_for(&self, piece: usize, left: usize) -> Option<(Berth, usize)> {
+        let fresh = || self.held.last().filter(|_| left >= SHORTEST).map(|&is_upper| (is_upper, 0));
+        let (is_upper, offset) = self.loading.or_else(fresh).filter(|_| piece > 0)?;
+        let piece = piece.min(self.bytes - offset);
+        let is_last = piece == left || offset + piece.next_multiple_of(LINE) == self.bytes;
+        Some((Berth { is_upper, offset, is_last }, piece))
+    }
+
+    #[inline(always)]
+    pub fn note_written(&mut self, berth: Berth, bytes: usize) {
+        if self.loading.is_none() {
+            self.held.pop();
+        }
+        self.loading = (!berth.is_last)
+            .then_some((berth.is_upper, berth.offset + bytes.next_multiple_of(LINE)));
+    }
+
+    /// The berth of the next record that arrives, if it has one.
+    #[inline(always)]
+    pub fn decode(&self, bits: u32) -> Option<Berth> {
+        (bits != 0).then_some(Berth {
+            is_upper: bits & 2 != 0,
+            offset: self.unloaded,
+            is_last: bits & 4 != 0,
+        })
+    }
+
+    /// A record has been read to its end, which is at `berth`.
+    #[inline(always)]
+    pub fn note_read(&mut self, berth: Berth) {
+        self.unloaded = if berth.is_last { 0 } else { berth.offset.next_multiple_of(LINE) };
+        self.held.extend(berth.is_last.then_some(berth.is_upper));
+    }
+}
+
+#[test]
+fn a_shuttle_has_one_holder_and_follows_the_messages() {
+    /// Returns the bytes that went by shuttle, and in which.
+    fn carry(writer: &mut Shuttles, reader: &mut Shuttles, bytes: usize) -> (usize, Option<bool>) {
+        let (mut sent, mut used) = (0, None);
+        while let Some((berth, piece)) = writer.berth_for((bytes - sent).min(1000), bytes - sent) {
+            writer.note_written(berth, piece);
+            let seen = reader.decode(berth.encode()).unwrap();
+            assert_eq!((seen.is_upper, seen.offset), (berth.is_upper, berth.offset));
+            assert!(berth.offset + piece <= 4096 && !reader.held.contains(&berth.is_upper));
+            reader.note_read(Berth { offset: seen.offset + piece, ..seen });
+            (sent, used) = (sent + piece, Some(berth.is_upper));
+        }
+        (sent, used)
+    }
+    let [lower, upper] = &mut [false, true].map(|is_upper| Shuttles::new(4096, is_upper));
+    assert_eq!(carry(lower, upper, 256), (0, None));
+    assert_eq!(carry(lower, upper, 2500), (2500, Some(false)));
+    assert_eq!(carry(lower, upper, 2500), (0, None));
+    assert_eq!(carry(upper, lower, 2500), (2500, Some(false)));
+    assert_eq!(carry(upper, lower, 9000), (4000, Some(true)));
+    assert_eq!(carry(lower, upper, 300), (300, Some(true)));
+}

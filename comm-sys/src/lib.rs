@@ -1,5 +1,5 @@
-//! The part of NCCL that leancomm uses, loaded at run time. It serves leancomm, and follows no
-//! other crate's needs.
+//! The part of NCCL that leancomm uses, loaded at run time. It is leancomm's inside: any release
+//! may change all of it, so depend on an exact version or not at all.
 //!
 //! Building it takes no CUDA toolkit and no libclang: `regenerate` has made the bindings from
 //! `nccl.h` beforehand.
@@ -45,6 +45,7 @@ impl fmt::Display for Version {
 pub struct LoadError(Vec<String>);
 
 /// A loaded NCCL. It is new enough and has all the functions of [`Api`], so none of them panics.
+#[non_exhaustive]
 pub struct Nccl {
     /// The functions.
     pub api: Api,

@@ -29,6 +29,8 @@
 //! streams. Both load their libraries at run time. The feature `mpi` adds `from_mpi`, for programs
 //! that already use the `mpi` crate.
 
+#![cfg_attr(docsrs, feature(doc_cfg))]
+
 #[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
 compile_error!("leancomm runs on 64-bit Linux only");
 

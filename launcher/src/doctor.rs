@@ -20,18 +20,11 @@ pub fn main() -> Result<u8> {
 
     say("leancomm", env!("CARGO_PKG_VERSION"));
     match &manager {
-        Ok(manager) => {
-            say("launcher", manager.launcher_name());
-            say(
-                "ranks",
-                &format!(
-                    "{}, of which {} on this host",
-                    manager.world_size(),
-                    manager.local_size()
-                ),
-            );
-            say("links", &manager.link_names());
-        }
+        Ok(manager) => manager
+            .describe()
+            .lines()
+            .filter_map(|line| line.split_once(": "))
+            .for_each(|(topic, finding)| say(topic, finding)),
         Err(error) => say("launcher", &format!("FAILED: {error}")),
     }
     match gpus() {
@@ -52,7 +45,9 @@ pub fn main() -> Result<u8> {
             Ok(()) => format!("on {name}: ok"),
             Err(error) => match error.downcast_ref().map(leancomm::Error::kind) {
                 // No GPU, or too few for the ranks.
-                Some(ErrorKind::Unavailable | ErrorKind::InvalidArgument) => {
+                Some(ErrorKind::Unavailable | ErrorKind::InvalidArgument)
+                    if place != Place::Cpu =>
+                {
                     format!("on {name}: not run: {error}")
                 }
                 _ => {
@@ -95,7 +90,7 @@ fn check_allreduce(manager: &CommContextManager, place: Place) -> Result<()> {
     } else {
         let mut on_gpu = DeviceBuffer::from_slice(place, &data)?;
         comm.allreduce(&mut on_gpu, ReduceOp::Sum)?;
-        on_gpu.copy_to(&mut data)?;
+        on_gpu.copy_to_slice(&mut data)?;
     }
     manager.remove("doctor")?;
     let sum = |index| (0..comm.size()).map(|rank| (index + rank) as u32).sum::<u32>();

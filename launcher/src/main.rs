@@ -11,17 +11,25 @@ use std::process::ExitCode;
 
 use clap::Parser;
 
+/// The library's limit.
+const MAX_WORLD_SIZE: usize = 65_536;
+
 /// Starts the ranks of a leancomm job, benchmarks collectives, checks the set-up, and reads traces.
 #[derive(Parser)]
 #[command(name = "leancomm", version)]
 enum Command {
     /// Start a program once for each of this host's ranks
+    #[command(after_help = "Example: leancomm run -n 4 -- ./train --epochs 3")]
     Run(run::Options),
     /// Time and check a collective over a range of sizes, as nccl-tests does
+    #[command(after_help = "Example: leancomm bench allreduce --ranks 4 -b 1K -e 16M -d bf16")]
     Bench(bench::Options),
     /// Show the launcher, driver, GPUs and NCCL that leancomm sees, and try an allreduce on each place
     Doctor,
     /// Merge the traces that LEANCOMM_TRACE has written into a timeline, and summarize them
+    #[command(
+        after_help = "Example: LEANCOMM_TRACE=traces leancomm run -n 4 -- ./train; leancomm trace traces"
+    )]
     Trace(trace::Options),
 }
 

@@ -3,11 +3,13 @@
 use std::time::Duration;
 
 use leancomm::CommContext;
-use rustix::process::{Pid, Signal, getpid, kill_process, test_kill_process};
+use rustix::process::{Pid, Signal, test_kill_process};
 
-/// Sends a signal to this process.
+/// Sends a signal to this very thread. One to the process would let it run on for a moment.
+#[allow(unsafe_code)]
 pub fn raise(signal: Signal) {
-    kill_process(getpid(), signal).unwrap();
+    // SAFETY: the tests set no handler that could do harm.
+    assert_eq!(unsafe { libc::raise(signal.as_raw()) }, 0);
 }
 
 /// Strikes wherever the rank's other threads happen to be.

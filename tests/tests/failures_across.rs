@@ -213,3 +213,35 @@ fn a_rank_that_gave_up_on_its_leader_and_exited_is_not_blamed_by_other_hosts() {
         fails(comm.barrier(), Timeout, &[1]);
     });
 }
+
+/// The `late` ranks come to a barrier only once all the others have given up.
+fn come_late(layout: &str, late: &[usize]) {
+    Job::of(layout.len()).on(layout).run(|manager| {
+        let patient = world(&manager);
+        let comm = impatient(&manager, &patient, "dp", patient.world_ranks()).unwrap();
+        let pids: Vec<_> = late.iter().map(|&rank| pid_of(&comm, rank)).collect();
+        let punctual = (0..layout.len()).filter(|rank| !late.contains(rank));
+        if late.contains(&comm.rank()) {
+            raise(Signal::STOP);
+            fails(comm.barrier(), Timeout, late);
+        } else {
+            let others = manager
+                .create_with("others", ContextOptions::new(Place::Cpu).ranks(punctual))
+                .unwrap();
+            fails(comm.barrier(), Timeout, late);
+            others.barrier().unwrap();
+            pids.into_iter().for_each(|pid| kill_process(pid, Signal::CONT).unwrap());
+        }
+        patient.barrier().unwrap();
+    });
+}
+
+#[test]
+fn a_timeout_among_many_ranks_names_those_below_an_absent_one_too() {
+    come_late(&"a".repeat(18), &[0, 5]);
+}
+
+#[test]
+fn a_late_root_of_many_hosts_fails_as_the_others_have() {
+    come_late("abcdefghijklmnopqrstuvwxy", &[0]);
+}

@@ -271,13 +271,13 @@ fn the_mpirun_of_another_mpi_is_noticed() {
 
 #[test]
 #[ignore = "needs ci/on-hosts, a Slurm allocation on them, and mpi-probe built against MPICH"]
-fn under_slurms_pmi_mpi_has_to_start_first() {
+fn under_slurms_pmi_a_program_with_mpi_is_sent_to_from_mpi() {
     let srun = format!("{MPICH_TRANSPORT} srun --overcommit --overlap --mpi=pmi2 -N 2 -n 2");
     let run = |steps: &str| {
         lines_of([start("host-a", &format!("{srun} {} {steps}", mpi_probe("MPICH")))])
     };
-    assert_eq!(run("init env"), ["env of 2; MPI of 2"; 2]);
-    for line in run("env init") {
+    assert_eq!(run("init world"), ["world of 2; MPI of 2"; 2]);
+    for line in run("env init").into_iter().chain(run("init env")) {
         assert!(line.contains("from_mpi") && line.ends_with("MPI of 2"), "{line}");
     }
 }

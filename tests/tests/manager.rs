@@ -14,6 +14,7 @@ fn handles_can_be_shared_and_buffers_sent() {
     );
     handle::<(leancomm::DeviceContextPool, leancomm::DeviceContext)>();
     owned::<(HostBuffer<f32>, leancomm::Workspace)>();
+    owned::<(leancomm::DeviceBuffer<f32>, leancomm::RawCudaBuffer<f32>)>();
     let builder = CommContextManager::builder().secret("sesame");
     assert!(!format!("{builder:?}").contains("sesame"));
 }

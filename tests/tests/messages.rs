@@ -248,3 +248,28 @@ fn a_failure_outlives_its_context_for_a_peer_that_asks_late() {
         all.barrier().unwrap();
     });
 }
+
+#[test]
+fn bursts_in_either_direction_and_exchanges_keep_their_bytes() {
+    for staging in ["4M", "16K"] {
+        Job::of(2).env("LEANCOMM_STAGING_BYTES", staging).run(|manager| {
+            let (comm, mut rng) = (world(&manager), fastrand::Rng::with_seed(3));
+            let (own, peer) = (comm.rank(), 1 - comm.rank());
+            for round in 0..1500 {
+                let (bits, sender) = (rng.usize(..22), rng.usize(..3));
+                let len = rng.usize(..=1 << bits);
+                let from = |rank: usize| {
+                    (0..len).map(move |index| ((index + round + 9 * rank) % 251) as u8)
+                };
+                let (sent, mut got) = (Vec::from_iter(from(own)), vec![255; len]);
+                match sender {
+                    2 => comm.group().send(&sent, peer).recv(&mut got, peer).launch(),
+                    _ if sender == own => comm.send(&sent, peer),
+                    _ => comm.recv(&mut got, peer),
+                }
+                .unwrap();
+                assert!(sender == own || got.into_iter().eq(from(peer)), "round {round}");
+            }
+        });
+    }
+}

@@ -53,7 +53,7 @@ fn strangers_at_either_port_are_dropped_and_hold_nothing_up() {
     through_master(3, 21_000).env("LEANCOMM_TIMEOUT", "8").run_bare(|rank| {
         let _silent = (rank == 1).then(|| pester(master(21_000)));
         let manager = CommContextManager::from_env().unwrap();
-        let _silent = pester(manager.link_names().rsplit(' ').next().unwrap().parse().unwrap());
+        let _silent = pester(manager.describe().rsplit(' ').next().unwrap().parse().unwrap());
         assert_sums(&world(&manager), 100_000);
         assert!(TcpStream::connect(master(21_000)).is_err(), "rank 0's port has stayed open");
     });
@@ -113,7 +113,7 @@ fn ranks_of_different_versions_say_so() {
         } else {
             mentions(
                 fails(CommContextManager::from_env(), Mismatch, &[]),
-                "different versions of leancomm (protocols 3 and 99)",
+                "different versions of leancomm (protocols 4 and 99)",
             );
         }
     });
@@ -171,7 +171,8 @@ fn only_leaders_connect_and_all_is_given_back() {
             (manager.local_rank(), manager.local_size()),
             [(0, 3), (1, 3), (2, 3), (0, 2), (1, 2), (0, 1)][rank]
         );
-        let (listeners, comm) = (manager.link_names().matches(',').count(), world(&manager));
+        let (listeners, comm) =
+            (manager.describe().lines().last().unwrap().matches(',').count(), world(&manager));
         assert_sums(&comm, 1_000_000);
         // No peer leaves before this is counted.
         assert_eq!(sockets() - listeners, if manager.local_rank() == 0 { 2 } else { 0 });
@@ -214,8 +215,8 @@ fn the_programs_own_allgather_finds_the_peers_and_opens_no_port_on_one_host() {
         |rank, manager| {
             let (manager, mut sum) = (manager.unwrap(), [1u8]);
             assert_eq!(
-                (manager.rank(), manager.local_size(), manager.link_names().as_str()),
-                (rank, 3, "shared memory")
+                (manager.rank(), manager.local_size(), manager.describe().lines().last().unwrap()),
+                (rank, 3, "links: shared memory")
             );
             world(&manager).allreduce(&mut sum, ReduceOp::Sum).unwrap();
             assert_eq!(sum, [3]);
@@ -235,7 +236,7 @@ fn an_allgather_that_fails_or_returns_nonsense_is_an_error() {
     );
     through_exchange(
         |all| all[256 + 8] = 9,
-        |_, manager| mentions(fails(manager, Mismatch, &[]), "protocols 3 and 9"),
+        |_, manager| mentions(fails(manager, Mismatch, &[]), "protocols 4 and 9"),
     );
     through_exchange(
         |all| *all = all.repeat(2),

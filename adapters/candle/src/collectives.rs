@@ -259,13 +259,13 @@ pub fn scatter(comm: &CommContext, tensor: &Tensor, dim: impl Dim, root: usize) 
     Call::Scatter(root).run(comm, tensor, dim)
 }
 
-/// Sends the tensor to the next [`recv`](crate::recv) from this rank on `peer`, and may wait for that.
+/// Sends the tensor to the next [`recv_in_place`](crate::recv_in_place) from this rank on `peer`, and may wait for that.
 pub fn send(comm: &CommContext, tensor: &Tensor, peer: usize) -> Result<()> {
     Call::Send(peer).run(comm, tensor, 0).map(drop)
 }
 
 /// Sends the tensor `to` one rank while it receives one like it `from` another, so that a ring of
 /// ranks cannot deadlock. It has a gradient.
-pub fn exchange(comm: &CommContext, tensor: &Tensor, to: usize, from: usize) -> Result<Tensor> {
+pub fn sendrecv(comm: &CommContext, tensor: &Tensor, to: usize, from: usize) -> Result<Tensor> {
     Call::Exchange(to, from).run(comm, tensor, 0)
 }

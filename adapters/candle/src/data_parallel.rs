@@ -74,7 +74,7 @@ impl DataParallel {
     /// After a failure of the context the variables are unspecified on the other ranks.
     pub fn broadcast(&self, root: usize) -> Result<()> {
         let comm = self.plan.comm();
-        self.vars.iter().try_for_each(|var| in_place::broadcast(comm, var, root))?;
+        self.vars.iter().try_for_each(|var| in_place::broadcast_in_place(comm, var, root))?;
         comm.sync_comm_stream().map_err(wrap)
     }
 

@@ -70,17 +70,22 @@ pub fn allreduce_in_place(comm: &CommContext, tensor: &Tensor, op: ReduceOp) -> 
 }
 
 /// Replaces `tensor`, [in place](allreduce_in_place), with that of `root`.
-pub fn broadcast(comm: &CommContext, tensor: &Tensor, root: usize) -> Result<()> {
+pub fn broadcast_in_place(comm: &CommContext, tensor: &Tensor, root: usize) -> Result<()> {
     run(comm, tensor, Call::Broadcast(root))
 }
 
 /// On `root`, replaces `tensor` [in place](allreduce_in_place) with the reduction of all ranks'.
-pub fn reduce(comm: &CommContext, tensor: &Tensor, op: ReduceOp, root: usize) -> Result<()> {
+pub fn reduce_in_place(
+    comm: &CommContext,
+    tensor: &Tensor,
+    op: ReduceOp,
+    root: usize,
+) -> Result<()> {
     run(comm, tensor, Call::Reduce(op, root))
 }
 
 /// Fills `tensor`, [in place](allreduce_in_place), with the next message from `peer`.
-pub fn recv(comm: &CommContext, tensor: &Tensor, peer: usize) -> Result<()> {
+pub fn recv_in_place(comm: &CommContext, tensor: &Tensor, peer: usize) -> Result<()> {
     run(comm, tensor, Call::Recv(peer))
 }
 

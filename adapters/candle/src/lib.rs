@@ -28,15 +28,17 @@ mod storage;
 pub mod tensor_parallel;
 
 pub use collectives::{
-    allgather, allgatherv, allreduce, alltoall, alltoallv, exchange, gather, reduce_scatter,
-    scatter, send,
+    allgather, allgatherv, allreduce, alltoall, alltoallv, gather, reduce_scatter, scatter, send,
+    sendrecv,
 };
 pub use data_parallel::DataParallel;
 pub use error::cause;
-pub use in_place::{allreduce_in_place, broadcast, recv, reduce};
+pub use in_place::{allreduce_in_place, broadcast_in_place, recv_in_place, reduce_in_place};
 pub use leancomm_training::Sharding;
 
 /// candle's device for the context's place.
+///
+/// On a GPU each call makes another, which candle does not take for the same. So clone the first.
 pub fn device(comm: &leancomm::CommContext) -> candle_core::Result<candle_core::Device> {
     match comm.place() {
         leancomm::Place::Cpu => Ok(candle_core::Device::Cpu),

@@ -131,24 +131,40 @@ pub fn change(tensor: &Tensor, call: impl Change) -> Result<()> {
     tensor.inplace_op1(&Changing(Cell::new(Some(call))))
 }
 
-/// candle has no copy into a view with gaps, so this scatters into the view's whole storage.
+/// candle has no copy into a view with gaps, so this copies into it one matrix at a time.
 struct WriteThrough;
 
 impl WriteThrough {
     fn run<S: BackendStorage>(
         target: &mut S,
         view: &Layout,
-        places: (&S, &Layout),
-        values: (&S, &Layout),
+        values: &S,
+        of_values: &Layout,
     ) -> Result<()> {
-        let last: usize =
-            view.dims().iter().zip(view.stride()).map(|(len, stride)| (len - 1) * stride).sum();
-        let whole = Layout::contiguous(view.start_offset() + last + 1);
-        target.scatter_set(&whole, places.0, places.1, values.0, values.1, 0)
+        let mut axes: Vec<_> =
+            view.dims().iter().copied().zip(view.stride().iter().copied()).collect();
+        let columns = axes.pop_if(|(_, stride)| *stride == 1).map_or(1, |(len, _)| len);
+        let (rows, row_stride) = axes.pop().unwrap_or((1, columns));
+        for matrix in 0..view.shape().elem_count() / (rows * columns) {
+            let (_, offset) = axes.iter().rfold((matrix, 0), |(rest, offset), (len, stride)| {
+                (rest / len, offset + rest % len * stride)
+            });
+            let from = of_values.start_offset() + matrix * rows * columns;
+            values.copy2d(
+                target,
+                rows,
+                columns,
+                columns,
+                row_stride,
+                from,
+                view.start_offset() + offset,
+            )?;
+        }
+        Ok(())
     }
 }
 
-impl candle_core::InplaceOp3 for WriteThrough {
+impl candle_core::InplaceOp2 for WriteThrough {
     fn name(&self) -> &'static str {
         "leancomm"
     }
@@ -157,12 +173,10 @@ impl candle_core::InplaceOp3 for WriteThrough {
         &self,
         target: &mut CpuStorage,
         view: &Layout,
-        places: &CpuStorage,
-        of_places: &Layout,
         values: &CpuStorage,
         of_values: &Layout,
     ) -> Result<()> {
-        Self::run(target, view, (places, of_places), (values, of_values))
+        Self::run(target, view, values, of_values)
     }
 
     #[cfg(feature = "cuda")]
@@ -170,12 +184,10 @@ impl candle_core::InplaceOp3 for WriteThrough {
         &self,
         target: &mut CudaStorage,
         view: &Layout,
-        places: &CudaStorage,
-        of_places: &Layout,
         values: &CudaStorage,
         of_values: &Layout,
     ) -> Result<()> {
-        Self::run(target, view, (places, of_places), (values, of_values))
+        Self::run(target, view, values, of_values)
     }
 }
 
@@ -192,6 +204,5 @@ pub fn write_through(view: &Tensor, values: &Tensor) -> Result<()> {
     if view.is_contiguous() {
         return view.slice_set(&values, 0, 0);
     }
-    let places = Tensor::from_iter(view.strided_index().map(|place| place as i64), view.device())?;
-    view.inplace_op3(&places, &values.flatten_all()?, &WriteThrough)
+    view.inplace_op2(&values, &WriteThrough)
 }

@@ -92,7 +92,7 @@ fn check_all(comm: &CommContext, dtype: DType, layout: usize) -> Result<()> {
             )?,
         );
     }
-    assert_same(&exchange(comm, &tensor, (own + 1) % 3, (own + 2) % 3)?, &all[(own + 2) % 3]);
+    assert_same(&sendrecv(comm, &tensor, (own + 1) % 3, (own + 2) % 3)?, &all[(own + 2) % 3]);
     assert_same(&tensor, &all[own]);
 
     let in_place = |call: &dyn Fn(&Tensor) -> Result<()>, expected: &Tensor| -> Result<()> {
@@ -102,14 +102,17 @@ fn check_all(comm: &CommContext, dtype: DType, layout: usize) -> Result<()> {
             .map(|(_, expected)| assert_same(&whole, &expected))
     };
     in_place(&|tensor| allreduce_in_place(comm, tensor, Sum), &sum)?;
-    in_place(&|tensor| broadcast(comm, tensor, 1), &all[1])?;
-    in_place(&|tensor| reduce(comm, tensor, Sum, 0), if own == 0 { &sum } else { &all[own] })?;
+    in_place(&|tensor| broadcast_in_place(comm, tensor, 1), &all[1])?;
+    in_place(
+        &|tensor| reduce_in_place(comm, tensor, Sum, 0),
+        if own == 0 { &sum } else { &all[own] },
+    )?;
     in_place(
         &|tensor| {
             if own == 0 {
                 (1..3).try_for_each(|peer| send(comm, tensor, peer))
             } else {
-                recv(comm, tensor, 0)
+                recv_in_place(comm, tensor, 0)
             }
         },
         &all[0],

@@ -46,7 +46,7 @@ fn collectives_have_the_gradient_of_the_sum_of_all_losses() {
         check(comm, |own| allreduce(comm, own, Avg), |all, _| sum(all)? / 3.0).unwrap();
         check(
             comm,
-            |own| exchange(comm, own, (comm.rank() + 1) % 3, (comm.rank() + 2) % 3),
+            |own| sendrecv(comm, own, (comm.rank() + 1) % 3, (comm.rank() + 2) % 3),
             |all, rank| Ok(all[(rank + 2) % 3].clone()),
         )
         .unwrap();

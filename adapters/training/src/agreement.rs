@@ -7,7 +7,9 @@ pub fn greatest<T: Element>(comm: &CommContext, elements: &mut [T]) -> Result<()
     #[cfg(feature = "cuda")]
     if comm.place() != leancomm::Place::Cpu {
         let mut buffer = leancomm::DeviceBuffer::from_slice(comm.place(), elements)?;
-        return comm.allreduce(&mut buffer, ReduceOp::Max).and_then(|()| buffer.copy_to(elements));
+        return comm
+            .allreduce(&mut buffer, ReduceOp::Max)
+            .and_then(|()| buffer.copy_to_slice(elements));
     }
     comm.allreduce(elements, ReduceOp::Max)
 }
@@ -61,5 +63,5 @@ pub fn agree(comm: &CommContext, subject: &str, lines: &str) -> Result<()> {
         );
     }
     let outsiders = sides[1..].iter().flat_map(|(ranks, _)| ranks).chain(&undecided);
-    Err(Error::blaming(ErrorKind::Mismatch, outsiders.map(world_rank).collect(), message))
+    Err(Error::new(ErrorKind::Mismatch, message).with_ranks(outsiders.map(world_rank)))
 }

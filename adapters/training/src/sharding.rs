@@ -54,13 +54,13 @@ impl Sharding {
     }
 
     /// Where the ranks do not divide the samples, leaves the last few of each epoch out. Otherwise
-    /// its first few are used twice.
+    /// its first few are used twice. All ranks must choose alike.
     #[must_use]
     pub fn drop_last(self) -> Self {
         Self { drops_last: true, ..self }
     }
 
-    /// Keeps the samples in their order, in every epoch.
+    /// Keeps the samples in their order, in every epoch. All ranks must choose alike.
     #[must_use]
     pub fn unshuffled(self) -> Self {
         Self { shuffles: false, ..self }

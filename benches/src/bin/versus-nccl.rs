@@ -91,7 +91,7 @@ fn main() -> Result<()> {
             Ok(comm.sync_comm_stream()?)
         };
         for ours in [true, false] {
-            buffer.copy_from(&vec![1.0; bytes / 4])?;
+            buffer.copy_from_slice(&vec![1.0; bytes / 4])?;
             issue(&mut buffer, ours, 1)?;
             ensure!(
                 buffer.to_vec()?.iter().all(|&sum| sum == ranks as f32),

@@ -67,10 +67,6 @@ impl Statement {
         Some(Self { call, requests })
     }
 
-    fn is_group(&self) -> bool {
-        matches!(Signature::decode(self.call.signature), Some(Signature::Group { .. }))
-    }
-
     /// What must be equal on all ranks at this place in a group.
     fn entry(&self, place: usize) -> Option<Call> {
         self.requests.get(place).map(|request| Call::new(0, request.signature).split_balance().0)
@@ -91,7 +87,7 @@ pub(super) fn verdict(ranks: &[usize], statements: &[Vec<u8>]) -> Option<Error> 
         );
     }
 
-    let groups = statements.iter().filter(|statement| statement.is_group());
+    let groups = statements.iter().filter(|statement| statement.call.is_group());
     let differs = |&place: &usize| {
         groups
             .clone()
@@ -102,7 +98,9 @@ pub(super) fn verdict(ranks: &[usize], statements: &[Vec<u8>]) -> Option<Error> 
     Some(Call::mismatch(&calls, |index| {
         match (&statements[index], statements[index].requests.get(place)) {
             (Statement { call, requests }, _) if requests.is_empty() => call.what(),
-            (statement, _) if !statement.is_group() => statement.requests[0].lend().to_string(),
+            (statement, _) if !statement.call.is_group() => {
+                statement.requests[0].lend().to_string()
+            }
             (_, Some(request)) => {
                 format!("a group whose collective {} is {}", place + 1, request.lend())
             }

@@ -5,6 +5,8 @@ mod failure;
 mod host;
 mod inquest;
 #[cfg(feature = "cuda")]
+mod meeting;
+#[cfg(feature = "cuda")]
 mod nccl;
 
 pub(crate) use bundle::{Bundle, Entry};

@@ -11,15 +11,16 @@ mod meeting;
 mod nesting;
 mod notice;
 mod route;
+mod setbacks;
 mod settings;
 
 use std::sync::Arc;
 
 pub(crate) use cards::send_regrets;
 pub(crate) use exchange::Exchange;
-#[cfg(feature = "mpi")]
-pub(crate) use exchange::check_deadline;
 pub(crate) use identity::Given;
+#[cfg(feature = "mpi")]
+pub(crate) use setbacks::check_deadline;
 #[cfg(feature = "mpi")]
 pub(crate) use settings::DEFAULT_TIMEOUT;
 pub(crate) use settings::{Settings, check_timeout};

@@ -2,7 +2,7 @@
 
 use std::os::fd::RawFd;
 
-use super::exchange::{Master, check_none_is_to_start};
+use super::exchange::{Master, check_there_is_no_mpi};
 use super::identity::{Given, Identity};
 use super::launcher::{
     HYDRA, Launcher, OPEN_MPI, SLURM, TORCHRUN, hydra_socket, is_in_hydras_network,
@@ -79,7 +79,7 @@ impl Route {
                 Ok(Self::Pmix)
             }
             Some(_) if launcher == &SLURM && env.get("PMI_FD").is_some() => {
-                check_none_is_to_start().and_then(|()| hydra_socket(env)).map(Self::Pmi)
+                check_there_is_no_mpi().and_then(|()| hydra_socket(env)).map(Self::Pmi)
             }
             Some(evidence) if launcher == &SLURM && env.get("MASTER_ADDR").is_none() => {
                 Err(Error::invalid(format!(

@@ -5,9 +5,23 @@ use super::cpu::Storage;
 use super::cuda::DeviceOperand;
 use crate::vocabulary::{Element, Place, Result};
 
-/// A buffer that an operation can read: `[T]`, `[T; N]`, `Vec<T>` or
+/// A buffer that an operation can read: `[T]`, `[T; N]`, `Vec<T>`, `Box<[T]>` or
 /// [`HostBuffer<T>`](crate::HostBuffer). The feature `cuda` adds `DeviceBuffer<T>` and
 /// `RawCudaBuffer<T>`, and `cudarc-0_19` adds that crate's slices and views. The trait is sealed.
+///
+/// ```
+/// use leancomm::{BufMut, CommContext, CommContextManager, HostBuffer, Place, ReduceOp};
+///
+/// fn average(comm: &CommContext, buf: &mut (impl BufMut<Element = f32> + ?Sized)) -> leancomm::Result<()> {
+///     comm.allreduce(buf, ReduceOp::Avg)
+/// }
+///
+/// let comm = CommContextManager::from_env()?.create("world", Place::Cpu)?;
+/// average(&comm, &mut [1.0, 2.0, 3.0][1..])?;
+/// average(&comm, &mut HostBuffer::from(vec![1.0; 8]))?;
+/// comm.sync_comm_stream()?;
+/// # Ok::<(), leancomm::Error>(())
+/// ```
 pub trait Buf: Readable {
     /// The type of the elements.
     type Element: Element;
@@ -98,4 +112,4 @@ macro_rules! borrowed_buffers {
         }
     )*};
 }
-borrowed_buffers!([T], [T; N] where const N, Vec<T>);
+borrowed_buffers!([T], [T; N] where const N, Vec<T>, Box<[T]>);

@@ -52,7 +52,7 @@ impl<T: Element> DeviceBuffer<T> {
     /// Allocates a copy of `elements` on a GPU.
     pub fn from_slice(place: Place, elements: &[T]) -> Result<Self> {
         let mut buffer = Self::zeros(place, elements.len())?;
-        buffer.copy_from(elements).map(|()| buffer)
+        buffer.copy_from_slice(elements).map(|()| buffer)
     }
 
     pub(super) fn around(memory: DeviceMemory) -> Self {
@@ -76,29 +76,30 @@ impl<T: Element> DeviceBuffer<T> {
     }
 
     /// Waits for the queued work, whatever its outcome, and overwrites all the elements.
-    pub fn copy_from(&mut self, elements: &[T]) -> Result<()> {
+    pub fn copy_from_slice(&mut self, elements: &[T]) -> Result<()> {
         self.check_len(elements)?;
         self.memory.get_mut()?.write(bytemuck::cast_slice(elements))
     }
 
     /// Waits for the queued work and copies all the elements out, or returns that work's failure.
-    pub fn copy_to(&self, elements: &mut [T]) -> Result<()> {
+    pub fn copy_to_slice(&self, elements: &mut [T]) -> Result<()> {
         self.check_len(elements)?;
         self.memory.get()?.read(bytemuck::cast_slice_mut(elements))
     }
 
-    /// As [`copy_to`](Self::copy_to), into a new `Vec`.
+    /// As [`copy_to_slice`](Self::copy_to_slice), into a new `Vec`.
     pub fn to_vec(&self) -> Result<Vec<T>> {
         let mut elements = bytemuck::allocation::try_zeroed_vec(self.len).map_err(|()| {
             Error::io("allocate a copy of a device buffer", rustix::io::Errno::NOMEM)
         })?;
-        self.copy_to(&mut elements).map(|()| elements)
+        self.copy_to_slice(&mut elements).map(|()| elements)
     }
 
     /// Calls `queue` at once with the buffer's device pointer, and with its GPU current.
     ///
     /// What `queue` puts on `stream`, such as a kernel, runs in order with all other work on the
-    /// buffer. The pointer must not be used in any other way.
+    /// buffer. The pointer must not be used in any other way. A stream that is capturing a graph is
+    /// refused.
     pub fn lend<R>(&mut self, stream: &Stream, queue: impl FnOnce(u64) -> R) -> Result<R> {
         self.memory.get_mut()?.lend(stream.cuda()?, queue)
     }
@@ -117,11 +118,23 @@ impl<T: Element> DeviceBuffer<T> {
 
 impl<T: Element> fmt::Debug for DeviceBuffer<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "DeviceBuffer({} x {} on {})", self.len, T::TYPE, self.place)
+        write!(f, "DeviceBuffer({} x {} on {})", self.len, T::LEANCOMM_TYPE, self.place)
     }
 }
 
 /// GPU memory that something else owns. An operation on it is ordered on its stream and no further.
+///
+/// ```no_run
+/// # use leancomm::{CommContext, RawCudaBuffer, ReduceOp, Stream};
+/// /// # Safety
+/// ///
+/// /// As `Stream::from_raw_cuda` and `RawCudaBuffer::new`.
+/// unsafe fn sum(comm: &CommContext, stream: *mut std::ffi::c_void, pointer: u64, len: usize) -> leancomm::Result<()> {
+///     let stream = unsafe { Stream::from_raw_cuda(comm.place(), stream)? };
+///     let mut buffer = unsafe { RawCudaBuffer::<f32>::new(comm.place(), pointer, len)? };
+///     comm.on(&stream).allreduce(&mut buffer, ReduceOp::Sum)
+/// }
+/// ```
 pub struct RawCudaBuffer<T: Element> {
     gpu: &'static Gpu,
     pointer: u64,
@@ -142,7 +155,10 @@ impl<T: Element> RawCudaBuffer<T> {
             return Err(Error::invalid("a device buffer cannot be larger than 1 TiB"));
         }
         if len > 0 && (pointer == 0 || !pointer.is_multiple_of(size_of::<T>() as u64)) {
-            return Err(Error::invalid(format!("{pointer:#x} is not an address for {}", T::TYPE)));
+            return Err(Error::invalid(format!(
+                "{pointer:#x} is not an address for {}",
+                T::LEANCOMM_TYPE
+            )));
         }
         Ok(Self { gpu: gpu_at(place)?, pointer, len, element: PhantomData })
     }
@@ -157,6 +173,11 @@ impl<T: Element> RawCudaBuffer<T> {
         self.len == 0
     }
 
+    /// The GPU that has the memory.
+    pub fn place(&self) -> Place {
+        self.gpu.place()
+    }
+
     fn operand(&self) -> Result<DeviceOperand<'_>> {
         let (gpu, pointer, bytes) = (self.gpu, self.pointer, self.len * size_of::<T>());
         Ok(DeviceOperand { gpu, pointer, bytes, keeper: Keeper::Nobody })
@@ -169,7 +190,7 @@ impl<T: Element> fmt::Debug for RawCudaBuffer<T> {
             f,
             "RawCudaBuffer({} x {} at {:#x} on {})",
             self.len,
-            T::TYPE,
+            T::LEANCOMM_TYPE,
             self.pointer,
             self.gpu.place()
         )

@@ -76,7 +76,7 @@ impl<T: Element> From<Vec<T>> for HostBuffer<T> {
 
 impl<T: Element> fmt::Debug for HostBuffer<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "HostBuffer({} x {})", self.len, T::TYPE)
+        write!(f, "HostBuffer({} x {})", self.len, T::LEANCOMM_TYPE)
     }
 }
 

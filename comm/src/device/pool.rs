@@ -83,6 +83,15 @@ impl fmt::Debug for DeviceContextPool {
 }
 
 /// What a custom operator needs on one place: the compute stream and a reusable workspace.
+///
+/// ```
+/// # use leancomm::{CommContextManager, Place, Stream};
+/// let compute = Stream::new(Place::Cpu)?;
+/// let device = CommContextManager::from_env()?.pool().adopt(&compute)?;
+/// assert_eq!(device.workspace_bytes(), 0);
+/// assert_eq!(device.workspace(4096, device.stream())?.bytes(), 4096);
+/// # Ok::<(), leancomm::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct DeviceContext {
     stream: Stream,
@@ -102,8 +111,8 @@ impl DeviceContext {
 
     /// Leases `bytes` of scratch, at most 1 TiB, for work on `stream`. It waits for no work.
     ///
-    /// Once the lease is dropped, the next one for the same stream gets the same memory, even if
-    /// the queued work has not run yet. A lease for another stream gets it only after that work.
+    /// Once the lease is dropped, the next one for the same stream gets the same memory if that is
+    /// enough, even if the queued work has not run yet. One for another stream gets it only after that work.
     pub fn workspace(&self, bytes: usize, stream: &Stream) -> Result<Workspace> {
         if stream.place() != self.place() {
             let message = format!(

@@ -42,6 +42,10 @@ enum Queue {
 
 impl Stream {
     /// A new stream on `place`.
+    ///
+    /// # Errors
+    ///
+    /// `Unavailable` if there is no such GPU, no driver, or no feature `cuda`.
     pub fn new(place: Place) -> Result<Self> {
         match place {
             Place::Cpu => Ok(Self { queue: ProcessLocal::new(Queue::Cpu(Arc::default())), place }),
@@ -63,6 +67,10 @@ impl Stream {
     /// Queues a task on a CPU stream. If it panics, the next sync fails, and later work still runs.
     ///
     /// A task that waits for its own stream, in any way, gets an error from that call.
+    ///
+    /// # Errors
+    ///
+    /// `InvalidArgument` on a GPU's stream, and `Io` if the stream's thread cannot be started.
     pub fn launch(&self, task: impl FnOnce() + Send + 'static) -> Result<()> {
         launch_on(self.cpu()?, None, None, |_, _| task())
     }
@@ -135,16 +143,19 @@ impl Stream {
 #[cfg(feature = "cuda")]
 #[allow(unsafe_code)]
 impl Stream {
-    /// The application's own `CUstream` or `cudaStream_t`, in the primary context of the GPU with
-    /// this ordinal. It may be the legacy or the per-thread default stream.
+    /// The application's own `CUstream` or `cudaStream_t`, in the primary context of the GPU at
+    /// `place`. It may be the legacy or the per-thread default stream.
     ///
     /// # Safety
     ///
     /// `raw` is a stream, and is not destroyed while the result or a clone of it is in use.
-    pub unsafe fn from_raw_cuda(ordinal: usize, raw: *mut std::ffi::c_void) -> Result<Self> {
+    pub unsafe fn from_raw_cuda(place: Place, raw: *mut std::ffi::c_void) -> Result<Self> {
+        let Place::Cuda(ordinal) = place else {
+            return Err(Error::invalid(format!("a CUDA stream cannot be on {place}")));
+        };
         // SAFETY: the caller's promise.
         let stream = unsafe { CudaStream::wrap(Gpu::get(ordinal)?, raw.cast(), None)? };
-        Ok(Self::on_gpu(Place::Cuda(ordinal), Ok(stream)))
+        Ok(Self::on_gpu(place, Ok(stream)))
     }
 
     /// The `CUstream` of a CUDA stream, for launching kernels. It is valid while this stream lives.
@@ -180,6 +191,19 @@ impl fmt::Debug for Stream {
 }
 
 /// A point in a stream, from [`Stream::record`].
+///
+/// ```
+/// use leancomm::{Place, Stream};
+///
+/// let (first, second) = (Stream::new(Place::Cpu)?, Stream::new(Place::Cpu)?);
+/// first.launch(|| println!("first"))?;
+/// let event = first.record()?;
+/// second.wait_event(&event)?;
+/// second.launch(|| println!("second"))?;
+/// second.synchronize()?;
+/// assert!(event.is_done());
+/// # Ok::<(), leancomm::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct Event(ProcessLocal<Point>);
 
@@ -194,6 +218,7 @@ impl Event {
     /// Whether the work before the event has ended, well or badly. It never blocks.
     ///
     /// In a forked child it is `true`, and [`synchronize`](Self::synchronize) has the error.
+    #[must_use]
     pub fn is_done(&self) -> bool {
         self.0.get().map_or(true, |point| match point {
             Point::Cpu(event) => event.is_done(),

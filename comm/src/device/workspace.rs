@@ -123,6 +123,19 @@ impl Drop for Lease {
 ///
 /// On the CPU it is seen as a slice of any [`Element`] type, with as many elements as fit. It holds
 /// whatever its last user left. Drop the lease once its work is queued: that work keeps the memory.
+///
+/// ```
+/// # use leancomm::{CommContextManager, HostBuffer, Place};
+/// let device = CommContextManager::from_env()?.pool().get(Place::Cpu)?;
+/// let mut data = HostBuffer::from(vec![3u32, 1, 2]);
+/// device.workspace(12, device.stream())?.launch_with(&mut data, |data, sorted: &mut [u32]| {
+///     sorted.copy_from_slice(data);
+///     sorted.sort();
+///     data.fill(sorted[1]);
+/// })?;
+/// assert_eq!(data.read()?, [2; 3]);
+/// # Ok::<(), leancomm::Error>(())
+/// ```
 pub struct Workspace {
     lease: ProcessLocal<Lease>,
     bytes: usize,
@@ -165,7 +178,8 @@ impl Workspace {
     }
 
     /// On a GPU: calls `queue` at once with the scratch's device pointer. What it puts on the
-    /// lease's stream runs in order with all other work on the memory.
+    /// lease's stream runs in order with all other work on the memory. A stream that is capturing a
+    /// graph is refused.
     #[cfg(feature = "cuda")]
     pub fn lend<R>(&mut self, queue: impl FnOnce(u64) -> R) -> Result<R> {
         match &mut self.lease.get_mut()?.block {

@@ -10,12 +10,14 @@ use crate::vocabulary::{Error, ErrorKind, Result};
 
 /// Builds a [`CommContextManager`]. Whatever is not set here comes from the environment.
 ///
-/// ```no_run
+/// It is not `Send`, since an [`exchange`](Self::exchange) need not be.
+///
+/// ```
 /// use std::time::Duration;
 ///
 /// let manager = leancomm::CommContextManager::builder()
 ///     .rank(0)
-///     .world_size(2)
+///     .world_size(1)
 ///     .rendezvous("localhost:29500")
 ///     .timeout(Duration::from_secs(30))
 ///     .build()?;
@@ -66,7 +68,8 @@ impl<'a> ManagerBuilder<'a> {
     ///
     /// [`build`](Self::build) calls `allgather` up to twice, with equally many bytes on all ranks. It
     /// returns all ranks' bytes, joined in rank order, which also gives the rank and the world size.
-    /// The bytes hold the job's secret, so they must reach nobody else. Its deadline is its own.
+    /// The bytes hold the job's secret, so they must reach nobody else. Its deadline is its own. Its
+    /// error becomes one of the kind `Io`, unless it is leancomm's own.
     ///
     /// ```
     /// let alone = |own: &[u8]| Ok::<_, std::io::Error>(own.to_vec());
@@ -74,22 +77,25 @@ impl<'a> ManagerBuilder<'a> {
     /// assert_eq!(manager.world_size(), 1);
     /// # Ok::<(), leancomm::Error>(())
     /// ```
-    pub fn exchange<E: fmt::Display>(
+    pub fn exchange<E: Into<Box<dyn std::error::Error + Send + Sync>>>(
         mut self,
         mut allgather: impl FnMut(&[u8]) -> Result<Vec<u8>, E> + 'a,
     ) -> Self {
-        let failed =
-            |cause: E| Error::new(ErrorKind::Io, format!("the program's exchange failed: {cause}"));
+        let failed = |cause: E| match cause.into().downcast::<Error>() {
+            Ok(ours) => *ours,
+            Err(cause) => {
+                Error::new(ErrorKind::Io, format!("the program's exchange failed: {cause}"))
+            }
+        };
         self.exchange = Some(Box::new(move |own| allgather(own).map_err(failed)));
         self
     }
 
-    #[cfg(feature = "mpi")]
-    pub(super) fn with_exchange(self, exchange: Exchange<'a>) -> Self {
-        Self { exchange: Some(exchange), ..self }
-    }
-
     /// Meets the other ranks. It blocks until all of them have made the call.
+    ///
+    /// # Errors
+    ///
+    /// As [`CommContextManager::from_env`].
     pub fn build(mut self) -> Result<CommContextManager> {
         let env = Environment::current();
         let settings =

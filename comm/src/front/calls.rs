@@ -9,7 +9,7 @@ use crate::vocabulary::{
 
 #[inline(always)]
 fn data_in<T: Element>(bytes: usize) -> Data {
-    Data { element: T::TYPE, count: bytes / size_of::<T>() }
+    Data { element: T::LEANCOMM_TYPE, count: bytes / size_of::<T>() }
 }
 
 #[inline(always)]

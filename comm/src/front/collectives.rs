@@ -24,6 +24,15 @@ impl CommContext {
     }
 
     /// Fills `dst` on every rank with the reduction of all ranks' `src`. Both have one length.
+    ///
+    /// ```
+    /// # use leancomm::{CommContextManager, Place, ReduceOp};
+    /// # let comm = CommContextManager::from_env()?.create("world", Place::Cpu)?;
+    /// let mut ranks = [0u32];
+    /// comm.allreduce_into(&[1], &mut ranks, ReduceOp::Sum)?;
+    /// assert_eq!(ranks[0] as usize, comm.size());
+    /// # Ok::<(), leancomm::Error>(())
+    /// ```
     pub fn allreduce_into<S, D>(&self, src: &S, dst: &mut D, op: ReduceOp) -> Result<()>
     where
         S: Buf + ?Sized,
@@ -33,11 +42,29 @@ impl CommContext {
     }
 
     /// Copies `buf` of the rank `root` into `buf` on every other rank.
+    ///
+    /// ```
+    /// # use leancomm::{CommContextManager, Place};
+    /// # let comm = CommContextManager::from_env()?.create("world", Place::Cpu)?;
+    /// let mut seed = [if comm.rank() == 0 { 42u64 } else { 0 }];
+    /// comm.broadcast(&mut seed, 0)?;
+    /// assert_eq!(seed, [42]);
+    /// # Ok::<(), leancomm::Error>(())
+    /// ```
     pub fn broadcast<B: BufMut + ?Sized>(&self, buf: &mut B, root: usize) -> Result<()> {
         self.collective(&mut calls::broadcast(self, buf, root))
     }
 
     /// Replaces `buf` on `root` with the reduction of all ranks' `buf`. The others' do not change.
+    ///
+    /// ```
+    /// # use leancomm::{CommContextManager, Place, ReduceOp};
+    /// # let comm = CommContextManager::from_env()?.create("world", Place::Cpu)?;
+    /// let mut highest = [comm.rank() as u32];
+    /// comm.reduce(&mut highest, ReduceOp::Max, 0)?;
+    /// assert!(comm.rank() != 0 || highest[0] as usize == comm.size() - 1);
+    /// # Ok::<(), leancomm::Error>(())
+    /// ```
     pub fn reduce<B: BufMut + ?Sized>(&self, buf: &mut B, op: ReduceOp, root: usize) -> Result<()> {
         self.collective(&mut calls::reduce(self, buf, op, root))
     }
@@ -62,6 +89,16 @@ impl CommContext {
 
     /// As [`allgather`](Self::allgather), where rank `r` has `counts[r]` elements. All ranks pass
     /// the same `counts`.
+    ///
+    /// ```
+    /// # use leancomm::{CommContextManager, Place};
+    /// # let comm = CommContextManager::from_env()?.create("world", Place::Cpu)?;
+    /// let counts: Vec<usize> = (1..=comm.size()).collect();
+    /// let mut all = vec![0u8; counts.iter().sum()];
+    /// comm.allgatherv(&vec![7; comm.rank() + 1], &mut all, &counts)?;
+    /// assert!(all.iter().all(|&byte| byte == 7));
+    /// # Ok::<(), leancomm::Error>(())
+    /// ```
     pub fn allgatherv<S, D>(&self, src: &S, dst: &mut D, counts: &[usize]) -> Result<()>
     where
         S: Buf + ?Sized,
@@ -71,6 +108,15 @@ impl CommContext {
     }
 
     /// Fills `dst` on rank `r` with the reduction of block `r` of all ranks' `src`.
+    ///
+    /// ```
+    /// # use leancomm::{CommContextManager, Place, ReduceOp};
+    /// # let comm = CommContextManager::from_env()?.create("world", Place::Cpu)?;
+    /// let (gradients, mut share) = (vec![0.5f32; 256 * comm.size()], [0.0; 256]);
+    /// comm.reduce_scatter(&gradients, &mut share, ReduceOp::Avg)?;
+    /// assert_eq!(share[0], 0.5);
+    /// # Ok::<(), leancomm::Error>(())
+    /// ```
     pub fn reduce_scatter<S, D>(&self, src: &S, dst: &mut D, op: ReduceOp) -> Result<()>
     where
         S: Buf + ?Sized,
@@ -81,6 +127,15 @@ impl CommContext {
 
     /// Sends block `r` of `src` to rank `r`, and fills block `r` of `dst` from it. Both buffers
     /// have one length, which the number of ranks divides.
+    ///
+    /// ```
+    /// # use leancomm::{CommContextManager, Place};
+    /// # let comm = CommContextManager::from_env()?.create("world", Place::Cpu)?;
+    /// let mut senders = vec![0; comm.size()];
+    /// comm.alltoall(&vec![comm.rank() as u32; comm.size()], &mut senders)?;
+    /// assert!(senders.into_iter().eq(0..comm.size() as u32));
+    /// # Ok::<(), leancomm::Error>(())
+    /// ```
     pub fn alltoall<S, D>(&self, src: &S, dst: &mut D) -> Result<()>
     where
         S: Buf + ?Sized,
@@ -90,7 +145,19 @@ impl CommContext {
     }
 
     /// As [`alltoall`](Self::alltoall), with `src_counts[r]` elements for rank `r` and
-    /// `dst_counts[r]` from it. An `alltoall` of `src_counts` gives `dst_counts`.
+    /// `dst_counts[r]` from it. An `alltoall` of `src_counts`, as `u64`, gives `dst_counts`.
+    ///
+    /// ```
+    /// # use leancomm::{CommContextManager, Place};
+    /// # let comm = CommContextManager::from_env()?.create("world", Place::Cpu)?;
+    /// // Rank `r` gets `r + 1` tokens from each.
+    /// let sent: Vec<usize> = (1..=comm.size()).collect();
+    /// let received = vec![comm.rank() + 1; comm.size()];
+    /// let mut tokens = vec![0u32; received.iter().sum()];
+    /// comm.alltoallv(&vec![9; sent.iter().sum()], &sent, &mut tokens, &received)?;
+    /// assert_eq!(tokens[0], 9);
+    /// # Ok::<(), leancomm::Error>(())
+    /// ```
     pub fn alltoallv<S, D>(
         &self,
         src: &S,
@@ -107,6 +174,15 @@ impl CommContext {
 
     /// Fills `dst` on `root` with all ranks' `src`, a block each. Elsewhere `dst` is ignored, and
     /// may be empty.
+    ///
+    /// ```
+    /// # use leancomm::{CommContextManager, Place};
+    /// # let comm = CommContextManager::from_env()?.create("world", Place::Cpu)?;
+    /// let mut losses = vec![0.0f32; if comm.rank() == 0 { comm.size() } else { 0 }];
+    /// comm.gather(&[0.25], &mut losses, 0)?;
+    /// assert!(losses.iter().all(|&loss| loss == 0.25));
+    /// # Ok::<(), leancomm::Error>(())
+    /// ```
     pub fn gather<S, D>(&self, src: &S, dst: &mut D, root: usize) -> Result<()>
     where
         S: Buf + ?Sized,
@@ -117,6 +193,15 @@ impl CommContext {
 
     /// Fills `dst` on rank `r` with block `r` of `src` on `root`. Elsewhere `src` is ignored, and
     /// may be empty.
+    ///
+    /// ```
+    /// # use leancomm::{CommContextManager, Place};
+    /// # let comm = CommContextManager::from_env()?.create("world", Place::Cpu)?;
+    /// let (jobs, mut own) = (Vec::from_iter(0..comm.size() as u32), [0]);
+    /// comm.scatter(&jobs, &mut own, 0)?;
+    /// assert_eq!(own[0] as usize, comm.rank());
+    /// # Ok::<(), leancomm::Error>(())
+    /// ```
     pub fn scatter<S, D>(&self, src: &S, dst: &mut D, root: usize) -> Result<()>
     where
         S: Buf + ?Sized,
@@ -129,6 +214,21 @@ impl CommContext {
     ///
     /// It may wait for that `recv`, so two ranks that send to each other use a
     /// [`group`](Self::group). So does a rank that sends to itself.
+    ///
+    /// ```
+    /// # use leancomm::{CommContextManager, Place};
+    /// # let comm = CommContextManager::from_env()?.create("world", Place::Cpu)?;
+    /// // A token goes down the line of ranks.
+    /// let mut token = [0u32];
+    /// if comm.rank() > 0 {
+    ///     comm.recv(&mut token, comm.rank() - 1)?;
+    /// }
+    /// if comm.rank() + 1 < comm.size() {
+    ///     comm.send(&[token[0] + 1], comm.rank() + 1)?;
+    /// }
+    /// assert_eq!(token[0] as usize, comm.rank());
+    /// # Ok::<(), leancomm::Error>(())
+    /// ```
     pub fn send<S: Buf + ?Sized>(&self, src: &S, peer: usize) -> Result<()> {
         self.message(&mut calls::send(src, peer))
     }

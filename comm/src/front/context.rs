@@ -19,8 +19,24 @@ use crate::vocabulary::{Footprint, Place, Result};
 /// A call with borrowed host memory waits its turn on the stream, runs on the caller's thread and
 /// is done on return. A call with only [`HostBuffer`](crate::HostBuffer)s, or on a GPU, is queued.
 ///
-/// A call that is refused with `InvalidArgument` changes no buffer, and the context goes on if all
-/// ranks refused it. After `Mismatch`, `PeerLost` or `Timeout` the context has failed for good.
+/// ```
+/// use leancomm::{CommContextManager, HostBuffer, Place, ReduceOp, Stream};
+///
+/// let comm = CommContextManager::from_env()?.create("world", Place::Cpu)?;
+/// let side = comm.on(&Stream::new(Place::Cpu)?);
+/// let mut counts = HostBuffer::from(vec![1u64; 16]);
+/// side.allreduce(&mut counts, ReduceOp::Sum)?;
+/// side.sync_comm_stream()?;
+/// assert_eq!(counts.read()?[0], comm.size() as u64);
+/// # Ok::<(), leancomm::Error>(())
+/// ```
+///
+/// # Errors
+///
+/// A call with a bad length, root, peer, op or place is refused with `InvalidArgument`. It changes no
+/// buffer, and the context goes on if all ranks refused it. After `Mismatch`, `PeerLost`, `Timeout`,
+/// `Aborted`, `Backend` or `Io` from an operation, the context has failed for good. A queued call's
+/// failure comes from a later call, at the latest from the sync that covers it.
 #[derive(Clone)]
 pub struct CommContext {
     backend: ProcessLocal<Arc<dyn Backend>>,
@@ -109,7 +125,8 @@ impl CommContext {
         &self.stream
     }
 
-    /// A handle to the same communicator that orders its operations on `stream`.
+    /// A handle to the same communicator that orders its operations on `stream`. If that is on
+    /// another place, each of them is refused.
     #[must_use]
     pub fn on(&self, stream: &Stream) -> CommContext {
         Self { stream: stream.clone(), ..self.clone() }

@@ -15,6 +15,8 @@ impl CommContextManager {
     /// A job of the processes in `comm`, with their ranks there. All of them make the call.
     ///
     /// `comm` may be a part of MPI's world. MPI is called only in here, on the calling thread.
+    /// The feature `mpi` stays with version 0.8 of that crate; with another, use
+    /// [`exchange`](crate::ManagerBuilder::exchange).
     ///
     /// ```no_run
     /// let universe = mpi::initialize().expect("MPI starts once");
@@ -36,9 +38,7 @@ impl CommContextManager {
         // A bad setting is for `build` to report, to all ranks.
         let timeout = Settings::read(&Environment::current(), None, None)
             .map_or(DEFAULT_TIMEOUT, |settings| settings.timeout);
-        Self::builder()
-            .with_exchange(Box::new(move |own| allgather(comm, own, Patience::new(timeout))))
-            .build()
+        Self::builder().exchange(|own| allgather(comm, own, Patience::new(timeout))).build()
     }
 }
 

@@ -13,6 +13,8 @@ use crate::vocabulary::{Error, ErrorKind, Footprint, Place, Result};
 
 /// One rank's links to its peers, and its communicator contexts by key. Clones are the same manager.
 ///
+/// Contexts work on after it is dropped, except for `split` and `shrink`.
+///
 /// ```
 /// use leancomm::{CommContextManager, Place, ReduceOp};
 ///
@@ -40,6 +42,15 @@ pub struct CommContextManager {
 impl CommContextManager {
     /// Meets the ranks that the launcher has started. It blocks until all of them have made the
     /// call. A process that was started alone is a world of one.
+    ///
+    /// Across hosts under Open MPI or `srun --mpi=pmix` it changes the process's environment, as
+    /// `MPI_Init` does. So call it before other threads may be reading that.
+    ///
+    /// # Errors
+    ///
+    /// `InvalidArgument` for a bad variable, `Mismatch` if the ranks' claims do not fit together,
+    /// `Timeout` or `PeerLost` for ranks that never come or die, and `Unavailable` or `Io` if they
+    /// cannot be linked.
     pub fn from_env() -> Result<Self> {
         Self::builder().build()
     }
@@ -82,20 +93,28 @@ impl CommContextManager {
         self.local.size
     }
 
-    /// For `leancomm doctor`, and not part of the API.
-    #[doc(hidden)]
-    pub fn launcher_name(&self) -> &'static str {
-        Job::launcher_name()
-    }
-
-    /// For `leancomm doctor`, and not part of the API.
-    #[doc(hidden)]
-    pub fn link_names(&self) -> String {
-        self.registry.get().map_or(String::new(), |registry| registry.job.link.describe())
+    /// A few lines on how this rank was started and is linked, for a log or a bug report. They are
+    /// for people, and may change between releases.
+    #[must_use]
+    pub fn describe(&self) -> String {
+        let links = self
+            .registry
+            .get()
+            .map_or_else(|error| error.to_string(), |registry| registry.job.link.describe());
+        format!(
+            "launcher: {}\nranks: {}, of which {} on this host\nlinks: {links}",
+            Job::launcher_name(),
+            self.world_size,
+            self.local.size
+        )
     }
 
     /// This rank's GPU: the one whose ordinal is the local rank, or the only one that the process
     /// sees, as where the launcher gives each rank its own.
+    ///
+    /// # Errors
+    ///
+    /// `Unavailable` if there is no such GPU, no driver, or no feature `cuda`.
     pub fn local_cuda_place(&self) -> Result<Place> {
         #[cfg(not(feature = "cuda"))]
         return Err(Error::without_cuda());
@@ -113,6 +132,12 @@ impl CommContextManager {
     ///
     /// It blocks until all ranks have made the call with this key. A key is any text of 1 to 256
     /// bytes. Different threads may create different contexts in any order.
+    ///
+    /// # Errors
+    ///
+    /// `AlreadyExists` if the key is taken, `Unavailable` if a member cannot use its place,
+    /// `Mismatch` if the members differ in their lists or kinds of place, and `Timeout` or `PeerLost`
+    /// for those that never come.
     pub fn create(&self, key: &str, place: Place) -> Result<CommContext> {
         self.create_with(key, ContextOptions::new(place))
     }
@@ -123,6 +148,10 @@ impl CommContextManager {
     }
 
     /// The context `key`, on its own stream.
+    ///
+    /// # Errors
+    ///
+    /// `NotFound` if there is none.
     pub fn get(&self, key: &str) -> Result<CommContext> {
         lock(&self.registry.get()?.contexts)
             .get(key)
@@ -132,6 +161,7 @@ impl CommContextManager {
     }
 
     /// Whether there is a context `key`.
+    #[must_use]
     pub fn has(&self, key: &str) -> bool {
         self.get(key).is_ok()
     }

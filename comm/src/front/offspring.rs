@@ -23,6 +23,11 @@ impl CommContext {
     /// assert_eq!(pair.rank(), world.rank() % 2);
     /// # Ok::<(), leancomm::Error>(())
     /// ```
+    ///
+    /// # Errors
+    ///
+    /// Those of a collective and of [`create`](crate::CommContextManager::create), and
+    /// `InvalidArgument` if the manager was dropped.
     pub fn split(&self, key: &str, color: Option<u32>, order: i64) -> Result<Option<CommContext>> {
         let skip = |_: &Error| self.backend().into_iter().for_each(|backend| backend.skip());
         let registry = self.registry().inspect_err(skip)?;
@@ -73,6 +78,11 @@ impl CommContext {
     /// }
     /// # Ok::<(), leancomm::Error>(())
     /// ```
+    ///
+    /// # Errors
+    ///
+    /// Those of [`create`](crate::CommContextManager::create). `InvalidArgument` if `exclude` has this
+    /// rank or the manager was dropped, and `Mismatch` if other survivors have excluded this rank.
     pub fn shrink(&self, key: &str, exclude: &[usize]) -> Result<CommContext> {
         let registry = self.registry()?;
         let (own, world_size) = (registry.job.rank, registry.job.ranks.len());

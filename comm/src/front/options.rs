@@ -6,7 +6,19 @@ use std::time::Duration;
 use crate::vocabulary::{MAX_RANKS, Place};
 
 /// How [`CommContextManager::create_with`](crate::CommContextManager::create_with) builds a context.
-#[derive(Clone, Debug)]
+///
+/// ```
+/// use std::time::Duration;
+/// use leancomm::{CommContextManager, ContextOptions, Place};
+///
+/// let manager = CommContextManager::from_env()?;
+/// let alike = (manager.rank() % 2..manager.world_size()).step_by(2);
+/// let options = ContextOptions::new(Place::Cpu).ranks(alike).timeout(Duration::from_secs(30));
+/// let comm = manager.create_with("odd or even", options)?;
+/// assert_eq!(comm.rank(), manager.rank() / 2);
+/// # Ok::<(), leancomm::Error>(())
+/// ```
+#[derive(Clone, Debug, PartialEq, Eq)]
 #[must_use]
 pub struct ContextOptions {
     pub(super) place: Place,

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use super::Link;
 use super::inquiry::Inquiry;
 use super::shm::Seat;
-use crate::os::{Patience, Verdict, warn};
+use crate::os::{Patience, Verdict};
 use crate::vocabulary::{Call, Error, ErrorKind, Ranks, Report, Result};
 
 /// Where a rank stands in one context.
@@ -78,21 +78,6 @@ impl Link {
         let mut inquiry = Inquiry::new(self, seat, call, patience.timeout());
         let awaited: BTreeSet<_> = awaited.collect();
         let found = inquiry.follow(&awaited).unwrap_or_else(|| inquiry.circle(&awaited));
-        self.conclude(seat, call, patience, verdict, found)
-    }
-
-    pub(super) fn conclude(
-        &self,
-        seat: Seat,
-        call: Call,
-        patience: &Patience,
-        verdict: Verdict,
-        (ranks, whom): (Vec<usize>, String),
-    ) -> Result<()> {
-        if verdict == Verdict::GiveUp {
-            return Err(Error::blaming(ErrorKind::Timeout, ranks, patience.complaint(&whom)));
-        }
-        warn(&format!("{}: {}", call.scope(&seat.key(&self.host)), patience.warning(&whom)));
-        Ok(())
+        patience.conclude(verdict, &call.scope(&seat.key(&self.host)), found)
     }
 }

@@ -18,7 +18,7 @@ use crate::vocabulary::{Call, ErrorKind, Ranks};
 const TIME_TO_ANSWER: Duration = Duration::from_secs(1);
 const TIME_TO_ASK_AROUND: Duration = Duration::from_millis(200);
 /// The most ranks that one answer covers.
-const LONGEST_ANSWER: usize = 32;
+pub(super) const LONGEST_ANSWER: usize = 32;
 const MOST_NEIGHBOURS_ASKED: usize = 15;
 
 /// What a rank is doing, as seen from the context with one key.

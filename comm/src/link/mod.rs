@@ -11,10 +11,11 @@ mod scratch;
 pub(crate) mod shm;
 pub(crate) mod tcp;
 mod team;
+mod terms;
 
 pub(crate) use pipe::Purpose;
 pub(crate) use scratch::Scratch;
-pub(crate) use team::{Head, Island, Team, Terms, Transfer};
+pub(crate) use team::{Head, Island, Team, Transfer};
 #[cfg(feature = "cuda")]
 pub(crate) use team::{Note, Notes, Suspects};
 
@@ -23,6 +24,7 @@ use pipe::Switchboard;
 use scratch::ScratchPool;
 use shm::Host;
 use tcp::Network;
+use terms::Terms;
 
 /// One rank's end of all links. Its manager and its contexts share it.
 pub(crate) struct Link {

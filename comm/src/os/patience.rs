@@ -3,6 +3,8 @@
 use std::io::Write;
 use std::time::{Duration, Instant};
 
+use crate::vocabulary::{Error, Result};
+
 const WARN_AFTER: Duration = Duration::from_secs(60);
 
 /// Waiters look much more often than this, so a longer gap means that this process was suspended.
@@ -63,14 +65,22 @@ impl Patience {
         }
     }
 
-    /// The warning about `whom` we are still waiting for.
-    pub fn warning(&self, whom: &str) -> String {
-        format!("still waiting after {:.1?} (of {:?}) for {whom}", self.waited, self.timeout)
-    }
-
-    /// The message for giving up on `whom`.
-    pub fn complaint(&self, whom: &str) -> String {
-        format!("waited {:?} for {whom}; LEANCOMM_TIMEOUT sets this deadline", self.timeout)
+    /// Acts on a verdict other than `Wait`, about the `ranks` that `whom` describes. A warning starts
+    /// with `scope`.
+    pub fn conclude(
+        &self,
+        verdict: Verdict,
+        scope: &str,
+        (ranks, whom): (Vec<usize>, String),
+    ) -> Result<()> {
+        if verdict == Verdict::GiveUp {
+            return Err(Error::timeout(ranks, self.timeout, &whom));
+        }
+        warn(&format!(
+            "{scope}: still waiting after {:.1?} (of {:?}) for {whom}",
+            self.waited, self.timeout
+        ));
+        Ok(())
     }
 }
 

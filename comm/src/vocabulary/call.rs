@@ -69,6 +69,10 @@ impl Call {
         Signature::decode(self.signature).is_some_and(|signature| signature.is_message())
     }
 
+    pub fn is_group(&self) -> bool {
+        matches!(Signature::decode(self.signature), Some(Signature::Group { .. }))
+    }
+
     /// Whether it has lists, of which its signature shows only digests.
     pub fn has_lists(&self) -> bool {
         matches!(

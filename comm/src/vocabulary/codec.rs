@@ -36,10 +36,14 @@ impl Writer {
         self.raw(&word.to_le_bytes())
     }
 
+    pub fn bytes(self, bytes: &[u8]) -> Self {
+        self.small(bytes.len()).raw(bytes)
+    }
+
     /// As much of `text` as has `limit` bytes.
     pub fn text(self, text: &str, limit: usize) -> Self {
         let end = (0..=limit.min(text.len())).rfind(|&end| text.is_char_boundary(end)).unwrap_or(0);
-        self.small(end).raw(&text.as_bytes()[..end])
+        self.bytes(&text.as_bytes()[..end])
     }
 
     /// Ascending ranks, as their first `most_runs` runs of 4 bytes each.
@@ -83,9 +87,12 @@ impl<'a> Reader<'a> {
         self.array().map(u64::from_le_bytes)
     }
 
+    pub fn bytes(&mut self) -> Option<&'a [u8]> {
+        self.small().and_then(|len| self.raw(len))
+    }
+
     pub fn text(&mut self) -> Option<String> {
-        let len = self.small()?;
-        self.raw(len).map(|bytes| String::from_utf8_lossy(bytes).into_owned())
+        self.bytes().map(|bytes| String::from_utf8_lossy(bytes).into_owned())
     }
 
     pub fn ranks(&mut self) -> Option<Vec<usize>> {

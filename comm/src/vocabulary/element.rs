@@ -9,8 +9,9 @@ use half::{bf16, f16};
 pub trait Element: bytemuck::Pod + Send + Sync + Sealed {}
 
 pub trait Sealed {
+    // A bound brings it into scope, where a plainer name could clash with a user's.
     #[doc(hidden)]
-    const TYPE: ElementType;
+    const LEANCOMM_TYPE: ElementType;
 }
 
 macro_rules! element_types {
@@ -42,7 +43,7 @@ macro_rules! element_types {
 
         $(
             impl Sealed for $ty {
-                const TYPE: ElementType = ElementType::$variant;
+                const LEANCOMM_TYPE: ElementType = ElementType::$variant;
             }
             impl Element for $ty {}
         )*

@@ -1,6 +1,7 @@
 //! The one error type.
 
 use std::sync::Arc;
+use std::time::Duration;
 use std::{fmt, io};
 
 /// The result of a leancomm call.
@@ -57,6 +58,17 @@ impl ErrorKind {
 }
 
 /// A failure: what happened, and which ranks are at fault.
+///
+/// Its text is for people, and may change between releases.
+///
+/// ```
+/// use leancomm::{CommContextManager, ErrorKind, Place};
+///
+/// let comm = CommContextManager::from_env()?.create("world", Place::Cpu)?;
+/// let error = comm.broadcast(&mut [0u8; 4], comm.size()).unwrap_err(); // there is no such root
+/// assert_eq!((error.kind(), error.ranks()), (ErrorKind::InvalidArgument, &[][..]));
+/// # Ok::<(), leancomm::Error>(())
+/// ```
 #[derive(Clone, thiserror::Error)]
 #[error("{}", .0.message)]
 pub struct Error(Arc<Details>);
@@ -65,8 +77,17 @@ struct Details {
     kind: ErrorKind,
     ranks: Vec<usize>,
     message: String,
-    /// Another rank has worded the message for passing on.
-    is_hearsay: bool,
+    wording: Wording,
+}
+
+/// How the message is to be passed on to other ranks.
+#[derive(Clone)]
+pub(super) enum Wording {
+    Own,
+    /// It tells of a wait that was given up. This is what follows "waiting for".
+    WaitFor(String),
+    /// Another rank has worded it for passing on.
+    Hearsay,
 }
 
 impl Error {
@@ -85,19 +106,40 @@ impl Error {
         Self::blaming(kind, Vec::new(), message)
     }
 
-    /// As [`new`](Self::new), with the world ranks at fault.
-    pub fn blaming(kind: ErrorKind, mut ranks: Vec<usize>, message: impl Into<String>) -> Self {
+    /// The same failure, with these world ranks at fault.
+    #[must_use]
+    pub fn with_ranks(self, ranks: impl IntoIterator<Item = usize>) -> Self {
+        Self::blaming(self.kind(), ranks.into_iter().collect(), self.to_string())
+    }
+
+    pub(crate) fn blaming(kind: ErrorKind, ranks: Vec<usize>, message: impl Into<String>) -> Self {
+        Self::worded(kind, ranks, message.into(), Wording::Own)
+    }
+
+    /// Giving up on `whom`, which describes the `ranks`.
+    pub(crate) fn timeout(ranks: Vec<usize>, waited: Duration, whom: &str) -> Self {
+        let whom = format!("{whom}; LEANCOMM_TIMEOUT sets this deadline");
+        Self::worded(
+            ErrorKind::Timeout,
+            ranks,
+            format!("waited {waited:?} for {whom}"),
+            Wording::WaitFor(whom),
+        )
+    }
+
+    pub(super) fn worded(
+        kind: ErrorKind,
+        mut ranks: Vec<usize>,
+        message: String,
+        wording: Wording,
+    ) -> Self {
         ranks.sort_unstable();
         ranks.dedup();
-        Self(Arc::new(Details { kind, ranks, message: message.into(), is_hearsay: false }))
+        Self(Arc::new(Details { kind, ranks, message, wording }))
     }
 
-    pub(super) fn hearsay(kind: ErrorKind, ranks: Vec<usize>, message: &str) -> Self {
-        Self(Arc::new(Details { kind, ranks, message: message.to_owned(), is_hearsay: true }))
-    }
-
-    pub(super) fn is_hearsay(&self) -> bool {
-        self.0.is_hearsay
+    pub(super) fn wording(&self) -> &Wording {
+        &self.0.wording
     }
 
     pub(crate) fn invalid(message: impl Into<String>) -> Self {
@@ -125,12 +167,20 @@ impl Error {
     }
 
     pub(crate) fn with_remark(&self, remark: impl fmt::Display) -> Self {
-        Self::blaming(self.kind(), self.ranks().to_vec(), format!("{self}{remark}"))
+        self.reworded(format!("{self}{remark}"))
     }
 
     /// The same failure, with where it happened in front.
     pub(crate) fn within(&self, scope: impl fmt::Display) -> Self {
-        Self::blaming(self.kind(), self.ranks().to_vec(), format!("{scope}: {self}"))
+        self.reworded(format!("{scope}: {self}"))
+    }
+
+    fn reworded(&self, message: String) -> Self {
+        let wording = match self.wording() {
+            Wording::Hearsay => Wording::Own,
+            wording => wording.clone(),
+        };
+        Self::worded(self.kind(), self.ranks().to_vec(), message, wording)
     }
 }
 

@@ -3,6 +3,13 @@
 use super::Place;
 
 /// The memory that a manager or a context holds on this rank, without NCCL's own.
+///
+/// ```
+/// # use leancomm::{CommContextManager, Place};
+/// let comm = CommContextManager::from_env()?.create("world", Place::Cpu)?;
+/// assert!(comm.footprint().host_bytes() < 8192 && comm.footprint().device_bytes() == 0);
+/// # Ok::<(), leancomm::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Footprint {
     host_bytes: usize,

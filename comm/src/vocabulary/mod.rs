@@ -1,5 +1,6 @@
 //! The words that every other layer uses.
 
+mod blocks;
 mod call;
 mod codec;
 mod digest;
@@ -14,6 +15,7 @@ mod request;
 mod signature;
 mod tree;
 
+pub(crate) use blocks::Blocks;
 pub(crate) use call::{Call, disagreement};
 #[cfg(test)]
 pub(crate) use codec::fuzz;
@@ -24,10 +26,10 @@ pub(crate) use element::ElementType;
 pub use error::{Error, ErrorKind, Result};
 pub use footprint::Footprint;
 pub use place::Place;
-pub(crate) use ranks::Ranks;
+pub(crate) use ranks::{Listed, Ranks};
 pub use reduce_op::ReduceOp;
 pub(crate) use report::Report;
-pub(crate) use request::{Blocks, Joint, Listed, OwnedRequest, Request, weight};
+pub(crate) use request::{Joint, OwnedRequest, Request, weight};
 pub(crate) use signature::{Data, Signature};
 pub(crate) use tree::Tree;
 

@@ -1,6 +1,8 @@
-//! Lists of ranks in messages.
+//! Lists of ranks and counts in messages.
 
 use std::fmt;
+
+use super::digest;
 
 /// Ascending ranks, shown as "rank 2" or "ranks 0, 1, 4-63".
 pub(crate) struct Ranks<'a>(pub &'a [usize]);
@@ -17,6 +19,25 @@ impl fmt::Display for Ranks<'_> {
             .collect();
         let noun = if self.0.len() == 1 { "rank" } else { "ranks" };
         write!(f, "{noun} {}", runs.join(", "))
+    }
+}
+
+/// A list in a message. A long one is cut short, and followed by a digest that tells it from others.
+pub(crate) struct Listed<'a>(pub &'a [usize]);
+
+impl fmt::Display for Listed<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        const MOST_SHOWN: usize = 16;
+        if self.0.len() <= MOST_SHOWN {
+            return write!(f, "{:?}", self.0);
+        }
+        let whole = digest(self.0.iter().map(|&entry| entry as u64)) & 0xff_ffff;
+        write!(
+            f,
+            "{:?} and {} more (#{whole:06x})",
+            &self.0[..MOST_SHOWN],
+            self.0.len() - MOST_SHOWN
+        )
     }
 }
 

@@ -1,5 +1,6 @@
 //! A failure as it travels to other ranks, so that they blame the same ones and not the messenger.
 
+use super::error::Wording;
 use super::{Error, ErrorKind, Ranks, Reader, Writer};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -19,17 +20,14 @@ impl Report {
     /// What the world rank `witness` tells others about its `error`.
     pub fn of(error: &Error, witness: usize, sequence: u64) -> Self {
         let (kind, culprits) = (error.kind(), error.ranks().to_vec());
-        let text = match kind {
-            _ if error.is_hearsay() => error.to_string(),
-            ErrorKind::Mismatch => error.to_string(),
-            ErrorKind::Aborted if culprits == [witness] => error.to_string(),
-            ErrorKind::PeerLost => {
+        let text = match (error.wording(), kind) {
+            (Wording::Hearsay, _) | (_, ErrorKind::Mismatch) => error.to_string(),
+            (Wording::WaitFor(whom), _) => format!("rank {witness} gave up waiting for {whom}"),
+            (_, ErrorKind::Aborted) if culprits == [witness] => error.to_string(),
+            (_, ErrorKind::PeerLost) => {
                 format!("{} was lost, as rank {witness} found", Ranks(&culprits))
             }
-            ErrorKind::Timeout => match error.to_string().split_once(" for ") {
-                Some((_, whom)) => format!("rank {witness} gave up waiting for {whom}"),
-                None => format!("rank {witness} gave up: {error}"),
-            },
+            (_, ErrorKind::Timeout) => format!("rank {witness} gave up: {error}"),
             _ => format!("on rank {witness}: {error}"),
         };
         // A failure that is nobody else's doing is the witness's own.
@@ -39,7 +37,7 @@ impl Report {
     }
 
     pub fn to_error(&self) -> Error {
-        Error::hearsay(self.kind, self.culprits.clone(), &self.text)
+        Error::worded(self.kind, self.culprits.clone(), self.text.clone(), Wording::Hearsay)
     }
 
     pub fn write(&self, writer: Writer) -> Writer {
@@ -72,4 +70,14 @@ fn a_report_fits_its_limit_and_keeps_its_words_when_passed_on() {
     let read = Report::read(&mut Reader(&bytes)).unwrap();
     assert!(long.text.starts_with(&read.text) && long.culprits.starts_with(&read.culprits));
     assert_eq!(Report::of(&read.to_error(), 2, 9), read);
+}
+
+#[test]
+fn a_timeout_is_passed_on_whatever_its_context_is_called() {
+    let error =
+        Error::timeout(vec![3], std::time::Duration::from_secs(2), "rank 3").within("all for one");
+    assert_eq!(
+        Report::of(&error, 1, 9).text,
+        "rank 1 gave up waiting for rank 3; LEANCOMM_TIMEOUT sets this deadline"
+    );
 }

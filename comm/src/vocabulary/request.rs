@@ -1,9 +1,8 @@
 //! A call's arguments, without its buffers.
 
 use std::fmt;
-use std::ops::Range;
 
-use super::{Call, Signature, digest};
+use super::{Call, Listed, Signature, digest};
 
 /// A signature, and the lists for which it has only digests.
 #[derive(Clone, Copy)]
@@ -117,62 +116,6 @@ impl fmt::Display for Request<'_> {
                 write!(f, "alltoallv({element}, src_counts {sent}, dst_counts {received})")
             }
             signature => signature.fmt(f),
-        }
-    }
-}
-
-/// A list in a message. A long one is cut short, and followed by a digest that tells it from others.
-pub(crate) struct Listed<'a>(pub &'a [usize]);
-
-impl fmt::Display for Listed<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        const MOST_SHOWN: usize = 16;
-        if self.0.len() <= MOST_SHOWN {
-            return write!(f, "{:?}", self.0);
-        }
-        let whole = digest(self.0.iter().map(|&entry| entry as u64)) & 0xff_ffff;
-        write!(
-            f,
-            "{:?} and {} more (#{whole:06x})",
-            &self.0[..MOST_SHOWN],
-            self.0.len() - MOST_SHOWN
-        )
-    }
-}
-
-/// How a buffer is cut into one *block* for each rank, in rank order.
-pub(crate) enum Blocks<'a> {
-    /// The bytes in each.
-    Even(usize),
-    /// A few counts, which are summed when needed, and the bytes in an element.
-    Few(&'a [usize], usize),
-    /// Where each starts, and where the last ends.
-    Many(Vec<usize>),
-}
-
-impl<'a> Blocks<'a> {
-    #[inline]
-    pub fn of(counts: &'a [usize], element_bytes: usize) -> Self {
-        if counts.len() <= 32 {
-            return Self::Few(counts, element_bytes);
-        }
-        let ends = counts.iter().scan(0, |end, count| {
-            *end += count * element_bytes;
-            Some(*end)
-        });
-        Self::Many(std::iter::once(0).chain(ends).collect())
-    }
-
-    /// The bytes of `rank`'s block.
-    #[inline]
-    pub fn at(&self, rank: usize) -> Range<usize> {
-        match self {
-            Self::Even(bytes) => rank * bytes..(rank + 1) * bytes,
-            Self::Few(counts, element_bytes) => {
-                let before: usize = counts[..rank].iter().sum();
-                before * element_bytes..(before + counts[rank]) * element_bytes
-            }
-            Self::Many(edges) => edges[rank]..edges[rank + 1],
         }
     }
 }

@@ -201,6 +201,12 @@ impl Signature {
         matches!(tag as u8, ALLTOALLV | GROUP)
     }
 
+    /// Whether it has no buffers, and blocks its caller on every place.
+    #[cfg(feature = "cuda")]
+    pub fn is_meeting(&self) -> bool {
+        matches!(self, Self::Barrier | Self::Split { .. })
+    }
+
     /// Whether it is a `send` or a `recv`, and so has no place among the collectives.
     #[inline]
     pub fn is_message(&self) -> bool {

@@ -37,12 +37,12 @@ impl<T: Element> Buffers<T> for OnGpu<T> {
     fn write(&mut self, which: usize, fill: impl FnOnce(&mut [T])) -> Result<()> {
         let on_host = &mut self.on_host[..self.buffers[which].len()];
         fill(on_host);
-        Ok(self.buffers[which].copy_from(on_host)?)
+        Ok(self.buffers[which].copy_from_slice(on_host)?)
     }
 
     fn read_destination(&mut self) -> Result<&[T]> {
         let on_host = &mut self.on_host[..self.buffers[1].len()];
-        self.buffers[1].copy_to(on_host)?;
+        self.buffers[1].copy_to_slice(on_host)?;
         Ok(on_host)
     }
 

@@ -34,6 +34,11 @@ pub fn main(options: &Options) -> Result<u8> {
     let manager = CommContextManager::from_env()?;
     let cases = options.cases(manager.world_size())?;
     check_memory(largest, manager.local_size())?;
+    if manager.world_size() == 1 && options.ranks.is_none() && !options.json {
+        crate::report(
+            "this is one rank, with nobody to talk to; pass --ranks N, or use a launcher",
+        );
+    }
     let place = options.place.0.map_or_else(|| manager.local_cuda_place(), Ok)?;
     let host = manager.create("host", Place::Cpu)?;
     let comm = if place == Place::Cpu { host.clone() } else { manager.create("bench", place)? };

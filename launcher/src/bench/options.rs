@@ -27,13 +27,13 @@ pub struct Options {
     /// The greatest size [default: 32M]
     #[arg(short = 'e', long, value_name = "SIZE", value_parser = byte_size)]
     maxbytes: Option<usize>,
-    /// Multiply the size by this in each step; with 1, add -i [default: 2, or 1 if -i is given]
+    /// Multiply the size by this in each step; 1 steps by -i instead [default: 2, or 1 if -i is given]
     #[arg(short = 'f', long, value_name = "FACTOR", value_parser = clap::value_parser!(u32).range(1..))]
     stepfactor: Option<u32>,
-    /// Add this to the size in each step [default: 1M]
+    /// Add this to the size in each step, unless -f is above 1 [default: 1M]
     #[arg(short = 'i', long, value_name = "SIZE", value_parser = byte_size)]
     stepbytes: Option<usize>,
-    /// Timed calls for each size
+    /// Timed calls for each size, as in nccl-tests; for the number of ranks see --ranks
     #[arg(short = 'n', long, value_name = "N", default_value_t = 20, value_parser = clap::value_parser!(u32).range(1..))]
     pub(super) iters: u32,
     /// Untimed calls before those

@@ -32,7 +32,7 @@ const DEFAULT_GRACE_SECONDS: u32 = 10;
 #[derive(clap::Args)]
 pub struct Options {
     /// The number of ranks on this host
-    #[arg(short = 'n', long, visible_alias = "nproc-per-node", alias = "nproc_per_node", value_name = "N", value_parser = rank_count())]
+    #[arg(short = 'n', long = "nproc-per-node", alias = "nproc_per_node", value_name = "N", value_parser = rank_count())]
     ranks: usize,
     #[command(flatten)]
     nodes: nodes::Nodes,
@@ -51,11 +51,9 @@ pub struct Options {
     /// Start all ranks again, up to N times, after the job has failed
     #[arg(long, alias = "max_restarts", value_name = "N", default_value_t = 0)]
     max_restarts: u32,
-
-    /// Leave the other ranks running when one fails. The job is then restarted only if none succeeds
+    /// Leave the other ranks running when one fails; --max-restarts then restarts only if none succeeds
     #[arg(long)]
     keep_going: bool,
-
     /// The program and its arguments
     #[arg(value_name = "PROGRAM", required = true, trailing_var_arg = true)]
     command: Vec<OsString>,

@@ -5,15 +5,14 @@ use std::net::{Ipv4Addr, SocketAddrV4};
 use anyhow::{Result, ensure};
 use rustix::net::{self, AddressFamily, SocketType};
 
-/// The library's limit.
-const MAX_WORLD_SIZE: usize = 65_536;
+use crate::MAX_WORLD_SIZE;
 
 /// torchrun's.
 const DEFAULT_PORT: u16 = 29500;
 
 #[derive(Default, clap::Args)]
 pub struct Nodes {
-    /// The number of hosts, on each of which this command runs with the same -n [default: 1]
+    /// The number of hosts, on each of which this command runs with the same -n, --master-addr and LEANCOMM_SECRET [default: 1]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=MAX_WORLD_SIZE as i64))]
     nnodes: Option<u32>,
     /// This host's number, from 0

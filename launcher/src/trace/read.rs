@@ -10,12 +10,11 @@ use anyhow::{Context as _, Result, bail, ensure};
 use serde::Deserialize;
 
 use super::model::{Context, Failure, Kind, Operation, Outcome, Rank};
+use crate::MAX_WORLD_SIZE;
 use crate::report;
 
 const NEWEST_VERSION: u64 = 1;
 const MAX_LINE_BYTES: u64 = 1 << 20;
-/// The library's limit.
-const MAX_WORLD_SIZE: usize = 65_536;
 
 /// A file's first line.
 #[derive(Deserialize)]

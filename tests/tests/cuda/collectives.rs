@@ -92,8 +92,8 @@ everywhere! {
                 (comm.stream().wait_stream(&cpu), "needs a stream on the CPU"),
                 (cpu.wait_stream(comm.stream()), "needs a stream on a GPU"),
                 (buffer.lend(&cpu, |_| ()), "needs a stream on a GPU"),
-                (buffer.copy_from(&[1]), "the slice has 1"),
-                (buffer.copy_to(&mut [1]), "the slice has 1"),
+                (buffer.copy_from_slice(&[1]), "the slice has 1"),
+                (buffer.copy_to_slice(&mut [1]), "the slice has 1"),
                 (lease.write::<u8>().map(drop), "use lend"),
                 (DeviceBuffer::<u8>::zeros(Place::Cpu, 1).map(drop), "use a HostBuffer"),
                 (DeviceBuffer::<u64>::zeros(comm.place(), usize::MAX).map(drop), "1 TiB"),
@@ -138,6 +138,8 @@ everywhere! {
                 std::thread::sleep(std::time::Duration::from_millis(200));
                 fails(on_stream.allreduce(&mut owned, ReduceOp::Sum), InvalidArgument, &[]);
                 fails(on_stream.barrier(), InvalidArgument, &[]);
+                mentions(fails(comm.allreduce(&mut slice, ReduceOp::Sum), InvalidArgument, &[]), "own stream is capturing");
+                drop(DeviceBuffer::<u8>::zeros(comm.place(), 64).unwrap());
                 fails(on_stream.sync_comm_stream(), InvalidArgument, &[]);
                 drop(gate);
                 let flags = CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH;
@@ -202,7 +204,7 @@ fn a_warm_operation_makes_these_calls_and_no_others() {
         assert_eq!(on(&side), format!("{start} cuStreamWaitEvent cuStreamWaitEvent {core}"));
         assert_eq!(
             Simulator::calls_in(|| side.allreduce(&mut slice, ReduceOp::Max).unwrap()),
-            format!("cuCtxGetCurrent {start} cuEventRecord cuStreamWaitEvent {core} cuStreamWaitEvent cuCtxGetCurrent"),
+            format!("cuCtxGetCurrent {start} cuStreamIsCapturing cuEventRecord cuStreamWaitEvent {core} cuStreamWaitEvent cuCtxGetCurrent"),
         );
         side.sync_comm_stream().unwrap();
     });

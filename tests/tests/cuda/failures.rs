@@ -70,7 +70,7 @@ everywhere! {
             waiter.synchronize().unwrap();
             fails(alone.allreduce(&mut first, Sum), Aborted, &[1]);
             fails(first.lend(&waiter, |_| ()), Aborted, &[1]);
-            first.copy_from(&[4; LEN]).and(alone.allreduce_into(&first, &mut second, Sum)).unwrap();
+            first.copy_from_slice(&[4; LEN]).and(alone.allreduce_into(&first, &mut second, Sum)).unwrap();
             assert_filled(&second, 4);
             host.barrier().unwrap();
         });
@@ -155,7 +155,7 @@ everywhere! {
             let error = fails(comm.allreduce(&mut buffer, Sum).and_then(|()| comm.sync_comm_stream()), PeerLost, &[0]);
             let rest = comm.shrink("rest", error.ranks()).unwrap();
             assert_eq!((rest.world_ranks(), rest.place()), (&[1][..], comm.place()));
-            buffer.copy_from(&[5; LEN]).and(rest.allreduce(&mut buffer, Sum)).unwrap();
+            buffer.copy_from_slice(&[5; LEN]).and(rest.allreduce(&mut buffer, Sum)).unwrap();
             assert_filled(&buffer, 5);
         });
     }
@@ -272,10 +272,10 @@ fn contexts_leave_no_communicator_stream_or_thread_behind() {
                 live("cuStreamCreateWithPriority", "cuStreamDestroy_v2"),
             ]
         };
-        // The two streams are the GPU's, for copies and for frees.
-        assert_eq!(churn(1), [0, 2]);
+        // The three streams are the GPU's, for allocations, copies and frees.
+        assert_eq!(churn(1), [0, 3]);
         let threads = usage::threads();
-        assert_eq!(churn(20), [0, 2]);
+        assert_eq!(churn(20), [0, 3]);
         assert!(live("cuEventCreate", "cuEventDestroy_v2") < 12);
         while usage::threads() > threads {
             std::thread::yield_now();

@@ -47,7 +47,7 @@ everywhere! {
                         model[a] = [model[a][b % 2]; 2];
                     }
                     20 => {
-                        first.copy_from(&[byte.into(); LEN]).unwrap();
+                        first.copy_from_slice(&[byte.into(); LEN]).unwrap();
                         model[a] = [byte.into(); 2];
                     }
                     21 => {
@@ -135,11 +135,11 @@ everywhere! {
         job().run(|manager| {
             let comm = warm(&manager, "world");
             let home = application(&comm).default_stream();
-            let (slice, Place::Cuda(ordinal)) = (home.alloc_zeros::<u32>(LEN).unwrap(), comm.place()) else { unreachable!() };
+            let slice = home.alloc_zeros::<u32>(LEN).unwrap();
             let pointer = slice.device_ptr(&home).0;
             // SAFETY: the slice and the legacy stream outlive their uses, which are ordered below.
             let (mut buffer, legacy) = unsafe {
-                (RawCudaBuffer::<u32>::new(comm.place(), pointer, LEN).unwrap(), Stream::from_raw_cuda(ordinal, std::ptr::null_mut()).unwrap())
+                (RawCudaBuffer::<u32>::new(comm.place(), pointer, LEN).unwrap(), Stream::from_raw_cuda(comm.place(), std::ptr::null_mut()).unwrap())
             };
             let waits: [&dyn Fn() -> leancomm::Result<()>; 4] = [
                 &|| legacy.wait_stream(comm.stream()),

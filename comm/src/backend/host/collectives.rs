@@ -45,7 +45,7 @@ impl Tools {
     /// Runs the collectives among `entries`, and takes their memories. The allreduces of one type
     /// and op go as one message.
     pub fn run_group(&mut self, team: &Team, call: Call, entries: &mut [Entry<'_>]) -> Result<()> {
-        if !matches!(Signature::decode(call.signature), Some(Signature::Group { .. })) {
+        if !call.is_group() {
             // A lone one, which other ranks may have called plainly.
             let lone = entries.iter_mut().find(|(request, _)| !request.signature.is_message());
             return lone.map_or(Ok(()), |(request, memory)| {

@@ -52,9 +52,10 @@ impl<'a> Claims<'a> {
         Self { operations, sources, targets }
     }
 
-    /// The failure that is known to have spoilt an input.
+    /// Fails if a buffer cannot be used now, or a failure is known to have spoilt an input.
     #[inline]
-    pub fn soundness(&self) -> Result<()> {
+    pub fn soundness(&mut self) -> Result<()> {
+        self.all().try_for_each(|claim| claim.check_home())?;
         let read = self
             .targets
             .iter()

@@ -25,6 +25,9 @@ pub(super) type UniqueId = [u8; size_of::<ncclUniqueId>()];
 /// How long to wait for an abort that may never end.
 const LINGER: Duration = Duration::from_secs(5);
 
+/// How long an abort may take to stop NCCL's launching thread, which it does before all else.
+const TIME_TO_STOP_LAUNCHING: Duration = Duration::from_secs(60);
+
 pub(super) struct Communicator {
     nccl: &'static Nccl,
     gpu: &'static Gpu,
@@ -141,9 +144,10 @@ impl Communicator {
         if let Err(error) = refusal.map_or(completed, |result| Err(failure(self.nccl, result))) {
             drop(handle);
             if go_on().is_err() {
-                // Only the abort makes sure that NCCL's thread launches no kernel later. It does
-                // that first, so there is no need to wait for a graph that this caller may hold.
-                let limit = if self.is_in_a_graph.load(Acquire) { LINGER } else { Duration::MAX };
+                // Only the abort makes sure that NCCL's thread launches no kernel later. Its
+                // end may never come: it can wait for a stopped peer, or for this caller's graph.
+                let limit =
+                    if self.is_in_a_graph.load(Acquire) { LINGER } else { TIME_TO_STOP_LAUNCHING };
                 self.abort_within(limit); // edge: no launch after giving up
             }
             return Err(error);

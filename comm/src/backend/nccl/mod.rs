@@ -20,7 +20,7 @@ use crate::device::Stream;
 use crate::device::cuda::{CudaStream, DeviceMemory, Gpu, Helper, Keeper, Mark, Outcomes};
 use crate::link::shm::SLOT_BYTES;
 use crate::os::lock;
-use crate::vocabulary::{Error, Footprint, Result, Signature};
+use crate::vocabulary::{Error, Footprint, Result};
 use claims::{Claims, buffers_of};
 use ledger::Ledger;
 use steps::Steps;
@@ -34,11 +34,6 @@ pub(crate) struct NcclBackend {
     outcomes: Arc<dyn Outcomes>,
     /// A context of one rank does without NCCL, and so need not share the GPU's order.
     order_alone: Option<Mutex<Option<Mark>>>,
-}
-
-/// Whether it has no buffers, and blocks its caller.
-fn is_meeting(operations: &[Operation<'_>]) -> bool {
-    matches!(operations[0].request.signature, Signature::Barrier | Signature::Split { .. })
 }
 
 impl NcclBackend {
@@ -56,7 +51,7 @@ impl NcclBackend {
             return self.capture(operations, stream);
         }
         let (number, done) = self.ledger.failure.report(self.enqueue(operations, stream))?;
-        if is_meeting(operations) {
+        if operations[0].request.signature.is_meeting() {
             done.wait()?; // edge: a barrier's own stream
             return self.ledger.failure.report(self.ledger.settle(number));
         }
@@ -98,7 +93,7 @@ impl NcclBackend {
     /// so they get no order beyond the stream's, no check and no deadline.
     #[cold]
     fn capture(&self, operations: &[Operation<'_>], stream: &CudaStream) -> Result<()> {
-        if is_meeting(operations) {
+        if operations[0].request.signature.is_meeting() {
             return Err(Error::invalid(
                 "a graph cannot capture a barrier or a split, which blocks its caller",
             ));

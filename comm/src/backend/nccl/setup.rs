@@ -12,18 +12,12 @@ use super::communicator::{Communicator, UniqueId, unique_id};
 use super::ledger::{Ledger, Watch, attribute, check_peers, local_suspects};
 use super::{NcclBackend, Watchdog};
 use crate::backend::Charter;
-use crate::backend::host::Tools;
+use crate::backend::meeting::Meeting;
 use crate::device::Stream;
 use crate::device::cuda::{CudaStream, Gpu};
-use crate::link::{Suspects, Team};
+use crate::link::Suspects;
 use crate::os::Environment;
-use crate::vocabulary::{
-    Call, Data, ElementType, Error, ErrorKind, Place, Ranks, Reader, Request, Result, Signature,
-    Writer,
-};
-
-/// What each rank can tell the others at a time. It fits in a letter, so it takes no staging.
-const SHARED_BYTES: usize = 1024;
+use crate::vocabulary::{Call, Error, ErrorKind, Place, Ranks, Result};
 
 /// What a rank needs before it can take part.
 struct Equipment {
@@ -69,8 +63,7 @@ impl NcclBackend {
     ) -> Result<(Self, Stream)> {
         let equipment = Equipment::gather(ordinal, charter.ranks.len());
         let (team, cursor) = charter.join(Place::Cuda(ordinal))?;
-        let mut meeting =
-            Meeting { rank: charter.job.rank, tools: Tools::new(&team, cursor), team };
+        let mut meeting = Meeting::new(team, cursor);
         let (stream, communicator) = meeting.hold(equipment, max_ctas).inspect_err(|error| {
             charter.job.tell_launcher(error);
             meeting.team.channel.close();
@@ -85,19 +78,17 @@ impl NcclBackend {
     }
 }
 
-struct Meeting {
-    rank: usize,
-    team: Team,
-    tools: Tools,
-}
-
 impl Meeting {
+    fn rank(&self) -> usize {
+        self.team.ranks[self.team.own]
+    }
+
     fn hold(
         &mut self,
         equipment: Result<Equipment>,
         max_ctas: Option<u32>,
     ) -> Result<(CudaStream, Option<Arc<Communicator>>)> {
-        let claim = equipment.as_ref().map(|equipment| equipment.exclusive_claims(self.rank));
+        let claim = equipment.as_ref().map(|equipment| equipment.exclusive_claims(self.rank()));
         let claims = self.share(claim.map(String::into_bytes).map_err(Error::clone))?;
         self.check_claims(&claims)?;
         let Equipment { stream, nccl } = equipment?;
@@ -113,48 +104,6 @@ impl Meeting {
         let connected = self.connect(&communicator, id, max_ctas).and_then(|()| self.barrier());
         connected.inspect_err(|_| communicator.abort_and_linger())?;
         Ok((stream, Some(communicator)))
-    }
-
-    fn barrier(&mut self) -> Result<()> {
-        self.tools.run(&self.team, Call::CREATE, &Request::of(Signature::Barrier), (None, &mut []))
-    }
-
-    /// Gives every member each member's bytes. If any has an error instead, all fail with it.
-    fn share(&mut self, own: Result<Vec<u8>>) -> Result<Vec<Vec<u8>>> {
-        let (kind, mut body) = own.map_or_else(
-            |error| (error.kind().code(), error.to_string().into()),
-            |bytes| (0, bytes),
-        );
-        body.truncate(SHARED_BYTES - 8);
-        let mut own = Writer::default().byte(kind).small(body.len()).raw(&body).0;
-        own.resize(SHARED_BYTES, 0);
-
-        let mut all = vec![0; SHARED_BYTES * self.team.size()];
-        let request = Request::of(Signature::Allgather {
-            block: Data { element: ElementType::U8, count: SHARED_BYTES },
-        });
-        self.tools.run(&self.team, Call::CREATE, &request, (Some(&own), &mut all))?;
-        let read = |mut reader: Reader<'_>| {
-            Some((
-                ErrorKind::from_code(reader.byte()?),
-                reader.small().and_then(|len| reader.raw(len))?.to_vec(),
-            ))
-        };
-        let letters: Vec<_> =
-            all.chunks(SHARED_BYTES).map(|bytes| read(Reader(bytes)).unwrap_or_default()).collect();
-
-        let failed = letters
-            .iter()
-            .zip(self.team.ranks.iter())
-            .filter_map(|((kind, text), &rank)| Some(((*kind)?, text, rank)));
-        let failed: Vec<_> = failed.collect();
-        let Some(&(kind, text, _)) = failed.first() else {
-            return Ok(letters.into_iter().map(|(_, body)| body).collect());
-        };
-        let mut ranks: Vec<_> = failed.iter().map(|&(.., rank)| rank).collect();
-        ranks.sort_unstable();
-        let message = format!("on {}: {}", Ranks(&ranks), String::from_utf8_lossy(text));
-        Err(Error::blaming(kind, ranks, message))
     }
 
     fn check_claims(&self, claims: &[Vec<u8>]) -> Result<()> {
@@ -192,7 +141,7 @@ impl Meeting {
         });
         team.channel.end_vigil();
         connected
-            .map_err(|error| attribute(error, self.rank, || check_peers(team, 1)))
+            .map_err(|error| attribute(error, self.rank(), || check_peers(team, 1)))
             .inspect_err(|error| team.channel.fail(error, 0))
     }
 }

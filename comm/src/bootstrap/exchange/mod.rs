@@ -8,15 +8,14 @@ mod pmix;
 use std::time::Duration;
 
 pub(super) use master::{Master, through_master};
-pub(super) use mpi_state::check_none_is_to_start;
+pub(super) use mpi_state::check_there_is_no_mpi;
 pub(super) use pmi::through_pmi;
 pub(super) use pmix::through_pmix;
 
 use super::Job;
 use crate::link::Team;
 use crate::link::shm::Session;
-use crate::os::{Patience, Verdict, warn};
-use crate::vocabulary::{Call, Error, ErrorKind, Place, Ranks, Result};
+use crate::vocabulary::{Call, Place, Result};
 
 /// An allgather: it takes this rank's card, and returns all ranks', joined in rank order.
 pub(crate) type Exchange<'a> = Box<dyn FnMut(&[u8]) -> Result<Vec<u8>> + 'a>;
@@ -47,26 +46,4 @@ fn unhex(text: &[u8]) -> Option<Vec<u8>> {
     let card =
         text.as_chunks().0.iter().map(|&[high, low]| Some((digit(high)? * 16 + digit(low)?) as u8));
     (text.len() == 2 * CARD_BYTES).then(|| card.collect())?
-}
-
-/// Warns about the ranks that have not started, or gives up on them, when it is time. `absent`
-/// gives those that are known, and what follows "waiting for them to start".
-pub(crate) fn check_deadline(
-    patience: &mut Patience,
-    (rank, size): (usize, usize),
-    absent: impl FnOnce() -> (Vec<usize>, String),
-) -> Result<()> {
-    let verdict = patience.look();
-    if verdict == Verdict::Wait {
-        return Ok(());
-    }
-    let (absent, remark) = absent();
-    let whom =
-        if absent.is_empty() { "the other ranks".to_owned() } else { Ranks(&absent).to_string() };
-    let whom = format!("{whom} to start{remark}");
-    if verdict == Verdict::GiveUp {
-        return Err(Error::blaming(ErrorKind::Timeout, absent, patience.complaint(&whom)));
-    }
-    warn(&format!("starting rank {rank} of {size}: {}", patience.warning(&whom)));
-    Ok(())
 }

@@ -26,11 +26,12 @@ pub(super) fn has_started() -> bool {
     ask("MPI_Initialized") == Some(true)
 }
 
-/// Slurm's PMI answers only a process's first greeting, so an `MPI_Init` after ours would hang.
-pub(in crate::bootstrap) fn check_none_is_to_start() -> Result<()> {
-    if ask("MPI_Initialized") == Some(false) {
+/// Slurm's PMI answers only a process's first greeting, so an `MPI_Init` after ours would hang. And
+/// after an MPI's greeting in PMI-2, our first word would make it close the socket.
+pub(in crate::bootstrap) fn check_there_is_no_mpi() -> Result<()> {
+    if ask("MPI_Initialized").is_some() {
         let message = format!(
-            "under `srun --mpi=pmi2`, MPI could not start after leancomm; {REMEDY}, or MPI_Init first"
+            "under `srun --mpi=pmi2`, leancomm cannot share the launcher's channel with MPI; {REMEDY}"
         );
         return Err(Error::new(ErrorKind::Unavailable, message));
     }

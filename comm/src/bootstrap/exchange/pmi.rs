@@ -15,7 +15,8 @@ use rustix::io::Errno;
 use rustix::net::{self, RecvFlags, SendFlags};
 
 use super::mpi_state::{self, REMEDY};
-use super::{Exchange, check_deadline, hex, unhex};
+use super::{Exchange, hex, unhex};
+use crate::bootstrap::setbacks::check_deadline;
 use crate::os::{Patience, await_events, lock};
 use crate::vocabulary::{Error, ErrorKind, Result};
 

@@ -15,7 +15,8 @@ use std::time::Duration;
 use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_NOW};
 
 use super::mpi_state::{self, REMEDY};
-use super::{Exchange, check_deadline, hex, unhex};
+use super::{Exchange, hex, unhex};
+use crate::bootstrap::setbacks::check_deadline;
 use crate::os::{Backoff, Patience, ancestors, lock};
 use crate::vocabulary::{Error, ErrorKind, Result};
 
@@ -204,7 +205,7 @@ impl Client {
         };
         let init: unsafe extern "C" fn(*mut Process, *mut Info, usize) -> c_int =
             function!("PMIx_Init");
-        // SAFETY: it writes one process.
+        // SAFETY: it writes one process. It also calls `setenv`, which `from_env` warns of.
         let status = unsafe { init(&mut client.own, std::ptr::null_mut(), 0) };
         client.check("PMIx_Init", status)?;
         // SAFETY: the function lives as long as the process.

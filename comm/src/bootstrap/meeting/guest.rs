@@ -1,7 +1,8 @@
 //! A rank that finds the meeting already open.
 
+use super::Meeting;
 use super::wire::{Connection, Incoming, Message, await_input};
-use super::{Meeting, lost};
+use crate::bootstrap::setbacks::lost;
 use crate::link::shm::Credentials;
 use crate::os::Patience;
 use crate::vocabulary::Result;

@@ -7,7 +7,8 @@ use rustix::io::Errno;
 use rustix::net::{SocketFlags, accept_with};
 
 use super::wire::{CREDENTIALS_PER_PACKET, Connection, Incoming, Message, await_input};
-use super::{Meeting, conflict, is_own_user, lost};
+use super::{Meeting, is_own_user};
+use crate::bootstrap::setbacks::{claimed_twice, lost, other_size};
 use crate::link::shm::Credentials;
 use crate::os::Patience;
 use crate::vocabulary::{Error, ErrorKind, Result};
@@ -161,12 +162,9 @@ fn check_claim(
 ) -> Result<()> {
     let (own, own_size) = (meeting.rank, meeting.ranks.len());
     if size != own_size {
-        Err(conflict(
-            rank,
-            &format!("rank {rank} has a world size of {size}, but rank {own} has {own_size}"),
-        ))
+        Err(other_size((rank, size), (own, own_size)))
     } else if taken.contains_key(&rank) || !meeting.ranks.contains(&rank) {
-        Err(conflict(rank, &format!("two processes claim to be rank {rank}")))
+        Err(claimed_twice(rank))
     } else {
         Ok(())
     }

@@ -17,12 +17,13 @@ use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use rustix::process::geteuid;
 
 use super::Settings;
-use super::exchange::{check_deadline, hex};
+use super::exchange::hex;
+use super::setbacks::check_deadline;
 use super::settings::Transport;
 use crate::link::shm::{Credentials, Host};
 use crate::link::tcp::sign;
 use crate::os::{Patience, peer_of};
-use crate::vocabulary::{Error, ErrorKind, Result};
+use crate::vocabulary::{Error, Result};
 use wire::Connection;
 
 pub(super) struct Meeting<'a> {
@@ -99,19 +100,4 @@ impl Meeting<'_> {
 
 fn is_own_user(socket: &OwnedFd) -> bool {
     peer_of(socket.as_raw_fd()).is_some_and(|peer| peer.uid == geteuid().as_raw())
-}
-
-pub(super) fn lost(rank: usize) -> Error {
-    Error::blaming(
-        ErrorKind::PeerLost,
-        vec![rank],
-        format!("rank {rank} exited or died during start-up"),
-    )
-}
-
-/// The error for a `rank` that has come with a claim that does not fit.
-pub(super) fn conflict(rank: usize, how: &str) -> Error {
-    let message =
-        format!("{how}; if they belong to different jobs, give each job its own MASTER_PORT");
-    Error::blaming(ErrorKind::Mismatch, vec![rank], message)
 }

@@ -176,7 +176,7 @@ fn no_packet_makes_the_decoder_panic() {
     let samples = [
         hello,
         Message::Roll { hub: 0, absent: vec![1, 3] }.encode(),
-        Message::Failed(super::lost(3)).encode(),
+        Message::Failed(crate::bootstrap::setbacks::lost(3)).encode(),
     ];
     assert!(crate::vocabulary::fuzz(&samples, |packet| Message::decode(packet).is_some()) > 5000);
 }

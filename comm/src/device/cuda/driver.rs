@@ -73,7 +73,7 @@ fn load() -> Result<usize> {
     unsafe { driver!(cuInit(0)).and_then(|()| driver!(cuDeviceGetCount(&mut count))) }.map_err(
         |error| {
             unavailable(format_args!(
-                "{FILE} found no GPU to use ({error}); see nvidia-smi and CUDA_VISIBLE_DEVICES"
+                "{FILE} found no GPU to use ({error}); see nvidia-smi and CUDA_VISIBLE_DEVICES, and keep the toolkit's stubs off LD_LIBRARY_PATH"
             ))
         },
     )?;

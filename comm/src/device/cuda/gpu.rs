@@ -15,8 +15,10 @@ use crate::vocabulary::{Place, Result};
 /// The streams that a GPU makes for our own use, each on first need.
 #[derive(Clone, Copy)]
 pub(crate) enum Helper {
-    /// For allocations and for copies to and from the host. It never waits for another stream.
+    /// For copies to and from the host. It never waits for another stream.
     Copies,
+    /// The driver may make it wait for a free, in order to reuse that memory.
+    Allocations,
     Frees,
     /// Stands in for a per-thread default stream.
     Bridge,
@@ -34,7 +36,7 @@ pub(crate) struct Gpu {
     /// Held while NCCL work is issued, with the mark after the last. NCCL can deadlock unless the
     /// work of all communicators on a device has one order.
     pub nccl_order: Mutex<Option<Mark>>,
-    helpers: [OnceLock<CudaStream>; 4],
+    helpers: [OnceLock<CudaStream>; 5],
 }
 
 // SAFETY: a context may be used from any thread.
@@ -62,6 +64,9 @@ impl Gpu {
             return Ok(gpu);
         }
         let _one_at_a_time = lock(&OPENING);
+        if let Some(gpu) = entry.get() {
+            return Ok(gpu);
+        }
         let gpu = Self::open(ordinal)
             .map_err(|error| unavailable(format_args!("cannot open cuda:{ordinal}: {error}")))?;
         Ok(entry.get_or_init(|| gpu))
@@ -113,8 +118,8 @@ impl Gpu {
         Ok(Entered((previous != self.context).then_some(previous)))
     }
 
-    /// Lets this thread query events until the guard is dropped. Otherwise a query would spoil a
-    /// graph that another thread is capturing.
+    /// Lets this thread query events, allocate and free until the guard is dropped. Otherwise those
+    /// would spoil a graph that another stream is capturing.
     pub fn beside_captures(&self) -> Result<BesideCaptures> {
         let mut mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
         // SAFETY: it swaps one value.

@@ -40,8 +40,8 @@ impl DeviceMemory {
         if bytes == 0 {
             return Ok(memory);
         }
-        let _entered = gpu.enter()?;
-        let (stream, mut pointer) = (gpu.helper(Helper::Copies)?, 0);
+        let _guards = (gpu.enter()?, gpu.beside_captures()?);
+        let (stream, mut pointer) = (gpu.helper(Helper::Allocations)?, 0);
         // SAFETY: each call writes one pointer.
         let allocated = unsafe {
             if gpu.has_memory_pools {
@@ -67,6 +67,9 @@ impl DeviceMemory {
     /// The memory is the owner's, and all work on it is ordered before what its stream does next.
     #[cfg(feature = "cudarc-0_19")]
     pub(crate) unsafe fn adopt(pointer: u64, bytes: usize, owner: Box<dyn Owner>) -> Result<Self> {
+        if owner.stream().is_capturing()? {
+            return Err(Self::not_in_graphs());
+        }
         let (gpu, trail) = (owner.stream().gpu, Mutex::<Trail>::default());
         lock(&trail).last = Some(owner.stream().mark()?); // edge: a slice that is taken over
         Ok(Self { gpu, pointer, bytes, trail, owner: Some(owner) })
@@ -169,7 +172,7 @@ impl DeviceMemory {
     }
 
     fn free(&mut self) -> Result<()> {
-        let _entered = self.gpu.enter()?;
+        let _guards = (self.gpu.enter()?, self.gpu.beside_captures()?);
         let last = lock(&self.trail).last.take();
         if let Some(owner) = self.owner.take() {
             owner.stream().follow(&last)?; // edge: before the owner frees

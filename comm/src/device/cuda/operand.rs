@@ -5,7 +5,7 @@ use std::sync::{Arc, MutexGuard};
 use super::memory::Trail;
 use super::{CudaStream, DeviceMemory, Gpu, Mark, Outcomes};
 use crate::os::lock;
-use crate::vocabulary::Result;
+use crate::vocabulary::{Error, Result};
 
 /// One of an operation's buffers.
 pub struct DeviceOperand<'a> {
@@ -60,6 +60,17 @@ impl Claim<'_> {
     #[inline]
     pub fn soundness(&self) -> Result<()> {
         self.trail.as_ref().map_or(Ok(()), |trail| trail.causes.so_far())
+    }
+
+    /// Joining a stream that is capturing would pull the operation's stream into that graph.
+    #[inline]
+    pub fn check_home(&self) -> Result<()> {
+        if self.home.map_or(Ok(false), CudaStream::is_capturing)? {
+            return Err(Error::invalid(
+                "a slice's own stream is capturing a graph, but the operation is on another stream; use `on` to put it on that one",
+            ));
+        }
+        Ok(())
     }
 
     /// Puts the stream behind the buffer's work so far.

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::link::inquiry::Testimony;
+use crate::link::inquiry::{LONGEST_ANSWER, Testimony};
 use crate::link::{Link, Terms};
 use crate::os::lock;
 use crate::vocabulary::{ErrorKind, MAX_KEY_BYTES, Reader, Report, Writer};
@@ -97,7 +97,7 @@ impl Control {
                 let mut count = 0;
                 let testimonies = reader.list(|reader| {
                     count += 1;
-                    let rank = reader.small().filter(|_| count <= 32)?;
+                    let rank = reader.small().filter(|_| count <= LONGEST_ANSWER)?;
                     Some(Testimony {
                         rank,
                         here: reader.ranks()?,

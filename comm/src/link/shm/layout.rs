@@ -6,11 +6,12 @@
 
 use std::cell::UnsafeCell;
 use std::mem::offset_of;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU16, AtomicU32, AtomicU64, AtomicUsize};
 
 use crate::kernel::LINE;
 use crate::os::{Bell, Counter, Mailbox};
-use crate::vocabulary::{MAX_KEY_BYTES, MAX_LOCAL_RANKS, Report};
+use crate::vocabulary::{Call, MAX_KEY_BYTES, MAX_LOCAL_RANKS, Report};
 
 /// The most contexts that a rank may hold at a time.
 pub(super) const MAX_CONTEXTS: usize = 4096;
@@ -123,22 +124,37 @@ pub(super) struct Progress {
     pub mark: Counter,
     /// In a wide channel: the last exchange for which the owner has summed up its branch, and how.
     pub summed: Counter,
-    pub summary: [AtomicU64; 3],
+    pub summary: AtomicCall,
     /// For a context whose data goes another way: see `journal`.
     pub tallies: [Counter; 8],
+}
+
+/// Whatever publishes it orders these accesses.
+#[repr(transparent)]
+pub(super) struct AtomicCall([AtomicU64; 3]);
+
+impl AtomicCall {
+    #[inline(always)]
+    pub fn store(&self, call: Call) {
+        self.0.iter().zip(call.words()).for_each(|(place, word)| place.store(word, Relaxed));
+    }
+
+    #[inline(always)]
+    pub fn load(&self) -> Call {
+        Call::from_words(self.0.each_ref().map(|word| word.load(Relaxed)))
+    }
 }
 
 /// The owner's last calls in the context: see `recorder`.
 #[repr(C)]
 pub(super) struct Recorder {
     pub count: AtomicU64,
-    pub calls: [[AtomicU64; 3]; 8],
+    pub calls: [AtomicCall; 8],
 }
 
 #[repr(C)]
 pub(super) struct Letter {
-    pub sequence: AtomicU64,
-    pub signature: [AtomicU64; 2],
+    pub call: AtomicCall,
     pub payload: UnsafeCell<[u8; PAYLOAD_BYTES]>,
 }
 

@@ -20,7 +20,8 @@ mod session;
 mod shuttle;
 mod slots;
 mod staging;
-mod statements;
+mod status;
+mod testimony;
 mod waiter;
 
 use std::os::fd::OwnedFd;

@@ -17,19 +17,16 @@ impl Recorder {
     #[inline]
     fn record(&self, call: Call) {
         let count = self.count.load(Relaxed);
-        let entry = &self.calls[count as usize % self.calls.len()];
-        entry.iter().zip(call.words()).for_each(|(place, word)| place.store(word, Relaxed));
+        self.calls[count as usize % self.calls.len()].store(call);
         self.count.store(count + 1, Release);
     }
 
     /// Oldest first. It leaves out the entry that the owner may have been stopped in overwriting.
     pub fn calls(&self) -> Vec<Call> {
         let (count, len) = (self.count.load(Acquire) as usize, self.calls.len());
-        let call = |index: usize| {
-            Call::from_words(self.calls[index % len].each_ref().map(|word| word.load(Relaxed)))
-        };
+
         (count.saturating_sub(len - 1)..count)
-            .map(call)
+            .map(|index| self.calls[index % len].load())
             .filter(|call| *call != Call::CREATE)
             .collect()
     }

@@ -151,6 +151,7 @@ impl<'a> Search<'a> {
         seat.slot(host).mailbox.letter(0).payload().read(&mut bytes);
         let is_in_conflict = seat.slot(host).has_report();
         // All that counts only if the slot did not change hands while it was read.
+        std::sync::atomic::fence(std::sync::atomic::Ordering::Acquire);
         let reader = &mut Reader(
             seat.phase(host).filter(|&phase| phase == Phase::Inviting).map(|_| &bytes)?,
         );

@@ -48,6 +48,7 @@ impl Slots {
         let header = host.own.header();
         let state = State(header.directory[index].load(Acquire)).next_generation();
         header.directory[index].store(state.0, Release);
+        std::sync::atomic::fence(Release);
         let slot = host.own.slot(index);
         slot.mailbox.clear();
         slot.progress.mark.publish(Counter::ORIGIN);

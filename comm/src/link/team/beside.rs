@@ -66,6 +66,10 @@ impl Notes {
 pub(crate) struct Suspects(pub Vec<usize>, pub &'static str);
 
 impl Team {
+    pub fn is_on_island(&self, member: usize) -> bool {
+        self.seat_of(member).is_some()
+    }
+
     #[inline]
     pub fn journal(&self) -> Journal<'_> {
         Journal(&self.channel)
@@ -114,6 +118,6 @@ impl Team {
             _ if why.is_empty() => (Vec::new(), nobody.to_owned()),
             _ => (suspects.clone(), format!("{} {why}", Ranks(&suspects))),
         };
-        link.conclude(seat, call, patience, verdict, found)
+        patience.conclude(verdict, &call.scope(&seat.key(&link.host)), found)
     }
 }

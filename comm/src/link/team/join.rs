@@ -10,46 +10,15 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::{Head, Island, Team, Transfer, chief_of, islands_of};
-use crate::link::Link;
 use crate::link::blame::Standing;
 use crate::link::pipe::{Control, Invitation, Purpose};
 use crate::link::shm::{Channel, Cursor, Search, Session, TIME_TO_NOTICE};
+use crate::link::{Link, Terms};
 use crate::os::{Backoff, Patience, lock};
-use crate::vocabulary::{
-    Call, Error, ErrorKind, Listed, Place, Reader, Report, Result, Writer, digest, disagreement,
-};
+use crate::vocabulary::{Call, Error, ErrorKind, Place, Report, Result, disagreement};
 
 const TIME_TO_KNOCK: Duration = Duration::from_millis(50);
 const READY: u8 = 1;
-
-/// What the members of a new context must agree on: who they are, and the kind of place.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Terms {
-    pub(in crate::link) digest: u64,
-    pub(in crate::link) text: String,
-}
-
-impl Terms {
-    pub fn new(place: Place, ranks: &[usize]) -> Self {
-        let kind = if place == Place::Cpu { "cpu" } else { "cuda" };
-        let words = ranks.iter().map(|&rank| rank as u64).chain(kind.bytes().map(u64::from));
-        Self {
-            digest: digest(words),
-            text: format!("create({kind}) with the ranks {}", Listed(ranks)),
-        }
-    }
-
-    pub(in crate::link) fn write(&self, writer: Writer) -> Writer {
-        writer.word(self.digest).text(&self.text, 256)
-    }
-
-    pub(in crate::link) fn read(reader: &mut Reader<'_>) -> Option<Self> {
-        Some(Self {
-            digest: reader.word()?,
-            text: reader.text().filter(|text| text.len() <= 1024)?,
-        })
-    }
-}
 
 impl Team {
     /// Meets the world `ranks`, of which this is one, under `key`. If their first has `summoned` the

@@ -14,7 +14,6 @@ use std::sync::Arc;
 
 #[cfg(feature = "cuda")]
 pub(crate) use beside::{Note, Notes, Suspects};
-pub(crate) use join::Terms;
 pub(crate) use traffic::{Head, Transfer};
 
 use super::blame::Standing;

@@ -47,6 +47,9 @@ impl Crossing<'_, '_> {
         };
         let branch =
             Call::joined(hear(&mut children.clone())?.chain([own])).unwrap_or(Call::DISCORD);
+        children
+            .clone()
+            .try_for_each(|child| self.team.check_lateness(self.leader_of(child), self.call))?;
         tell(&mut parent.into_iter(), branch)?;
         let all = hear(&mut parent.into_iter())?.next().unwrap_or(branch);
         tell(&mut children.clone(), all).map(|()| all)

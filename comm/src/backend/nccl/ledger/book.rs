@@ -192,10 +192,8 @@ impl Book {
             return messages.iter().all(|message| self.messages.is_good(&self.team, message));
         }
         // These have no kernel. They are over when the streams of all ranks have reached them.
-        let is_meeting = matches!(
-            Signature::decode(entry.call.signature),
-            Some(Signature::Barrier | Signature::Split { .. })
-        );
+        let is_meeting =
+            Signature::decode(entry.call.signature).is_some_and(|signature| signature.is_meeting());
         entry.collectives <= good
             && (!is_meeting || self.team.journal().of_all(Tally::Started) >= entry.collectives)
     }

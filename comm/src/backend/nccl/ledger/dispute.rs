@@ -26,7 +26,7 @@ pub(super) struct Dispute {
 impl Dispute {
     pub fn open(team: &Team, finding: Option<Trouble>, statement: &[u8]) -> Self {
         let judge = if team.spans_islands() { team.chief() } else { 0 };
-        let mut own = Writer::default().small(statement.len()).raw(statement).0;
+        let mut own = Writer::default().bytes(statement).0;
         let line = |member| Notes::new(member, Purpose::Collectives);
         let (mut lines, mut arrived) = (vec![line(judge)], Vec::new());
         if team.own == judge {
@@ -67,9 +67,7 @@ impl Dispute {
                 arrived.extend_from_slice(bytemuck::bytes_of(&note));
             }
         }
-        let whole = |mut reader: Reader<'_>| {
-            reader.small().and_then(|len| reader.raw(len)).map(<[u8]>::to_vec)
-        };
+        let whole = |mut reader: Reader<'_>| reader.bytes().map(<[u8]>::to_vec);
         Ok(self.arrived.iter().map(|bytes| whole(Reader(bytes))).collect())
     }
 }

@@ -145,7 +145,9 @@ impl Messages {
     pub fn is_good(&self, team: &Team, &Message { member, way, number }: &Message) -> bool {
         let pair = &self.pairs[&member];
         if way == SENDS {
-            return pair.is_flushed || pair.ended_there[SENDS] >= number;
+            // Across hosts the data may still be with NCCL's proxy, which ends with this rank.
+            let has_left = pair.is_flushed && team.is_on_island(member);
+            return has_left || pair.ended_there[SENDS] >= number;
         }
         let mut is_good = pair.checked >= number && (pair.is_flushed || !team.is_active(member));
         is_good &= !pair.has_quit || pair.ended_there[RECEIPTS] >= number; // edge: no message from an aborted sender

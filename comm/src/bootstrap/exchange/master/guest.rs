@@ -7,8 +7,7 @@ use rustix::io::Errno;
 
 use super::Occasion;
 use super::line::{Closed, Line, Message};
-use crate::bootstrap::exchange::check_deadline;
-use crate::bootstrap::meeting::lost;
+use crate::bootstrap::setbacks::{check_deadline, lost};
 use crate::link::tcp::{Dial, Dialled, Setback};
 use crate::os::{Patience, await_events};
 use crate::vocabulary::{Error, ErrorKind, Report, Result, other_protocol};

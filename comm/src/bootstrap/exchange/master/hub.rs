@@ -9,8 +9,7 @@ use rustix::event::PollFlags;
 
 use super::Occasion;
 use super::line::{Closed, Line, Message};
-use crate::bootstrap::exchange::check_deadline;
-use crate::bootstrap::meeting::{conflict, lost};
+use crate::bootstrap::setbacks::{check_deadline, claimed_twice, lost, other_size};
 use crate::link::tcp::Door;
 use crate::os::{Patience, await_events};
 use crate::vocabulary::{Error, Report, Result};
@@ -92,7 +91,7 @@ impl Hub {
             for (rank, stream) in door.admit(&self.occasion.pass, 0, |_| true) {
                 if let Some(earlier) = self.guests.insert(rank, Line::new(stream)) {
                     self.claimants.push(earlier);
-                    return Err(conflict(rank, &format!("two processes claim to be rank {rank}")));
+                    return Err(claimed_twice(rank));
                 }
             }
             door.jam.take().map_or(Ok(()), |cause| Err(Error::io("let another rank in", cause)))?;
@@ -105,12 +104,7 @@ impl Hub {
                         _ = cards.insert(rank, card)
                     }
                     Ok(Some(Message::Card { world_size, .. })) => {
-                        return Err(conflict(
-                            rank,
-                            &format!(
-                                "rank {rank} has a world size of {world_size}, but rank 0 has {size}"
-                            ),
-                        ));
+                        return Err(other_size((rank, world_size), (0, size)));
                     }
                     Ok(Some(Message::Failed(report))) => return Err(report.to_error()),
                     Ok(Some(_)) | Err(Closed) => return Err(lost(rank)),

@@ -6,8 +6,6 @@
 
 mod tree;
 
-use std::sync::atomic::Ordering::Relaxed;
-
 pub(super) use tree::MOST_READ;
 
 use super::layout::{HEAD_BYTES, Letter, PAYLOAD_BYTES};
@@ -76,7 +74,7 @@ impl<'a> Session<'a> {
 
     /// The members' calls in the last exchange.
     pub fn calls(&self) -> impl Iterator<Item = Call> + Clone {
-        (0..self.channel.size()).map(|member| self.letter(member, self.cursor.step).call())
+        (0..self.channel.size()).map(|member| self.letter(member, self.cursor.step).call.load())
     }
 
     /// The call that stands for all members' in the last exchange, in which they have agreed.
@@ -164,7 +162,7 @@ impl<'a> Session<'a> {
         self.cursor.step = step;
 
         let slot = channel.slot(channel.own);
-        slot.mailbox.letter(step).address(self.call);
+        slot.mailbox.letter(step).call.store(self.call);
         slot.mailbox.post(step);
         if channel.is_wide() {
             return self.exchange_through_tree();
@@ -197,7 +195,7 @@ impl<'a> Session<'a> {
 
         let (call, mut balance) = self.call.split_balance();
         let in_order = |member| {
-            let (theirs, share) = self.letter(member, step).call().split_balance();
+            let (theirs, share) = self.letter(member, step).call.load().split_balance();
             balance = balance.wrapping_add(share);
             theirs == call && channel.seats[member].is_open(channel.host())
         };
@@ -210,7 +208,8 @@ impl<'a> Session<'a> {
         let (channel, host) = (self.channel, self.channel.host());
         // Only in `create` can a slot have changed hands or been wiped. Its letter is then not for us.
         if self.call == Call::CREATE {
-            let is_wiped = |peer| self.letter(peer, self.cursor.step).call().signature == [0; 2];
+            let is_wiped =
+                |peer| self.letter(peer, self.cursor.step).call.load().signature == [0; 2];
             channel.check_standing(
                 channel
                     .peers()
@@ -329,7 +328,12 @@ impl<'a> Session<'a> {
             let gone: Vec<_> = needed.clone().filter(gone).collect();
             channel.check_standing(needed.clone().filter(|member| gone.contains(member)))?;
             has_kept_vigil = true;
-            let absent = members.clone().filter(|&member| !arrived(member));
+            // In a tree, those that have not posted may be out of this rank's sight.
+            let is_silent = |member| !channel.slot(member).mailbox.has_posted(self.cursor.step);
+            let silent = channel.peers().filter(|&member| channel.is_wide() && is_silent(member));
+            let have_all_posted = silent.clone().next().is_none();
+            let absent =
+                silent.chain(members.clone().filter(|&member| have_all_posted && !arrived(member)));
             channel.keep_vigil(self.call, patience, absent.map(|member| channel.rank_of(member)))
         });
         if has_kept_vigil {
@@ -339,23 +343,9 @@ impl<'a> Session<'a> {
     }
 }
 
-// The stamp orders these accesses.
 impl Letter {
     #[inline]
     pub(super) fn payload(&self) -> Region<'_> {
         Region::of_cell(&self.payload)
-    }
-
-    #[inline]
-    fn address(&self, call: Call) {
-        self.sequence.store(call.sequence, Relaxed);
-        self.signature[0].store(call.signature[0], Relaxed);
-        self.signature[1].store(call.signature[1], Relaxed);
-    }
-
-    #[inline]
-    fn call(&self) -> Call {
-        let signature = [self.signature[0].load(Relaxed), self.signature[1].load(Relaxed)];
-        Call { sequence: self.sequence.load(Relaxed), signature }
     }
 }

@@ -5,7 +5,6 @@
 //! stands for its whole branch. The root's summary tells everyone that all letters are there.
 
 use std::iter::once;
-use std::sync::atomic::Ordering::Relaxed;
 
 use super::Session;
 use crate::vocabulary::{Call, Result, Tree};
@@ -16,9 +15,7 @@ pub(in crate::link::shm) const MOST_READ: usize = 16;
 impl Session<'_> {
     /// The call that stands for the branch of `member`, in the last exchange.
     pub(super) fn summary_of(&self, member: usize) -> Call {
-        Call::from_words(
-            self.channel.slot(member).progress.summary.each_ref().map(|word| word.load(Relaxed)),
-        )
+        self.channel.slot(member).progress.summary.load()
     }
 
     fn await_summaries(&self, members: impl Iterator<Item = usize> + Clone) -> Result<()> {
@@ -47,11 +44,7 @@ impl Session<'_> {
         );
 
         let slot = channel.slot(own);
-        slot.progress
-            .summary
-            .iter()
-            .zip(joined.unwrap_or(Call::DISCORD).words())
-            .for_each(|(place, word)| place.store(word, Relaxed));
+        slot.progress.summary.store(joined.unwrap_or(Call::DISCORD));
         slot.progress.summed.publish(self.cursor.step);
         slot.bell.ring();
         self.await_summaries(once(0))?;

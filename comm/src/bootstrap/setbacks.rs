@@ -1,0 +1,51 @@
+//! What can go wrong between ranks while they start, wherever they meet.
+
+use crate::os::{Patience, Verdict};
+use crate::vocabulary::{Error, ErrorKind, Ranks, Result};
+
+/// Warns about the ranks that have not started, or gives up on them, when it is time. `absent`
+/// gives those that are known, and what follows "waiting for them to start".
+pub(crate) fn check_deadline(
+    patience: &mut Patience,
+    (rank, size): (usize, usize),
+    absent: impl FnOnce() -> (Vec<usize>, String),
+) -> Result<()> {
+    let verdict = patience.look();
+    if verdict == Verdict::Wait {
+        return Ok(());
+    }
+    let (absent, remark) = absent();
+    let whom =
+        if absent.is_empty() { "the other ranks".to_owned() } else { Ranks(&absent).to_string() };
+    patience.conclude(
+        verdict,
+        &format!("starting rank {rank} of {size}"),
+        (absent, format!("{whom} to start{remark}")),
+    )
+}
+
+pub(super) fn lost(rank: usize) -> Error {
+    Error::blaming(
+        ErrorKind::PeerLost,
+        vec![rank],
+        format!("rank {rank} exited or died during start-up"),
+    )
+}
+
+pub(super) fn claimed_twice(rank: usize) -> Error {
+    conflict(rank, &format!("two processes claim to be rank {rank}"))
+}
+
+pub(super) fn other_size((rank, size): (usize, usize), (own, own_size): (usize, usize)) -> Error {
+    conflict(
+        rank,
+        &format!("rank {rank} has a world size of {size}, but rank {own} has {own_size}"),
+    )
+}
+
+/// The error for a `rank` that has come with a claim that does not fit.
+fn conflict(rank: usize, how: &str) -> Error {
+    let message =
+        format!("{how}; if they belong to different jobs, give each job its own MASTER_PORT");
+    Error::blaming(ErrorKind::Mismatch, vec![rank], message)
+}

@@ -28,6 +28,10 @@ struct Readme;
 struct Guide;
 
 #[cfg(doctest)]
+#[doc = include_str!("../../docs/streams.md")]
+struct Streams;
+
+#[cfg(doctest)]
 #[doc = include_str!("../../docs/gpus.md")]
 struct Gpus;
 

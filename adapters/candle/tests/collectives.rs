@@ -179,3 +179,32 @@ fn a_refusal_says_why_and_keeps_the_ranks_in_step() {
         assert_eq!(refusal(allreduce(&comm, &tensor, Sum), Mismatch).ranks(), [1]);
     });
 }
+
+#[test]
+fn a_view_with_gaps_in_every_dimension_is_written_and_its_gaps_are_not() {
+    processes(2, |manager| {
+        let comm = world(&manager);
+        for keeps_last in [true, false] {
+            let whole = Tensor::arange(0u32, 3 * 4 * 5 * 6, &Device::Cpu)
+                .unwrap()
+                .reshape((3, 4, 5, 6))
+                .unwrap();
+            let inner = (0..4).fold(whole.clone(), |view, dim| {
+                view.narrow(dim, 1, dim + 1 + usize::from(dim == 0)).unwrap()
+            });
+            let view = if keeps_last {
+                inner
+            } else {
+                inner.narrow(3, 0, 1).and_then(|one| one.squeeze(3)).unwrap()
+            };
+            let inside = view.flatten_all().unwrap().to_vec1::<u32>().unwrap();
+            allreduce_in_place(&comm, &view.transpose(0, 2).unwrap(), Sum).unwrap();
+            let expected =
+                (0..360).map(|value| if inside.contains(&value) { 2 * value } else { value });
+            assert_eq!(
+                whole.flatten_all().unwrap().to_vec1::<u32>().unwrap(),
+                Vec::from_iter(expected)
+            );
+        }
+    });
+}

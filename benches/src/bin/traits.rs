@@ -1,5 +1,6 @@
-//! How the speed depends on the element type, on the size, and on queueing. `benches/costs` runs it
-//! with two ranks on two cores. Each figure is a median over alternating batches.
+//! How the speed depends on the element type, on the size, on queueing and on a trace.
+//! `benches/costs` runs it with two ranks on two cores. Each figure is a median over alternating
+//! batches.
 
 use std::hint::black_box;
 use std::time::Instant;
@@ -126,10 +127,32 @@ fn overlap(comm: &CommContext) -> Result<String> {
     ))
 }
 
+/// To be called before the process has other threads.
+#[allow(unsafe_code)]
+fn tracing(plain: &CommContext) -> Result<String> {
+    const CALLS: usize = 2000;
+    let folder = tempfile::tempdir()?;
+    // SAFETY: there is no other thread.
+    unsafe { std::env::set_var("LEANCOMM_TRACE", folder.path()) };
+    let allgather = |own: &[u8]| {
+        let mut all = vec![0; own.len() * plain.size()];
+        plain.allgather(own, &mut all).map(|()| all)
+    };
+    let traced =
+        CommContextManager::builder().exchange(allgather).build()?.create("traced", Place::Cpu)?;
+    let batch = |comm: &CommContext| {
+        time(comm, || (0..CALLS).try_for_each(|_| comm.allreduce(&mut [0f32; 2], ReduceOp::Sum)))
+    };
+    let sample = |_| Ok([(batch(&traced)? - batch(plain)?) * 1e6 / CALLS as f64]);
+    let [cost] = medians((0..PAIRS).map(sample).collect::<Result<_>>()?);
+    Ok(format!("a trace adds {cost:.2} us to a call"))
+}
+
 fn main() -> Result<()> {
     let manager = CommContextManager::from_env()?;
     let comm = manager.create("bench", Place::Cpu)?;
     let say = |line: String| (comm.rank() == 0).then(|| println!("{line}"));
+    say(tracing(&comm)?);
     for op in [ReduceOp::Sum, ReduceOp::Avg, ReduceOp::Max] {
         for mebibytes in [1, 8, 64] {
             say(narrow_types(&comm, op, mebibytes)?);

@@ -24,6 +24,16 @@ impl Parameter {
 }
 
 /// A list of parameters that all ranks of a context are known to have.
+///
+/// ```
+/// # use leancomm::{CommContextManager, Place};
+/// use leancomm_training::{Parameter, Plan};
+///
+/// # let comm = CommContextManager::from_env()?.create("dp", Place::Cpu)?;
+/// let layer = [Parameter::new("weight", &[16, 4], "f32", 4), Parameter::new("bias", &[16], "f32", 4)];
+/// assert_eq!(Plan::new(&comm, &layer)?.buckets([true, false])?, [[0]]);
+/// # Ok::<(), leancomm::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct Plan {
     comm: CommContext,
@@ -47,7 +57,7 @@ impl Plan {
         &self.comm
     }
 
-    /// The places of the parameters that have a gradient on any rank, in ascending order and cut into
+    /// The indices of the parameters that have a gradient on any rank, in ascending order and cut into
     /// buckets. It is a collective, and gives the same on all ranks. A rank that lacks one of those
     /// gradients takes part with zeros.
     pub fn buckets(&self, has_gradient: impl IntoIterator<Item = bool>) -> Result<Vec<Vec<usize>>> {
@@ -62,15 +72,15 @@ impl Plan {
             return Err(Error::new(ErrorKind::InvalidArgument, message));
         }
         let (mut buckets, mut bytes) = (Vec::<Vec<usize>>::new(), 0usize);
-        for place in (0..is_needed.len()).filter(|&place| is_needed[place] == 1) {
-            bytes = bytes.saturating_add(self.bytes[place]);
+        for index in (0..is_needed.len()).filter(|&index| is_needed[index] == 1) {
+            bytes = bytes.saturating_add(self.bytes[index]);
             match buckets.last_mut() {
                 Some(bucket) if bytes <= BUCKET_BYTES && bucket.len() < BUCKET_LEN => {
-                    bucket.push(place)
+                    bucket.push(index)
                 }
                 _ => {
-                    buckets.push(vec![place]);
-                    bytes = self.bytes[place];
+                    buckets.push(vec![index]);
+                    bytes = self.bytes[index];
                 }
             }
         }

@@ -25,6 +25,8 @@ pub(crate) struct Patience {
     waited: Duration,
     last_look: Instant,
     warned: bool,
+    /// Once it is set, no other is granted.
+    respite: Option<Duration>,
 }
 
 impl Patience {
@@ -32,7 +34,13 @@ impl Patience {
     pub const TICK: Duration = Duration::from_millis(20);
 
     pub fn new(timeout: Duration) -> Self {
-        Self { timeout, waited: Duration::ZERO, last_look: Instant::now(), warned: false }
+        Self {
+            timeout,
+            waited: Duration::ZERO,
+            last_look: Instant::now(),
+            warned: false,
+            respite: None,
+        }
     }
 
     pub fn timeout(&self) -> Duration {
@@ -45,7 +53,17 @@ impl Patience {
 
     /// Makes the next look the last.
     pub fn run_out(&mut self) {
-        self.waited = self.timeout;
+        (self.waited, self.respite) = (self.timeout, Some(Duration::ZERO));
+    }
+
+    /// Moves the deadline to `respite` from now, unless it has been moved before. Returns whether it has.
+    pub fn grant(&mut self, respite: Duration) -> bool {
+        let is_first = self.respite.is_none();
+        if is_first {
+            (self.waited, self.last_look) = (self.timeout, Instant::now());
+            (self.respite, self.warned) = (Some(respite), true);
+        }
+        is_first
     }
 
     pub fn look(&mut self) -> Verdict {
@@ -55,7 +73,7 @@ impl Patience {
     fn look_at(&mut self, now: Instant) -> Verdict {
         self.waited = self.waited.saturating_add((now - self.last_look).min(LONGEST_GAP));
         self.last_look = now;
-        if self.waited >= self.timeout {
+        if self.waited >= self.timeout.saturating_add(self.respite.unwrap_or_default()) {
             Verdict::GiveUp
         } else if !self.warned && self.waited >= WARN_AFTER.min(self.timeout / 2) {
             self.warned = true;
@@ -106,6 +124,17 @@ mod tests {
         let verdicts = (1..=600).map(|s| (s, patience.look_at(start + Duration::from_secs(s))));
         let events: Vec<_> = verdicts.filter(|(_, verdict)| *verdict != Verdict::Wait).collect();
         assert_eq!(events, [(60, Verdict::Warn), (600, Verdict::GiveUp)]);
+    }
+
+    #[test]
+    fn there_is_one_respite() {
+        let (second, mut patience) =
+            (Duration::from_secs(1), Patience::new(Duration::from_secs(1)));
+        assert_eq!(patience.look_at(patience.last_look + second), Verdict::GiveUp);
+        assert!(patience.grant(second));
+        assert_ne!(patience.look_at(patience.last_look + second / 2), Verdict::GiveUp);
+        assert_eq!(patience.look_at(patience.last_look + second / 2), Verdict::GiveUp);
+        assert!(!patience.grant(second));
     }
 
     #[test]

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::Link;
-use super::inquiry::{Inquiry, TIME_TO_CONFIRM};
+use super::inquiry::Inquiry;
 use super::shm::Seat;
 use crate::os::{Patience, Verdict};
 use crate::vocabulary::{Call, Error, ErrorKind, Ranks, Report, Result};
@@ -77,11 +77,10 @@ impl Link {
         }
         let mut inquiry = Inquiry::new(self, seat, call, patience.timeout());
         let awaited: BTreeSet<_> = awaited.collect();
-        let found = match inquiry.follow(&awaited) {
-            Some(found) => found,
-            None if verdict == Verdict::GiveUp && patience.grant(TIME_TO_CONFIRM) => return Ok(()),
-            None => inquiry.circle(&awaited),
-        };
+        let found = inquiry.follow(&awaited).unwrap_or_else(|| inquiry.circle(&awaited));
+        if verdict == Verdict::GiveUp && patience.doubts(&found.0) {
+            return Ok(());
+        }
         patience.conclude(verdict, &call.scope(&seat.key(&self.host)), found)
     }
 }

@@ -17,9 +17,6 @@ use crate::vocabulary::{Call, ErrorKind, Ranks};
 /// How long a rank on another host may take to answer, and after how long its neighbours are asked.
 const TIME_TO_ANSWER: Duration = Duration::from_secs(1);
 const TIME_TO_ASK_AROUND: Duration = Duration::from_millis(200);
-/// How long a circle of waits must last. One can be an illusion: a rank that is busy with an inquiry
-/// of its own still seems to wait for another that has come meanwhile.
-pub(super) const TIME_TO_CONFIRM: Duration = Duration::from_millis(1500);
 /// The most ranks that one answer covers.
 pub(super) const LONGEST_ANSWER: usize = 32;
 const MOST_NEIGHBOURS_ASKED: usize = 15;

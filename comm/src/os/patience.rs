@@ -11,6 +11,9 @@ const WARN_AFTER: Duration = Duration::from_secs(60);
 /// That time does not count: a job that is stopped and resumed as a whole goes on.
 const LONGEST_GAP: Duration = Duration::from_secs(1);
 
+/// Longer than a rank on another host may take to answer.
+const RESPITE: Duration = Duration::from_millis(1500);
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Verdict {
     Wait,
@@ -25,6 +28,8 @@ pub(crate) struct Patience {
     waited: Duration,
     last_look: Instant,
     warned: bool,
+    /// Those that the warning has named.
+    suspects: Vec<usize>,
     /// Once it is set, no other is granted.
     respite: Option<Duration>,
 }
@@ -39,6 +44,7 @@ impl Patience {
             waited: Duration::ZERO,
             last_look: Instant::now(),
             warned: false,
+            suspects: Vec::new(),
             respite: None,
         }
     }
@@ -54,16 +60,6 @@ impl Patience {
     /// Makes the next look the last.
     pub fn run_out(&mut self) {
         (self.waited, self.respite) = (self.timeout, Some(Duration::ZERO));
-    }
-
-    /// Moves the deadline to `respite` from now, unless it has been moved before. Returns whether it has.
-    pub fn grant(&mut self, respite: Duration) -> bool {
-        let is_first = self.respite.is_none();
-        if is_first {
-            (self.waited, self.last_look) = (self.timeout, Instant::now());
-            (self.respite, self.warned) = (Some(respite), true);
-        }
-        is_first
     }
 
     pub fn look(&mut self) -> Verdict {
@@ -83,10 +79,23 @@ impl Patience {
         }
     }
 
+    /// Whether to wait a little longer and look again, before giving up on `ranks`.
+    ///
+    /// Deadlines run out together, and ranks that then move on or fail can seem idle or deadlocked for
+    /// a moment. So blame that has shifted since the warning must last.
+    pub fn doubts(&mut self, ranks: &[usize]) -> bool {
+        let doubts = self.respite.is_none() && ranks != self.suspects;
+        if doubts {
+            (self.waited, self.last_look) = (self.timeout, Instant::now());
+            (self.respite, self.warned) = (Some(RESPITE.min(self.timeout / 2)), true);
+        }
+        doubts
+    }
+
     /// Acts on a verdict other than `Wait`, about the `ranks` that `whom` describes. A warning starts
     /// with `scope`.
     pub fn conclude(
-        &self,
+        &mut self,
         verdict: Verdict,
         scope: &str,
         (ranks, whom): (Vec<usize>, String),
@@ -98,6 +107,7 @@ impl Patience {
             "{scope}: still waiting after {:.1?} (of {:?}) for {whom}",
             self.waited, self.timeout
         ));
+        self.suspects = ranks;
         Ok(())
     }
 }
@@ -127,14 +137,13 @@ mod tests {
     }
 
     #[test]
-    fn there_is_one_respite() {
-        let (second, mut patience) =
-            (Duration::from_secs(1), Patience::new(Duration::from_secs(1)));
-        assert_eq!(patience.look_at(patience.last_look + second), Verdict::GiveUp);
-        assert!(patience.grant(second));
-        assert_ne!(patience.look_at(patience.last_look + second / 2), Verdict::GiveUp);
+    fn blame_that_has_shifted_gets_one_respite() {
+        let second = Duration::from_secs(1);
+        let mut patience = Patience { suspects: vec![3], ..Patience::new(2 * second) };
+        assert!(!patience.doubts(&[3]) && patience.doubts(&[1]));
+        assert_eq!(patience.look_at(patience.last_look + second / 2), Verdict::Wait);
         assert_eq!(patience.look_at(patience.last_look + second / 2), Verdict::GiveUp);
-        assert!(!patience.grant(second));
+        assert!(!patience.doubts(&[2]));
     }
 
     #[test]

@@ -292,9 +292,8 @@ impl Traffic<'_, '_> {
                 progress => return Ok(progress),
             }
         }
-        let progress = self.sleep(call, needs_island);
-        team.channel.end_vigil();
-        progress
+        // After an error it stands, so that this rank does not seem idle until it has said why.
+        self.sleep(call, needs_island).inspect(|_| team.channel.end_vigil())
     }
 
     fn sleep(&mut self, call: Call, needs_island: bool) -> Result<Progress> {

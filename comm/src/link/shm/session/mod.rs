@@ -336,7 +336,8 @@ impl<'a> Session<'a> {
                 silent.chain(members.clone().filter(|&member| have_all_posted && !arrived(member)));
             channel.keep_vigil(self.call, patience, absent.map(|member| channel.rank_of(member)))
         });
-        if has_kept_vigil {
+        // After an error it stands, so that this rank does not seem idle until it has said why.
+        if has_kept_vigil && outcome.is_ok() {
             channel.end_vigil();
         }
         outcome

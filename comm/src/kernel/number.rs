@@ -7,6 +7,7 @@ use half::{bf16, f16};
 pub(super) trait Number: Copy {
     type Wide: Accumulator;
 
+    /// It may reorder the elements, if `narrow` puts them back.
     fn widen<const N: usize>(tile: [Self; N]) -> [Self::Wide; N];
     fn narrow<const N: usize>(tile: [Self::Wide; N]) -> [Self; N];
 }
@@ -16,7 +17,10 @@ pub(super) trait Accumulator: Copy + Default {
     fn product(self, other: Self) -> Self;
     fn least(self, other: Self) -> Self;
     fn greatest(self, other: Self) -> Self;
-    fn averaged(self, ranks: usize) -> Self;
+    /// Only floating point is averaged.
+    fn averaged<const N: usize>(_sums: [Self; N], _ranks: usize) -> [Self; N] {
+        unreachable!("the front refuses to average integers")
+    }
     /// Gives every NaN the same bits. Which NaN an instruction yields depends on the order of
     /// its operands, which the compiler may choose differently for each tile width.
     fn canonical(self) -> Self;
@@ -89,7 +93,7 @@ impl Number for bf16 {
 }
 
 macro_rules! float_accumulators {
-    ($($ty:ty: $quiet_nan:literal),*) => {$(
+    ($($ty:ty: $bits:ty = $quiet_nan:literal),*) => {$(
         impl Accumulator for $ty {
             #[inline(always)]
             fn sum(self, other: Self) -> Self {
@@ -116,9 +120,16 @@ macro_rules! float_accumulators {
                 Self::from_bits((one | two) ^ ((one ^ two) & sign))
             }
             #[inline(always)]
-            fn averaged(self, ranks: usize) -> Self {
-                // By a power of two, multiplying gives the same bits and is faster.
-                if ranks.is_power_of_two() { self * (ranks as Self).recip() } else { self / ranks as Self }
+            fn averaged<const N: usize>(sums: [Self; N], ranks: usize) -> [Self; N] {
+                // By a power of two, multiplying gives the same bits and is faster. The factor is
+                // made without a division, which the compiler would leave in the loop.
+                if ranks.is_power_of_two() {
+                    let halvings = <$bits>::from(ranks.ilog2()) << (Self::MANTISSA_DIGITS - 1);
+                    let factor = Self::from_bits((1.0 as Self).to_bits() - halvings);
+                    each(sums, |sum| sum * factor)
+                } else {
+                    each(sums, |sum| sum / ranks as Self)
+                }
             }
             #[inline(always)]
             fn canonical(self) -> Self {
@@ -127,7 +138,7 @@ macro_rules! float_accumulators {
         }
     )*};
 }
-float_accumulators!(f32: 0x7fc0_0000, f64: 0x7ff8_0000_0000_0000);
+float_accumulators!(f32: u32 = 0x7fc0_0000, f64: u64 = 0x7ff8_0000_0000_0000);
 
 macro_rules! integer_accumulators {
     ($($ty:ty),*) => {$(
@@ -147,9 +158,6 @@ macro_rules! integer_accumulators {
             #[inline(always)]
             fn greatest(self, other: Self) -> Self {
                 self.max(other)
-            }
-            fn averaged(self, _: usize) -> Self {
-                unreachable!("the front refuses to average integers")
             }
             #[inline(always)]
             fn canonical(self) -> Self {
@@ -200,10 +208,6 @@ impl<const INFINITY: i16> Accumulator for Compared<INFINITY> {
     }
 
     fn product(self, _: Self) -> Self {
-        unreachable!("it is only compared")
-    }
-
-    fn averaged(self, _: usize) -> Self {
         unreachable!("it is only compared")
     }
 

@@ -41,7 +41,7 @@ unsafe fn whole_tiles<N: Number, O: Operator, const WIDTH: usize>(
                 }
             }
             if O::AVERAGES {
-                so_far = each(so_far, |sum| sum.averaged(inputs.len()));
+                so_far = Accumulator::averaged(so_far, inputs.len());
             }
             let result = N::narrow(each(so_far, Accumulator::canonical));
 

@@ -2,6 +2,8 @@
 
 use std::arch::x86_64::*;
 
+use half::bf16;
+
 use super::number::{Number, Operator, each};
 use super::{InstructionSet, LINE, Reduction, Selector, select, tiles};
 
@@ -30,21 +32,28 @@ pub(super) fn is_zen_before_5() -> bool {
 struct Avx2;
 
 impl InstructionSet for Avx2 {
-    type F16 = Packed<false>;
-    type Bf16 = Packed<true>;
+    type F16 = InEights;
+    type Bf16 = InPairs;
 
     #[target_feature(enable = "avx2,f16c")]
     unsafe fn reduce<N: Number, O: Operator>(reduction: &Reduction<'_>) {
         // SAFETY: the caller's promise.
-        unsafe { tiles::reduce::<N, O, 32>(reduction) }
+        unsafe {
+            // With fewer than two lines in a tile, the loop's own cost shows.
+            if size_of::<N>() == 2 {
+                tiles::reduce::<N, O, 64>(reduction)
+            } else {
+                tiles::reduce::<N, O, 32>(reduction)
+            }
+        }
     }
 }
 
 struct Avx512;
 
 impl InstructionSet for Avx512 {
-    type F16 = Packed<false>;
-    type Bf16 = Packed<true>;
+    type F16 = InEights;
+    type Bf16 = InPairs;
 
     #[target_feature(enable = "avx2,f16c,avx512f,avx512bw,avx512dq,avx512vl")]
     unsafe fn reduce<N: Number, O: Operator>(reduction: &Reduction<'_>) {
@@ -53,56 +62,34 @@ impl InstructionSet for Avx512 {
     }
 }
 
-/// A 16-bit float that is converted eight at a time, which the compiler does not do reliably by
-/// itself. Only the instruction sets above use it, so its conversions may assume AVX2 and F16C.
+/// An `f16` that is converted eight at a time, which the compiler does not do reliably by itself. Only
+/// the instruction sets above use it, so its conversions may assume AVX2 and F16C.
 #[derive(Clone, Copy, Default)]
 #[repr(transparent)]
-struct Packed<const IS_BF16: bool>(u16);
+struct InEights(u16);
 
-impl<const IS_BF16: bool> Number for Packed<IS_BF16> {
+impl Number for InEights {
     type Wide = f32;
 
     #[inline(always)]
     fn widen<const N: usize>(tile: [Self; N]) -> [f32; N] {
-        in_eights(
-            each(tile, |packed| packed.0),
+        in_groups::<_, _, N, 8>(
+            each(tile, |value| value.0),
             #[inline(always)]
-            |eight| {
-                let eight: __m128i = bytemuck::cast(eight);
-                // SAFETY: see the type.
-                bytemuck::cast(unsafe {
-                    if IS_BF16 {
-                        _mm256_castsi256_ps(_mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(eight)))
-                    } else {
-                        _mm256_cvtph_ps(eight)
-                    }
-                })
-            },
+            // SAFETY: see the type.
+            |eight| bytemuck::cast(unsafe { _mm256_cvtph_ps(bytemuck::cast(eight)) }),
         )
     }
 
     #[inline(always)]
     fn narrow<const N: usize>(tile: [f32; N]) -> [Self; N] {
-        let bits = in_eights(
+        let bits = in_groups::<_, _, N, 8>(
             tile,
             #[inline(always)]
             |eight| {
                 // SAFETY: see the type.
                 bytemuck::cast(unsafe {
-                    if IS_BF16 {
-                        let bits: __m256i = bytemuck::cast(eight);
-                        let odd =
-                            _mm256_and_si256(_mm256_srli_epi32::<16>(bits), _mm256_set1_epi32(1));
-                        let to_nearest_even = _mm256_add_epi32(odd, _mm256_set1_epi32(0x7fff));
-                        let rounded =
-                            _mm256_srli_epi32::<16>(_mm256_add_epi32(bits, to_nearest_even));
-                        _mm_packus_epi32(
-                            _mm256_castsi256_si128(rounded),
-                            _mm256_extracti128_si256::<1>(rounded),
-                        )
-                    } else {
-                        _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(bytemuck::cast(eight))
-                    }
+                    _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(bytemuck::cast(eight))
                 })
             },
         );
@@ -110,16 +97,76 @@ impl<const IS_BF16: bool> Number for Packed<IS_BF16> {
     }
 }
 
-/// Converts a tile in groups of eight. A narrower tile is repeated to make one.
+/// A `bf16` that is widened where it lies, in one half of a word, which takes no shuffle. So a wide
+/// tile has the even elements of each sixteen before the odd ones. It assumes AVX2, as `InEights` does.
+#[derive(Clone, Copy, Default)]
+#[repr(transparent)]
+struct InPairs(bf16);
+
+impl Number for InPairs {
+    type Wide = f32;
+
+    #[inline(always)]
+    fn widen<const N: usize>(tile: [Self; N]) -> [f32; N] {
+        let tile = each(tile, |value| value.0);
+        if N < 16 {
+            return bf16::widen(tile);
+        }
+        in_groups::<_, _, N, 16>(
+            each(tile, bf16::to_bits),
+            #[inline(always)]
+            |sixteen| {
+                let pairs: __m256i = bytemuck::cast(sixteen);
+                // SAFETY: see the type.
+                bytemuck::cast(unsafe {
+                    [
+                        _mm256_slli_epi32::<16>(pairs),
+                        _mm256_and_si256(pairs, _mm256_set1_epi32(!0xffff)),
+                    ]
+                })
+            },
+        )
+    }
+
+    #[inline(always)]
+    fn narrow<const N: usize>(tile: [f32; N]) -> [Self; N] {
+        if N < 16 {
+            return each(bf16::narrow(tile), Self);
+        }
+        let bits = in_groups::<_, _, N, 16>(
+            tile,
+            #[inline(always)]
+            |sixteen| {
+                let [even, odd]: [__m256i; 2] = bytemuck::cast(sixteen);
+                // SAFETY: see the type.
+                bytemuck::cast(unsafe {
+                    let kept = _mm256_blend_epi16::<0xaa>(_mm256_srli_epi32::<16>(even), odd);
+                    let lost = _mm256_blend_epi16::<0xaa>(even, _mm256_slli_epi32::<16>(odd));
+                    // Up from above a half, and from a half if that makes it even.
+                    let lost =
+                        _mm256_adds_epu16(lost, _mm256_and_si256(kept, _mm256_set1_epi16(1)));
+                    let past_half = _mm256_xor_si256(lost, _mm256_set1_epi16(i16::MIN));
+                    _mm256_sub_epi16(kept, _mm256_cmpgt_epi16(past_half, _mm256_setzero_si256()))
+                })
+            },
+        );
+        each(bits, |bits| Self(bf16::from_bits(bits)))
+    }
+}
+
+/// Converts a tile in groups. A narrower tile is repeated to make one.
 #[inline(always)]
-fn in_eights<A: Copy + Default, B: Copy + Default, const N: usize>(
+fn in_groups<A: Copy + Default, B: Copy + Default, const N: usize, const GROUP: usize>(
     tile: [A; N],
-    convert: impl Fn([A; 8]) -> [B; 8],
+    convert: impl Fn([A; GROUP]) -> [B; GROUP],
 ) -> [B; N] {
     let mut converted = [B::default(); N];
-    for group in 0..N.div_ceil(8) {
-        let eight = each([0, 1, 2, 3, 4, 5, 6, 7], |lane| tile[(8 * group + lane) % N]);
-        converted[8 * group..][..N.min(8)].copy_from_slice(&convert(eight)[..N.min(8)]);
+    for start in (0..N.div_ceil(GROUP)).map(|group| GROUP * group) {
+        let mut group = [A::default(); GROUP];
+        for lane in 0..GROUP {
+            group[lane] = tile[(start + lane) % N];
+        }
+        converted[start..][..N.min(GROUP)].copy_from_slice(&convert(group)[..N.min(GROUP)]);
     }
     converted
 }

@@ -12,7 +12,7 @@ use super::layout::{HEAD_BYTES, Letter, PAYLOAD_BYTES};
 use super::staging::Lane;
 use super::{Channel, Region};
 use crate::link::blame::Standing;
-use crate::os::Counter;
+use crate::os::{Counter, Patience};
 use crate::vocabulary::{Call, Result};
 
 /// Where a channel stands between operations. It is the same on all members.
@@ -328,9 +328,11 @@ impl<'a> Session<'a> {
             let gone: Vec<_> = needed.clone().filter(gone).collect();
             channel.check_standing(needed.clone().filter(|member| gone.contains(member)))?;
             has_kept_vigil = true;
-            // In a tree, those that have not posted may be out of this rank's sight.
+            // In a tree, those that have not posted may be out of this rank's sight. Only a long wait
+            // looks for them, as that reads a line from each.
+            let looks_around = channel.is_wide() && patience.waited() >= Patience::TICK;
             let is_silent = |member| !channel.slot(member).mailbox.has_posted(self.cursor.step);
-            let silent = channel.peers().filter(|&member| channel.is_wide() && is_silent(member));
+            let silent = channel.peers().filter(|&member| looks_around && is_silent(member));
             let have_all_posted = silent.clone().next().is_none();
             let absent =
                 silent.chain(members.clone().filter(|&member| have_all_posted && !arrived(member)));

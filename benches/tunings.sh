@@ -5,6 +5,8 @@
 tunings_of() {
     # glibc's `rep movsb` is slow on some processors.
     local vector=GLIBC_TUNABLES=glibc.cpu.x86_rep_movsb_threshold=0x40000000 base copies
+    # By default glibc returns an MPI's temporary buffers to the kernel after each call.
+    local kept="$vector:glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=0x80000000"
     case $1 in
     # The default copies large messages through the kernel. Two copies through shared memory, with
     # larger eager messages, are often faster.
@@ -15,21 +17,27 @@ tunings_of() {
             base="OMPI_MCA_pml=ob1 OMPI_MCA_btl=self,sm"
             copies="OMPI_MCA_smsc=^cma OMPI_MCA_btl_sm_eager_limit=32768"
         fi
-        printf '%s\n' "default $base" "two-copies $base $copies" "two-vector-copies $base $copies $vector"
+        printf '%s\n' "default $base" "two-copies $base $copies" "two-vector-copies $base $copies $vector" \
+            "kept-memory $base $copies $kept"
         ;;
     openmpi4-tcp)
         base="OMPI_MCA_pml=ob1 OMPI_MCA_btl=self,tcp OMPI_MCA_btl_tcp_if_include=127.0.0.1/32 LEANCOMM_TRANSPORT=tcp"
         local tcp=OMPI_MCA_btl_tcp tuned=OMPI_MCA_coll_tuned
         printf '%s\n' "default $base" \
             "eager $base ${tcp}_eager_limit=1048576 ${tcp}_rndv_eager_limit=1048576 ${tcp}_max_send_size=1048576" \
-            "ring $base ${tuned}_use_dynamic_rules=1 ${tuned}_allreduce_algorithm=5 ${tuned}_allreduce_algorithm_segmentsize=524288"
+            "ring $base ${tuned}_use_dynamic_rules=1 ${tuned}_allreduce_algorithm=5 ${tuned}_allreduce_algorithm_segmentsize=524288" \
+            "kept-memory $base $kept"
         ;;
     mpich)
         local posix=POSIX_INTRA_ALGORITHM=release_gather
         printf '%s\n' "default" "one-copy MPIR_CVAR_CH4_CMA_ENABLE=1" \
-            "shared-collectives MPIR_CVAR_CH4_CMA_ENABLE=0 MPIR_CVAR_ALLREDUCE_$posix MPIR_CVAR_BCAST_$posix $vector"
+            "shared-collectives MPIR_CVAR_CH4_CMA_ENABLE=0 MPIR_CVAR_ALLREDUCE_$posix MPIR_CVAR_BCAST_$posix $vector" \
+            "kept-memory $kept"
         ;;
-    intel) printf '%s\n' "default I_MPI_FABRICS=shm" "avx2 I_MPI_FABRICS=shm I_MPI_SHM=bdw_avx2 $vector" ;;
+    intel)
+        base=I_MPI_FABRICS=shm
+        printf '%s\n' "default $base" "avx2 $base I_MPI_SHM=bdw_avx2 $vector" "kept-memory $base I_MPI_SHM=bdw_avx2 $kept"
+        ;;
     gloo) printf '%s\n' "ring" "bcube GLOO_BCUBE=1" ;;
     *) echo default ;;
     esac

@@ -96,12 +96,12 @@ fn plot(curves: &Curves, path: &Path) -> Result<()> {
             .margin(10)
             .x_label_area_size(22)
             .y_label_area_size(30)
-            .build_cartesian_2d(3f64..27.0, -1.5f64..3.5)?;
+            .build_cartesian_2d(3f64..27.0, -1.5f64..4.5)?;
         chart
             .configure_mesh()
             .max_light_lines(0)
             .x_labels(5)
-            .y_labels(6)
+            .y_labels(7)
             .label_style(("sans-serif", 13))
             .x_label_formatter(&|power| size(power.exp2() as u64))
             .y_label_formatter(&|power| power.exp2().to_string())
@@ -119,10 +119,10 @@ fn plot(curves: &Curves, path: &Path) -> Result<()> {
                 .label(name)
                 .legend(line);
         }
-        if place == 1 {
+        if place == PLOTTED_CASES.len() - 1 {
             chart
                 .configure_series_labels()
-                .position(SeriesLabelPosition::UpperLeft)
+                .position(SeriesLabelPosition::UpperRight)
                 .label_font(("sans-serif", 13))
                 .background_style(WHITE)
                 .draw()?;

@@ -1,8 +1,8 @@
 //! `leancomm doctor`: what this process sees, and a checked allreduce on each usable place.
 
-use std::io::Write;
+use std::io::{self, Write};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use cudarc::driver::{CudaContext, sys};
 use leancomm::{CommContextManager, DeviceBuffer, ErrorKind, Place, ReduceOp, Stream};
 use leancomm_sys::Nccl;
@@ -13,9 +13,12 @@ const LEN: usize = 100_000;
 pub fn main() -> Result<u8> {
     let manager = CommContextManager::from_env();
     let speaks = manager.as_ref().map_or(true, |manager| manager.rank() == 0);
-    let say = |topic: &str, finding: &str| {
-        // A reader that has gone does not stop the checks, which other ranks are part of.
-        let _ = speaks.then(|| writeln!(std::io::stdout(), "{topic:<10} {finding}"));
+    let mut written = Ok(());
+    let mut say = |topic: &str, finding: &str| {
+        // A failed write does not stop the checks, which other ranks are part of.
+        if speaks && written.is_ok() {
+            written = writeln!(io::stdout(), "{topic:<10} {finding}");
+        }
     };
 
     say("leancomm", env!("CARGO_PKG_VERSION"));
@@ -59,6 +62,7 @@ pub fn main() -> Result<u8> {
         };
         say("allreduce", &finding);
     }
+    crate::unless_closed(written).context("cannot write the findings")?;
     Ok(failed.into())
 }
 

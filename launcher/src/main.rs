@@ -6,7 +6,7 @@ mod procfs;
 mod run;
 mod trace;
 
-use std::io::Write;
+use std::io::{self, Write};
 use std::process::ExitCode;
 
 use clap::Parser;
@@ -51,7 +51,14 @@ fn exit_code(outcome: anyhow::Result<u8>) -> u8 {
     })
 }
 
+/// A reader that has had enough, as `head` does, is no failure.
+fn unless_closed(written: io::Result<()>) -> io::Result<()> {
+    written.or_else(
+        |error| if error.kind() == io::ErrorKind::BrokenPipe { Ok(()) } else { Err(error) },
+    )
+}
+
 /// Writes one whole line to stderr, and does not panic if that is closed.
 fn report(message: &str) {
-    let _ = std::io::stderr().write_all(format!("leancomm: {message}\n").as_bytes());
+    let _ = io::stderr().write_all(format!("leancomm: {message}\n").as_bytes());
 }

@@ -196,6 +196,7 @@ fn a_program_that_cannot_start_has_a_shells_exit_code() {
     {
         assert_eq!(outcome(&mut leancomm(&format!("run {flags}"))).0, 2, "{flags}");
     }
+    mentions(outcome(&mut leancomm("run -np 2 true")).2, "write -n in place of -np");
 }
 
 #[test]
@@ -316,9 +317,12 @@ fn a_closed_or_full_output_ends_the_job() {
     assert_eq!(child.wait().unwrap().code(), Some(141));
 
     let full = std::fs::File::create("/dev/full").unwrap();
-    let (code, _, err) = outcome(script("-n 1", "echo lost").stdout(full));
-    assert_eq!(code, 1);
-    mentions(err, "cannot write the ranks' output: No space left");
+    for mut command in [script("-n 1", "echo lost"), leancomm("doctor"), leancomm("bench barrier")]
+    {
+        let (code, _, err) = outcome(command.stdout(full.try_clone().unwrap()));
+        assert_eq!(code, 1);
+        mentions(err, ": No space left");
+    }
 }
 
 #[test]

@@ -13,7 +13,7 @@ pub struct Options {
     #[arg(ignore_case = true)]
     pub(super) operation: Operation,
     /// Start this many ranks; without it, be one rank under whichever launcher started this
-    #[arg(long, value_name = "N", value_parser = crate::run::rank_count())]
+    #[arg(long, value_name = "N", value_parser = crate::run::rank_count)]
     pub(super) ranks: Option<usize>,
     /// Marks the processes that --ranks starts.
     #[arg(long, hide = true)]

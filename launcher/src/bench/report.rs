@@ -104,9 +104,7 @@ impl<'a> Report<'a> {
         };
         self.print(&end);
 
-        if !self.written.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::BrokenPipe) {
-            self.written.context("cannot write the results")?;
-        }
+        crate::unless_closed(self.written).context("cannot write the results")?;
         let Some(wrong @ 1..) = wrong else { return Ok(0) };
         if self.comm.rank() == 0 {
             crate::report(&format!("{wrong} elements were wrong"));

@@ -21,10 +21,15 @@ use std::path::PathBuf;
 pub use front::launch;
 
 /// The library's limit for one host.
-const MAX_RANKS: i64 = 1024;
+const MAX_RANKS: usize = 1024;
 
-pub fn rank_count() -> clap::builder::RangedI64ValueParser<usize> {
-    clap::builder::RangedI64ValueParser::new().range(1..=MAX_RANKS)
+pub fn rank_count(text: &str) -> Result<usize, String> {
+    match text.trim().parse() {
+        Ok(count @ 1..=MAX_RANKS) => Ok(count),
+        // What is left of mpirun's flag.
+        _ if text == "p" => Err("write -n in place of -np".to_owned()),
+        _ => Err(format!("expected a number from 1 to {MAX_RANKS}")),
+    }
 }
 
 const DEFAULT_GRACE_SECONDS: u32 = 10;
@@ -32,7 +37,7 @@ const DEFAULT_GRACE_SECONDS: u32 = 10;
 #[derive(clap::Args)]
 pub struct Options {
     /// The number of ranks on this host
-    #[arg(short = 'n', long = "nproc-per-node", alias = "nproc_per_node", value_name = "N", value_parser = rank_count())]
+    #[arg(short = 'n', long = "nproc-per-node", alias = "nproc_per_node", value_name = "N", value_parser = rank_count)]
     ranks: usize,
     #[command(flatten)]
     nodes: nodes::Nodes,

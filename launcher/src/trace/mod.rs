@@ -45,12 +45,8 @@ pub fn main(options: &Options) -> Result<u8> {
         summary::stragglers(&job, &waits),
         divergence::describe(&job, &meetings),
     ];
-    match io::stdout().write_all(text.join("\n").as_bytes()) {
-        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
-            return Err(error).context("cannot write the summary");
-        }
-        _ => {}
-    }
+    crate::unless_closed(io::stdout().write_all(text.join("\n").as_bytes()))
+        .context("cannot write the summary")?;
     written.with_context(|| {
         format!("cannot write {}; --output chooses another file", output.display())
     })?;

@@ -9,37 +9,34 @@ fn instruction(code: u32, k: u32, jf: u8) -> sock_filter {
     sock_filter { code: code as u16, jt: 0, jf, k }
 }
 
-fn program(instructions: &mut [sock_filter]) -> sock_fprog {
-    sock_fprog { len: instructions.len() as u16, filter: instructions.as_mut_ptr() }
-}
-
 /// Drops every packet that arrives at one of this process's TCP sockets, listeners included. Done
 /// on both sides, it is a network that has gone silent.
+///
+/// The sockets demand a time to live that no packet has. A packet filter needs root on new kernels.
 pub fn cut_network() {
-    let mut drop_all = [instruction(BPF_RET | BPF_K, 0, 0)];
-    let filter = program(&mut drop_all);
     let names =
         std::fs::read_dir("/proc/self/fd").unwrap().flatten().map(|entry| entry.file_name());
     for socket in names.filter_map(|name| name.to_str()?.parse::<c_int>().ok()) {
-        let (mut protocol, mut len) = (0, size_of::<c_int>() as u32);
-        // SAFETY: the lengths are those of the values. On any other descriptor the first call fails.
-        unsafe {
-            libc::getsockopt(
-                socket,
-                libc::SOL_SOCKET,
-                libc::SO_PROTOCOL,
-                (&raw mut protocol).cast(),
-                &mut len,
-            );
-            if protocol == libc::IPPROTO_TCP {
+        for (level, option) in
+            [(libc::IPPROTO_IP, libc::IP_MINTTL), (libc::IPPROTO_IPV6, libc::IPV6_MINHOPCOUNT)]
+        {
+            let least: c_int = 255;
+            // SAFETY: the length is that of the value. On any other descriptor the call fails.
+            let status = unsafe {
                 libc::setsockopt(
                     socket,
-                    libc::SOL_SOCKET,
-                    libc::SO_ATTACH_FILTER,
-                    (&raw const filter).cast(),
-                    size_of_val(&filter) as u32,
-                );
-            }
+                    level,
+                    option,
+                    (&raw const least).cast(),
+                    size_of::<c_int>() as u32,
+                )
+            };
+            let error = std::io::Error::last_os_error();
+            let is_of_another_kind = matches!(
+                error.raw_os_error(),
+                Some(libc::EBADF | libc::ENOTSOCK | libc::EOPNOTSUPP | libc::ENOPROTOOPT)
+            );
+            assert!(status == 0 || is_of_another_kind, "cannot cut a socket off: {error}");
         }
     }
 }
@@ -58,7 +55,7 @@ pub fn exhaust_shared_memory() {
         libc::prctl(
             libc::PR_SET_SECCOMP,
             libc::SECCOMP_MODE_FILTER as libc::c_ulong,
-            &program(&mut instructions),
+            &sock_fprog { len: instructions.len() as u16, filter: instructions.as_mut_ptr() },
         )
     };
     assert_eq!(status, 0, "{}", std::io::Error::last_os_error());

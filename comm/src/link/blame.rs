@@ -78,9 +78,6 @@ impl Link {
         let mut inquiry = Inquiry::new(self, seat, call, patience.timeout());
         let awaited: BTreeSet<_> = awaited.collect();
         let found = inquiry.follow(&awaited).unwrap_or_else(|| inquiry.circle(&awaited));
-        if verdict == Verdict::GiveUp && patience.doubts(&found.0) {
-            return Ok(());
-        }
-        patience.conclude(verdict, &call.scope(&seat.key(&self.host)), found)
+        patience.conclude_inquiry(verdict, &call.scope(&seat.key(&self.host)), found)
     }
 }

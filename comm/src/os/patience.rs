@@ -83,13 +83,26 @@ impl Patience {
     ///
     /// Deadlines run out together, and ranks that then move on or fail can seem idle or deadlocked for
     /// a moment. So blame that has shifted since the warning must last.
-    pub fn doubts(&mut self, ranks: &[usize]) -> bool {
+    fn doubts(&mut self, ranks: &[usize]) -> bool {
         let doubts = self.respite.is_none() && ranks != self.suspects;
         if doubts {
             (self.waited, self.last_look) = (self.timeout, Instant::now());
             (self.respite, self.warned) = (Some(RESPITE.min(self.timeout / 2)), true);
         }
         doubts
+    }
+
+    /// As `conclude`, for blame that was followed through other ranks' waits, and so may be passing.
+    pub fn conclude_inquiry(
+        &mut self,
+        verdict: Verdict,
+        scope: &str,
+        found: (Vec<usize>, String),
+    ) -> Result<()> {
+        if verdict == Verdict::GiveUp && self.doubts(&found.0) {
+            return Ok(());
+        }
+        self.conclude(verdict, scope, found)
     }
 
     /// Acts on a verdict other than `Wait`, about the `ranks` that `whom` describes. A warning starts

@@ -118,9 +118,6 @@ impl Team {
             _ if why.is_empty() => (Vec::new(), nobody.to_owned()),
             _ => (suspects.clone(), format!("{} {why}", Ranks(&suspects))),
         };
-        if verdict == Verdict::GiveUp && patience.doubts(&found.0) {
-            return Ok(());
-        }
-        patience.conclude(verdict, &call.scope(&seat.key(&link.host)), found)
+        patience.conclude_inquiry(verdict, &call.scope(&seat.key(&link.host)), found)
     }
 }

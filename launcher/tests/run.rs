@@ -317,11 +317,14 @@ fn a_closed_or_full_output_ends_the_job() {
     assert_eq!(child.wait().unwrap().code(), Some(141));
 
     let full = std::fs::File::create("/dev/full").unwrap();
-    for mut command in [script("-n 1", "echo lost"), leancomm("doctor"), leancomm("bench barrier")]
-    {
+    for (mut command, what) in [
+        (script("-n 1", "echo lost"), "ranks' output"),
+        (leancomm("doctor"), "findings"),
+        (leancomm("bench barrier"), "results"),
+    ] {
         let (code, _, err) = outcome(command.stdout(full.try_clone().unwrap()));
         assert_eq!(code, 1);
-        mentions(err, ": No space left");
+        mentions(err, &format!("cannot write the {what}: No space left"));
     }
 }
 

@@ -188,6 +188,16 @@ pub struct Api {
         Result<unsafe extern "C" fn(comm: ncclComm_t) -> ncclResult_t, ::libloading::Error>,
     pub ncclCommAbort:
         Result<unsafe extern "C" fn(comm: ncclComm_t) -> ncclResult_t, ::libloading::Error>,
+    pub ncclCommSplit: Result<
+        unsafe extern "C" fn(
+            comm: ncclComm_t,
+            color: ::core::ffi::c_int,
+            key: ::core::ffi::c_int,
+            newcomm: *mut ncclComm_t,
+            config: *mut ncclConfig_t,
+        ) -> ncclResult_t,
+        ::libloading::Error,
+    >,
     pub ncclGetErrorString: Result<
         unsafe extern "C" fn(result: ncclResult_t) -> *const ::core::ffi::c_char,
         ::libloading::Error,
@@ -304,6 +314,7 @@ impl Api {
             unsafe { __library.get(b"ncclCommInitRankConfig\0") }.map(|sym| *sym);
         let ncclCommDestroy = unsafe { __library.get(b"ncclCommDestroy\0") }.map(|sym| *sym);
         let ncclCommAbort = unsafe { __library.get(b"ncclCommAbort\0") }.map(|sym| *sym);
+        let ncclCommSplit = unsafe { __library.get(b"ncclCommSplit\0") }.map(|sym| *sym);
         let ncclGetErrorString = unsafe { __library.get(b"ncclGetErrorString\0") }.map(|sym| *sym);
         let ncclGetLastError = unsafe { __library.get(b"ncclGetLastError\0") }.map(|sym| *sym);
         let ncclCommGetAsyncError =
@@ -324,6 +335,7 @@ impl Api {
             ncclCommInitRankConfig,
             ncclCommDestroy,
             ncclCommAbort,
+            ncclCommSplit,
             ncclGetErrorString,
             ncclGetLastError,
             ncclCommGetAsyncError,
@@ -363,6 +375,20 @@ impl Api {
     }
     pub unsafe fn ncclCommAbort(&self, comm: ncclComm_t) -> ncclResult_t {
         unsafe { (self.ncclCommAbort.as_ref().expect("Expected function, got error."))(comm) }
+    }
+    pub unsafe fn ncclCommSplit(
+        &self,
+        comm: ncclComm_t,
+        color: ::core::ffi::c_int,
+        key: ::core::ffi::c_int,
+        newcomm: *mut ncclComm_t,
+        config: *mut ncclConfig_t,
+    ) -> ncclResult_t {
+        unsafe {
+            (self.ncclCommSplit.as_ref().expect("Expected function, got error."))(
+                comm, color, key, newcomm, config,
+            )
+        }
     }
     pub unsafe fn ncclGetErrorString(&self, result: ncclResult_t) -> *const ::core::ffi::c_char {
         unsafe {

@@ -99,7 +99,7 @@ impl Nccl {
         // A function that is newer than the oldest version stays out of this list, and is checked
         // where it is called.
         require!(ncclGetErrorString, ncclGetLastError, ncclGetUniqueId, ncclCommInitRankConfig);
-        require!(ncclCommGetAsyncError, ncclCommAbort, ncclCommDestroy);
+        require!(ncclCommSplit, ncclCommGetAsyncError, ncclCommAbort, ncclCommDestroy);
         require!(ncclGroupStart, ncclGroupEnd, ncclSend, ncclRecv);
         require!(ncclAllReduce, ncclBroadcast, ncclReduce, ncclAllGather, ncclReduceScatter);
         Ok(Self { api, path, version })

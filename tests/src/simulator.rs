@@ -2,6 +2,7 @@
 
 use std::ffi::{CStr, CString, c_char};
 use std::path::PathBuf;
+use std::time::{Duration, Instant};
 
 use tempfile::TempDir;
 
@@ -47,6 +48,46 @@ impl Simulator {
         let name = CString::new(function).unwrap();
         // SAFETY: that is the function's type.
         unsafe { symbol::<unsafe extern "C" fn(*const c_char) -> usize>("simCount")(name.as_ptr()) }
+    }
+
+    /// In a process under the simulator: waits until [`count`](Self::count) has reached `least`.
+    pub fn await_count(what: &str, least: usize) {
+        while Self::count(what) < least {
+            std::thread::sleep(Duration::from_micros(100));
+        }
+    }
+
+    /// In a process under the simulator: fails one of this thread's calls of the driver's `function`,
+    /// after that many `successes`.
+    #[allow(unsafe_code)]
+    pub fn fail(function: &str, successes: usize) {
+        let name = CString::new(function).unwrap();
+        // SAFETY: that is the function's type.
+        unsafe {
+            symbol::<unsafe extern "C" fn(*const c_char, usize)>("simFail")(
+                name.as_ptr(),
+                successes,
+            )
+        }
+    }
+
+    /// In a process under the simulator: holds NCCL up in each `launch` or `free`, even after an
+    /// abort, or lets it go on.
+    #[allow(unsafe_code)]
+    pub fn hold(step: &str, is_held: bool) {
+        let name = CString::new(step).unwrap();
+        // SAFETY: that is the function's type.
+        unsafe {
+            symbol::<unsafe extern "C" fn(*const c_char, bool)>("simHold")(name.as_ptr(), is_held)
+        }
+    }
+
+    /// In a process under the simulator: when an NCCL kernel last ended.
+    #[allow(unsafe_code)]
+    pub fn last_kernels_end() -> Instant {
+        // SAFETY: that is the function's type.
+        let since = unsafe { symbol::<extern "C" fn() -> u64>("simSinceLastKernel") }();
+        Instant::now() - Duration::from_nanos(since)
     }
 
     /// In a process under the simulator: the functions that `action` calls on this thread.

@@ -16,8 +16,14 @@ pub fn reduce(data_type: u32, op: u32, inputs: &[Vec<u8>]) -> Vec<u8> {
             let mut inputs =
                 inputs.iter().map(|input| bytemuck::pod_collect_to_vec::<u8, $ty>(input));
             let (ranks, mut result) = (inputs.len(), inputs.next().unwrap());
-            let combine: fn($ty, $ty) -> $ty =
-                [$sum, $product, <$ty>::max, <$ty>::min, $sum][op as usize];
+            // As CUDA's own, these two drop a NaN.
+            let is_nan = |value: &$ty| value.partial_cmp(value).is_none();
+            let combine = |own: $ty, other: $ty| match op {
+                2 | 3 if is_nan(&own) || (if op == 2 { other > own } else { other < own }) => other,
+                2 | 3 => own,
+                1 => $product(own, other),
+                _ => $sum(own, other),
+            };
             inputs.for_each(|input| {
                 result.iter_mut().zip(input).for_each(|(own, other)| *own = combine(*own, other))
             });

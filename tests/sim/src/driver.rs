@@ -8,7 +8,7 @@ use cudarc::driver::sys::{self, *};
 
 use crate::memory::{POISON, Span};
 use crate::streams::{CURRENT, IS_RELAXED, Point, Work, current, submit, synchronize, world};
-use crate::{DOES_NOTHING, note_call, number, require, setting};
+use crate::{DOES_NOTHING, driver_lock, is_to_fail, note_call, number, require, setting};
 
 /// Exports functions, and checks their types against cudarc's. One that is marked `idle` returns
 /// at once if the simulator is to do nothing.
@@ -21,6 +21,10 @@ macro_rules! functions {
         pub unsafe extern "C" fn $name($($argument: $ty),*) -> CUresult {
             $(let $idle = *DOES_NOTHING; if $idle { return CUresult::CUDA_SUCCESS; })?
             note_call(stringify!($name));
+            driver_lock::pass();
+            if is_to_fail(stringify!($name)) {
+                return CUresult::CUDA_ERROR_OUT_OF_MEMORY;
+            }
             unsafe { $body };
             CUresult::CUDA_SUCCESS
         }
@@ -78,10 +82,7 @@ functions! {
     fn cuCtxSetCurrent(context: CUcontext) { CURRENT.set(context.addr().checked_sub(1)) }
     fn cuCtxGetStreamPriorityRange(lowest: *mut c_int, highest: *mut c_int) { (*lowest, *highest) = (0, -5) }
     fn cuCtxSynchronize() {
-        let mut world = world();
-        let streams: Vec<_> = world.streams.iter().filter(|(_, stream)| stream.device == current()).map(|(&id, _)| id).collect();
-        let points: Vec<_> = streams.into_iter().map(|stream| world.record(stream)).collect();
-        drop(world);
+        let points = world().record_all(current());
         points.iter().for_each(Point::synchronize);
     }
 
@@ -151,6 +152,7 @@ functions! {
         submit(stream.addr(), Work::new("an allocation", vec![span.write()], || ()));
     }
     fn cuMemFree_v2(pointer: CUdeviceptr) {
+        driver_lock::hold_until_idle();
         let world = &mut *world();
         let span = world.memory.whole(pointer);
         world.memory.check(&span.write(), "a free", current(), HOST, &world.host);
@@ -175,6 +177,7 @@ functions! {
         submit(stream.addr(), Work::new("an upload", accesses, move || span.with(|bytes| bytes.copy_from_slice(&staged))));
     }
     fn cuMemcpyDtoHAsync_v2(to: *mut c_void, from: CUdeviceptr, len: usize, stream: CUstream) {
+        driver_lock::hold_until_idle();
         let (span, staged) = (Span::at(from, len), Arc::new(Mutex::new(Vec::new())));
         let (accesses, filled) = (vec![span.read()], staged.clone());
         submit(stream.addr(), Work::new("a download", accesses, move || *filled.lock().unwrap() = span.with(|bytes| bytes.to_vec())));
@@ -193,7 +196,10 @@ functions! {
         let (function, data) = (function.unwrap(), data.expose_provenance());
         submit(stream.addr(), Work::new("a host function", Vec::new(), move || function(std::ptr::with_exposed_provenance_mut(data))));
     }
-    fn cuModuleLoadData(module: *mut CUmodule, image: *const c_void) { *module = handle(1) }
+    fn cuModuleLoadData(module: *mut CUmodule, image: *const c_void) {
+        driver_lock::hold_until_idle();
+        *module = handle(1);
+    }
     fn cuModuleGetFunction(function: *mut CUfunction, module: CUmodule, name: *const c_char) {
         require(CStr::from_ptr(name) == c"add", "the only kernel here is the example's");
         *function = handle(1);

@@ -1,33 +1,48 @@
 //! What NCCL's kernels do. A send ends only once it has been received, so that a program which
 //! relies on buffering hangs. Messages match in order, whatever they were meant for.
 
-use std::collections::BTreeMap;
-use std::sync::atomic::Ordering::SeqCst;
+use std::collections::{BTreeMap, BTreeSet};
 
+use crate::comm::Comm;
 use crate::memory::{Access, POISON, Span};
-use crate::nccl::Comm;
 
 type Combine = Box<dyn Fn(Vec<Vec<u8>>) -> Vec<u8> + Send + Sync>;
 
+/// Each is connected when a collective first selects it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Algorithm {
+    Ring,
+    Tree,
+    Pat,
+}
+
+/// Larger collectives all take the ring.
+const MOST_SMALL_BYTES: usize = 16 << 10;
+
 pub enum Task {
     /// This rank's input and output, where it has them, and how all inputs make the output.
-    Collective(Option<Span>, Option<Span>, Combine),
+    Collective(Algorithm, Option<Span>, Option<Span>, Combine),
     Send(usize, Span),
     Recv(usize, Span),
 }
 
 impl Task {
     pub fn collective(
+        if_small: Algorithm,
         from: Option<Span>,
         to: Option<Span>,
         combine: impl Fn(Vec<Vec<u8>>) -> Vec<u8> + Send + Sync + 'static,
     ) -> Self {
-        Self::Collective(from, to, Box::new(combine))
+        let is_large =
+            |span: &Span| span.addresses.end - span.addresses.start > MOST_SMALL_BYTES as u64;
+        let algorithm =
+            if from.iter().chain(&to).any(is_large) { Algorithm::Ring } else { if_small };
+        Self::Collective(algorithm, from, to, Box::new(combine))
     }
 
     pub fn accesses(&self) -> Vec<Access> {
         match self {
-            Self::Collective(from, to, _) => {
+            Self::Collective(_, from, to, _) => {
                 from.iter().map(Span::read).chain(to.iter().map(Span::write)).collect()
             }
             Self::Send(_, from) => vec![from.read()],
@@ -36,13 +51,17 @@ impl Task {
     }
 }
 
-/// Before a launch. The first collective waits for all ranks, and the first message in a direction
-/// for its peer, which must be connecting the same directions. Returns whether it was.
+/// Before a launch. The first use of an algorithm waits for all ranks, and the first message in a
+/// direction for its peer, which must be connecting the same directions. Returns whether it was.
 pub fn connect(comm: &Comm, tasks: &[Task]) -> bool {
     let mut directions = BTreeMap::<usize, [u8; 2]>::new();
+    let mut algorithms = BTreeSet::new();
     for task in tasks {
         let (peer, way) = match task {
-            Task::Collective(..) => (comm.rank, 0),
+            Task::Collective(algorithm, ..) => {
+                algorithms.insert(*algorithm);
+                continue;
+            }
             Task::Send(peer, _) => (*peer, 0),
             Task::Recv(peer, _) => (*peer, 1),
         };
@@ -50,8 +69,10 @@ pub fn connect(comm: &Comm, tasks: &[Task]) -> bool {
             directions.entry(peer).or_default()[way] = 1;
         }
     }
-    if directions.remove(&comm.rank).is_some() {
-        comm.swap("connect", &[]);
+    for round in algorithms.into_iter().map(|algorithm| format!("connect{algorithm:?}")) {
+        if comm.next_number(round.clone()) == 0 {
+            comm.swap(&round, &[]);
+        }
     }
     let announce = |(peer, ways): (usize, [u8; 2])| {
         let number = comm.next_number(format!("link {peer}"));
@@ -66,9 +87,7 @@ pub fn connect(comm: &Comm, tasks: &[Task]) -> bool {
 
 /// After an abort, it is rubbish.
 fn contents(comm: &Comm, span: &Span) -> Vec<u8> {
-    span.with(
-        |bytes| if comm.aborted.load(SeqCst) { vec![POISON; bytes.len()] } else { bytes.to_vec() },
-    )
+    span.with(|bytes| if comm.is_aborted() { vec![POISON; bytes.len()] } else { bytes.to_vec() })
 }
 
 /// Without the right number of bytes, it hangs until an abort.
@@ -106,7 +125,7 @@ pub fn run(comm: &Comm, tasks: &[Task]) {
                 );
                 let _ = std::fs::remove_file(file);
             }
-            Task::Collective(from, to, combine) => {
+            Task::Collective(_, from, to, combine) => {
                 let number = comm.next_number("collective".into());
                 let own = from.as_ref().map_or_else(
                     || to.as_ref().unwrap().with(|bytes| vec![POISON; bytes.len()]),

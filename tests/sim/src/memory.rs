@@ -16,8 +16,8 @@ const FIRST_ADDRESS: u64 = 0xdead << 48;
 pub enum Access {
     Read(Range<u64>),
     Write(Range<u64>),
-    /// A turn on a device's NCCL, which must have one order.
-    Nccl,
+    /// A turn in one order of NCCL's kernels: a device's, or a communicator's own.
+    Nccl(usize),
 }
 
 struct Seen {
@@ -38,7 +38,7 @@ struct Allocation {
 pub struct Memory {
     used: u64,
     live: BTreeMap<u64, Allocation>,
-    /// By allocation. A device's number stands for its NCCL.
+    /// By allocation. Lower numbers stand for the orders of NCCL's kernels.
     history: HashMap<u64, Vec<Seen>>,
 }
 
@@ -123,7 +123,7 @@ impl Memory {
         clock: &Clock,
     ) {
         let (key, range) = match access {
-            Access::Nccl => (device as u64, 0..1),
+            Access::Nccl(order) => (*order as u64, 0..1),
             Access::Read(range) | Access::Write(range) => {
                 let (start, allocation) = self.holding(range);
                 require(allocation.device == device, "memory is used from another device");

@@ -1,58 +1,41 @@
-//! The functions of `libnccl.so.2`. Ranks swap their data through files in `SIM_DIR`.
-//!
-//! Like NCCL, it has no deadline and compares nothing: ranks that differ in size hang, and others
-//! get wrong data. The first collective connects, and an aborted kernel sends its peers rubbish.
+//! The functions of `libnccl.so.2`.
 
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
-use std::ffi::{c_char, c_int, c_void};
+use std::ffi::{CStr, c_char, c_int, c_void};
 use std::path::PathBuf;
+use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize};
 use std::sync::{Arc, LazyLock, Mutex};
-use std::thread::JoinHandle;
-use std::time::Duration;
 
 use leancomm_sys::*;
 
-use crate::kernel::{self, Task};
-use crate::memory::{Access, Span};
-use crate::streams::{CURRENT, Point, Work, current, world};
-use crate::{DOES_NOTHING, arithmetic, count, note_call, number, require, setting, violated};
-
-const SUCCESS: ncclResult_t = ncclResult_t::ncclSuccess;
-const IN_PROGRESS: ncclResult_t = ncclResult_t::ncclInProgress;
-
-#[derive(Default)]
-pub struct Comm {
-    prefix: PathBuf,
-    pub rank: usize,
-    pub size: usize,
-    device: usize,
-    is_blocking: bool,
-    state: AtomicU32,
-    pub aborted: AtomicBool,
-    in_a_call: AtomicBool,
-    calls: AtomicUsize,
-    kernels: AtomicUsize,
-    /// How many times each thing has happened, for numbering files.
-    tallies: Mutex<HashMap<String, usize>>,
-    launcher: Mutex<Option<JoinHandle<()>>>,
-    last_kernel: Mutex<Option<Point>>,
-}
+use crate::comm::{Comm, IN_PROGRESS, SUCCESS};
+use crate::kernel::{Algorithm, Task};
+use crate::memory::Span;
+use crate::streams::{current, world};
+use crate::{
+    DOES_NOTHING, arithmetic, count, has_fault, note_call, number, require, setting, violated,
+};
 
 static COMMS: LazyLock<Mutex<HashMap<usize, Arc<Comm>>>> = LazyLock::new(Mutex::default);
-static ISSUING: [AtomicBool; 64] = [const { AtomicBool::new(false) }; 64];
+
+/// What the caller has put in a group.
+#[derive(Default)]
+struct Group {
+    /// The communicator, stream and work of each call.
+    calls: Vec<(usize, usize, Task)>,
+    aborted: Vec<Arc<Comm>>,
+}
 
 thread_local! {
     /// A failure has left a group open.
     static GROUP_IS_OPEN: Cell<bool> = const { Cell::new(false) };
-    /// The group that the caller has started: the communicator, stream and work of each call in it.
-    static GROUP: RefCell<Option<Vec<(usize, usize, Task)>>> = const { RefCell::new(None) };
+    static GROUP: RefCell<Option<Group>> = const { RefCell::new(None) };
 }
 
-fn has_fault(fault: &str) -> bool {
-    setting("SIM_FAULT").as_deref() == Some(fault)
+fn version() -> usize {
+    number("SIM_NCCL_VERSION").unwrap_or(NCCL_VERSION_CODE as usize)
 }
 
 /// Runs one call on a communicator, which is that thread's alone meanwhile.
@@ -60,136 +43,74 @@ fn with_comm(handle: ncclComm_t, call: impl FnOnce(&Arc<Comm>) -> ncclResult_t) 
     let comm = COMMS.lock().unwrap().get(&handle.addr()).cloned();
     let comm = comm.unwrap_or_else(|| violated("a communicator is used that does not exist"));
     require(!comm.in_a_call.swap(true, SeqCst), "two threads use one communicator at once");
-    require(comm.device == current(), "NCCL is called while another device is current");
     let result = call(&comm);
     comm.in_a_call.store(false, SeqCst);
     result
 }
 
-impl Comm {
-    pub fn file(&self, round: &str, rank: usize) -> PathBuf {
-        self.prefix.with_extension(format!("{round}-{rank}"))
-    }
+/// As `with_comm`, for a call that needs the driver.
+fn on_device(handle: ncclComm_t, call: impl FnOnce(&Arc<Comm>) -> ncclResult_t) -> ncclResult_t {
+    require(!GROUP_IS_OPEN.get(), "a call is lost in a group that a failure has left open");
+    with_comm(handle, |comm| {
+        require(comm.device == current(), "NCCL is called while another device is current");
+        call(comm)
+    })
+}
 
-    pub fn stall(&self) {
-        self.wait_until(|| false);
-    }
+/// Makes a communicator out of `base`. NCCL's variables override the config.
+unsafe fn create(config: ncclConfig_t, base: Comm) -> (ncclComm_t, Arc<Comm>) {
+    require(
+        config.size == size_of::<ncclConfig_t>() && config.magic == 0xcafe_beef,
+        "the config is not initialized",
+    );
+    let choice = |variable, field: bool| number(variable).map_or(field, |value| value == 1);
+    let name = (!config.commName.is_null()).then(|| {
+        let text = unsafe { CStr::from_ptr(config.commName) }.to_str().unwrap();
+        count(format!("commName {text}").leak(), 1);
+        (config.commName.expose_provenance(), text.to_owned())
+    });
+    count("communicators", 1);
+    count("maxCTAs", config.maxCTAs.max(0) as usize);
+    let handle = world().new_handle();
+    let comm = Arc::new(Comm {
+        handle,
+        device: current(),
+        is_blocking: choice("NCCL_COMM_BLOCKING", config.blocking != 0),
+        shares_with_children: choice("NCCL_COMM_SPLIT_SHARE_RESOURCES", config.splitShare == 1),
+        has_implicit_order: choice(
+            "NCCL_LAUNCH_ORDER_IMPLICIT",
+            config.launchOrderImplicit == 1 && version() >= 23100,
+        ),
+        name,
+        ..base
+    });
+    COMMS.lock().unwrap().insert(handle, comm.clone());
+    (std::ptr::without_provenance_mut(handle), comm)
+}
 
-    /// Returns whether it was `ready` before an abort.
-    pub fn wait_until(&self, mut ready: impl FnMut() -> bool) -> bool {
-        while !self.aborted.load(SeqCst) {
-            if ready() {
-                return true;
-            }
-            std::thread::sleep(Duration::from_micros(200));
+/// In a group, the freeing waits for the group's end.
+fn end(handle: ncclComm_t, aborts: bool) -> ncclResult_t {
+    if handle.is_null() {
+        return SUCCESS;
+    }
+    with_comm(handle, |comm| {
+        if aborts && !comm.shared.aborted.swap(true, SeqCst) {
+            count("aborted", 1);
         }
-        false
-    }
-
-    /// How often this has been asked before about `what`.
-    pub fn next_number(&self, what: String) -> usize {
-        let mut tallies = self.tallies.lock().unwrap();
-        let tally = tallies.entry(what).or_default();
-        std::mem::replace(tally, *tally + 1)
-    }
-
-    pub fn publish(&self, round: &str, own: &[u8]) {
-        let unfinished = self.file(&format!("unfinished-{round}"), self.rank);
-        std::fs::write(&unfinished, own)
-            .and_then(|()| std::fs::rename(unfinished, self.file(round, self.rank)))
-            .unwrap();
-    }
-
-    /// Every rank's bytes, or `None` after an abort.
-    pub fn swap(&self, round: &str, own: &[u8]) -> Option<Vec<Vec<u8>>> {
-        self.publish(round, own);
-        let read = |rank| {
-            self.wait_until(|| self.file(round, rank).exists())
-                .then(|| std::fs::read(self.file(round, rank)).unwrap())
-        };
-        (0..self.size).map(read).collect()
-    }
-
-    /// Runs `job` at once or, on a non-blocking communicator, later on a new thread.
-    fn start(
-        self: &Arc<Self>,
-        job: impl FnOnce(&Arc<Self>) -> ncclResult_t + Send + 'static,
-    ) -> ncclResult_t {
-        if self.is_blocking {
-            return job(self);
-        }
-        self.state.store(IN_PROGRESS.0, SeqCst);
-        let comm = self.clone();
-        let delay =
-            fastrand::Rng::with_seed((self.calls.load(SeqCst) * 64 + self.rank) as u64).u64(..200);
-        *self.launcher.lock().unwrap() = Some(std::thread::spawn(move || {
-            CURRENT.set(Some(comm.device));
-            std::thread::sleep(Duration::from_micros(delay));
-            let _ = comm.state.compare_exchange(IN_PROGRESS.0, job(&comm).0, SeqCst, SeqCst);
-        }));
-        IN_PROGRESS
-    }
-
-    fn kernel(&self, tasks: &[Task]) {
-        let number = self.kernels.fetch_add(1, SeqCst);
-        if number == 1 && has_fault("async") {
-            // After the call has returned, so that only a watchdog can see it.
-            std::thread::sleep(Duration::from_millis(200));
-            self.state.store(ncclResult_t::ncclSystemError.0, SeqCst);
-        }
-        if number == 1 && (has_fault("async") || has_fault("stall")) {
-            return self.stall();
-        }
-        kernel::run(self, tasks);
-    }
-
-    fn launch(self: &Arc<Self>, tasks: Vec<Task>, stream: usize) -> ncclResult_t {
-        require(
-            !GROUP_IS_OPEN.get(),
-            "a collective is lost in a group that a failure has left open",
-        );
-        match ncclResult_t(self.state.load(SeqCst)) {
-            SUCCESS => {}
-            IN_PROGRESS => violated("a communicator is used before its last call has completed"),
-            failure => return failure,
-        }
-        require(
-            !ISSUING[self.device].swap(true, SeqCst),
-            "two communicators are issued to at once on one device",
-        );
-        let call = self.calls.fetch_add(1, SeqCst);
-        self.start(move |comm| {
-            // An abort does not stop the launch: it only waits for it.
-            let fails = !kernel::connect(comm, &tasks) || call == 1 && has_fault("launch");
-            if !fails {
-                let accesses =
-                    tasks.iter().flat_map(Task::accesses).chain([Access::Nccl]).collect();
-                let (runner, mut world) = (comm.clone(), world());
-                let stream = world.own(stream);
-                world.submit(
-                    stream,
-                    Work::new("an NCCL kernel", accesses, move || runner.kernel(&tasks)),
-                );
-                if let point @ Point::Queued { .. } = world.record(stream) {
-                    *comm.last_kernel.lock().unwrap() = Some(point);
-                }
-            }
-            ISSUING[comm.device].store(false, SeqCst);
-            if fails { ncclResult_t::ncclUnhandledCudaError } else { SUCCESS }
-        })
-    }
-
-    /// Waits for the launcher and the kernels, without telling the clocks.
-    fn end(&self, handle: ncclComm_t) -> ncclResult_t {
-        if let Some(launcher) = self.launcher.lock().unwrap().take() {
-            launcher.join().unwrap();
-        }
-        if let Some(Point::Queued { reached, .. }) = self.last_kernel.lock().unwrap().take() {
-            reached.wait();
-        }
+        comm.join_launcher();
         COMMS.lock().unwrap().remove(&handle.addr());
+        GROUP.with_borrow_mut(|group| match group {
+            Some(group) => group.aborted.push(comm.clone()),
+            None => free(comm),
+        });
         SUCCESS
-    }
+    })
+}
+
+fn free(comm: &Comm) {
+    require(comm.device == current(), "a communicator is freed while another device is current");
+    comm.free();
+    count("freed", 1);
 }
 
 /// Launches a call's work, or adds it to the caller's group.
@@ -201,10 +122,10 @@ fn submit(
     if *DOES_NOTHING {
         return SUCCESS;
     }
-    with_comm(handle, |comm| {
+    on_device(handle, |comm| {
         GROUP.with_borrow_mut(|group| match group {
-            Some(calls) => {
-                calls.push((handle.addr(), stream.addr(), task(comm)));
+            Some(group) => {
+                group.calls.push((handle.addr(), stream.addr(), task(comm)));
                 SUCCESS
             }
             None => comm.launch(vec![task(comm)], stream.addr()),
@@ -237,7 +158,7 @@ macro_rules! functions {
 
 functions! {
     fn ncclGetVersion(version: *mut c_int) -> ncclResult_t {
-        *version = number("SIM_NCCL_VERSION").unwrap_or(NCCL_VERSION_CODE as usize) as c_int;
+        *version = self::version() as c_int;
         SUCCESS
     }
     fn ncclGetErrorString(result: ncclResult_t) -> *const c_char { c"simulated failure".as_ptr() }
@@ -249,67 +170,65 @@ functions! {
     }
 
     fn ncclCommInitRankConfig(handle: *mut ncclComm_t, size: c_int, id: ncclUniqueId, rank: c_int, config: *mut ncclConfig_t) -> ncclResult_t {
-        let config = *config;
-        require(config.size == size_of::<ncclConfig_t>() && config.magic == 0xcafe_beef, "the config is not initialized");
         require(!GROUP_IS_OPEN.get(), "an initialization is lost in a group that a failure has left open");
         if has_fault("init") && std::mem::replace(&mut *FIRST_INIT.lock().unwrap(), false) {
             GROUP_IS_OPEN.set(true);
             return ncclResult_t::ncclUnhandledCudaError;
         }
-        count("maxCTAs", config.maxCTAs.max(0) as usize);
         let name: String = id.internal.iter().map(|&letter| letter as u8 as char).collect();
-        let comm = Arc::new(Comm {
-            prefix: PathBuf::from(setting("SIM_DIR").unwrap()).join(name),
-            rank: rank as usize,
-            size: size as usize,
-            device: current(),
-            is_blocking: number("NCCL_COMM_BLOCKING").map_or(config.blocking != 0, |blocking| blocking == 1),
-            ..Comm::default()
-        });
-        *handle = std::ptr::without_provenance_mut(world().new_handle());
-        COMMS.lock().unwrap().insert((*handle).addr(), comm.clone());
-        comm.start(|comm| {
-            if has_fault("init-hangs") {
-                comm.stall();
-            }
-            comm.swap("init", &[]).map_or(ncclResult_t::ncclInternalError, |_| SUCCESS)
+        let prefix = PathBuf::from(setting("SIM_DIR").unwrap()).join(name);
+        let comm;
+        (*handle, comm) = create(*config, Comm { prefix, rank: rank as usize, size: size as usize, ..Comm::default() });
+        comm.start(|comm| comm.initialize("init-hangs"))
+    }
+
+    // The parent's mode counts, and a non-blocking one has no child until it has completed.
+    fn ncclCommSplit(handle: ncclComm_t, color: c_int, key: c_int, child: *mut ncclComm_t, config: *mut ncclConfig_t) -> ncclResult_t {
+        on_device(handle, |parent| {
+            require(color == 0 && key as usize == parent.rank, "only a split into all ranks is simulated");
+            require(parent.readiness() == SUCCESS, "a communicator is split that has failed");
+            let prefix = format!("{}-{}", parent.prefix.display(), parent.next_number("split".into())).into();
+            let shared = if parent.shares_with_children { parent.shared.clone() } else { Arc::default() };
+            let (handle, comm) = create(*config, Comm { prefix, rank: parent.rank, size: parent.size, shared, ..Comm::default() });
+            let (handle, destination) = (handle.addr(), AtomicPtr::from_ptr(child));
+            let result = parent.start(move |_| {
+                let result = if has_fault("split") { ncclResult_t::ncclSystemError } else { comm.initialize("split-hangs") };
+                destination.store(std::ptr::without_provenance_mut(handle), SeqCst);
+                result
+            });
+            if result == IN_PROGRESS { SUCCESS } else { result }
         })
     }
 
     fn ncclCommGetAsyncError(handle: ncclComm_t, state: *mut ncclResult_t) -> ncclResult_t {
         with_comm(handle, |comm| {
-            *state = ncclResult_t(comm.state.load(SeqCst));
+            *state = comm.async_error();
             SUCCESS
         })
     }
 
-    fn ncclCommAbort(handle: ncclComm_t) -> ncclResult_t {
-        with_comm(handle, |comm| {
-            comm.aborted.store(true, SeqCst);
-            count("aborted", 1);
-            comm.end(handle)
-        })
-    }
-    fn ncclCommDestroy(handle: ncclComm_t) -> ncclResult_t { with_comm(handle, |comm| comm.end(handle)) }
+    fn ncclCommAbort(handle: ncclComm_t) -> ncclResult_t { end(handle, true) }
+    fn ncclCommDestroy(handle: ncclComm_t) -> ncclResult_t { end(handle, false) }
 
     fn ncclGroupStart() -> ncclResult_t {
-        require(GROUP.replace(Some(Vec::new())).is_none(), "a group is started within another");
+        require(GROUP.replace(Some(Group::default())).is_none(), "a group is started within another");
         SUCCESS
     }
 
     fn ncclGroupEnd() -> ncclResult_t {
-        let calls = GROUP.take().unwrap_or_else(|| violated("a group is ended that was not started"));
+        let Group { calls, aborted } = GROUP.take().unwrap_or_else(|| violated("a group is ended that was not started"));
+        aborted.iter().for_each(|comm| free(comm));
         let Some(&(handle, stream, _)) = calls.first() else { return SUCCESS };
         require(calls.iter().all(|call| (call.0, call.1) == (handle, stream)), "a group has several communicators or streams");
         let tasks = calls.into_iter().map(|(.., task)| task).collect();
-        with_comm(std::ptr::without_provenance_mut(handle), |comm| comm.launch(tasks, stream))
+        on_device(std::ptr::without_provenance_mut(handle), |comm| comm.launch(tasks, stream))
     }
 
     fn ncclAllReduce(
         from: *const c_void, to: *mut c_void, count: usize, kind: ncclDataType_t, op: ncclRedOp_t, handle: ncclComm_t, stream: cudaStream_t
     ) -> ncclResult_t {
         let reduce = move |inputs: Vec<_>| arithmetic::reduce(kind.0, op.0, &inputs);
-        submit(handle, stream, |_| Task::collective(Some(span(from, count, kind)), Some(span(to, count, kind)), reduce))
+        submit(handle, stream, |_| Task::collective(Algorithm::Tree, Some(span(from, count, kind)), Some(span(to, count, kind)), reduce))
     }
 
     fn ncclReduce(
@@ -317,7 +236,7 @@ functions! {
     ) -> ncclResult_t {
         submit(handle, stream, |comm| {
             let to = (rank_in(comm, root) == comm.rank).then(|| span(to, count, kind));
-            Task::collective(Some(span(from, count, kind)), to, move |inputs| arithmetic::reduce(kind.0, op.0, &inputs))
+            Task::collective(Algorithm::Ring, Some(span(from, count, kind)), to, move |inputs| arithmetic::reduce(kind.0, op.0, &inputs))
         })
     }
 
@@ -326,12 +245,12 @@ functions! {
     ) -> ncclResult_t {
         submit(handle, stream, |comm| {
             let from = (rank_in(comm, root) == comm.rank).then(|| span(from, count, kind));
-            Task::collective(from, Some(span(to, count, kind)), move |mut inputs| inputs.swap_remove(root as usize))
+            Task::collective(Algorithm::Ring, from, Some(span(to, count, kind)), move |mut inputs| inputs.swap_remove(root as usize))
         })
     }
 
     fn ncclAllGather(from: *const c_void, to: *mut c_void, count: usize, kind: ncclDataType_t, handle: ncclComm_t, stream: cudaStream_t) -> ncclResult_t {
-        submit(handle, stream, |comm| Task::collective(Some(span(from, count, kind)), Some(span(to, count * comm.size, kind)), |inputs| inputs.concat()))
+        submit(handle, stream, |comm| Task::collective(Algorithm::Pat, Some(span(from, count, kind)), Some(span(to, count * comm.size, kind)), |inputs| inputs.concat()))
     }
 
     fn ncclReduceScatter(
@@ -340,7 +259,7 @@ functions! {
         submit(handle, stream, |comm| {
             let (rank, bytes) = (comm.rank, count * arithmetic::element_bytes(kind.0));
             let own_block = move |inputs: Vec<_>| arithmetic::reduce(kind.0, op.0, &inputs)[rank * bytes..][..bytes].to_vec();
-            Task::collective(Some(span(from, count * comm.size, kind)), Some(span(to, count, kind)), own_block)
+            Task::collective(Algorithm::Pat, Some(span(from, count * comm.size, kind)), Some(span(to, count, kind)), own_block)
         })
     }
 

@@ -8,7 +8,7 @@ use std::thread::ThreadId;
 use std::time::{Duration, Instant};
 
 use crate::memory::{Access, Memory};
-use crate::{number, require, violated};
+use crate::{number, require, setting, violated};
 
 /// For each stream, how much of its work is known to come before.
 #[derive(Clone, Default)]
@@ -93,9 +93,10 @@ impl World {
     pub fn create_stream(&mut self, priority: i32) -> usize {
         let (handle, (queue, queued)) = (self.new_handle(), channel::<Work>());
         let mut rng = fastrand::Rng::with_seed((handle + number("RANK").unwrap_or(0)) as u64);
+        let has_delays = setting("SIM_NO_DELAYS").is_none();
         std::thread::spawn(move || {
             for work in queued {
-                if rng.u8(..4) == 0 {
+                if has_delays && rng.u8(..4) == 0 {
                     std::thread::sleep(Duration::from_micros(rng.u64(..400)));
                 }
                 (work.run)();
@@ -156,6 +157,12 @@ impl World {
             Work::new("an event", Vec::new(), move || flag.set(Instant::now()).unwrap()),
         );
         Point::Queued { clock: self.streams[&stream].clock.clone(), reached }
+    }
+
+    pub fn record_all(&mut self, device: usize) -> Vec<Point> {
+        let on_it = self.streams.iter().filter(|(_, stream)| stream.device == device);
+        let streams: Vec<_> = on_it.map(|(&handle, _)| handle).collect();
+        streams.into_iter().map(|stream| self.record(stream)).collect()
     }
 
     pub fn wait(&mut self, handle: usize, point: Point) {

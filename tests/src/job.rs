@@ -17,11 +17,17 @@ use crate::Simulator;
 const ROLE: &str = "LEANCOMM_TEST_ROLE";
 const FINISHED: &str = "the rank has finished its part";
 
-/// How long a job may take before it counts as hung. `ci/mutants` expects hangs, and waits less.
-fn patience() -> Duration {
-    Duration::from_secs(
-        std::env::var("LEANCOMM_TEST_PATIENCE").map_or(110, |seconds| seconds.parse().unwrap()),
-    )
+/// When a job that starts now counts as hung. `ci/mutants` expects hangs, and has less patience with
+/// each job. `ci/gpu` limits all of a test's jobs together.
+fn deadline() -> Instant {
+    thread_local!(static FIRST_START: Instant = Instant::now());
+    let seconds = |name| Some(Duration::from_secs(std::env::var(name).ok()?.parse().unwrap()));
+    match seconds("LEANCOMM_TEST_LIMIT") {
+        Some(limit) => FIRST_START.with(|start| *start + limit),
+        None => {
+            Instant::now() + seconds("LEANCOMM_TEST_PATIENCE").unwrap_or(Duration::from_secs(110))
+        }
+    }
 }
 
 /// Runs `body` in this many processes. Returns what each has printed.
@@ -51,7 +57,8 @@ pub const WIDE_LAYOUTS: [&str; 2] = ["aaaaaaaaaaaaaaaaaaab", "abcdefghijklmnopqr
 pub struct Job {
     ranks: usize,
     variables: Vec<(Option<usize>, String, String)>,
-    doomed: Vec<usize>,
+    /// The ranks that do not finish, and how they end.
+    doomed: Vec<(usize, ExitStatus)>,
     _simulator: Option<Simulator>,
 }
 
@@ -96,7 +103,13 @@ impl Job {
 
     /// Expects this rank to end by SIGKILL.
     pub fn doomed(mut self, rank: usize) -> Self {
-        self.doomed.push(rank);
+        self.doomed.push((rank, ExitStatus::from_raw(libc::SIGKILL)));
+        self
+    }
+
+    /// Expects this rank to exit with `code`, before it has finished.
+    pub fn exiting(mut self, rank: usize, code: i32) -> Self {
+        self.doomed.push((rank, ExitStatus::from_raw(code << 8)));
         self
     }
 
@@ -154,7 +167,7 @@ impl Job {
         let outputs: Vec<String> = logs.into_iter().map(read).collect();
         let passed = |rank: usize| {
             statuses[rank].is_some_and(|status| self.is_expected(rank, status))
-                && (self.doomed.contains(&rank) || outputs[rank].contains(FINISHED))
+                && (self.doom_of(rank).is_some() || outputs[rank].contains(FINISHED))
         };
         if !(0..self.ranks).all(passed) {
             for (rank, output) in outputs.iter().enumerate() {
@@ -166,12 +179,16 @@ impl Job {
     }
 
     fn is_expected(&self, rank: usize, status: ExitStatus) -> bool {
-        if self.doomed.contains(&rank) { status.signal() == Some(9) } else { status.success() }
+        status == self.doom_of(rank).unwrap_or_default()
+    }
+
+    fn doom_of(&self, rank: usize) -> Option<ExitStatus> {
+        self.doomed.iter().find(|doomed| doomed.0 == rank).map(|doomed| doomed.1)
     }
 
     /// Waits until all have ended, one has failed, or they hang. The rest are killed: `None`.
     fn await_all(&self, children: &mut [Child]) -> Vec<Option<ExitStatus>> {
-        let mut deadline = Instant::now() + patience();
+        let mut deadline = deadline();
         loop {
             let statuses: Vec<_> =
                 children.iter_mut().map(|child| child.try_wait().unwrap()).collect();

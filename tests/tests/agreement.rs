@@ -275,6 +275,33 @@ fn split_orders_its_ranks_and_is_checked_like_any_collective() {
 }
 
 #[test]
+fn split_with_takes_its_own_options_and_refuses_bad_ones_before_it_starts() {
+    Job::of(3).run(|manager| {
+        let parent = manager.create("parent", Place::Cpu).unwrap();
+        let options = ContextOptions::new(Place::Cpu);
+        for (bad, reason) in [
+            (options.clone().ranks([0, 1, 2]), "must list none"),
+            (options.clone().timeout(Duration::ZERO), "above zero"),
+            (options.clone().max_ctas(0), "max_ctas"),
+        ] {
+            mentions(fails(parent.split_with("child", None, 0, bad), InvalidArgument, &[]), reason);
+        }
+        // On the CPU the ranks may even differ in it.
+        let options = options.concurrent(parent.rank() == 0).timeout(Duration::from_secs(2));
+        let child =
+            parent.split_with("child", (parent.rank() < 2).then_some(0), 0, options).unwrap();
+        child.iter().for_each(|child| assert_sums(child, 3));
+        if parent.rank() == 0 {
+            mentions(
+                fails(child.unwrap().barrier(), leancomm::ErrorKind::Timeout, &[1]),
+                "waited 2s",
+            );
+        }
+        parent.barrier().unwrap();
+    });
+}
+
+#[test]
 fn two_hosts_that_differ_on_the_list_can_try_again_at_once() {
     Job::of(2).on("ab").run(|manager| {
         for late in [0, 1].repeat(4) {

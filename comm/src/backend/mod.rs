@@ -12,7 +12,7 @@ mod nccl;
 pub(crate) use bundle::{Bundle, Entry};
 pub(crate) use host::HostBackend;
 #[cfg(feature = "cuda")]
-pub(crate) use nccl::{NcclBackend, Watchdog};
+pub(crate) use nccl::{GpuOptions, NcclBackend, Watchdog};
 
 use std::sync::Arc;
 use std::time::Duration;

@@ -17,6 +17,37 @@ pub(crate) enum Transport {
     Tcp,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum NcclMode {
+    Blocking,
+    NonBlocking,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct GpuSettings {
+    pub mode: NcclMode,
+    pub checks_before_launch: bool,
+    pub exits_if_stuck: bool,
+}
+
+impl GpuSettings {
+    fn read(env: &Environment) -> Result<Self> {
+        let mode =
+            env.parse("LEANCOMM_NCCL_MODE", "blocking or nonblocking", |choice| {
+                match choice.replace(['-', '_', ' '], "").as_str() {
+                    "blocking" => Some(NcclMode::Blocking),
+                    "nonblocking" => Some(NcclMode::NonBlocking),
+                    _ => None,
+                }
+            })?;
+        Ok(Self {
+            mode: mode.unwrap_or(NcclMode::Blocking),
+            checks_before_launch: env.switch("LEANCOMM_CHECK_BEFORE_LAUNCH")?,
+            exits_if_stuck: env.switch("LEANCOMM_EXIT_IF_STUCK")?,
+        })
+    }
+}
+
 pub(crate) struct Settings {
     pub transport: Transport,
     /// The names of the network interfaces to use. Empty for any.
@@ -29,6 +60,8 @@ pub(crate) struct Settings {
     pub staging_bytes: usize,
     pub workspace_bytes: usize,
     pub trace_folder: Option<PathBuf>,
+    #[cfg_attr(not(feature = "cuda"), allow(dead_code))]
+    pub gpu: GpuSettings,
     /// Lets tests start the numbers of operations near their wrap.
     pub first_sequence: u64,
 }
@@ -74,6 +107,7 @@ impl Settings {
             staging_bytes: size("LEANCOMM_STAGING_BYTES")?.unwrap_or(4 << 20),
             workspace_bytes: size("LEANCOMM_WORKSPACE_BYTES")?.unwrap_or(0),
             trace_folder: env.path("LEANCOMM_TRACE")?,
+            gpu: GpuSettings::read(env)?,
             first_sequence: env.number("_LEANCOMM_SEQUENCE")?.unwrap_or(0) as u64,
         })
     }
@@ -151,8 +185,19 @@ mod tests {
     }
 
     #[test]
+    fn choices_are_read_as_people_type_them() {
+        for text in ["nonblocking", " Non-Blocking\r\n", "NON_BLOCKING"] {
+            assert_eq!(read("LEANCOMM_NCCL_MODE", text).unwrap().gpu.mode, NcclMode::NonBlocking);
+        }
+        assert_eq!(read("LEANCOMM_NCCL_MODE", "").unwrap().gpu.mode, NcclMode::Blocking);
+        let exits = |text| read("LEANCOMM_EXIT_IF_STUCK", text).unwrap().gpu.exits_if_stuck;
+        assert_eq!(["1", "True", " yes ", "ON"].map(exits), [true; 4]);
+        assert_eq!(["0", "false", "No", "off", ""].map(exits), [false; 5]);
+    }
+
+    #[test]
     fn a_bad_value_names_its_variable() {
-        let cases: [(_, &[_]); 4] = [
+        let cases: [(_, &[_]); 7] = [
             (
                 "LEANCOMM_TIMEOUT",
                 &["soon", "0", "0s", "-1", "nan", "inf", "1e400", "1,5s", "99999999999999999999h"],
@@ -160,6 +205,9 @@ mod tests {
             ("LEANCOMM_STAGING_BYTES", &["lots", "-4M", "4X", "2T", "1,5M", "1e99"]),
             ("LEANCOMM_WORKSPACE_BYTES", &["M"]),
             ("LEANCOMM_TRANSPORT", &["udp"]),
+            ("LEANCOMM_NCCL_MODE", &["1", "block"]),
+            ("LEANCOMM_CHECK_BEFORE_LAUNCH", &["2", "always"]),
+            ("LEANCOMM_EXIT_IF_STUCK", &["5s"]),
         ];
         for (name, values) in cases {
             for value in values {

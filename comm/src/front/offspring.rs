@@ -29,7 +29,43 @@ impl CommContext {
     /// Those of a collective and of [`create`](crate::CommContextManager::create), and
     /// `InvalidArgument` if the manager was dropped.
     pub fn split(&self, key: &str, color: Option<u32>, order: i64) -> Result<Option<CommContext>> {
+        let options = ContextOptions { ranks: None, ..self.origin().options.clone() };
+        self.split_with(key, color, order, options)
+    }
+
+    /// As [`split`](Self::split), but the new context has these `options`, with their place, and
+    /// none of this one's.
+    ///
+    /// ```
+    /// # use leancomm::{CommContextManager, ContextOptions, Place};
+    /// # let manager = CommContextManager::from_env()?;
+    /// # let world = manager.create("world", Place::Cpu)?;
+    /// let options = ContextOptions::new(world.place()).concurrent(true);
+    /// let tensor = world.split_with("tp", Some(world.rank() as u32 / 4), 0, options.clone())?;
+    /// let data = world.split_with("dp", Some(world.rank() as u32 % 4), 0, options)?;
+    /// # Ok::<(), leancomm::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// Those of `split`, and `InvalidArgument` if the options have [`ranks`](ContextOptions::ranks).
+    pub fn split_with(
+        &self,
+        key: &str,
+        color: Option<u32>,
+        order: i64,
+        options: ContextOptions,
+    ) -> Result<Option<CommContext>> {
         let skip = |_: &Error| self.backend().into_iter().for_each(|backend| backend.skip());
+        let checked = match options.ranks {
+            Some(_) => {
+                Err(Error::invalid("the colors choose the ranks, so the options must list none"))
+            }
+            None => options.check(),
+        };
+        checked
+            .map_err(|error| error.within(format_args!("splitting context {:?}", self.key())))
+            .inspect_err(skip)?;
         let registry = self.registry().inspect_err(skip)?;
         let reservation = registry.reserve(key).inspect_err(skip)?;
         self.collective(&mut Ok(calls::meeting(Signature::Split { key: digest_of_text(key) })))?;
@@ -47,7 +83,7 @@ impl CommContext {
             (0..self.size()).filter(|member| choices[2 * member] == i64::from(color)).collect();
         members.sort_by_key(|member| choices[2 * member + 1]);
         reservation
-            .fill(&self.options_for(members.into_iter().map(|member| self.world_ranks()[member])))
+            .fill(&options.ranks(members.into_iter().map(|member| self.world_ranks()[member])))
             .map(Some)
     }
 

@@ -3,7 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::vocabulary::{MAX_RANKS, Place};
+use crate::bootstrap::check_timeout;
+use crate::vocabulary::{Error, MAX_RANKS, Place, Result};
 
 /// How [`CommContextManager::create_with`](crate::CommContextManager::create_with) builds a context.
 ///
@@ -25,12 +26,13 @@ pub struct ContextOptions {
     pub(super) ranks: Option<Arc<[usize]>>,
     pub(super) timeout: Option<Duration>,
     pub(super) max_ctas: Option<u32>,
+    pub(super) is_concurrent: bool,
 }
 
 impl ContextOptions {
     /// A context of all ranks for buffers on `place`, with the manager's timeout.
     pub fn new(place: Place) -> Self {
-        Self { place, ranks: None, timeout: None, max_ctas: None }
+        Self { place, ranks: None, timeout: None, max_ctas: None, is_concurrent: false }
     }
 
     /// The world ranks of the members, in the order in which the context numbers them.
@@ -54,5 +56,26 @@ impl ContextOptions {
     pub fn max_ctas(mut self, max_ctas: u32) -> Self {
         self.max_ctas = Some(max_ctas);
         self
+    }
+
+    /// Whether this context's kernels wait only for their own stream, context and buffers. Otherwise
+    /// all NCCL work on a GPU runs in the order of issue, so that one context's late peer, or a
+    /// posted `recv`, holds up the others. The CPU ignores it.
+    ///
+    /// All members make the same choice, and all ranks still issue their collectives in one order.
+    /// Set it on every context whose work may overlap. Before NCCL 2.31 also set
+    /// `NCCL_LAUNCH_ORDER_IMPLICIT=1`, or kernels that overlap can deadlock until the deadline.
+    pub fn concurrent(mut self, yes: bool) -> Self {
+        self.is_concurrent = yes;
+        self
+    }
+
+    /// Refuses values that are wrong in any job.
+    pub(super) fn check(&self) -> Result<()> {
+        self.timeout.map(check_timeout).transpose()?;
+        if let Some(max_ctas @ (0 | 1025..)) = self.max_ctas {
+            return Err(Error::invalid(format!("max_ctas must be from 1 to 1024, not {max_ctas}")));
+        }
+        Ok(())
     }
 }

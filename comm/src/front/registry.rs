@@ -7,8 +7,10 @@ use std::time::Duration;
 use super::{CommContext, ContextOptions};
 use crate::backend::{Backend, Charter, HostBackend};
 #[cfg(feature = "cuda")]
-use crate::backend::{NcclBackend, Watchdog};
-use crate::bootstrap::{Job, Settings, check_timeout};
+use crate::backend::{GpuOptions, NcclBackend, Watchdog};
+#[cfg(feature = "cuda")]
+use crate::bootstrap::GpuSettings;
+use crate::bootstrap::{Job, Settings};
 use crate::device::Stream;
 use crate::os::lock;
 use crate::trace::{Trace, TraceFile};
@@ -20,7 +22,9 @@ pub(super) struct Registry {
     first_sequence: u64,
     trace: Option<Arc<TraceFile>>,
     #[cfg(feature = "cuda")]
-    watchdog: Watchdog,
+    gpu_settings: GpuSettings,
+    #[cfg(feature = "cuda")]
+    watchdog: Arc<Watchdog>,
     /// `None` holds the key while its context is being created.
     pub contexts: Mutex<BTreeMap<Arc<str>, Option<CommContext>>>,
 }
@@ -28,6 +32,9 @@ pub(super) struct Registry {
 impl Drop for Registry {
     fn drop(&mut self) {
         self.job.link.depart();
+        drop(std::mem::take(&mut *lock(&self.contexts)));
+        #[cfg(feature = "cuda")]
+        self.watchdog.linger();
     }
 }
 
@@ -58,11 +65,13 @@ impl Registry {
         };
         Ok(Self {
             trace: settings.trace_folder.as_deref().map(open).transpose()?,
+            #[cfg(feature = "cuda")]
+            watchdog: Watchdog::new(&job.link),
             job: Arc::new(job),
             timeout: settings.timeout,
             first_sequence: settings.first_sequence,
             #[cfg(feature = "cuda")]
-            watchdog: Watchdog::default(),
+            gpu_settings: settings.gpu,
             contexts: Mutex::default(),
         })
     }
@@ -112,10 +121,8 @@ impl Reservation<'_> {
 
     fn meet(&self, options: &ContextOptions) -> Result<CommContext> {
         let Registry { job, timeout, first_sequence, trace, .. } = &**self.registry;
-        let timeout = options.timeout.map_or(Ok(*timeout), check_timeout)?;
-        if let Some(max_ctas @ (0 | 1025..)) = options.max_ctas {
-            return Err(Error::invalid(format!("max_ctas must be from 1 to 1024, not {max_ctas}")));
-        }
+        options.check()?;
+        let timeout = options.timeout.unwrap_or(*timeout);
         options.ranks.iter().try_for_each(|ranks| self.registry.check_ranks(ranks))?;
         let ranks = options.ranks.as_ref().unwrap_or(&job.ranks).clone();
         let trace = Trace::create(trace.as_ref(), &self.key, options.place, &ranks);
@@ -144,12 +151,10 @@ impl Reservation<'_> {
             Place::Cpu => (Arc::new(HostBackend::create(charter)?), Stream::new(Place::Cpu)?),
             #[cfg(feature = "cuda")]
             Place::Cuda(ordinal) => {
-                let (backend, stream) = NcclBackend::create(
-                    charter,
-                    ordinal,
-                    options.max_ctas,
-                    &self.registry.watchdog,
-                )?;
+                let Registry { gpu_settings: settings, watchdog, .. } = &**self.registry;
+                let ContextOptions { max_ctas, is_concurrent, .. } = *options;
+                let options = GpuOptions { max_ctas, is_concurrent, settings: *settings };
+                let (backend, stream) = NcclBackend::create(charter, ordinal, options, watchdog)?;
                 (Arc::new(backend), stream)
             }
             #[cfg(not(feature = "cuda"))]

@@ -30,6 +30,8 @@ pub(super) struct Testimony {
     /// Whom it waits for in others.
     pub elsewhere: Vec<usize>,
     pub doing: String,
+    /// One of its operations waits for another context's, in its GPU's one order.
+    pub has_gpu_order_wait: bool,
 }
 
 impl Link {
@@ -122,6 +124,19 @@ impl<'a> Inquiry<'a> {
             whom += &format!(", and so for rank {go_between} ({})", self.heard[&go_between].doing);
         }
         Some((ranks, whom))
+    }
+
+    /// After `follow`: a rank on the way that is awaited, and is held up by its GPU's one order.
+    #[cfg(feature = "cuda")]
+    pub fn find_gpu_order_wait(&self, awaited: &BTreeSet<usize>) -> Option<usize> {
+        let own = self.link.host.testimony(self.link.rank, &self.key, self.freshness);
+        let is_awaited = |rank: &usize| {
+            let waits_for_it =
+                |by: &Testimony| by.here.contains(rank) || by.elsewhere.contains(rank);
+            awaited.contains(rank) || self.heard.values().any(waits_for_it)
+        };
+        let held_up = self.heard.values().chain([&own]).filter(|heard| heard.has_gpu_order_wait);
+        held_up.map(|heard| heard.rank).find(is_awaited)
     }
 
     pub fn circle(&self, awaited: &BTreeSet<usize>) -> (Vec<usize>, String) {

@@ -13,6 +13,8 @@ pub(crate) mod tcp;
 mod team;
 mod terms;
 
+use std::time::Duration;
+
 pub(crate) use pipe::Purpose;
 pub(crate) use scratch::Scratch;
 pub(crate) use team::{Head, Island, Team, Transfer};
@@ -54,6 +56,15 @@ impl Link {
     /// Tells those who wait in `create` that this rank will join no further context.
     pub fn depart(&self) {
         self.host.depart();
+    }
+
+    /// Sleeps until there is news on a pipe, or a neighbour rings, unless `has_news`.
+    pub fn await_news(&self, has_news: impl FnOnce() -> bool, limit: Duration) {
+        let sleep = || self.host.post_bell().sleep_unless(has_news, limit);
+        match &self.network {
+            Some(network) => network.with_service_reading(sleep),
+            None => sleep(),
+        }
     }
 
     /// The shared memory that this rank owns, and its staging for the network.

@@ -10,11 +10,16 @@ pub(crate) struct Backoff(Option<Instant>);
 
 impl Backoff {
     pub fn pause(&mut self) {
+        self.pause_with(std::thread::sleep);
+    }
+
+    /// With a `sleep` that news may cut short.
+    pub fn pause_with(&mut self, sleep: impl FnOnce(Duration)) {
         let waited = self.0.get_or_insert_with(Instant::now).elapsed();
         if waited < EAGER {
             std::thread::yield_now();
         } else {
-            std::thread::sleep((waited / 50).min(Duration::from_millis(5)));
+            sleep((waited / 50).min(Duration::from_millis(5)));
         }
     }
 

@@ -55,6 +55,16 @@ impl Environment {
         }))
     }
 
+    /// Off if it is unset.
+    pub fn switch(&self, name: &str) -> Result<bool> {
+        let is_on = self.parse(name, "1 or 0", |value| match value {
+            "1" | "true" | "yes" | "on" => Some(true),
+            "0" | "false" | "no" | "off" => Some(false),
+            _ => None,
+        })?;
+        Ok(is_on.unwrap_or(false))
+    }
+
     pub fn number(&self, name: &str) -> Result<Option<usize>> {
         self.parse(name, "a whole number", |value| value.parse().ok())
     }

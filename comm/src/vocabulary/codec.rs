@@ -5,7 +5,7 @@
 use super::{Error, ErrorKind, MAX_RANKS};
 
 /// Of every message between ranks, and of the layout of shared memory.
-pub(crate) const PROTOCOL: u32 = 4;
+pub(crate) const PROTOCOL: u32 = 5;
 
 pub(crate) fn other_protocol(theirs: u32) -> Error {
     let message = format!(

@@ -75,6 +75,24 @@ everywhere! {
         });
     }
 
+    fn min_and_max_drop_a_nan(job) {
+        fn check<T: Element + PartialEq + std::fmt::Debug>(comm: &CommContext, of: fn(f32) -> T) {
+            for op in [ReduceOp::Min, ReduceOp::Max] {
+                let own = [[f32::NAN, 1.0], [2.0, f32::NAN]][comm.rank()].map(of);
+                let mut buffer = DeviceBuffer::from_slice(comm.place(), &own).unwrap();
+                comm.allreduce(&mut buffer, op).unwrap();
+                assert_eq!(buffer.to_vec().unwrap(), [2.0, 1.0].map(of), "{op}");
+            }
+        }
+        job().run(|manager| {
+            let comm = &cold(&manager, "world");
+            check(comm, f16::from_f32);
+            check(comm, bf16::from_f32);
+            check(comm, f32::from);
+            check(comm, f64::from);
+        });
+    }
+
     fn bad_arguments_are_refused_and_the_context_goes_on(job) {
         job().run(|manager| {
             let (comm, host) = (cold(&manager, "gpu"), world(&manager));
@@ -188,8 +206,8 @@ fn more_ranks_work_too_in_processes_or_threads() {
 /// The list in `docs/gpus.md`.
 #[test]
 fn a_warm_operation_makes_these_calls_and_no_others() {
-    Job::simulated(2).env("NCCL_COMM_BLOCKING", "1").run(|manager| {
-        let comm = cold(&manager, "world");
+    Job::simulated(2).run(|manager| {
+        let comm = warm(&manager, "world");
         let (side, mut buffer, application) = (comm.on(&stream_on(&comm)), filled(&comm, 1), application(&comm));
         let mut slice = application.default_stream().clone_htod(&[1u32]).unwrap();
         let gate = Gate::on(&comm, comm.stream());
@@ -201,11 +219,41 @@ fn a_warm_operation_makes_these_calls_and_no_others() {
         let core = "cuEventRecord ncclAllReduce cuEventRecord";
         let mut on = |comm: &CommContext| Simulator::calls_in(|| comm.allreduce(&mut buffer, ReduceOp::Max).unwrap());
         assert_eq!(on(&comm), format!("{start} {core}"));
-        assert_eq!(on(&side), format!("{start} cuStreamWaitEvent cuStreamWaitEvent {core}"));
+        assert_eq!(on(&side), format!("{start} cuStreamWaitEvent {core}"));
         assert_eq!(
             Simulator::calls_in(|| side.allreduce(&mut slice, ReduceOp::Max).unwrap()),
             format!("cuCtxGetCurrent {start} cuStreamIsCapturing cuEventRecord cuStreamWaitEvent {core} cuStreamWaitEvent cuCtxGetCurrent"),
         );
         side.sync_comm_stream().unwrap();
+    });
+}
+
+#[test]
+fn a_group_joins_each_stream_once() {
+    Job::simulated(2).run(|manager| {
+        let comm = warm(&manager, "world");
+        let (application, compute) = (application(&comm), stream_on(&comm));
+        // SAFETY: each slice is used on its own stream only.
+        unsafe { application.disable_event_tracking() };
+        let homes = [(); 2].map(|()| application.new_stream().unwrap());
+        let mut slices: Vec<_> =
+            (0..20).map(|index| homes[index % 2].clone_htod(&[1u32]).unwrap()).collect();
+        let mut buffers: Vec<_> = (0..20).map(|_| filled(&comm, 0)).collect();
+        // Neither the first in the group nor the last has the stream's latest work.
+        for index in (10..20).chain(0..10) {
+            buffers[index].lend(&compute, |pointer| set_bytes(&compute, pointer, 1)).unwrap();
+        }
+
+        let group = slices
+            .iter_mut()
+            .fold(comm.group(), |group, slice| group.allreduce(slice, ReduceOp::Sum));
+        let group =
+            buffers.iter_mut().fold(group, |group, buffer| group.allreduce(buffer, ReduceOp::Sum));
+        let calls = Simulator::calls_in(|| group.launch().unwrap());
+        let counts = ["cuStreamIsCapturing", "cuEventRecord", "cuStreamWaitEvent"]
+            .map(|name| calls.matches(name).count());
+        assert_eq!(counts, [1 + 2, 2 + 2, 1 + 2 * 2]);
+        slices.iter().for_each(|slice| assert_eq!(slice.stream().clone_dtoh(slice).unwrap(), [2]));
+        buffers.iter().for_each(|buffer| assert_filled(buffer, 2 * of_bytes(1)));
     });
 }

@@ -77,8 +77,8 @@ everywhere! {
     }
 
     fn a_dead_rank_frees_a_caller_who_waits_in_the_driver(job) {
-        for blocking in ["0", "1"] {
-            job().env("NCCL_COMM_BLOCKING", blocking).doomed(0).run(|manager| {
+        for job in [job(), job().env("NCCL_COMM_BLOCKING", "1")] {
+            job.doomed(0).run(|manager| {
                 let (comm, host) = (warm(&manager, "gpu"), world(&manager));
                 let mut buffer = filled(&comm, 1);
                 if comm.rank() == 0 {
@@ -208,9 +208,7 @@ fn a_kernel_that_ends_on_an_aborted_peers_rubbish_has_failed() {
             comm.allreduce(&mut buffer, Sum).and(host.barrier()).unwrap();
             if let Some(gate) = gate {
                 comm.abort();
-                while Simulator::count("aborted") < round {
-                    std::thread::yield_now();
-                }
+                Simulator::await_count("aborted", round);
                 drop(gate);
             }
             fails(buffer.to_vec(), Aborted, &[1]);
@@ -222,8 +220,10 @@ fn a_kernel_that_ends_on_an_aborted_peers_rubbish_has_failed() {
 
 #[test]
 fn an_error_in_nccl_is_blamed_on_its_rank_by_all() {
-    for fault in ["launch", "async"] {
-        Job::simulated(3).env_of(2, "SIM_FAULT", fault).run(|manager| {
+    for (fault, mode) in
+        ["launch", "async"].into_iter().flat_map(|fault| MODES.map(|mode| (fault, mode)))
+    {
+        Job::simulated(3).env(MODE, mode).env_of(2, "SIM_FAULT", fault).run(|manager| {
             let comm = warm(&manager, "world");
             let error = fails(sum_and_sync(&comm), Backend, &[2]);
             mentions(&error, "operation 2, allreduce");
@@ -268,7 +268,7 @@ fn contexts_leave_no_communicator_stream_or_thread_behind() {
                 manager.remove("world").unwrap();
             }
             [
-                live("ncclCommInitRankConfig", "ncclCommAbort"),
+                live("communicators", "freed"),
                 live("cuStreamCreateWithPriority", "cuStreamDestroy_v2"),
             ]
         };

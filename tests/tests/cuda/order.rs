@@ -1,7 +1,7 @@
 //! The promises about order and safety. The simulator fails a test at any unordered access.
 
 use cudarc::driver::{CudaContext, DevicePtr, sys};
-use leancomm::{DeviceBuffer, Place, RawCudaBuffer, ReduceOp::Sum, Stream};
+use leancomm::{ContextOptions, DeviceBuffer, Place, RawCudaBuffer, ReduceOp::Sum, Stream};
 use leancomm_tests::{Job, Simulator, world};
 
 use crate::support::*;
@@ -226,21 +226,24 @@ everywhere! {
 
 #[test]
 fn contexts_on_one_gpu_are_issued_to_one_at_a_time() {
-    Job::simulated(2).run(|manager| {
-        let (first, second) = (cold(&manager, "first"), cold(&manager, "second"));
-        if manager.rank() == 1 {
-            // Keeps rank 0's first call connecting while its second thread arrives.
-            std::thread::sleep(std::time::Duration::from_millis(100));
-            return [first, second].iter().for_each(assert_sums);
-        }
-        std::thread::scope(|scope| {
-            scope.spawn(|| assert_sums(&first));
-            while Simulator::count("ncclAllReduce") == 0 {
-                std::thread::yield_now();
+    for is_concurrent in [false, true] {
+        Job::simulated(2).run(|manager| {
+            let options =
+                ContextOptions::new(manager.local_cuda_place().unwrap()).concurrent(is_concurrent);
+            let [first, second] =
+                ["first", "second"].map(|key| manager.create_with(key, options.clone()).unwrap());
+            if manager.rank() == 1 {
+                // Keeps rank 0's first call connecting while its second thread arrives.
+                std::thread::sleep(std::time::Duration::from_millis(100));
+                return [first, second].iter().for_each(assert_sums);
             }
-            assert_sums(&second);
+            std::thread::scope(|scope| {
+                scope.spawn(|| assert_sums(&first));
+                Simulator::await_count("ncclAllReduce", 1);
+                assert_sums(&second);
+            });
         });
-    });
+    }
 }
 
 #[test]

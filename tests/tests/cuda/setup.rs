@@ -36,7 +36,7 @@ everywhere! {
 }
 
 #[test]
-fn a_context_is_lean_and_passes_max_ctas_on() {
+fn a_context_is_lean_and_passes_max_ctas_and_its_key_on() {
     Job::simulated(2).run(|manager| {
         let place = manager.local_cuda_place().unwrap();
         let mut buffer = DeviceBuffer::<u8>::zeros(place, 1 << 20).unwrap();
@@ -47,7 +47,11 @@ fn a_context_is_lean_and_passes_max_ctas_on() {
             .unwrap();
         let counts = ["maxCTAs", "cuMemAllocAsync", "cuMemAlloc_v2", "cuCtxSynchronize"]
             .map(Simulator::count);
-        assert_eq!(counts, [3, 1, 0, 0]);
+        // The parent and the child each get the limit and the name.
+        assert_eq!(counts, [2 * 3, 1, 0, 0]);
+        assert_eq!(Simulator::count("commName world"), 2);
+        warm(&manager, "a\0b");
+        assert_eq!(Simulator::count("commName a\\0b"), 2);
     });
     Job::simulated(1).env("LEANCOMM_NCCL_LIB", "/nowhere").run(|manager| {
         warm(&manager, "world");
@@ -121,6 +125,10 @@ fn a_failed_initialization_fails_all_ranks_and_leaves_no_group_open() {
     Job::simulated(2).env("SIM_FAULT", "id").run(|manager| {
         fails(manager.create("world", Place::Cuda(manager.rank())), Backend, &[0]);
     });
+    Job::simulated(3).env_of(2, "SIM_FAULT", "split").run(|manager| {
+        fails(manager.create("world", Place::Cuda(manager.rank())), Backend, &[2]);
+        assert_eq!(Simulator::count("freed"), Simulator::count("communicators"));
+    });
     Job::simulated(3).env_of(1, "SIM_FAULT", "init").run(|manager| {
         let host = world(&manager);
         fails(manager.create("gpu", Place::Cuda(manager.rank())), Backend, &[1]);
@@ -131,29 +139,26 @@ fn a_failed_initialization_fails_all_ranks_and_leaves_no_group_open() {
 
 #[test]
 fn creation_has_a_deadline_and_notices_a_death() {
-    Job::simulated(2).env_of(1, "SIM_FAULT", "init-hangs").run(|manager| {
-        mentions(
-            fails(impatient(&manager, &world(&manager)), Timeout, &[]),
-            "creating context \"impatient\"",
-        );
-        assert_eq!(Simulator::count("ncclCommAbort"), 1);
-    });
-    Job::simulated(2).env_of(1, "SIM_FAULT", "init-hangs").doomed(1).run_bare(|rank| {
-        if rank == 1 {
-            std::thread::spawn(|| {
-                while Simulator::count("ncclCommInitRankConfig") == 0 {
-                    std::thread::yield_now();
-                }
-                rustix::process::kill_process(
-                    rustix::process::getpid(),
-                    rustix::process::Signal::KILL,
-                )
-            });
-        }
-        fails(
-            CommContextManager::from_env().unwrap().create("world", Place::Cuda(rank)),
-            PeerLost,
-            &[1],
-        );
-    });
+    for (fault, communicators) in [("init-hangs", 1), ("split-hangs", 2)] {
+        Job::simulated(2).env_of(1, "SIM_FAULT", fault).run(|manager| {
+            mentions(
+                fails(impatient(&manager, &world(&manager)), Timeout, &[]),
+                "creating context \"impatient\"",
+            );
+            assert_eq!(Simulator::count("freed"), communicators);
+        });
+        Job::simulated(2).env_of(1, "SIM_FAULT", fault).doomed(1).run_bare(|rank| {
+            if rank == 1 {
+                std::thread::spawn(move || {
+                    Simulator::await_count("communicators", communicators);
+                    leancomm_tests::raise(rustix::process::Signal::KILL);
+                });
+            }
+            fails(
+                CommContextManager::from_env().unwrap().create("world", Place::Cuda(rank)),
+                PeerLost,
+                &[1],
+            );
+        });
+    }
 }

@@ -2,28 +2,37 @@
 
 use leancomm::ErrorKind::{Aborted, Mismatch, PeerLost, Timeout};
 use leancomm::{CommContext, CommContextManager, DeviceBuffer, ReduceOp};
-use leancomm_tests::{Job, fails, mentions, suite, world};
+use leancomm_tests::{fails, mentions, suite, world};
 
-use crate::support::{Gate, LEN, assert_filled, filled, impatient, stream_on, warm};
-
-/// Each pretended host has GPUs of its own.
-fn simulated(layout: &str) -> Job {
-    let first_gpu = |(rank, host): (usize, u8)| (rank, (usize::from(host) * 8).to_string());
-    let gpus = layout.bytes().enumerate().map(first_gpu);
-    gpus.fold(Job::simulated(layout.len()).on(layout), |job, (rank, first)| {
-        job.env_of(rank, "SIM_FIRST_GPU", &first)
-    })
-}
+use crate::support::{Gate, LEN, assert_filled, filled, impatient, on_hosts, stream_on, warm};
 
 fn run_suite(manager: CommContextManager) {
     suite::run(&manager, manager.local_cuda_place().unwrap(), 3, 20_000);
 }
 
 everywhere! {
+    on_all_gpus:
+
     fn every_operation_gives_its_result(job) {
         job().run(run_suite);
     }
 
+    fn all_name_the_rank_that_differs_and_then_the_one_that_died(job) {
+        job().doomed(1).run(|manager| {
+            let (host, first, second) = (world(&manager), warm(&manager, "first"), warm(&manager, "second"));
+            let reduce = |comm: &CommContext, op| comm.allreduce(&mut filled(comm, 1), op).and_then(|()| comm.sync_comm_stream());
+            fails(reduce(&first, if first.rank() == 1 { ReduceOp::Max } else { ReduceOp::Sum }), Mismatch, &[1]);
+            host.barrier().unwrap();
+            if first.rank() == 1 {
+                leancomm_tests::raise(rustix::process::Signal::KILL);
+            }
+            fails(reduce(&second, ReduceOp::Sum), PeerLost, &[1]);
+            crate::support::assert_sums(&second.shrink("rest", &[1]).unwrap());
+        });
+    }
+}
+
+everywhere! {
     fn a_message_of_another_type_fails_its_receiver(job) {
         job().run(|manager| {
             let (host, comm) = (world(&manager), warm(&manager, "gpu"));
@@ -42,14 +51,14 @@ everywhere! {
 #[test]
 fn so_they_do_on_more_gpus_and_across_hosts() {
     for layout in ["a", "aaa", "aabb", "abcb"] {
-        simulated(layout).run(run_suite);
+        on_hosts(layout).run(run_suite);
     }
 }
 
 #[test]
 fn across_hosts_all_name_the_rank_that_differs() {
     for (layout, odd, len) in [("aabb", 2, LEN), ("aabb", 3, 1), ("abc", 0, 1)] {
-        simulated(layout).run(|manager| {
+        on_hosts(layout).run(|manager| {
             let (host, comm) = (world(&manager), warm(&manager, "gpu"));
             let (op, own_len) =
                 if comm.rank() == odd { (ReduceOp::Max, len) } else { (ReduceOp::Sum, LEN) };
@@ -68,7 +77,7 @@ fn across_hosts_all_name_the_rank_that_differs() {
 #[test]
 fn across_hosts_all_name_the_rank_that_died_or_is_silent() {
     for victim in 0..4 {
-        simulated("aabb").doomed(victim).run(|manager| {
+        on_hosts("aabb").doomed(victim).run(|manager| {
             let comm = warm(&manager, "gpu");
             world(&manager).barrier().unwrap();
             if comm.rank() == victim {
@@ -82,7 +91,7 @@ fn across_hosts_all_name_the_rank_that_died_or_is_silent() {
             );
         });
     }
-    simulated("aabb").run(|manager| {
+    on_hosts("aabb").run(|manager| {
         let host = world(&manager);
         let comm = impatient(&manager, &host).unwrap();
         if comm.rank() != 3 {
@@ -100,15 +109,13 @@ fn send_rubbish(host: &CommContext, comm: &CommContext, call: impl FnOnce(&CommC
     host.barrier().unwrap();
     let before = leancomm_tests::Simulator::count("aborted");
     comm.abort();
-    while leancomm_tests::Simulator::count("aborted") == before {
-        std::thread::yield_now();
-    }
+    leancomm_tests::Simulator::await_count("aborted", before + 1);
     drop(gate);
 }
 
 /// Many times, because the watchdog often sees the abort before the kernel does.
 fn again_and_again(layout: &str, body: fn(&CommContext, &CommContext)) {
-    simulated(layout).run(|manager| {
+    on_hosts(layout).run(|manager| {
         let host = world(&manager);
         for _ in 0..20 {
             body(&host, &warm(&manager, "gpu"));
@@ -148,7 +155,7 @@ fn across_hosts_no_result_counts_from_a_rank_that_aborted() {
 
 #[test]
 fn a_barrier_across_hosts_waits_for_every_stream() {
-    simulated("abb").run(|manager| {
+    on_hosts("abb").run(|manager| {
         let host = world(&manager);
         let comm = impatient(&manager, &host).unwrap();
         let gate = (comm.rank() == 2).then(|| Gate::on(&comm, comm.stream()));
@@ -165,7 +172,7 @@ fn a_barrier_across_hosts_waits_for_every_stream() {
 
 #[test]
 fn a_message_needs_only_its_two_ranks_and_names_the_other() {
-    simulated("aab").run(|manager| {
+    on_hosts("aab").run(|manager| {
         let host = world(&manager);
         let (comm, mut buffer) = impatient(&manager, &host)
             .map(|comm| (comm.clone(), filled(&comm, comm.rank() as u32)))
@@ -192,7 +199,7 @@ fn ranks_that_differ_in_their_lists_are_named_with_them() {
     for (layout, odd, way) in
         [("aaa", 0, 0), ("aab", 1, 0), ("abb", 2, 1), ("aaa", 1, 1), ("abc", 0, 2), ("aab", 2, 3)]
     {
-        simulated(layout).run(|manager| {
+        on_hosts(layout).run(|manager| {
             let (host, comm) = (world(&manager), warm(&manager, "gpu"));
             let mut counts = if comm.rank() == odd { [0, 3, 0] } else { [1; 3] };
             counts.rotate_right(odd);
@@ -228,7 +235,7 @@ fn ranks_that_differ_in_their_lists_are_named_with_them() {
 
 #[test]
 fn a_message_that_crosses_a_gather_is_not_taken_for_its_data() {
-    simulated("aa").run(|manager| {
+    on_hosts("aa").run(|manager| {
         let (host, comm) = (world(&manager), warm(&manager, "gpu"));
         let (src, mut all) =
             (filled(&comm, 1), DeviceBuffer::zeros(comm.place(), 2 * LEN).unwrap());

@@ -11,26 +11,46 @@ use leancomm::{
 };
 use leancomm_tests::Job;
 
-/// Two ranks on real GPUs. With only one, NCCL is told that they are on different hosts.
-pub fn real_job() -> Job {
+pub const MODE: &str = "LEANCOMM_NCCL_MODE";
+pub const MODES: [&str; 2] = ["blocking", "nonblocking"];
+
+/// As `ci/gpu` has counted them.
+pub fn real_gpus() -> usize {
+    std::env::var("LEANCOMM_TEST_GPUS").map_or(1, |gpus| gpus.parse().unwrap())
+}
+
+/// Ranks on real GPUs. Two that must share one tell NCCL that they are on different hosts.
+pub fn real_job(ranks: usize) -> Job {
     let passed_on = |name: &str| {
-        ["LD_LIBRARY_PATH", "LEANCOMM_NCCL_LIB", "CUDA_", "NCCL_", "SIM_"]
+        ["LD_LIBRARY_PATH", "LEANCOMM_NCCL_", "CUDA_", "NCCL_", "SIM_"]
             .iter()
             .any(|start| name.starts_with(start))
     };
     let job = std::env::vars()
         .filter(|(name, _)| passed_on(name))
-        .fold(Job::of(2), |job, (name, value)| job.env(&name, &value));
-    let job = job
-        .env("NCCL_SOCKET_IFNAME", "lo")
-        .env("NCCL_IB_DISABLE", "1")
-        .env("NCCL_COMM_BLOCKING", "0");
-    // So that a stream that a test holds up does not share its hardware queue.
-    let job = job.env("CUDA_DEVICE_MAX_CONNECTIONS", "32");
-    if std::env::var("LEANCOMM_TEST_GPUS").is_ok_and(|gpus| gpus != "1") {
+        .fold(Job::of(ranks), |job, (name, value)| job.env(&name, &value));
+    let job = job.env("NCCL_SOCKET_IFNAME", "lo").env("NCCL_IB_DISABLE", "1");
+    if real_gpus() > 1 {
         return job;
     }
+    let job = job.env("NCCL_MNNVL_ENABLE", "0");
     job.env_of(0, "NCCL_HOSTID", "first").env_of(1, "NCCL_HOSTID", "second")
+}
+
+/// A simulated job in which each pretended host has GPUs of its own.
+pub fn on_hosts(layout: &str) -> Job {
+    let first_gpu = |(rank, host): (usize, u8)| (rank, (usize::from(host) * 8).to_string());
+    let gpus = layout.bytes().enumerate().map(first_gpu);
+    gpus.fold(Job::simulated(layout.len()).on(layout), |job, (rank, first)| {
+        job.env_of(rank, "SIM_FIRST_GPU", &first)
+    })
+}
+
+/// In a rank: waits until it has printed `text`.
+pub fn await_own_output(text: &str) {
+    while !std::fs::read_to_string("/proc/self/fd/2").unwrap().contains(text) {
+        std::thread::sleep(Duration::from_millis(10));
+    }
 }
 
 /// A context on this rank's GPU that has not connected yet.
@@ -51,7 +71,7 @@ pub fn impatient(
     host: &CommContext,
 ) -> leancomm::Result<CommContext> {
     // The real NCCL takes seconds to start.
-    let seconds = if std::env::var_os("SIM_DIR").is_some() { 2 } else { 20 };
+    let seconds = if std::env::var_os("SIM_DIR").is_some() { 2 } else { 8 };
     let options =
         ContextOptions::new(manager.local_cuda_place()?).timeout(Duration::from_secs(seconds));
     host.barrier()?;

@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 use crate::backend::Operation;
 use crate::device::cuda::{Claim, CudaStream, DeviceOperand, Keeper, Mark, Outcomes};
 use crate::device::{Source, Target};
-use crate::vocabulary::Result;
+use crate::vocabulary::{Error, Result};
 
 /// An operation's source and its target, where it has them on the GPU.
 #[inline]
@@ -30,6 +30,9 @@ fn identity(buffer: &DeviceOperand<'_>) -> usize {
 
 pub(super) struct Claims<'a> {
     operations: &'a [Operation<'a>],
+    stream: &'a CudaStream,
+    /// The slices' own streams, once each.
+    homes: SmallVec<[&'a CudaStream; 2]>,
     /// In the order of their identities, in which all callers lock them.
     sources: SmallVec<[(usize, Claim<'a>); 1]>,
     /// For each operation. Nobody else can be using these.
@@ -49,13 +52,29 @@ impl<'a> Claims<'a> {
             .iter()
             .map(|operation| buffers_of(operation)[1].map(|target| target.claim(stream)))
             .collect();
-        Self { operations, sources, targets }
+        let mut claims = Self { operations, stream, homes: SmallVec::new(), sources, targets };
+        let mut homes = SmallVec::<[&CudaStream; 2]>::new();
+        for home in claims.all().filter_map(|claim| claim.home) {
+            if homes.iter().all(|known| known.raw() != home.raw()) {
+                homes.push(home);
+            }
+        }
+        claims.homes = homes;
+        claims
     }
 
     /// Fails if a buffer cannot be used now, or a failure is known to have spoilt an input.
     #[inline]
-    pub fn soundness(&mut self) -> Result<()> {
-        self.all().try_for_each(|claim| claim.check_home())?;
+    pub fn soundness(&self) -> Result<()> {
+        for home in &self.homes {
+            // Joining it would pull the operation's stream into that graph.
+            if home.is_capturing()? {
+                return Err(Error::invalid(
+                    "a slice's own stream is capturing a graph, but the operation is on another stream; use `on` to put it on that one",
+                ));
+            }
+        }
+        self.all().try_for_each(Claim::check_usable)?;
         let read = self
             .targets
             .iter()
@@ -69,19 +88,56 @@ impl<'a> Claims<'a> {
     }
 
     #[inline]
-    fn all(&mut self) -> impl Iterator<Item = &mut Claim<'a>> {
-        self.sources.iter_mut().map(|(_, claim)| claim).chain(self.targets.iter_mut().flatten())
+    fn all(&self) -> impl Iterator<Item = &Claim<'a>> {
+        self.sources.iter().map(|(_, claim)| claim).chain(self.targets.iter().flatten())
     }
 
+    /// Puts the stream behind `earlier` and the buffers' work so far, with one wait for each stream.
     #[inline]
-    pub fn begin(&mut self) -> Result<()> {
-        self.all().try_for_each(|claim| claim.begin())
+    pub fn begin(&self, earlier: Option<&Mark>) -> Result<()> {
+        let mut latest = SmallVec::<[&Mark; 4]>::new();
+        let mut add = |mark| {
+            if !self.stream.has(mark) && !latest.iter().any(|later| later.covers(mark)) {
+                latest.retain(|other| !mark.covers(other));
+                latest.push(mark);
+            }
+        };
+        earlier.map(&mut add); // edge: after earlier NCCL work
+        self.all().filter_map(Claim::last_work).for_each(add); // edge: after a buffer's earlier work
+        latest.into_iter().try_for_each(|mark| self.stream.follow(mark))?;
+        for home in &self.homes {
+            self.stream.follow(&home.mark()?)?; // edge: after a slice's own stream
+        }
+        Ok(())
     }
 
-    /// The operations end at `done`, and have this `number` among the `outcomes`.
+    /// Puts the buffers' later work, and their freeing, behind `done`.
     #[inline]
-    pub fn end(&mut self, done: &Mark, outcomes: &Arc<dyn Outcomes>, number: u64) -> Result<()> {
-        self.all().try_for_each(|claim| claim.end(done))?;
+    pub fn end(&mut self, done: &Mark) -> Result<()> {
+        let sources = self.sources.iter_mut().map(|(_, claim)| claim);
+        sources.chain(self.targets.iter_mut().flatten()).for_each(|claim| claim.end(done));
+        for home in &self.homes {
+            home.follow_or_wait(done)?; // edge: before a slice's own stream
+        }
+        Ok(())
+    }
+
+    /// Keeps the memory and the stream for good, for a kernel that may start at any time. Returns
+    /// whether it could: they may be the application's.
+    #[cold]
+    pub fn leak(&mut self, failure: &Error) -> bool {
+        let can_leak = self.stream.can_be_leaked() && self.all().all(Claim::can_be_leaked);
+        if can_leak {
+            self.stream.leak(); // edge: a stream for a late kernel
+            self.sources.iter_mut().for_each(|(_, source)| source.leak(None));
+            self.targets.iter_mut().flatten().for_each(|target| target.leak(Some(failure)));
+        }
+        can_leak
+    }
+
+    /// The buffers and the stream now depend on this `number` among the `outcomes`.
+    #[inline]
+    pub fn depend_on(&mut self, outcomes: &Arc<dyn Outcomes>, number: u64) {
         for (operation, target) in self.operations.iter().zip(&mut self.targets) {
             let place = buffers_of(operation)[0].and_then(|source| {
                 self.sources.binary_search_by_key(&identity(source), |entry| entry.0).ok()
@@ -94,6 +150,5 @@ impl<'a> Claims<'a> {
                 (None, None) => {}
             }
         }
-        Ok(())
     }
 }

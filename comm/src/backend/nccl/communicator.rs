@@ -1,48 +1,37 @@
-//! An NCCL communicator that can always be aborted.
+//! Creating an NCCL communicator, and calling it.
 //!
-//! It is non-blocking, because only then does NCCL allow an abort while a call is stuck, as when
-//! it connects to a peer that has died. A call then returns `ncclInProgress` and is polled.
+//! It starts non-blocking, so that its creation can be given up. A non-blocking call returns
+//! `ncclInProgress` and is polled, and costs a thread. So by default the calls go to a blocking
+//! child, which the [abort](super::abort) can free all the same.
 
 #![allow(unsafe_code)]
 
-use std::ptr;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::{Acquire, Release};
-use std::sync::{Arc, Mutex, Once};
-use std::time::Duration;
+use std::sync::Arc;
 
 use leancomm_sys::{
     Nccl, ncclComm_t, ncclConfig_t, ncclDataType_t, ncclRedOp_t, ncclResult_t, ncclUniqueId,
 };
 
+use super::GpuOptions;
+use super::abort::{HandleGuard, Handles};
 use super::steps::{Function, Step};
+use crate::bootstrap::NcclMode;
 use crate::device::cuda::{CudaStream, Gpu};
-use crate::os::{Backoff, lock};
+use crate::os::Backoff;
 use crate::vocabulary::{ElementType, Error, ErrorKind, ReduceOp, Result};
 
 pub(super) type UniqueId = [u8; size_of::<ncclUniqueId>()];
 
-/// How long to wait for an abort that may never end.
-const LINGER: Duration = Duration::from_secs(5);
-
-/// How long an abort may take to stop NCCL's launching thread, which it does before all else.
-const TIME_TO_STOP_LAUNCHING: Duration = Duration::from_secs(60);
+/// Ends a wait for NCCL by failing.
+pub(super) type GoOn<'a> = &'a mut (dyn FnMut() -> Result<()> + Send);
 
 pub(super) struct Communicator {
-    nccl: &'static Nccl,
+    pub handles: Arc<Handles>,
     gpu: &'static Gpu,
-    /// Null once aborted. The lock keeps to NCCL's rule of one thread at a time.
-    handle: Mutex<ncclComm_t>,
-    aborting: Once,
-    aborted: AtomicBool,
-    /// NCCL's abort then waits until the graphs are destroyed.
-    pub is_in_a_graph: AtomicBool,
+    options: GpuOptions,
+    /// The calls go to the child, and launch on the caller's thread.
+    pub is_blocking: bool,
 }
-
-// SAFETY: any thread may use the handle, one at a time.
-unsafe impl Send for Communicator {}
-// SAFETY: as above.
-unsafe impl Sync for Communicator {}
 
 fn failure(nccl: &Nccl, result: ncclResult_t) -> Error {
     Error::new(
@@ -61,54 +50,98 @@ pub(super) fn unique_id(nccl: &Nccl) -> Result<UniqueId> {
 }
 
 impl Communicator {
-    pub fn new(nccl: &'static Nccl, gpu: &'static Gpu) -> Self {
-        Self {
-            nccl,
-            gpu,
-            handle: Mutex::new(ptr::null_mut()),
-            aborting: Once::new(),
-            aborted: AtomicBool::new(false),
-            is_in_a_graph: AtomicBool::new(false),
-        }
+    /// Whoever has one must abort it in the end.
+    pub fn new(
+        nccl: &'static Nccl,
+        gpu: &'static Gpu,
+        key: &str,
+        options: GpuOptions,
+    ) -> Result<Self> {
+        let handles = Handles::new(nccl, gpu, key, options.settings.exits_if_stuck)?;
+        Ok(Self { handles, gpu, options, is_blocking: false })
     }
 
-    /// Connects, for as long as `go_on` succeeds. After a failure the caller aborts.
+    /// An NCCL ignores the fields that are newer than it is.
+    fn config(&self, mode: NcclMode) -> ncclConfig_t {
+        let mut config = ncclConfig_t {
+            blocking: (mode == NcclMode::Blocking).into(),
+            commName: self.handles.name.as_ptr(),
+            ..Default::default()
+        };
+        if let Some(max_ctas) = self.options.max_ctas {
+            config.maxCTAs = max_ctas as i32;
+        }
+        if self.options.is_concurrent {
+            config.launchOrderImplicit = 1; // edge: NCCL's own order of launches
+        }
+        config
+    }
+
+    /// Creates the parent.
     pub fn connect(
         &self,
         id: UniqueId,
         (rank, size): (usize, usize),
-        max_ctas: Option<u32>,
-        go_on: impl FnMut() -> Result<()> + Send,
+        go_on: GoOn<'_>,
     ) -> Result<()> {
-        let connect = || {
-            let _entered = self.gpu.enter()?;
-            let mut config = ncclConfig_t { blocking: 0, ..Default::default() };
-            config.maxCTAs = max_ctas.map_or(config.maxCTAs, |max_ctas| max_ctas as i32);
-            let (id, mut handle) =
-                (ncclUniqueId { internal: bytemuck::cast(id) }, lock(&self.handle));
+        self.initialize(go_on, |parent| {
+            let mut config = self.config(NcclMode::NonBlocking);
+            if self.options.settings.mode == NcclMode::Blocking {
+                config.splitShare = 1; // edge: one abort flag for parent and child
+            }
+            let id = ncclUniqueId { internal: bytemuck::cast(id) };
+            let api = &self.handles.nccl.api;
             // SAFETY: it writes one handle, and has copied the config when it returns.
-            let result = unsafe {
-                self.nccl.api.ncclCommInitRankConfig(
-                    &mut *handle,
+            unsafe {
+                api.ncclCommInitRankConfig(
+                    parent.destination(),
                     size as i32,
                     id,
                     rank as i32,
                     &mut config,
                 )
-            };
-            self.complete(*handle, result, go_on)
+            }
+        })
+    }
+
+    /// Splits the child off, which all ranks must do.
+    pub fn make_blocking(&mut self, rank: usize, go_on: GoOn<'_>) -> Result<()> {
+        self.initialize(go_on, |parent| {
+            let mut config = self.config(NcclMode::Blocking);
+            let (api, child) = (&self.handles.nccl.api, self.handles.child.lock().destination());
+            // SAFETY: the parent is alive, and the child's handle is written before its abort returns.
+            match unsafe { api.ncclCommSplit(parent.get(), 0, rank as i32, child, &mut config) } {
+                // It says so while the split is still under way.
+                ncclResult_t::ncclSuccess => ncclResult_t::ncclInProgress,
+                result => result,
+            }
+        })?;
+        self.is_blocking = true;
+        Ok(())
+    }
+
+    /// On a thread of its own, because a failure can leave one of NCCL's groups open on it.
+    fn initialize(
+        &self,
+        go_on: GoOn<'_>,
+        start: impl FnOnce(&HandleGuard<'_>) -> ncclResult_t + Send,
+    ) -> Result<()> {
+        let initialize = || {
+            let (_entered, parent) = (self.gpu.enter()?, self.handles.parent.lock());
+            let result = start(&parent);
+            self.complete(parent.get(), result, go_on)
         };
-        // On a thread of its own, because a failure can leave one of NCCL's groups open on it.
         std::thread::scope(|scope| {
             let thread = std::thread::Builder::new()
                 .name("leancomm-connect".to_owned())
-                .spawn_scoped(scope, connect);
+                .spawn_scoped(scope, initialize);
             let thread = thread.map_err(|cause| Error::io("start a thread for NCCL", cause))?;
             thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
         })
     }
 
-    /// Returns once the steps are on `stream`, or `go_on` has failed and they never will be.
+    /// Returns once the steps are on `stream`, or never will be, or `leak` has said that they may
+    /// come at any time. `go_on` fails once the communicator is being aborted.
     ///
     /// # Safety
     ///
@@ -116,12 +149,15 @@ impl Communicator {
     /// right to read and write.
     #[inline]
     pub unsafe fn launch(
-        self: &Arc<Self>,
+        &self,
         steps: &[Step],
         stream: &CudaStream,
         go_on: impl Fn() -> Result<()>,
+        leak: &mut dyn FnMut(&Error) -> bool,
     ) -> Result<()> {
-        let handle = lock(&self.handle);
+        let Handles { nccl, parent, child, .. } = &*self.handles;
+        let guard = if self.is_blocking { child.lock() } else { parent.lock() };
+        let handle = guard.get();
         if handle.is_null() {
             return go_on().and(Err(Error::new(ErrorKind::Aborted, "the context was closed")));
         }
@@ -129,28 +165,39 @@ impl Communicator {
         // in it, so that none stays open on this thread.
         let (refusal, result) = unsafe {
             if let [step] = steps {
-                (None, self.call(step, *handle, stream))
+                (None, self.call(step, handle, stream))
             } else {
                 let is_failure = |result: &ncclResult_t| {
                     ![ncclResult_t::ncclSuccess, ncclResult_t::ncclInProgress].contains(result)
                 };
-                let started = std::iter::once(self.nccl.api.ncclGroupStart());
-                let calls = steps.iter().map(|step| self.call(step, *handle, stream));
-                (started.chain(calls).find(is_failure), self.nccl.api.ncclGroupEnd())
+                let started = std::iter::once(nccl.api.ncclGroupStart());
+                let calls = steps.iter().map(|step| self.call(step, handle, stream));
+                (started.chain(calls).find(is_failure), nccl.api.ncclGroupEnd())
             }
         };
         // Even after a refusal, NCCL may be launching the calls before it.
-        let completed = self.complete(*handle, result, &go_on);
-        if let Err(error) = refusal.map_or(completed, |result| Err(failure(self.nccl, result))) {
-            drop(handle);
-            if go_on().is_err() {
-                // Only the abort makes sure that NCCL's thread launches no kernel later. Its
-                // end may never come: it can wait for a stopped peer, or for this caller's graph.
-                let limit =
-                    if self.is_in_a_graph.load(Acquire) { LINGER } else { TIME_TO_STOP_LAUNCHING };
-                self.abort_within(limit); // edge: no launch after giving up
-            }
-            return Err(error);
+        let completed = if self.is_blocking {
+            self.complete_blocking(handle, result)
+        } else {
+            self.complete(handle, result, &go_on)
+        };
+        drop(guard);
+        if let (Err(error), false) = (&completed, self.is_blocking)
+            && go_on().is_err()
+        {
+            self.handles.await_last_launch(&mut || leak(error)); // edge: no launch after giving up
+        }
+        refusal.map_or(completed, |result| Err(failure(nccl, result)))
+    }
+
+    #[inline]
+    fn complete_blocking(&self, handle: ncclComm_t, result: ncclResult_t) -> Result<()> {
+        self.complete(handle, result, || Ok(()))?;
+        // A plug-in can override the config unseen, and the per-thread stream would then be another's.
+        if result == ncclResult_t::ncclInProgress {
+            let message =
+                "NCCL does not block as it was told to; set LEANCOMM_NCCL_MODE=nonblocking";
+            return Err(Error::new(ErrorKind::Backend, message));
         }
         Ok(())
     }
@@ -166,7 +213,7 @@ impl Communicator {
         stream: &CudaStream,
     ) -> ncclResult_t {
         let (api, from, to, stream) =
-            (&self.nccl.api, from as *const _, to as *mut _, stream.raw().cast());
+            (&self.handles.nccl.api, from as *const _, to as *mut _, stream.raw().cast());
         let (count, kind) = (data.count, data_type(data.element));
         // SAFETY: the caller's promise.
         unsafe {
@@ -214,68 +261,30 @@ impl Communicator {
             backoff.pause();
             result = self.state(handle);
         }
-        if result == ncclResult_t::ncclSuccess { Ok(()) } else { Err(failure(self.nccl, result)) }
+        match result {
+            ncclResult_t::ncclSuccess => Ok(()),
+            result => Err(failure(self.handles.nccl, result)),
+        }
     }
 
     fn state(&self, handle: ncclComm_t) -> ncclResult_t {
         let mut state = ncclResult_t::ncclSuccess;
         // SAFETY: the caller holds the lock on a live handle.
-        match unsafe { self.nccl.api.ncclCommGetAsyncError(handle, &mut state) } {
+        match unsafe { self.handles.nccl.api.ncclCommGetAsyncError(handle, &mut state) } {
             ncclResult_t::ncclSuccess => state,
             result => result,
         }
     }
 
-    /// A failure that NCCL has met in the background. It does not wait for a caller who is in NCCL:
-    /// that one polls for itself.
+    /// A failure that NCCL has met in the background. It waits neither for the driver nor for a
+    /// caller: a non-blocking one polls for itself, and the parent has a busy child's failures too.
     pub fn health(&self) -> Result<()> {
-        match self
-            .handle
-            .try_lock()
-            .ok()
-            .filter(|handle| !handle.is_null())
-            .map(|handle| self.state(*handle))
-        {
+        let Handles { nccl, parent, child, .. } = &*self.handles;
+        let mut free = [child, parent].into_iter().filter_map(|handle| handle.try_lock());
+        match free.find(|guard| !guard.get().is_null()).map(|guard| self.state(guard.get())) {
             None | Some(ncclResult_t::ncclSuccess | ncclResult_t::ncclInProgress) => Ok(()),
-            Some(result) => Err(failure(self.nccl, result)),
+            Some(result) => Err(failure(nccl, result)),
         }
-    }
-
-    /// Ends the kernels and frees the communicator, on another thread: NCCL may block there until
-    /// other communicators' kernels have ended, or until graphs that have captured it are destroyed.
-    ///
-    /// It is also the ordinary end, since `ncclCommDestroy` can wait for peers without a deadline.
-    pub fn abort(self: &Arc<Self>) {
-        self.aborting.call_once(|| {
-            let this = self.clone();
-            if std::thread::Builder::new()
-                .name("leancomm-abort".to_owned())
-                .spawn(move || this.abort_now())
-                .is_err()
-            {
-                self.abort_now();
-            }
-        });
-    }
-
-    /// Gives the abort some time, so that it seldom runs while the process is exiting.
-    pub fn abort_and_linger(self: &Arc<Self>) {
-        self.abort_within(LINGER);
-    }
-
-    fn abort_within(self: &Arc<Self>, limit: Duration) {
-        self.abort();
-        Backoff::until(limit, || self.aborted.load(Acquire));
-    }
-
-    fn abort_now(&self) {
-        let handle = std::mem::replace(&mut *lock(&self.handle), ptr::null_mut());
-        if !handle.is_null() {
-            let _guards = (self.gpu.enter(), self.gpu.beside_captures());
-            // SAFETY: the handle was alive, and is forgotten now.
-            unsafe { self.nccl.api.ncclCommAbort(handle) };
-        }
-        self.aborted.store(true, Release);
     }
 }
 

@@ -3,6 +3,7 @@
 //! NCCL has no deadlines and compares nothing between ranks. So each operation is also entered in
 //! a *ledger*, which checks its signature and watches it to its end, and aborts NCCL if that fails.
 
+mod abort;
 mod claims;
 mod communicator;
 mod ledger;
@@ -10,20 +11,29 @@ mod setup;
 mod steps;
 mod watchdog;
 
-use std::sync::atomic::Ordering::Release;
 use std::sync::{Arc, Mutex};
 
 pub(crate) use watchdog::Watchdog;
 
 use super::{Backend, Bundle, Operation};
+use crate::bootstrap::GpuSettings;
 use crate::device::Stream;
-use crate::device::cuda::{CudaStream, DeviceMemory, Gpu, Helper, Keeper, Mark, Outcomes};
+use crate::device::cuda::{
+    CudaStream, DeviceMemory, Gpu, Helper, Keeper, LastLaunch, Mark, Outcomes,
+};
 use crate::link::shm::SLOT_BYTES;
 use crate::os::lock;
 use crate::vocabulary::{Error, Footprint, Result};
 use claims::{Claims, buffers_of};
-use ledger::Ledger;
+use ledger::{Ledger, Marks};
 use steps::Steps;
+
+#[derive(Clone, Copy)]
+pub(crate) struct GpuOptions {
+    pub max_ctas: Option<u32>,
+    pub is_concurrent: bool,
+    pub settings: GpuSettings,
+}
 
 pub(crate) struct NcclBackend {
     gpu: &'static Gpu,
@@ -32,14 +42,22 @@ pub(crate) struct NcclBackend {
     ledger: Arc<Ledger>,
     /// The ledger, as streams and buffers hold it.
     outcomes: Arc<dyn Outcomes>,
-    /// A context of one rank does without NCCL, and so need not share the GPU's order.
-    order_alone: Option<Mutex<Option<Mark>>>,
+    /// In place of the GPU's, for a concurrent context, and for one of one rank, which has no NCCL.
+    own_order: Option<Mutex<Option<LastLaunch>>>,
+    checks_before_launch: bool,
+    watchdog: Arc<Watchdog>,
 }
 
 impl NcclBackend {
+    /// Runs `issue` on the order in which this context's kernels run. Whatever that is, NCCL takes
+    /// the launches on a GPU from one thread at a time.
     #[inline]
-    fn order(&self) -> &Mutex<Option<Mark>> {
-        self.order_alone.as_ref().unwrap_or(&self.gpu.nccl_order)
+    fn in_turn<T>(&self, issue: impl FnOnce(&mut Option<LastLaunch>) -> T) -> T {
+        let Some(own_order) = &self.own_order else {
+            return issue(&mut lock(&self.gpu.nccl_order));
+        };
+        let _turn = self.ledger.communicator.is_some().then(|| lock(&self.gpu.nccl_order)); // edge: one launch at a time
+        issue(&mut lock(own_order))
     }
 
     /// Issues some collectives, or else some messages.
@@ -48,9 +66,10 @@ impl NcclBackend {
         let stream = stream.cuda().inspect_err(|_| self.refuse(operations))?;
         let _entered = self.gpu.enter()?;
         if stream.is_capturing()? {
-            return self.capture(operations, stream);
+            return self.ledger.failure.report(self.capture(operations, stream));
         }
-        let (number, done) = self.ledger.failure.report(self.enqueue(operations, stream))?;
+        let queued = self.in_turn(|order| self.enqueue(operations, stream, order));
+        let (number, done) = self.ledger.failure.report(queued)?;
         if operations[0].request.signature.is_meeting() {
             done.wait()?; // edge: a barrier's own stream
             return self.ledger.failure.report(self.ledger.settle(number));
@@ -66,22 +85,36 @@ impl NcclBackend {
 
     /// Returns the operations' number in the ledger, and the mark after them.
     #[inline]
-    fn enqueue(&self, operations: &[Operation<'_>], stream: &CudaStream) -> Result<(u64, Mark)> {
-        let mut order = lock(self.order());
+    fn enqueue(
+        &self,
+        operations: &[Operation<'_>],
+        stream: &CudaStream,
+        order: &mut Option<LastLaunch>,
+    ) -> Result<(u64, Mark)> {
         let mut claims = Claims::new(operations, stream);
         self.ledger.admit()?;
         claims.soundness().inspect_err(|_| self.refuse(operations))?;
 
+        let context = Arc::as_ptr(&self.ledger).addr();
         let mut queue = || {
-            stream.follow(&*order)?; // edge: after the GPU's earlier NCCL work
-            claims.begin()?;
-            let number = self.ledger.enter(operations, stream, stream.mark()?)?;
-            let launched = self.launch(operations, stream, Helper::Bridge);
+            claims.begin(order.as_ref().map(|last| &last.done))?;
+            let other_context = order
+                .as_ref()
+                .filter(|last| last.context != context && !stream.has(&last.done))
+                .map(|last| last.done.clone());
+            let marks = Marks { other_context, reached: stream.mark()?, done: None };
+            let number = self.ledger.enter(operations, stream, marks)?;
+            if self.checks_before_launch {
+                self.ledger.await_check()?; // edge: the check before the launch
+            }
+            let launched =
+                self.launch(operations, stream, Helper::Bridge, &mut |error| claims.leak(error));
 
             // Also after a failure, as a kernel may have been launched.
-            let done = stream.mark()?;
-            *order = Some(done.clone()); // edge: before the GPU's later NCCL work
-            claims.end(&done, &self.outcomes, number)?;
+            claims.depend_on(&self.outcomes, number);
+            let done = stream.mark_or_drain()?;
+            *order = Some(LastLaunch { done: done.clone(), context }); // edge: before later NCCL work
+            claims.end(&done)?;
             launched?;
             self.ledger.launched(number, done.clone());
             Ok((number, done))
@@ -90,7 +123,7 @@ impl NcclBackend {
     }
 
     /// Puts the operations in the graph that `stream` is capturing. The graph may run at any time,
-    /// so they get no order beyond the stream's, no check and no deadline.
+    /// so they get no order beyond the stream's and no check, and only this call has a deadline.
     #[cold]
     fn capture(&self, operations: &[Operation<'_>], stream: &CudaStream) -> Result<()> {
         if operations[0].request.signature.is_meeting() {
@@ -106,14 +139,15 @@ impl NcclBackend {
         {
             return Err(DeviceMemory::not_in_graphs());
         }
-        let _one_at_a_time = lock(self.order());
-        self.ledger.admit()?;
-        self.ledger.communicator.iter().for_each(|nccl| nccl.is_in_a_graph.store(true, Release));
-        self.launch(operations, stream, Helper::CaptureBridge)
-            .map_err(|error| self.ledger.fail_here(error))
+        self.in_turn(|_| {
+            self.ledger.admit()?;
+            self.ledger.while_capturing(operations, || {
+                self.launch(operations, stream, Helper::CaptureBridge, &mut |_| false)
+            })
+        })
     }
 
-    /// Returns once the work is on `stream`, or never will be.
+    /// Returns once the work is on `stream`, or never will be, or `leak` has allowed it to come later.
     #[inline]
     #[allow(unsafe_code)]
     fn launch(
@@ -121,6 +155,7 @@ impl NcclBackend {
         operations: &[Operation<'_>],
         stream: &CudaStream,
         bridge: Helper,
+        leak: &mut dyn FnMut(&Error) -> bool,
     ) -> Result<()> {
         let addressed = operations.iter().map(|operation| {
             let [from, to] =
@@ -138,17 +173,17 @@ impl NcclBackend {
             return Ok(());
         };
         // SAFETY: as above.
-        let launch_on = |stream| unsafe {
-            communicator.launch(&steps.calls, stream, || self.ledger.failure.check())
+        let mut launch_on = |stream| unsafe {
+            communicator.launch(&steps.calls, stream, || self.ledger.failure.check(), leak)
         };
-        if !stream.is_per_thread() {
+        if communicator.is_blocking || !stream.is_per_thread() {
             return launch_on(stream);
         }
-        // NCCL launches from a thread of its own, to which that handle means another stream.
+        // NCCL then launches from a thread of its own, to which that handle means another stream.
         let bridge = self.gpu.helper(bridge)?;
         bridge.follow(&stream.mark()?)?; // edge: onto the bridge
         let launched = launch_on(bridge);
-        stream.follow(&bridge.mark()?)?; // edge: off the bridge
+        stream.follow_or_wait(&bridge.mark_or_drain()?)?; // edge: off the bridge
         launched
     }
 }
@@ -196,6 +231,10 @@ impl Backend for NcclBackend {
 
 impl Drop for NcclBackend {
     fn drop(&mut self) {
-        self.ledger.abandon();
+        let Some(handles) = self.ledger.abandon() else { return };
+        self.watchdog.linger_later(handles);
+        if !self.watchdog.watches_any() {
+            self.watchdog.linger();
+        }
     }
 }

@@ -8,16 +8,18 @@ use std::sync::{Arc, Mutex};
 
 use leancomm_sys::Nccl;
 
-use super::communicator::{Communicator, UniqueId, unique_id};
-use super::ledger::{Ledger, Watch, attribute, check_peers, local_suspects};
-use super::{NcclBackend, Watchdog};
+use super::abort::Handles;
+use super::communicator::{Communicator, GoOn, UniqueId, unique_id};
+use super::ledger::{Ledger, Stage, Watch, attribute, check_peers, local_suspects};
+use super::{GpuOptions, NcclBackend, Watchdog};
 use crate::backend::Charter;
 use crate::backend::meeting::Meeting;
+use crate::bootstrap::NcclMode;
 use crate::device::Stream;
 use crate::device::cuda::{CudaStream, Gpu};
 use crate::link::Suspects;
 use crate::os::Environment;
-use crate::vocabulary::{Call, Error, ErrorKind, Place, Ranks, Result};
+use crate::vocabulary::{Call, Error, ErrorKind, Place, Ranks, Result, disagreement};
 
 /// What a rank needs before it can take part.
 struct Equipment {
@@ -58,21 +60,31 @@ impl NcclBackend {
     pub fn create(
         charter: &Charter<'_>,
         ordinal: usize,
-        max_ctas: Option<u32>,
-        watchdog: &Watchdog,
+        options: GpuOptions,
+        watchdog: &Arc<Watchdog>,
     ) -> Result<(Self, Stream)> {
         let equipment = Equipment::gather(ordinal, charter.ranks.len());
         let (team, cursor) = charter.join(Place::Cuda(ordinal))?;
         let mut meeting = Meeting::new(team, cursor);
-        let (stream, communicator) = meeting.hold(equipment, max_ctas).inspect_err(|error| {
-            charter.job.tell_launcher(error);
-            meeting.team.channel.close();
-        })?;
+        let (stream, communicator) =
+            meeting.hold(equipment, charter.key, options).inspect_err(|error| {
+                charter.job.tell_launcher(error);
+                meeting.team.channel.close();
+            })?;
 
-        let (gpu, order_alone) = (stream.gpu, communicator.is_none().then(Mutex::default));
-        let seat = (meeting.team.own, meeting.team.size());
-        let ledger = Arc::new(Ledger::new(charter, gpu, meeting.team, communicator));
-        let backend = Self { gpu, seat, outcomes: ledger.clone(), ledger, order_alone };
+        let (gpu, seat) = (stream.gpu, (meeting.team.own, meeting.team.size()));
+        let own_order = (communicator.is_none() || options.is_concurrent).then(Mutex::default);
+        let poller = watchdog.poller.clone();
+        let ledger = Arc::new(Ledger::new(charter, gpu, meeting.team, communicator, poller));
+        let backend = Self {
+            gpu,
+            seat,
+            outcomes: ledger.clone(),
+            ledger,
+            own_order,
+            checks_before_launch: options.settings.checks_before_launch,
+            watchdog: watchdog.clone(),
+        };
         watchdog.watch(&backend.ledger)?;
         Ok((backend, Stream::on_gpu(gpu.place(), Ok(stream))))
     }
@@ -86,24 +98,39 @@ impl Meeting {
     fn hold(
         &mut self,
         equipment: Result<Equipment>,
-        max_ctas: Option<u32>,
-    ) -> Result<(CudaStream, Option<Arc<Communicator>>)> {
+        key: &str,
+        options: GpuOptions,
+    ) -> Result<(CudaStream, Option<Communicator>)> {
         let claim = equipment.as_ref().map(|equipment| equipment.exclusive_claims(self.rank()));
         let claims = self.share(claim.map(String::into_bytes).map_err(Error::clone))?;
         self.check_claims(&claims)?;
         let Equipment { stream, nccl } = equipment?;
         let Some(nccl) = nccl else { return Ok((stream, None)) };
 
+        self.check_concurrency(options.is_concurrent)?;
+
         let own = self.team.own;
         let ids =
             self.share(if own == 0 { unique_id(nccl).map(Vec::from) } else { Ok(Vec::new()) })?;
         let id = UniqueId::try_from(&ids[0][..])
             .map_err(|_| Error::new(ErrorKind::Mismatch, "no id for NCCL has come"))?;
-        let communicator = Arc::new(Communicator::new(nccl, stream.gpu));
-        // The barrier also says that all have read the id, which the journal overwrites.
-        let connected = self.connect(&communicator, id, max_ctas).and_then(|()| self.barrier());
-        connected.inspect_err(|_| communicator.abort_and_linger())?;
+        let mut communicator =
+            self.watched(|_| Communicator::new(nccl, stream.gpu, key, options))?;
+        self.connect(&mut communicator, id, options.settings.mode).inspect_err(|error| {
+            communicator.handles.abort(error);
+            Handles::linger(std::slice::from_ref(&communicator.handles));
+        })?;
         Ok((stream, Some(communicator)))
+    }
+
+    /// A rank that kept its GPU's one order would hold all the others to it.
+    fn check_concurrency(&mut self, is_concurrent: bool) -> Result<()> {
+        let choices = self.share(Ok(format!("concurrent({is_concurrent})").into_bytes()))?;
+        if choices.iter().all(|choice| *choice == choices[0]) {
+            return Ok(());
+        }
+        let sides = self.team.ranks.iter().copied().zip(&choices);
+        Err(disagreement(sides, |member| String::from_utf8_lossy(&choices[member]).into_owned()))
     }
 
     fn check_claims(&self, claims: &[Vec<u8>]) -> Result<()> {
@@ -126,22 +153,44 @@ impl Meeting {
     }
 
     fn connect(
-        &self,
-        communicator: &Communicator,
+        &mut self,
+        communicator: &mut Communicator,
         id: UniqueId,
-        max_ctas: Option<u32>,
+        mode: NcclMode,
     ) -> Result<()> {
+        let (own, size) = (self.team.own, self.team.size());
+        self.watched(|go_on| communicator.connect(id, (own, size), go_on))?;
+        let can_block = mode == NcclMode::Blocking && nccl_allows_blocking();
+        if self.share(Ok(vec![can_block.into()]))?.iter().all(|answer| answer == &[1]) {
+            self.watched(|go_on| communicator.make_blocking(own, go_on))?;
+        }
+        // Says that all have read the last letters, which the journal overwrites.
+        self.barrier()
+    }
+
+    /// Runs a step of NCCL's start under the deadline, and tells the peers if it fails.
+    fn watched<T>(&self, step: impl FnOnce(GoOn<'_>) -> Result<T>) -> Result<T> {
         let (team, mut watch) = (&self.team, Watch::new(&self.team));
-        let connected = communicator.connect(id, (team.own, team.size()), max_ctas, || {
+        let outcome = step(&mut || {
             team.journal().beat();
             check_peers(team, 1)?;
             watch.look(team, Call::CREATE, |silence| {
-                local_suspects(team, 0, silence).unwrap_or(Suspects(Vec::new(), ""))
+                local_suspects(team, &[Stage::Running], 0, silence)
+                    .unwrap_or(Suspects(Vec::new(), ""))
             })
         });
         team.channel.end_vigil();
-        connected
+        outcome
             .map_err(|error| attribute(error, self.rank(), || check_peers(team, 1)))
             .inspect_err(|error| team.channel.fail(error, 0))
     }
+}
+
+/// NCCL's variables override every config. It puts those of its `nccl.conf` files in the
+/// environment when it starts, so this is to be asked after that.
+fn nccl_allows_blocking() -> bool {
+    let env = Environment::current();
+    let number = |name| env.number(name).ok().flatten();
+    number("NCCL_COMM_BLOCKING") != Some(0)
+        && number("NCCL_COMM_SPLIT_SHARE_RESOURCES").is_none_or(|shares| shares == 1)
 }

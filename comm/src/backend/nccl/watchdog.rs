@@ -1,50 +1,133 @@
-//! The thread that watches a manager's GPU contexts while their callers are elsewhere.
+//! The two threads that watch a manager's GPU contexts while their callers are elsewhere.
+//!
+//! Any call of the driver can block while the application is in a free, a module load or a copy,
+//! which in turn may wait for a kernel that only an abort will end. So the *watchdog* acts on deaths
+//! and deadlines and never calls the driver, and the *poller* queries events and holds no lock meanwhile.
 
+use std::num::NonZero;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::{Arc, Mutex, Weak};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use super::ledger::Ledger;
+use super::abort::Handles;
+use super::ledger::{Awaited, Ledger, Poller};
+use crate::link::Link;
 use crate::os::lock;
 use crate::vocabulary::{Error, Result};
 
 const TICK: Duration = Duration::from_millis(10);
 
-/// While ranks on other islands depend on what this one passes on.
+/// While bad news waits for the poller's answer.
 const QUICK_TICK: Duration = Duration::from_millis(1);
 
-/// Its thread runs for as long as the list is not empty, which may be longer than the manager.
-#[derive(Default)]
-pub(crate) struct Watchdog(Arc<Mutex<Vec<Weak<Ledger>>>>);
+/// The poller's pauses while other hosts depend on it: a thousandth of the time since anything moved.
+const SHORTEST_PAUSE: Duration = Duration::from_micros(50);
+const LONGEST_PAUSE: Duration = Duration::from_millis(1);
+
+/// Its threads run for as long as any context is watched, which may be longer than the manager.
+pub(crate) struct Watchdog {
+    watched: Mutex<Vec<Weak<Ledger>>>,
+    pub(super) poller: Arc<Poller>,
+    /// The communicators of dropped contexts, which NCCL is freeing.
+    ending: Mutex<Vec<Arc<Handles>>>,
+}
 
 impl Watchdog {
-    pub(super) fn watch(&self, ledger: &Arc<Ledger>) -> Result<()> {
-        let mut watched = lock(&self.0);
+    pub fn new(link: &Arc<Link>) -> Arc<Self> {
+        let poller = Arc::new(Poller::new(link));
+        Arc::new(Self { watched: Mutex::default(), poller, ending: Mutex::default() })
+    }
+
+    pub(super) fn watch(self: &Arc<Self>, ledger: &Arc<Ledger>) -> Result<()> {
+        let mut watched = lock(&self.watched);
         if watched.is_empty() {
-            let watched = self.0.clone();
-            std::thread::Builder::new()
-                .name("leancomm-watch".to_owned())
-                .spawn(move || patrol(&watched))
-                .map_err(|cause| Error::io("start the watchdog's thread", cause))?;
+            let is_over = Arc::new(AtomicBool::new(false));
+            let spawn = |name: &str, run: fn(&Self, &AtomicBool)| {
+                let (this, is_over) = (self.clone(), is_over.clone());
+                std::thread::Builder::new()
+                    .name(name.to_owned())
+                    .spawn(move || run(&this, &is_over))
+            };
+            spawn("leancomm-poll", Self::poll)
+                .and_then(|_| spawn("leancomm-watch", Self::patrol))
+                .inspect_err(|_| is_over.store(true, Release))
+                .map_err(|cause| Error::io("start the watchdog's threads", cause))?;
         }
         watched.push(Arc::downgrade(ledger));
         Ok(())
     }
-}
 
-fn patrol(watched: &Mutex<Vec<Weak<Ledger>>>) {
-    let mut is_pressed = false;
-    loop {
-        std::thread::sleep(if std::mem::take(&mut is_pressed) { QUICK_TICK } else { TICK });
-        let mut watched = lock(watched);
-        watched.retain(|ledger| {
-            ledger
-                .upgrade()
-                .and_then(|ledger| ledger.inspect())
-                .inspect(|presses| is_pressed |= presses)
-                .is_some()
-        });
-        if watched.is_empty() {
-            return;
+    /// NCCL takes half a second to free a communicator. So only the last context to be dropped waits,
+    /// or else the manager, and for all of them at once.
+    pub(super) fn linger_later(&self, handles: &Arc<Handles>) {
+        let mut ending = lock(&self.ending);
+        ending.retain(|handles| !handles.is_freed());
+        ending.push(handles.clone());
+    }
+
+    pub fn linger(&self) {
+        let ending = std::mem::take(&mut *lock(&self.ending));
+        Handles::linger(&ending);
+    }
+
+    /// Whether any context has neither failed nor ended.
+    pub(super) fn watches_any(&self) -> bool {
+        lock(&self.watched).iter().filter_map(Weak::upgrade).any(|ledger| ledger.is_alive())
+    }
+
+    fn copy_watched(&self, ledgers: &mut Vec<Weak<Ledger>>) {
+        ledgers.clone_from(&lock(&self.watched));
+    }
+
+    fn patrol(&self, is_over: &AtomicBool) {
+        let (mut ledgers, mut tick) = (Vec::new(), TICK);
+        loop {
+            std::thread::sleep(std::mem::replace(&mut tick, TICK));
+            self.copy_watched(&mut ledgers);
+            // Those that have failed or ended remain.
+            ledgers.retain(|ledger| match ledger.upgrade().map(|ledger| ledger.inspect()) {
+                Some(Ok(has_bad_news)) => {
+                    tick = if has_bad_news { QUICK_TICK } else { tick };
+                    false
+                }
+                _ => true,
+            });
+            let mut watched = lock(&self.watched);
+            watched.retain(|ledger| !ledgers.iter().any(|gone| gone.ptr_eq(ledger)));
+            if watched.is_empty() {
+                is_over.store(true, Release);
+                return self.poller.wake();
+            }
+        }
+    }
+
+    fn poll(&self, is_over: &AtomicBool) {
+        // By default the kernel would add as much again to the shortest pause.
+        let _ = rustix::thread::set_current_timer_slack(NonZero::new(1000));
+        let (mut ledgers, mut last_moves, mut moved_at) = (Vec::new(), 0, Instant::now());
+        loop {
+            self.poller.begin_round();
+            if is_over.load(Acquire) {
+                return;
+            }
+            self.copy_watched(&mut ledgers);
+            let round = || {
+                let polled = ledgers.iter().filter_map(|ledger| ledger.upgrade()?.poll().ok());
+                polled.fold((Awaited::Nothing, 0), |(most, sum), (awaited, moves)| {
+                    (most.max(awaited), moves.wrapping_add(sum))
+                })
+            };
+            let (awaited, moves) = round();
+            if moves != std::mem::replace(&mut last_moves, moves) {
+                moved_at = Instant::now();
+            }
+            let pause = (moved_at.elapsed() / 1000).clamp(SHORTEST_PAUSE, LONGEST_PAUSE);
+            match awaited {
+                Awaited::Nothing => self.poller.sleep(Duration::from_secs(1)),
+                Awaited::Kernel => self.poller.sleep(pause),
+                Awaited::News => self.poller.await_news(|| round().1 != moves, pause),
+            }
         }
     }
 }

@@ -26,6 +26,12 @@ pub(crate) enum Helper {
     CaptureBridge,
 }
 
+pub(crate) struct LastLaunch {
+    pub done: Mark,
+    /// Tells the contexts apart.
+    pub context: usize,
+}
+
 /// A GPU's primary context, which the CUDA runtime, and so NCCL, uses too. It is kept for good.
 pub(crate) struct Gpu {
     pub ordinal: usize,
@@ -33,9 +39,9 @@ pub(crate) struct Gpu {
     pub(super) context: CUcontext,
     pub(super) has_memory_pools: bool,
     pub(super) spare_events: SpareEvents,
-    /// Held while NCCL work is issued, with the mark after the last. NCCL can deadlock unless the
-    /// work of all communicators on a device has one order.
-    pub nccl_order: Mutex<Option<Mark>>,
+    /// Held while NCCL work is issued, with the last that is not concurrent. NCCL can deadlock
+    /// unless the work of all communicators on a device has one order.
+    pub nccl_order: Mutex<Option<LastLaunch>>,
     helpers: [OnceLock<CudaStream>; 5],
 }
 

@@ -1,8 +1,9 @@
 //! Points in a CUDA stream: events that are reused, so that a warm call creates none.
 
 use std::ptr;
+use std::sync::atomic::Ordering::{AcqRel, Acquire};
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use cudarc::driver::sys::{self, CUevent, CUevent_flags, CUresult};
 
@@ -11,19 +12,57 @@ use super::{CudaStream, Gpu};
 use crate::os::{Backoff, lock};
 use crate::vocabulary::Result;
 
-pub(super) type SpareEvents = Mutex<Vec<Arc<RawEvent>>>;
+/// After this, the time that the driver takes to wake a thread is a small part of the wait.
+const SPIN: Duration = Duration::from_millis(10);
 
-pub(super) struct RawEvent(CUevent, &'static Gpu);
+/// How the host waits for an event.
+#[derive(Clone, Copy)]
+pub(super) enum EventKind {
+    /// Cheap to record, but the driver's own wait for it spins for as long as a peer stays away.
+    Polled,
+    /// The driver wakes a thread that sleeps on it.
+    BlockingSync,
+}
+
+/// By kind.
+pub(super) type SpareEvents = [Mutex<Vec<Arc<RawEvent>>>; 2];
+
+/// It is never destroyed, so that dropping a mark never calls the driver, which may block.
+pub(super) struct RawEvent {
+    raw: CUevent,
+    gpu: &'static Gpu,
+    kind: EventKind,
+}
 
 // SAFETY: an event may be used from any thread.
 unsafe impl Send for RawEvent {}
 // SAFETY: as above.
 unsafe impl Sync for RawEvent {}
 
+impl RawEvent {
+    #[cold]
+    fn create(gpu: &'static Gpu, kind: EventKind) -> Result<Arc<Self>> {
+        let waiting = match kind {
+            EventKind::Polled => CUevent_flags::CU_EVENT_DEFAULT,
+            EventKind::BlockingSync => CUevent_flags::CU_EVENT_BLOCKING_SYNC,
+        };
+        let flags = CUevent_flags::CU_EVENT_DISABLE_TIMING as u32 | waiting as u32;
+        let mut raw = ptr::null_mut();
+        // SAFETY: it writes one handle.
+        unsafe { driver!(cuEventCreate(&mut raw, flags))? };
+        Ok(Arc::new(Self { raw, gpu, kind }))
+    }
+
+    #[inline]
+    fn keep_as_spare(self: Arc<Self>) {
+        lock(&self.gpu.spare_events[self.kind as usize]).push(self);
+    }
+}
+
+/// Reached only if the last two marks go at the same moment, or recording has failed.
 impl Drop for RawEvent {
     fn drop(&mut self) {
-        // SAFETY: no mark is left. The driver keeps the event for work that still waits for it.
-        let _ = self.1.enter().and_then(|_entered| unsafe { driver!(cuEventDestroy_v2(self.0)) });
+        Arc::new(Self { ..*self }).keep_as_spare();
     }
 }
 
@@ -33,25 +72,38 @@ pub(crate) struct Mark {
     event: Arc<RawEvent>,
     /// The id of that stream.
     pub(super) stream: Option<u64>,
+    /// How many marks the stream had before and after this one was recorded. Other threads may have
+    /// recorded theirs in between.
+    earlier: u64,
+    number: u64,
 }
 
 impl Mark {
     #[inline]
-    pub(super) fn record(stream: &CudaStream) -> Result<Self> {
-        let spare = lock(&stream.gpu.spare_events).pop();
-        let event = spare.map_or_else(|| create_event(stream.gpu), Ok)?;
+    pub(super) fn record(stream: &CudaStream, kind: EventKind) -> Result<Self> {
+        let spare = lock(&stream.gpu.spare_events[kind as usize]).pop();
+        let event = spare.map_or_else(|| RawEvent::create(stream.gpu, kind), Ok)?;
+        let earlier = stream.marks.load(Acquire);
         // SAFETY: both handles are alive. Waits for the event's last recording are not affected.
-        unsafe { driver!(cuEventRecord(event.0, stream.raw()))? };
-        Ok(Self { event, stream: stream.id })
+        unsafe { driver!(cuEventRecord(event.raw, stream.raw()))? };
+        let number = stream.marks.fetch_add(1, AcqRel) + 1;
+        Ok(Self { event, stream: stream.id, earlier, number })
     }
 
     #[inline]
     pub(super) fn raw(&self) -> CUevent {
-        self.event.0
+        self.event.raw
     }
 
     pub fn gpu(&self) -> &'static Gpu {
-        self.event.1
+        self.event.gpu
+    }
+
+    /// Whether following this mark is known to follow `other` too.
+    #[inline]
+    pub fn covers(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.event, &other.event)
+            || self.stream.is_some() && self.stream == other.stream && self.earlier >= other.number
     }
 
     /// The thread must be [beside captures](Gpu::beside_captures).
@@ -72,30 +124,29 @@ impl Mark {
         query().unwrap_or(true)
     }
 
-    /// Polls, because the driver's own wait spins for as long as a peer stays away.
+    /// A long wait leaves the core free.
     pub fn wait(&self) -> Result<()> {
         let _beside = self.gpu().beside_captures()?;
-        Backoff::until(Duration::MAX, || self.is_done().unwrap_or(true));
-        // SAFETY: the event is alive. The call returns at once, with any failure of the GPU.
+        let is_done = || self.is_done().unwrap_or(true);
+        match self.event.kind {
+            EventKind::Polled => _ = Backoff::until(Duration::MAX, is_done),
+            EventKind::BlockingSync => {
+                let start = Instant::now();
+                while !is_done() && start.elapsed() < SPIN {
+                    std::thread::yield_now();
+                }
+            }
+        }
+        // SAFETY: the event is alive. The call also returns any failure of the GPU.
         unsafe { driver!(cuEventSynchronize(self.raw())) }
     }
-}
-
-#[cold]
-fn create_event(gpu: &'static Gpu) -> Result<Arc<RawEvent>> {
-    let flags = CUevent_flags::CU_EVENT_DISABLE_TIMING as u32;
-    let mut event = ptr::null_mut();
-    // SAFETY: it writes one handle.
-    unsafe { driver!(cuEventCreate(&mut event, flags))? };
-    Ok(Arc::new(RawEvent(event, gpu)))
 }
 
 impl Drop for Mark {
     #[inline]
     fn drop(&mut self) {
-        // If the last two marks go at the same moment, the event is destroyed instead.
         if Arc::get_mut(&mut self.event).is_some() {
-            lock(&self.gpu().spare_events).push(self.event.clone());
+            self.event.clone().keep_as_spare();
         }
     }
 }

@@ -1,5 +1,6 @@
 //! Owned GPU memory, whose work stays in order and which is freed only after that work.
 
+use std::mem::ManuallyDrop;
 use std::sync::Mutex;
 
 use super::driver::driver;
@@ -19,6 +20,17 @@ pub(crate) struct Trail {
     pub last: Option<Mark>,
     /// The operations that the contents come from.
     pub causes: Causes,
+    /// A kernel that no mark follows may still use the memory, so it is never freed.
+    pub is_leaked: bool,
+    /// That kernel's failure, if it may write. The buffer is then of no further use.
+    pub late_write: Option<Error>,
+}
+
+impl Trail {
+    #[inline]
+    pub fn check_usable(&self) -> Result<()> {
+        self.late_write.clone().map_or(Ok(()), Err)
+    }
 }
 
 /// Its public functions enter the GPU themselves.
@@ -56,7 +68,7 @@ impl DeviceMemory {
         memory.pointer = pointer;
         // SAFETY: the memory was just allocated, in this stream's order.
         unsafe { driver!(cuMemsetD8Async(pointer, 0, bytes, stream.raw()))? };
-        lock(&memory.trail).last = Some(stream.mark()?); // edge: a new buffer's zeros
+        lock(&memory.trail).last = Some(stream.mark_or_drain()?); // edge: a new buffer's zeros
         Ok(memory)
     }
 
@@ -86,6 +98,7 @@ impl DeviceMemory {
     /// Waits for the work, and returns what its outcome depends on.
     fn await_work(&self) -> Result<Causes> {
         let trail = lock(&self.trail);
+        trail.check_usable()?;
         let (last, causes) = (trail.last.clone(), trail.causes.clone());
         drop(trail);
         last.as_ref().map_or(Ok(()), Mark::wait)?; // edge: access from the host
@@ -130,7 +143,7 @@ impl DeviceMemory {
         if self.bytes > 0 {
             let stream = self.gpu.helper(Helper::Copies)?;
             queue(stream)?;
-            stream.mark()?.wait()?; // edge: a copy to or from the host
+            stream.mark_or_drain()?.wait()?; // edge: a copy to or from the host
         }
         Ok(())
     }
@@ -152,7 +165,7 @@ impl DeviceMemory {
             return Err(Self::not_in_graphs());
         }
         let trail = self.trail.get_mut().unwrap_or_else(std::sync::PoisonError::into_inner);
-        trail.causes.so_far()?;
+        trail.check_usable().and(trail.causes.so_far())?;
         stream.follow(&trail.last)?; // edge: before lent work
         lock(&stream.causes).merge(&trail.causes);
 
@@ -160,7 +173,7 @@ impl DeviceMemory {
         let outcome =
             std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| queue(self.pointer)));
         let _entered_again = self.gpu.enter()?;
-        trail.last = Some(stream.mark()?); // edge: after lent work
+        trail.last = Some(stream.mark_or_drain()?); // edge: after lent work
         Ok(outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
     }
 
@@ -171,11 +184,16 @@ impl DeviceMemory {
         )
     }
 
+    /// Whatever fails here leaks the memory.
     fn free(&mut self) -> Result<()> {
+        let owner = self.owner.take().map(ManuallyDrop::new);
+        let Trail { last, is_leaked: false, .. } = std::mem::take(&mut *lock(&self.trail)) else {
+            return Ok(());
+        };
         let _guards = (self.gpu.enter()?, self.gpu.beside_captures()?);
-        let last = lock(&self.trail).last.take();
-        if let Some(owner) = self.owner.take() {
+        if let Some(owner) = owner {
             owner.stream().follow(&last)?; // edge: before the owner frees
+            drop(ManuallyDrop::into_inner(owner));
         } else if self.pointer != 0 && self.gpu.has_memory_pools {
             let stream = self.gpu.helper(Helper::Frees)?;
             stream.follow(&last)?; // edge: before a free in stream order
@@ -192,7 +210,6 @@ impl DeviceMemory {
 
 impl Drop for DeviceMemory {
     fn drop(&mut self) {
-        // It fails only if the GPU has, and then runs nothing more.
         let _ = self.free();
     }
 }

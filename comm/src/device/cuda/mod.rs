@@ -17,7 +17,7 @@ mod operand;
 mod stream;
 
 pub(crate) use causes::{Causes, Outcomes};
-pub(crate) use gpu::{Gpu, Helper};
+pub(crate) use gpu::{Gpu, Helper, LastLaunch};
 pub(crate) use mark::Mark;
 pub(crate) use memory::DeviceMemory;
 #[cfg(feature = "cudarc-0_19")]

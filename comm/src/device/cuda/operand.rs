@@ -51,7 +51,7 @@ impl<'a> DeviceOperand<'a> {
 pub(crate) struct Claim<'a> {
     trail: Option<MutexGuard<'a, Trail>>,
     /// The buffer's own stream, unless the operation is on that.
-    home: Option<&'a CudaStream>,
+    pub home: Option<&'a CudaStream>,
     stream: &'a CudaStream,
 }
 
@@ -62,39 +62,35 @@ impl Claim<'_> {
         self.trail.as_ref().map_or(Ok(()), |trail| trail.causes.so_far())
     }
 
-    /// Joining a stream that is capturing would pull the operation's stream into that graph.
     #[inline]
-    pub fn check_home(&self) -> Result<()> {
-        if self.home.map_or(Ok(false), CudaStream::is_capturing)? {
-            return Err(Error::invalid(
-                "a slice's own stream is capturing a graph, but the operation is on another stream; use `on` to put it on that one",
-            ));
-        }
-        Ok(())
+    pub fn check_usable(&self) -> Result<()> {
+        self.trail.as_ref().map_or(Ok(()), |trail| trail.check_usable())
     }
 
-    /// Puts the stream behind the buffer's work so far.
+    /// The mark after an owned buffer's work so far.
     #[inline]
-    pub fn begin(&self) -> Result<()> {
-        if let Some(trail) = &self.trail {
-            self.stream.follow(&trail.last)?; // edge: after a buffer's earlier work
-        }
-        if let Some(home) = self.home {
-            self.stream.follow(&home.mark()?)?; // edge: after a slice's own stream
-        }
-        Ok(())
+    pub fn last_work(&self) -> Option<&Mark> {
+        self.trail.as_ref()?.last.as_ref()
     }
 
-    /// Puts the buffer's later work, and its freeing, behind the operation.
+    /// Puts an owned buffer's later work, and its freeing, behind the operation.
     #[inline]
-    pub fn end(&mut self, done: &Mark) -> Result<()> {
+    pub fn end(&mut self, done: &Mark) {
         if let Some(trail) = &mut self.trail {
             trail.last = Some(done.clone()); // edge: before a buffer's later work
         }
-        if let Some(home) = self.home {
-            home.follow(done)?; // edge: before a slice's own stream
+    }
+
+    pub fn can_be_leaked(&self) -> bool {
+        self.trail.is_some()
+    }
+
+    /// For a kernel that may start at any time, with its failure if it writes here.
+    pub fn leak(&mut self, late_write: Option<&Error>) {
+        if let Some(trail) = &mut self.trail {
+            trail.is_leaked = true; // edge: no free under a late kernel
+            trail.late_write = late_write.cloned(); // edge: no use under a late kernel
         }
-        Ok(())
     }
 
     /// Notes that the stream depends on an operation that writes nothing here, and on its source.

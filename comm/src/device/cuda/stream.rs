@@ -3,12 +3,13 @@
 use std::any::Any;
 use std::ptr;
 use std::sync::Mutex;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use cudarc::driver::sys::{CUstream, CUstream_flags, CUstreamCaptureStatus};
 
 use super::driver::driver;
+use super::mark::EventKind;
 use super::{Causes, Gpu, Mark};
 use crate::os::lock;
 use crate::vocabulary::{Error, Result};
@@ -21,11 +22,14 @@ pub(crate) struct CudaStream {
     raw: CUstream,
     /// Unlike a handle, it is never reused. `None` where we cannot tell one stream from another.
     pub(super) id: Option<u64>,
+    /// How many marks have been recorded on it.
+    pub(super) marks: AtomicU64,
     /// What no sync has reported on yet.
     pub causes: Mutex<Causes>,
     is_ours: bool,
     /// What keeps the application's stream alive.
     owner: Option<Box<dyn Any + Send + Sync>>,
+    is_leaked: AtomicBool,
 }
 
 // SAFETY: a stream may be used from any thread.
@@ -39,6 +43,19 @@ fn new_id(raw: CUstream) -> Option<u64> {
 }
 
 impl CudaStream {
+    fn foreign(gpu: &'static Gpu, raw: CUstream, id: Option<u64>) -> Self {
+        Self {
+            gpu,
+            raw,
+            id,
+            marks: AtomicU64::new(0),
+            causes: Mutex::default(),
+            is_ours: false,
+            owner: None,
+            is_leaked: AtomicBool::new(false),
+        }
+    }
+
     /// A stream that does not synchronize with the legacy default stream. It enters the GPU itself.
     pub fn create(gpu: &'static Gpu, high_priority: bool) -> Result<Self> {
         let _entered = gpu.enter()?;
@@ -53,7 +70,9 @@ impl CudaStream {
                 if high_priority { highest } else { 0 }
             ))?;
         }
-        Ok(Self { gpu, raw, id: new_id(raw), causes: Mutex::default(), is_ours: true, owner: None })
+        let mut stream = Self::foreign(gpu, raw, new_id(raw));
+        stream.is_ours = true;
+        Ok(stream)
     }
 
     /// The application's stream. It enters the GPU itself.
@@ -66,8 +85,8 @@ impl CudaStream {
         raw: CUstream,
         owner: Option<Box<dyn Any + Send + Sync>>,
     ) -> Result<Self> {
-        let stream =
-            Self { gpu, raw, id: new_id(raw), causes: Mutex::default(), is_ours: false, owner };
+        let mut stream = Self::foreign(gpu, raw, new_id(raw));
+        stream.owner = owner;
         let _entered = gpu.enter()?;
         let mut context = ptr::null_mut();
         // SAFETY: the caller's promise.
@@ -88,7 +107,7 @@ impl CudaStream {
     /// `raw` is a stream of `gpu` for as long as the result lives.
     #[cfg(feature = "cudarc-0_19")]
     pub unsafe fn borrow(gpu: &'static Gpu, raw: CUstream) -> Self {
-        Self { gpu, raw, id: None, causes: Mutex::default(), is_ours: false, owner: None }
+        Self::foreign(gpu, raw, None)
     }
 
     #[inline]
@@ -111,7 +130,37 @@ impl CudaStream {
 
     #[inline]
     pub fn mark(&self) -> Result<Mark> {
-        Mark::record(self)
+        Mark::record(self, EventKind::Polled)
+    }
+
+    /// The mark after work that has just been queued. If there can be none, it waits for that work,
+    /// as nothing else would keep its memory alive.
+    #[inline]
+    pub fn mark_or_drain(&self) -> Result<Mark> {
+        self.mark().inspect_err(|_| {
+            let _beside = self.gpu.beside_captures();
+            // SAFETY: the stream is alive. If this fails too, so has the GPU, which runs nothing more.
+            let _ = unsafe { driver!(cuStreamSynchronize(self.raw)) }; // edge: work without a mark
+        })
+    }
+
+    /// As `follow`, for a stream that may go on to free the work's memory. If it cannot be held
+    /// back, the caller waits in its place.
+    #[inline]
+    pub fn follow_or_wait(&self, mark: &Mark) -> Result<()> {
+        self.follow(mark).inspect_err(|_| {
+            let _ = mark.wait(); // edge: a stream that cannot follow
+        })
+    }
+
+    /// Whether `leak` would keep the stream alive.
+    pub fn can_be_leaked(&self) -> bool {
+        self.is_ours || self.owner.is_some() || self.raw.addr() <= PER_THREAD
+    }
+
+    /// For work that another thread may still put on it, at any time.
+    pub fn leak(&self) {
+        self.is_leaked.store(true, Relaxed);
     }
 
     /// Whether `mark` is known to be on this stream.
@@ -145,7 +194,7 @@ impl CudaStream {
     pub fn record(&self) -> Result<CudaEvent> {
         let _entered = self.gpu.enter()?;
         let causes = lock(&self.causes).clone();
-        Ok(CudaEvent { mark: self.mark()?, causes })
+        Ok(CudaEvent { mark: Mark::record(self, EventKind::BlockingSync)?, causes })
     }
 
     pub fn wait_event(&self, event: &CudaEvent) -> Result<()> {
@@ -161,13 +210,16 @@ impl CudaStream {
         if self.is_capturing()? {
             return Err(Error::invalid("a stream cannot be synced while it captures a graph"));
         }
-        self.mark()?.wait()?; // edge: a stream's sync
+        Mark::record(self, EventKind::BlockingSync)?.wait()?; // edge: a stream's sync
         causes.settle().inspect_err(|_| lock(&self.causes).forget_failures())
     }
 }
 
 impl Drop for CudaStream {
     fn drop(&mut self) {
+        if *self.is_leaked.get_mut() {
+            return std::mem::forget(self.owner.take());
+        }
         if !self.is_ours && self.owner.is_none() {
             return;
         }

@@ -67,8 +67,13 @@ impl Control {
                 .small(freshness.as_millis() as usize),
             Self::Answer { question, testimonies } => {
                 writer.byte(4).word(*question).list(testimonies.iter(), |writer, testimony| {
-                    let Testimony { rank, here, elsewhere, doing } = testimony;
-                    writer.small(*rank).ranks(here, 96).ranks(elsewhere, 96).text(doing, 1000)
+                    let Testimony { rank, here, elsewhere, doing, has_gpu_order_wait } = testimony;
+                    writer
+                        .small(*rank)
+                        .ranks(here, 96)
+                        .ranks(elsewhere, 96)
+                        .text(doing, 1000)
+                        .byte((*has_gpu_order_wait).into())
                 })
             }
         };
@@ -103,6 +108,7 @@ impl Control {
                         here: reader.ranks()?,
                         elsewhere: reader.ranks()?,
                         doing: reader.text()?,
+                        has_gpu_order_wait: reader.byte()? != 0,
                     })
                 });
                 Self::Answer { question: number, testimonies: testimonies? }
@@ -144,7 +150,13 @@ impl Link {
 fn control_messages_survive_the_trip_and_any_damage() {
     let error = crate::Error::blaming(ErrorKind::Timeout, vec![3, 4, 65_535], "waited for them");
     let terms = Terms::new(crate::Place::Cpu, &[0, 5]);
-    let testimony = Testimony { rank: 9, here: vec![1, 2], elsewhere: vec![7], doing: "ü".into() };
+    let testimony = Testimony {
+        rank: 9,
+        here: vec![1, 2],
+        elsewhere: vec![7],
+        doing: "ü".into(),
+        has_gpu_order_wait: true,
+    };
     let messages = [
         Control::Invite(Invitation { key: "k".into(), terms, context: 7, withdrawn: None }),
         Control::Notice { context: 1, report: None },

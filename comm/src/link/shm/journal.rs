@@ -54,6 +54,10 @@ pub(crate) enum Tally {
     Confirmed,
     /// From a leader: the calls differ in their lists, and the judge is waiting for statements.
     Disputed,
+    /// Those that are captured in a graph, which are counted apart from the others.
+    Captured,
+    /// 1 while the rank's driver does not answer, so that `Started` may be behind.
+    DriverBlocked,
 }
 
 #[derive(Clone, Copy)]
@@ -81,6 +85,11 @@ impl<'a> Journal<'a> {
     /// Shows that this process is not stopped.
     pub fn beat(self) {
         self.0.host().beat();
+    }
+
+    /// Wakes those of a member's threads that sleep until there is news.
+    pub fn wake(self, member: usize) {
+        self.0.host().segments[self.0.seats[member].owner()].header().post_bell.0.ring();
     }
 
     pub fn has_beaten(self, member: usize, freshness: Duration) -> bool {

@@ -67,6 +67,9 @@ pub(super) struct Header {
     pub post_bell: Apart<Bell>,
     /// Whom the rank has last given up waiting for, in any context, and when.
     pub last_timeout: Vigil,
+    /// When an operation of the rank's was last seen to wait for another context's, only because
+    /// its GPU runs them in one order.
+    pub gpu_order_wait: AtomicU64,
     /// A bit for each peer to which the rank's ring has memory.
     pub open_rings: [AtomicU64; MAX_LOCAL_RANKS / 64],
     /// The [`State`] of each slot. It lies here so that the slot's own pages can be given back.
@@ -126,7 +129,7 @@ pub(super) struct Progress {
     pub summed: Counter,
     pub summary: AtomicCall,
     /// For a context whose data goes another way: see `journal`.
-    pub tallies: [Counter; 8],
+    pub tallies: [Counter; 10],
 }
 
 /// Whatever publishes it orders these accesses.

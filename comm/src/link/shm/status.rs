@@ -79,6 +79,15 @@ impl Host {
         self.own.header().heartbeat.0.store(milliseconds(), Release);
     }
 
+    #[cfg(feature = "cuda")]
+    pub(in crate::link) fn note_gpu_order_wait(&self) {
+        self.own.header().gpu_order_wait.store(milliseconds(), Release);
+    }
+
+    pub(super) fn has_gpu_order_wait(&self, index: usize, freshness: Duration) -> bool {
+        is_within(self.segments[index].header().gpu_order_wait.load(Acquire), freshness)
+    }
+
     pub(super) fn has_beaten(&self, index: usize, freshness: Duration) -> bool {
         is_within(self.segments[index].header().heartbeat.0.load(Acquire), freshness)
     }

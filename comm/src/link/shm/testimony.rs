@@ -69,6 +69,7 @@ impl Host {
             ranks.sort_unstable();
             ranks.dedup();
         }
+        testimony.has_gpu_order_wait = self.has_gpu_order_wait(index, freshness);
         testimony.doing =
             [last_seen, busy.or(since)].into_iter().flatten().collect::<Vec<_>>().join("; ");
         testimony

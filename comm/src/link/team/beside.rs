@@ -88,6 +88,11 @@ impl Team {
         matches!(self.standing(member), Standing::Failed(_) | Standing::Left)
     }
 
+    /// Says that an operation waits for another context's, in its GPU's one order.
+    pub fn note_gpu_order_wait(&self) {
+        self.channel.link.host.note_gpu_order_wait();
+    }
+
     /// Waits a little until what was sent across the network has arrived.
     pub fn settle_network(&self) {
         self.channel.link.settle_network();
@@ -109,7 +114,8 @@ impl Team {
             return Ok(());
         }
         let suspects: Vec<_> = awaited.iter().copied().collect();
-        let found = match Inquiry::new(link, seat, call, patience.timeout()).follow(&awaited) {
+        let mut inquiry = Inquiry::new(link, seat, call, patience.timeout());
+        let mut found = match inquiry.follow(&awaited) {
             Some((ranks, whom))
                 if (ranks != suspects || why.is_empty()) && !members.contains(&self.own) =>
             {
@@ -118,6 +124,12 @@ impl Team {
             _ if why.is_empty() => (Vec::new(), nobody.to_owned()),
             _ => (suspects.clone(), format!("{} {why}", Ranks(&suspects))),
         };
+        if let Some(rank) = inquiry.find_gpu_order_wait(&awaited) {
+            found.1 += &format!(
+                "; on rank {rank} an operation waits behind another context's, as a GPU runs them in \
+                 the order of issue unless the contexts have ContextOptions::concurrent"
+            );
+        }
         patience.conclude_inquiry(verdict, &call.scope(&seat.key(&link.host)), found)
     }
 }

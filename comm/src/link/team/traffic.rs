@@ -314,17 +314,11 @@ impl Traffic<'_, '_> {
             };
             let mut progress = Ok(Progress::Stuck);
             // Also after bad news, as a peer may have done its part just before it left.
-            let mut sleep = || {
-                let has_news = || {
-                    progress = self.step();
-                    inspected.is_err() || !matches!(progress, Ok(Progress::Stuck))
-                };
-                link.host.post_bell().sleep_unless(has_news, limit);
+            let has_news = || {
+                progress = self.step();
+                inspected.is_err() || !matches!(progress, Ok(Progress::Stuck))
             };
-            match &link.network {
-                Some(network) => network.with_service_reading(sleep),
-                None => sleep(),
-            }
+            link.await_news(has_news, limit);
             if !matches!(progress, Ok(Progress::Stuck)) {
                 return progress;
             }

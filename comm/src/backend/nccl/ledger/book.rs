@@ -1,14 +1,17 @@
 //! The operations that are still open, and moving them on as the GPU and the peers allow.
 
 use std::collections::VecDeque;
+use std::time::Instant;
 
 use smallvec::SmallVec;
 
+use super::capture::Capture;
 use super::collectives::Collectives;
 use super::messages::{Message, Messages};
+use super::poller::{Awaited, GpuProgress, Marks};
 use super::{Trouble, Watch};
 use crate::backend::nccl::steps::uses_messages;
-use crate::device::cuda::{CudaStream, Gpu, Mark};
+use crate::device::cuda::{CudaStream, Mark};
 use crate::link::Team;
 use crate::link::shm::{Posting, Tally};
 use crate::trace::Trace;
@@ -22,10 +25,7 @@ struct Entry {
     messages: Option<SmallVec<[Message; 2]>>,
     /// The stream's handle, unless that means another stream on each thread.
     stream: Option<usize>,
-    /// Done when the stream has reached the operation.
-    reached: Mark,
-    /// `None` while NCCL is launching it.
-    done: Option<Mark>,
+    marks: Marks,
 }
 
 #[inline]
@@ -42,9 +42,12 @@ pub(super) struct Book {
     /// The entries after the last finished one.
     open: VecDeque<Entry>,
     pub finished: u64,
-    started: u64,
-    /// The last that has ended on the GPU.
-    ended: u64,
+    pub gpu: GpuProgress,
+    /// So `gpu` may be far behind.
+    is_driver_blocked: bool,
+    pub capture: Option<Capture>,
+    /// The first open entry's number, and since when, while a failure waits for the GPU's answer.
+    pub bad_news: Option<(u64, Instant)>,
     /// How many collectives there are among all entries, and among the finished ones.
     entered_collectives: u64,
     finished_collectives: u64,
@@ -61,8 +64,10 @@ impl Book {
             messages: Messages::default(),
             open: VecDeque::new(),
             finished: 0,
-            started: 0,
-            ended: 0,
+            gpu: GpuProgress::at(0),
+            is_driver_blocked: false,
+            capture: None,
+            bad_news: None,
             entered_collectives: 0,
             finished_collectives: 0,
             watch: None,
@@ -92,6 +97,11 @@ impl Book {
         self.open.front().map(|entry| entry.call)
     }
 
+    /// The first open call, or else the one that is being captured.
+    pub fn first_call(&self) -> Option<Call> {
+        self.first_open().or(self.capture.as_ref().map(|capture| capture.call))
+    }
+
     pub fn last_open(&self) -> Option<Call> {
         self.open.back().map(|entry| entry.call)
     }
@@ -102,7 +112,7 @@ impl Book {
     }
 
     pub fn has_work_on_the_gpu(&self) -> bool {
-        self.ended < self.last()
+        self.gpu.ended < self.last()
     }
 
     pub fn heap_bytes(&self) -> usize {
@@ -118,7 +128,7 @@ impl Book {
         call: Call,
         requests: impl Iterator<Item = &'r Request<'r>> + Clone,
         stream: &CudaStream,
-        reached: Mark,
+        marks: Marks,
     ) {
         self.entered_collectives += 1;
         let uses_messages = requests.clone().any(|request| uses_messages(&request.signature));
@@ -127,7 +137,7 @@ impl Book {
             Posting { call, balance: if uses_messages { self.messages.balance } else { 0 } },
             requests,
         );
-        self.enter(call, None, stream, reached);
+        self.enter(call, None, stream, marks);
     }
 
     pub fn enter_messages(
@@ -135,12 +145,12 @@ impl Book {
         call: Call,
         signatures: impl Iterator<Item = Signature>,
         stream: &CudaStream,
-        reached: Mark,
+        marks: Marks,
     ) -> Result<()> {
         let messages = signatures
             .filter_map(|signature| self.messages.enter(&self.team, signature).transpose());
         let messages = messages.collect::<Result<_>>()?;
-        self.enter(call, Some(messages), stream, reached);
+        self.enter(call, Some(messages), stream, marks);
         Ok(())
     }
 
@@ -150,33 +160,79 @@ impl Book {
         call: Call,
         messages: Option<SmallVec<[Message; 2]>>,
         stream: &CudaStream,
-        reached: Mark,
+        marks: Marks,
     ) {
         self.team.channel.record_call(call);
         let (collectives, stream) = (self.entered_collectives, handle_of(stream));
-        self.open.push_back(Entry { call, collectives, messages, stream, reached, done: None });
+        self.open.push_back(Entry { call, collectives, messages, stream, marks });
     }
 
-    /// For the last entry.
+    /// For the last entry. Returns whether other hosts now depend on the poller, which may be asleep.
     #[inline]
-    pub fn launched(&mut self, done: Mark) {
+    pub fn launched(&mut self, done: Mark) -> bool {
         if let Some(entry) = self.open.back_mut() {
-            entry.done = Some(done);
+            entry.marks.done = Some(done);
+        }
+        self.team.spans_islands() && self.gpu.ended + 1 == self.last()
+    }
+
+    pub fn awaited(&self) -> Awaited {
+        match self.team.spans_islands() {
+            true if self.finished < self.gpu.ended => Awaited::News,
+            true if self.has_work_on_the_gpu() => Awaited::Kernel,
+            _ => Awaited::Nothing,
         }
     }
 
-    /// Does all that can be done without waiting.
-    pub fn advance(&mut self, gpu: &Gpu) -> Result<(), Trouble> {
-        let Some(first) = self.first_open() else { return self.messages.advance(&self.team) };
-        if self.has_work_on_the_gpu() {
-            self.ask_the_gpu(gpu).map_err(|error| (error, first))?;
-            self.team.journal().publish(Tally::Started, self.collectives_up_to(self.started));
+    /// Grows with each step of any entry.
+    pub fn moves(&self) -> u64 {
+        self.last() + self.collectives.checked + self.gpu.ended + self.finished
+    }
+
+    /// `None` for an entry that has ended on the GPU.
+    pub fn marks(&self, number: u64) -> Option<Marks> {
+        (number > self.gpu.ended).then(|| self.entry(number).marks.clone())
+    }
+
+    /// Another thread may have brought later progress meanwhile.
+    pub fn note(&mut self, progress: GpuProgress) {
+        let (known, ended) = (self.gpu, progress.ended.max(self.gpu.ended));
+        let newly_ended = self
+            .open
+            .range((known.ended - self.finished) as usize..(ended - self.finished) as usize);
+        newly_ended
+            .flat_map(|entry| entry.messages.iter().flatten())
+            .for_each(|&message| self.messages.note_end(message));
+        let (asked, started) =
+            (progress.asked.max(known.asked), progress.started.max(known.started));
+        self.gpu = GpuProgress { asked, ended, started, ..progress };
+        self.team.journal().publish(Tally::Started, self.collectives_up_to(started));
+        if progress.is_behind_other_context {
+            self.team.note_gpu_order_wait(); // edge: the word on the GPU's one order
         }
-        let ended = self.collectives_up_to(self.ended);
+    }
+
+    pub fn note_driver(&mut self, is_blocked: bool) {
+        if is_blocked != std::mem::replace(&mut self.is_driver_blocked, is_blocked) {
+            self.team.journal().publish(Tally::DriverBlocked, is_blocked.into());
+        }
+    }
+
+    /// Whether all kernels that had ended by then are known to have.
+    pub fn has_answer_since(&self, time: Instant) -> bool {
+        !self.has_work_on_the_gpu() || self.gpu.asked > time
+    }
+
+    /// Does all that can be done without waiting, and without asking the GPU.
+    pub fn advance(&mut self) -> Result<(), Trouble> {
+        if self.open.is_empty() {
+            return self.messages.advance(&self.team);
+        }
+        let ended = self.collectives_up_to(self.gpu.ended);
         let good = self.collectives.advance(&self.team, ended)?;
         self.messages.advance(&self.team)?;
 
-        while self.finished < self.ended && self.has_ended_well(&self.open[0], good) {
+        while self.finished < self.gpu.ended && self.has_ended_well(&self.open[0], good) {
             self.finished_collectives = self.open[0].collectives;
             self.open.pop_front();
             self.finished += 1;
@@ -198,31 +254,14 @@ impl Book {
             && (!is_meeting || self.team.journal().of_all(Tally::Started) >= entry.collectives)
     }
 
-    fn ask_the_gpu(&mut self, gpu: &Gpu) -> Result<()> {
-        let _guards = (gpu.enter()?, gpu.beside_captures()?);
-        // Halving, which takes few queries however long the queue is.
-        let (mut ended, mut at_most) = (self.ended, self.last());
-        while ended < at_most {
-            let middle = (ended + at_most).div_ceil(2);
-            if self.entry(middle).done.as_ref().map_or(Ok(false), Mark::is_done)? {
-                ended = middle;
-            } else {
-                at_most = middle - 1;
-            }
-        }
-        let newly_ended = self
-            .open
-            .range((self.ended - self.finished) as usize..(ended - self.finished) as usize);
-        newly_ended
-            .flat_map(|entry| entry.messages.iter().flatten())
-            .for_each(|&message| self.messages.note_end(message));
-        let next_has_started = ended < self.last() && self.entry(ended + 1).reached.is_done()?;
-        (self.ended, self.started) = (ended, ended + u64::from(next_has_started));
-        Ok(())
-    }
-
-    /// Fails if a rank has gone that the first open entry needs.
+    /// Fails if a rank has gone that the first open entry needs, or the call that is being captured.
     pub fn check_peers(&mut self) -> Result<()> {
+        if let Some(capture) = &self.capture {
+            capture.check_peers(&self.team)?;
+        }
+        if self.open.is_empty() && self.capture.is_some() {
+            return Ok(());
+        }
         let Some(messages) = self.open.front().and_then(|first| first.messages.as_ref()) else {
             return self.collectives.check_peers(&self.team, self.finished_collectives + 1);
         };
@@ -235,9 +274,9 @@ impl Book {
             .check_standing(self.messages.needed(messages).filter(|member| gone.contains(member)))
     }
 
-    /// As `advance`, but without asking the GPU or finishing anything.
+    /// As `advance`, but without finishing anything.
     pub fn compare_calls(&mut self) -> Result<()> {
-        let ended = self.collectives_up_to(self.ended);
+        let ended = self.collectives_up_to(self.gpu.ended);
         self.collectives
             .advance(&self.team, ended)
             .and_then(|_| self.messages.advance(&self.team))
@@ -269,24 +308,37 @@ impl Book {
         }
     }
 
-    /// Holds the first open entry to its deadline. The clock runs only while it waits for peers,
-    /// and not for this rank's own earlier work on the GPU.
-    pub fn check_deadline(&mut self, is_overdue: bool) -> Result<(), Trouble> {
-        let Some(first) = self.open.front() else { return Ok(()) };
-        let is_checked = first
-            .messages
-            .as_ref()
-            .map_or(self.collectives.checked >= first.collectives, |messages| {
-                self.messages.are_checked(messages)
-            });
-        if is_checked && self.started <= self.finished && first.done.is_some() {
+    fn is_checked(&self, entry: &Entry) -> bool {
+        match &entry.messages {
+            Some(messages) => self.messages.are_checked(messages),
+            None => self.collectives.checked >= entry.collectives,
+        }
+    }
+
+    pub fn is_last_checked(&self) -> bool {
+        self.open.back().is_none_or(|last| self.is_checked(last))
+    }
+
+    /// Gives up on the first open entry now, if it is waiting for peers.
+    pub fn run_out(&mut self) -> Result<(), Trouble> {
+        self.watch.get_or_insert_with(|| Watch::new(&self.team)).patience.run_out();
+        self.check_deadline()
+    }
+
+    /// Holds the first open entry to its deadline, or else the call that is being captured. The clock
+    /// stands still while the entry is known to wait only for this rank's earlier work on the GPU.
+    pub fn check_deadline(&mut self) -> Result<(), Trouble> {
+        let has_started = self.gpu.started > self.finished || self.is_driver_blocked;
+        let waits_for_peers =
+            |first: &&Entry| has_started || !self.is_checked(first) || first.marks.done.is_none();
+        let Some(first) = self.open.front().filter(waits_for_peers) else {
             self.end_watch();
-            return Ok(());
-        }
+            return self
+                .capture
+                .iter_mut()
+                .try_for_each(|capture| capture.check_deadline(&self.team));
+        };
         let watch = self.watch.get_or_insert_with(|| Watch::new(&self.team));
-        if is_overdue {
-            watch.patience.run_out();
-        }
         let looked = watch.look(&self.team, first.call, |silence| match &first.messages {
             Some(messages) => self.messages.suspects(messages),
             None => self.collectives.suspects(&self.team, first.collectives, silence),

@@ -22,6 +22,8 @@ pub(super) struct Collectives {
     room: u64,
     /// The last whose calls are known to agree.
     pub checked: u64,
+    /// How far this rank had come when it last woke its leader.
+    announced: [u64; 2],
     /// On a leader.
     relay: Option<Box<Relay>>,
     /// This rank's calls after the first `forgotten`, with the statements of those that have lists.
@@ -73,26 +75,52 @@ pub(in crate::backend::nccl) fn check_peers(team: &Team, collective: u64) -> Res
     team.check_standing(Relay::partners(team).into_iter())
 }
 
-/// Whom `collective` is waiting for. It is 0 during `create`. Members without a heartbeat for
-/// this `silence` are stopped.
+/// What a member may be keeping the others waiting for.
+#[derive(Clone, Copy)]
+pub(in crate::backend::nccl) enum Stage {
+    Posted,
+    Captured,
+    /// Its process is not stopped.
+    Running,
+    Started,
+    /// Its driver says whether it has started.
+    Answering,
+}
+
+/// The members on this island that have not got to the first of `stages` that any has not, in
+/// `collective`. Those without a heartbeat for this `silence` are stopped.
 pub(in crate::backend::nccl) fn local_suspects(
     team: &Team,
+    stages: &[Stage],
     collective: u64,
     silence: Duration,
 ) -> Option<Suspects> {
-    let (journal, seats) = (team.journal(), 0..team.channel.size());
+    let journal = team.journal();
+    let is_behind = |seat, tally| journal.read(seat, tally) < collective;
+    let is_blocked = |seat| journal.read(seat, Tally::DriverBlocked) > 0;
+    let is_late = |seat, stage| match stage {
+        Stage::Posted => is_behind(seat, Tally::Posted),
+        Stage::Captured => is_behind(seat, Tally::Captured),
+        Stage::Running => seat != team.channel.own() && !journal.has_beaten(seat, silence),
+        Stage::Started => is_behind(seat, Tally::Started) && !is_blocked(seat),
+        Stage::Answering => is_behind(seat, Tally::Started) && is_blocked(seat),
+    };
     let member =
         |seat: usize| if team.spans_islands() { team.island().members[seat] } else { seat };
-    let behind = |tally| {
-        seats.clone().filter(|&seat| journal.read(seat, tally) < collective).map(member).collect()
-    };
-    let stopped = team.channel.peers().filter(|&peer| !journal.has_beaten(peer, silence));
-    let all = [
-        Suspects(behind(Tally::Posted), "to make this call"),
-        Suspects(stopped.map(member).collect(), "(a stopped process)"),
-        Suspects(behind(Tally::Started), "(held up by earlier work on the GPU)"),
-    ];
-    all.into_iter().find(|suspects| !suspects.0.is_empty())
+    let suspects = stages.iter().map(|&stage| {
+        let late = (0..team.channel.size()).filter(|&seat| is_late(seat, stage));
+        let why = match stage {
+            Stage::Posted => "to make this call",
+            Stage::Captured => "to capture this call",
+            Stage::Running => "(a stopped process)",
+            Stage::Started => "(held up by earlier work on the GPU)",
+            Stage::Answering => {
+                "(not known to have started it, as a free, a module load or a copy blocks the driver there)"
+            }
+        };
+        Suspects(late.map(member).collect(), why)
+    });
+    suspects.into_iter().find(|suspects| !suspects.0.is_empty())
 }
 
 impl Collectives {
@@ -103,6 +131,7 @@ impl Collectives {
             posted: 0,
             room: Journal::RING,
             checked: 0,
+            announced: [0; 2],
             relay,
             unchecked: VecDeque::new(),
             forgotten: 0,
@@ -191,7 +220,14 @@ impl Collectives {
             // A failure's notice can be slower than the wrong data of an aborted kernel. So here
             // nothing counts until all ranks have said that theirs has ended by itself.
             journal.publish(Tally::Ended, ended);
-            return self.relay.iter_mut().try_for_each(|relay| relay.advance(team));
+            if let Some(relay) = &mut self.relay {
+                return relay.advance(team);
+            }
+            if [self.posted, ended] != std::mem::replace(&mut self.announced, [self.posted, ended])
+            {
+                journal.wake(team.leaders_seat());
+            }
+            return Ok(());
         }
         for collective in self.checked + 1..=journal.of_all(Tally::Posted) {
             compare(team, journal.postings(collective))?;
@@ -215,13 +251,15 @@ impl Collectives {
     }
 
     pub fn suspects(&self, team: &Team, collective: u64, silence: Duration) -> Suspects {
+        let local = |stages: &[Stage]| local_suspects(team, stages, collective, silence);
         let abroad = || match &self.relay {
             Some(relay) => relay.awaited(team, collective),
-            None => {
-                team.islands.get(team.own_island).map(|island| island.leader).into_iter().collect()
-            }
+            None => Relay::next_hops(team),
         };
-        local_suspects(team, collective, silence).unwrap_or_else(|| Suspects(abroad(), ""))
+        local(&[Stage::Posted, Stage::Running, Stage::Started])
+            .or_else(|| Some(Suspects(abroad(), "")).filter(|abroad| !abroad.0.is_empty()))
+            .or_else(|| local(&[Stage::Answering]))
+            .unwrap_or(Suspects(Vec::new(), ""))
     }
 
     pub fn heap_bytes(&self) -> usize {

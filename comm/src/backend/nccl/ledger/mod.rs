@@ -2,22 +2,28 @@
 //!
 //! An operation has ended well once its kernel has ended, all ranks have made the same call, and no
 //! peer has broken it off. Callers, syncs and the watchdog all move the book on.
+//!
+//! The book's lock is never held across a call of the driver, so the watchdog can always take it.
 
 mod book;
+mod capture;
 mod collectives;
 mod dispute;
 mod messages;
+mod poller;
 mod relay;
 mod watch;
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-pub(super) use collectives::{check_peers, local_suspects};
+pub(super) use collectives::{Stage, check_peers, local_suspects};
+pub(super) use poller::{Awaited, Marks, Poller};
 pub(super) use watch::Watch;
 
+use super::abort::Handles;
 use super::communicator::Communicator;
 use crate::backend::failure::Failure;
 use crate::backend::{Charter, Operation};
@@ -28,6 +34,7 @@ use crate::link::shm::Interrupt;
 use crate::os::{Backoff, lock};
 use crate::vocabulary::{Call, Error, ErrorKind, Joint, Result};
 use book::Book;
+use capture::Capture;
 
 /// A failure, and the call that it belongs to.
 type Trouble = (Error, Call);
@@ -38,12 +45,19 @@ const CALLS_BETWEEN_ADVANCES: u64 = 32;
 /// How long dropping waits for peers to take what this rank's kernels have already sent.
 const FAREWELL: Duration = Duration::from_secs(1);
 
+/// How long bad news waits for the GPU to say whether the operation has ended before it.
+const TIME_TO_ANSWER: Duration = Duration::from_millis(250);
+
+/// A query that takes this long is held up by another thread's call of the driver.
+const DRIVER_IS_BLOCKED: Duration = Duration::from_millis(500);
+
 pub(super) struct Ledger {
     rank: usize,
     gpu: &'static Gpu,
     timeout: Duration,
     /// `None` in a context of one rank.
-    pub communicator: Option<Arc<Communicator>>,
+    pub communicator: Option<Communicator>,
+    poller: Arc<Poller>,
     /// `None` once the context has ended, so that streams and buffers keep no link alive.
     open: Mutex<Option<(Book, Arc<Job>)>>,
     sequence: AtomicU64,
@@ -72,13 +86,15 @@ impl Ledger {
         charter: &Charter<'_>,
         gpu: &'static Gpu,
         team: Team,
-        communicator: Option<Arc<Communicator>>,
+        communicator: Option<Communicator>,
+        poller: Arc<Poller>,
     ) -> Self {
         Self {
             rank: charter.job.rank,
             gpu,
             timeout: team.channel.timeout,
             communicator,
+            poller,
             open: Mutex::new(Some((Book::new(team, charter.trace.clone()), charter.job.clone()))),
             sequence: AtomicU64::new(charter.first_sequence),
             finished: AtomicU64::new(0),
@@ -95,6 +111,10 @@ impl Ledger {
         } else {
             self.failure.check()
         }
+    }
+
+    pub fn is_alive(&self) -> bool {
+        self.admit().is_ok()
     }
 
     pub fn skip(&self) {
@@ -123,8 +143,23 @@ impl Ledger {
         job.tell_launcher(&error);
         let error = self.failure.set(&book.team, call, error);
         book.await_last_words();
-        self.communicator.iter().for_each(Communicator::abort); // edge: the abort
+        self.abort_nccl(&error); // edge: the abort
         error
+    }
+
+    fn abort_nccl(&self, reason: &Error) {
+        if let Some(communicator) = &self.communicator {
+            communicator.handles.abort(reason);
+        }
+    }
+
+    /// The call that some collectives, or else some messages, would be if they came next.
+    #[inline]
+    fn next_call(&self, operations: &[Operation<'_>]) -> Call {
+        let sequence = self.sequence.load(Relaxed).wrapping_add(1);
+        let mut joint = Joint::default();
+        operations.iter().for_each(|operation| joint.add(operation.request.signature));
+        joint.call(sequence).unwrap_or_else(|| Call::new(sequence, operations[0].request.signature))
     }
 
     /// Enters some collectives, or else some messages, before they are launched, so that their
@@ -134,42 +169,62 @@ impl Ledger {
         &self,
         operations: &[Operation<'_>],
         stream: &CudaStream,
-        reached: Mark,
+        marks: Marks,
     ) -> Result<u64> {
         let requests = operations.iter().map(|operation| &operation.request);
-        let signatures = requests.clone().map(|request| request.signature);
-        let mut joint = Joint::default();
-        signatures.clone().for_each(|signature| joint.add(signature));
+        let mut call = self.next_call(operations);
         self.with_book(|book| {
-            if let Some(call) = joint.call(0) {
-                let call =
-                    Call { sequence: self.sequence.fetch_add(1, Relaxed).wrapping_add(1), ..call };
+            if operations[0].request.signature.is_message() {
                 book.trace.begin(call, requests.clone());
-                book.enter_collective(call, requests, stream, reached);
-            } else {
-                let call = Call::new(
-                    self.sequence.load(Relaxed).wrapping_add(1),
-                    operations[0].request.signature,
-                );
-                book.trace.begin(call, requests);
-                book.enter_messages(call, signatures, stream, reached)
+                let signatures = requests.map(|request| request.signature);
+                book.enter_messages(call, signatures, stream, marks)
                     .map_err(|error| (error, call))?;
+            } else {
+                call.sequence = self.sequence.fetch_add(1, Relaxed).wrapping_add(1);
+                book.trace.begin(call, requests.clone());
+                book.enter_collective(call, requests, stream, marks);
             }
             Ok(book.last())
         })
     }
 
+    /// Waits until the peers' calls are known to agree with the last one entered.
+    #[cold]
+    pub fn await_check(&self) -> Result<()> {
+        self.wait(|| self.with_book(|book| book.advance().map(|()| book.is_last_checked())))
+    }
+
     /// A failure that comes to light here is for a later call to return.
     #[inline]
     pub fn launched(&self, operation: u64, done: Mark) {
-        let _ = self.with_book(|book| {
-            book.launched(done);
-            if operation.is_multiple_of(CALLS_BETWEEN_ADVANCES) {
-                book.advance(self.gpu)
-            } else {
-                Ok(())
+        if let Ok(true) = self.with_book(|book| Ok(book.launched(done))) {
+            self.poller.wake();
+        }
+        if operation.is_multiple_of(CALLS_BETWEEN_ADVANCES) {
+            let _ = self.catch_up();
+        }
+    }
+
+    /// Runs the call of NCCL that puts `operations` in a graph, under the watchdog.
+    pub fn while_capturing(
+        &self,
+        operations: &[Operation<'_>],
+        launch: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
+        let call = self.next_call(operations);
+        let signatures = operations.iter().map(|operation| operation.request.signature);
+        self.with_book(|book| {
+            book.capture = Some(Capture::begin(&book.team, call, signatures)); // edge: a captured call's deadline
+            Ok(())
+        })?;
+        let launched = launch();
+        self.with_book(|book| {
+            launched.map_err(|error| (error, call))?;
+            if let Some(capture) = book.capture.take() {
+                capture.end(&book.team);
             }
-        });
+            Ok(())
+        })
     }
 
     /// The last open operation on `stream`, or 0.
@@ -177,10 +232,50 @@ impl Ledger {
         self.with_book(|book| Ok(book.last_on(stream))).unwrap_or(0)
     }
 
-    /// Returns the context's failure, with all that can be known without waiting.
+    /// Returns the context's failure, with all that can be known without waiting for a peer.
     pub fn catch_up(&self) -> Result<()> {
-        let _ = self.with_book(|book| book.advance(self.gpu));
+        let _ = self.advance(|_| (), |_| ());
         self.failure.check()
+    }
+
+    /// Asks the GPU, without the book's lock, and then moves the book on and `read`s it. An abort
+    /// ends kernels too, but the book is closed by then.
+    ///
+    /// `in_driver` is told when this thread goes into the driver, and when it comes out.
+    fn advance<T>(&self, in_driver: impl Fn(bool), read: impl FnOnce(&Book) -> T) -> Result<T> {
+        let (known, last) = self.with_book(|book| Ok((book.gpu, book.last())))?;
+        let marks = |number| {
+            in_driver(false);
+            let marks = self.with_book(|book| Ok(book.marks(number))).ok().flatten();
+            in_driver(true);
+            marks
+        };
+        in_driver(true);
+        let progress = (known.ended < last).then(|| known.query(self.gpu, last, marks)).transpose();
+        in_driver(false);
+        self.with_book(|book| {
+            if let Some(progress) = progress.map_err(|error| (error, self.first_call(book)))? {
+                book.note(progress);
+            }
+            book.advance().map(|()| read(book))
+        })
+    }
+
+    /// The poller's look. The number changes whenever anything has moved.
+    pub fn poll(&self) -> Result<(Awaited, u64)> {
+        self.advance(
+            |is_in| self.poller.set_in_driver(is_in),
+            |book| (book.awaited(), book.moves()),
+        )
+    }
+
+    /// Polls until `ready` or a failure, and sleeps on the peers' news. The watchdog keeps the deadline.
+    fn wait(&self, ready: impl Fn() -> Result<bool>) -> Result<()> {
+        let mut backoff = Backoff::default();
+        while !ready()? {
+            backoff.pause_with(|limit| self.poller.await_news(|| ready().unwrap_or(true), limit));
+        }
+        Ok(())
     }
 
     /// Fails the context over the operation that is being issued. Returns the context's failure.
@@ -194,82 +289,109 @@ impl Ledger {
         book.last_open().unwrap_or(Call::between(self.sequence.load(Relaxed)))
     }
 
-    /// The watchdog's look. Returns whether other islands are waiting for the next, if there is any
-    /// need for one.
-    pub fn inspect(&self) -> Option<bool> {
-        self.with_book(|book| {
-            self.examine(book, false)
-                .map(|()| book.team.spans_islands() && book.first_open().is_some())
-        })
-        .ok()
+    fn first_call(&self, book: &Book) -> Call {
+        book.first_call().unwrap_or(Call::between(self.sequence.load(Relaxed)))
     }
 
-    fn examine(&self, book: &mut Book, is_overdue: bool) -> Result<(), Trouble> {
+    /// The watchdog's look, which never waits for the driver. Returns whether bad news is pending.
+    pub fn inspect(&self) -> Result<bool> {
+        self.with_book(|book| {
+            self.examine(book)?;
+            book.check_deadline().map(|()| book.bad_news.is_some())
+        })
+    }
+
+    fn examine(&self, book: &mut Book) -> Result<(), Trouble> {
         book.team.journal().beat();
-        let Some(call) = book.first_open() else { return book.advance(self.gpu) };
-        // The bad news is gathered first, and counts only if the operation is still open after it.
-        let operation = book.finished + 1;
+        let (operation, earlier_news) = (book.finished + 1, book.bad_news.take());
+        let Some(call) = book.first_call() else { return book.advance() };
+        if book.has_work_on_the_gpu() {
+            self.poller.wake();
+        }
+        let waited = self.poller.time_in_driver().min(book.gpu.asked.elapsed());
+        book.note_driver(book.has_work_on_the_gpu() && waited > DRIVER_IS_BLOCKED); // edge: a blocked driver
+
+        // Bad news is gathered first, and counts only if the operation is still open after it.
         let mut news = book.check_peers();
         if let Some(communicator) = &self.communicator {
-            let _entered = self.gpu.enter().map_err(|error| (error, call))?;
             news = news.and_then(|()| communicator.health()); // edge: asynchronous errors
         }
-        book.advance(self.gpu)?;
-        if book.finished < operation {
-            news.map_err(|error| (error, call))?;
+        book.advance()?;
+        let Some(error) = news.err().filter(|_| book.finished < operation) else { return Ok(()) };
+        let since = earlier_news
+            .filter(|&(earlier, _)| earlier == operation)
+            .map_or_else(Instant::now, |(_, since)| since);
+        book.bad_news = Some((operation, since));
+        // A captured call that needs no peer returns by itself in that time.
+        if book.capture.is_none() && book.has_answer_since(since)
+            || since.elapsed() > TIME_TO_ANSWER
+        {
+            return Err((error, call));
         }
-        book.check_deadline(is_overdue)
+        Ok(())
+    }
+
+    /// Has the poller ask the GPU, for a caller that the driver must not hold up for long.
+    fn refresh(&self) {
+        let since = Instant::now();
+        self.poller.wake();
+        Backoff::until(TIME_TO_ANSWER, || {
+            self.with_book(|book| Ok(book.has_answer_since(since))).unwrap_or(true)
+        });
     }
 
     pub fn abort(&self) {
+        self.refresh();
         let _ = self.with_book(|book| {
-            book.advance(self.gpu)?;
+            book.advance()?;
             book.team.channel.interrupt(Interrupt::Abort);
-            Err::<(), _>((
-                book.team.channel.interrupted(),
-                book.first_open().unwrap_or(self.last_call(book)),
-            ))
+            Err::<(), _>((book.team.channel.interrupted(), self.first_call(book)))
         });
     }
 
     /// Polls the book until `ready` or a failure, for `limit` at most. Returns whether either came.
-    fn poll(&self, limit: Duration, ready: impl Fn(&Book) -> bool) -> bool {
+    fn await_book(&self, limit: Duration, ready: impl Fn(&Book) -> bool) -> bool {
         Backoff::until(limit, || {
-            self.with_book(|book| book.advance(self.gpu).map(|()| ready(book))).unwrap_or(true)
+            self.poller.wake();
+            self.with_book(|book| book.advance().map(|()| ready(book))).unwrap_or(true)
         })
     }
 
     pub fn drain_and_close(&self) -> Result<()> {
         self.is_removed.store(true, Relaxed);
-        let drained = self.poll(self.timeout, |book| book.first_open().is_none());
+        let drained = self.await_book(self.timeout, |book| book.first_open().is_none());
         if drained {
-            self.poll(self.timeout, |book| !book.is_awaited());
+            self.await_book(self.timeout, |book| !book.is_awaited());
         } else {
-            let _ = self.with_book(|book| self.examine(book, true));
+            let _ = self.with_book(|book| self.examine(book).and_then(|()| book.run_out()));
         }
         let outcome = self.failure.on_removal(self.rank, Ok(drained), self.timeout);
-        self.end();
+        Handles::linger(self.end().cloned().as_slice());
         outcome
     }
 
-    pub fn abandon(&self) {
+    /// As `end`, once the peers have had a moment to take what is theirs.
+    pub fn abandon(&self) -> Option<&Arc<Handles>> {
+        self.is_removed.store(true, Relaxed);
+        self.refresh();
         let is_clear = |book: &Book| book.first_open().is_none() && !book.is_awaited();
-        self.poll(FAREWELL, |book| book.has_work_on_the_gpu() || is_clear(book));
-        self.end();
+        self.await_book(FAREWELL, |book| book.has_work_on_the_gpu() || is_clear(book));
+        self.end()
     }
 
-    fn end(&self) {
+    /// Returns the handles that NCCL is now freeing, unless the context had ended before.
+    fn end(&self) -> Option<&Arc<Handles>> {
         let mut open = lock(&self.open);
-        let Some((book, _)) = open.take() else { return };
-        if let Some(call) = book.first_open() {
+        let (book, _) = open.take()?;
+        if let Some(call) = book.first_call() {
             book.team.channel.interrupt(Interrupt::Abandon);
             self.failure.set(&book.team, call, book.team.channel.interrupted());
         }
         book.team.channel.close();
         book.trace.close();
         book.await_last_words();
-        drop(open);
-        self.communicator.iter().for_each(Communicator::abort_and_linger);
+        self.abort_nccl(&self.failure.check().err().unwrap_or_else(|| self.failure.removed()));
+        Some(&self.communicator.as_ref()?.handles)
     }
 
     pub fn heap_bytes(&self) -> usize {
@@ -286,9 +408,8 @@ impl Outcomes for Ledger {
     }
 
     fn settle(&self, operation: u64) -> Result<()> {
-        // The watchdog keeps the deadline.
         if self.known(operation).is_none() {
-            self.poll(Duration::MAX, |book| book.finished >= operation);
+            let _ = self.wait(|| self.advance(|_| (), |book| book.finished >= operation));
         }
         self.known(operation).unwrap_or_else(|| Err(self.failure.removed()))
     }

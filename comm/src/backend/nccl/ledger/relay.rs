@@ -67,6 +67,14 @@ impl Relay {
         }
     }
 
+    /// The members through which this rank hears of other islands.
+    pub fn next_hops(team: &Team) -> Vec<usize> {
+        match team.spans_islands() && !team.is_leader() {
+            true => vec![team.island().leader],
+            false => Self::partners(team),
+        }
+    }
+
     pub fn new(team: &Team) -> Self {
         let lines = Self::partners(team)
             .into_iter()
@@ -83,6 +91,11 @@ impl Relay {
 
     pub fn advance(&mut self, team: &Team) -> Result<(), Difference> {
         let between = |error| (error, Call::between(0));
+        let published = || {
+            [Tally::Checked, Tally::Cleared, Tally::Confirmed]
+                .map(|tally| team.journal().read(team.channel.own(), tally))
+        };
+        let before = published();
         self.tell_of_this_island(team);
         self.listen(team).map_err(between)?;
         let mut judged = Ok(());
@@ -99,6 +112,10 @@ impl Relay {
         // The chief may exit as soon as it has finished, so the others must have heard by then.
         if is_delivered || self.accounts.is_empty() {
             team.journal().publish(Tally::Confirmed, self.result[1]);
+        }
+        if published() != before {
+            // This rank too: the poller may have taken the news that a caller is sleeping on.
+            (0..team.channel.size()).for_each(|seat| team.journal().wake(seat));
         }
         judged
     }

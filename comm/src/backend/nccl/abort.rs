@@ -1,0 +1,202 @@
+//! NCCL's handles of one context, and the thread that aborts and frees them.
+//!
+//! NCCL must not free a communicator under a caller, and a blocking call can wait for a dead peer
+//! for ever. So blocking calls go to a *child* that shares its abort flag with a *parent*, which
+//! no caller uses. Aborting the parent frees the caller, and leaves the child whole.
+//!
+//! An abort is also the ordinary end, since `ncclCommDestroy` can wait for peers without a deadline.
+
+#![allow(unsafe_code)]
+
+use std::ffi::CString;
+use std::io::Write;
+use std::ptr;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
+use std::sync::atomic::{AtomicBool, AtomicPtr};
+use std::sync::{Arc, Mutex, MutexGuard, Once, OnceLock, TryLockError, mpsc};
+use std::time::Duration;
+
+use leancomm_sys::{Nccl, ncclComm, ncclComm_t};
+
+use crate::device::cuda::Gpu;
+use crate::os::{Backoff, Patience, Verdict, lock, warn};
+use crate::vocabulary::{Error, Result};
+
+/// How long to wait for NCCL to free its memory, which it may never do.
+const LINGER: Duration = Duration::from_secs(5);
+
+/// A call that is still inside NCCL this long after the abort is stuck.
+const TIME_TO_LEAVE: Duration = Duration::from_secs(5);
+
+/// As `timeout` and `leancomm run` report a hang.
+const STUCK_EXIT_CODE: i32 = 124;
+
+#[derive(Default)]
+pub(super) struct Handle {
+    /// Null before its creation and after its abort. NCCL's own thread writes a child's.
+    raw: AtomicPtr<ncclComm>,
+    /// Keeps to NCCL's rule of one thread at a time.
+    turn: Mutex<()>,
+}
+
+pub(super) struct HandleGuard<'a> {
+    raw: &'a AtomicPtr<ncclComm>,
+    _turn: MutexGuard<'a, ()>,
+}
+
+impl Handle {
+    #[inline]
+    pub fn lock(&self) -> HandleGuard<'_> {
+        HandleGuard { raw: &self.raw, _turn: lock(&self.turn) }
+    }
+
+    pub fn try_lock(&self) -> Option<HandleGuard<'_>> {
+        let turn = match self.turn.try_lock() {
+            Ok(turn) => turn,
+            Err(TryLockError::Poisoned(poisoned)) => poisoned.into_inner(),
+            Err(TryLockError::WouldBlock) => return None,
+        };
+        Some(HandleGuard { raw: &self.raw, _turn: turn })
+    }
+}
+
+impl HandleGuard<'_> {
+    #[inline]
+    pub fn get(&self) -> ncclComm_t {
+        self.raw.load(Acquire)
+    }
+
+    /// Where NCCL is to put a new handle. It stays valid until the abort has ended.
+    pub fn destination(&self) -> *mut ncclComm_t {
+        self.raw.as_ptr()
+    }
+}
+
+pub(super) struct Handles {
+    pub nccl: &'static Nccl,
+    /// Non-blocking. Without a child, it takes the calls itself.
+    pub parent: Handle,
+    pub child: Handle,
+    /// NCCL keeps a pointer to it.
+    pub name: CString,
+    exits_if_stuck: bool,
+    /// Why, once the abort is asked for.
+    reason: OnceLock<Error>,
+    /// The abort flag is set, and no thread of the parent's will launch a kernel.
+    has_stopped: AtomicBool,
+    is_freed: AtomicBool,
+    reported_stuck: Once,
+}
+
+impl Handles {
+    /// Starts the thread now: it needs the driver to get ready, and when the abort is due another
+    /// thread may be holding the driver until the abort has ended a kernel.
+    pub fn new(
+        nccl: &'static Nccl,
+        gpu: &'static Gpu,
+        key: &str,
+        exits_if_stuck: bool,
+    ) -> Result<Arc<Self>> {
+        let handles = Arc::new(Self {
+            nccl,
+            parent: Handle::default(),
+            child: Handle::default(),
+            name: CString::new(key.replace('\0', "\\0")).unwrap_or_default(),
+            exits_if_stuck,
+            reason: OnceLock::new(),
+            has_stopped: AtomicBool::new(false),
+            is_freed: AtomicBool::new(false),
+            reported_stuck: Once::new(),
+        });
+        let (this, (ready, is_ready)) = (handles.clone(), mpsc::channel::<()>());
+        let run = move || {
+            let guards = (gpu.enter(), gpu.beside_captures());
+            drop(ready);
+            this.reason.wait();
+            this.abort_and_free();
+            drop(guards);
+            this.is_freed.store(true, Release);
+        };
+        std::thread::Builder::new()
+            .name("leancomm-abort".to_owned())
+            .spawn(run)
+            .map_err(|cause| Error::io("start a thread for NCCL", cause))?;
+        let _ = is_ready.recv();
+        Ok(handles)
+    }
+
+    /// Never waits.
+    pub fn abort(&self, reason: &Error) {
+        let _ = self.reason.set(reason.clone());
+    }
+
+    /// Gives the aborts some time, so that they seldom run while the process is exiting. NCCL may
+    /// wait for other communicators' kernels, or until the graphs that have captured it are destroyed.
+    pub fn linger(all: &[Arc<Self>]) {
+        Backoff::until(LINGER, || all.iter().all(|handles| handles.is_freed()));
+    }
+
+    pub fn is_freed(&self) -> bool {
+        self.is_freed.load(Acquire)
+    }
+
+    /// For a caller that has given up on a non-blocking call: waits until NCCL's thread can launch
+    /// no kernel. If that thread is stuck, `leak` may make a late kernel harmless instead.
+    pub fn await_last_launch(&self, leak: &mut dyn FnMut() -> bool) {
+        let has_stopped = || self.has_stopped.load(Acquire);
+        if !self.leaves_in_time(has_stopped) && !leak() {
+            Backoff::until(Duration::MAX, has_stopped); // edge: no return under a late kernel
+        }
+    }
+
+    /// Within a group, an abort only sets the flag and joins the launching thread. NCCL frees at
+    /// the group's end, which can take long.
+    fn abort_and_free(&self) {
+        let api = &self.nccl.api;
+        // SAFETY: each handle was alive or null, which NCCL ignores. No caller has it any longer.
+        unsafe {
+            let parent = self.take(&self.parent);
+            api.ncclGroupStart();
+            api.ncclCommAbort(parent); // edge: the abort flag
+            self.has_stopped.store(true, Release);
+            // Only now, as a split that was under way has ended.
+            let child = self.take(&self.child);
+            api.ncclGroupEnd();
+            api.ncclCommAbort(child); // edge: the child's end
+        }
+    }
+
+    /// Waits until no caller is using the handle.
+    fn take(&self, handle: &Handle) -> ncclComm_t {
+        self.leaves_in_time(|| handle.try_lock().is_some());
+        handle.lock().raw.swap(ptr::null_mut(), AcqRel)
+    }
+
+    fn leaves_in_time(&self, has_left: impl Fn() -> bool) -> bool {
+        let (mut patience, mut backoff) = (Patience::new(TIME_TO_LEAVE), Backoff::default());
+        while !has_left() {
+            if patience.look() == Verdict::GiveUp {
+                self.reported_stuck.call_once(|| self.report_stuck());
+                return false;
+            }
+            backoff.pause();
+        }
+        true
+    }
+
+    fn report_stuck(&self) {
+        let reason = self.reason.wait();
+        let stuck = format!("a call is still inside NCCL {TIME_TO_LEAVE:?} after the abort");
+        if !self.exits_if_stuck {
+            let remedy = "LEANCOMM_EXIT_IF_STUCK=1 would end the process";
+            return warn(&format!("{stuck} ({remedy}): {reason}"));
+        }
+        // Not through `tracing`, whose subscriber may not write in time.
+        let _ = writeln!(
+            std::io::stderr(),
+            "leancomm: {stuck}, so LEANCOMM_EXIT_IF_STUCK ends the process: {reason}"
+        );
+        // SAFETY: it may be called at any time. `exit` would run CUDA's handlers, which can hang too.
+        unsafe { libc::_exit(STUCK_EXIT_CODE) }
+    }
+}

@@ -1,0 +1,61 @@
+//! A call that is being captured in a graph. It has no kernel to watch, but NCCL may connect in it.
+
+use std::time::Duration;
+
+use super::collectives::{Stage, check_peers, local_suspects};
+use super::relay::Relay;
+use super::{Trouble, Watch};
+use crate::link::shm::Tally;
+use crate::link::{Suspects, Team};
+use crate::vocabulary::{Call, Result, Signature};
+
+pub(super) struct Capture {
+    pub call: Call,
+    /// How many collectives this rank has captured, with this one.
+    collectives: u64,
+    /// The other members in its messages, or `None` for a collective.
+    peers: Option<Vec<usize>>,
+    watch: Option<Watch>,
+}
+
+impl Capture {
+    pub fn begin(team: &Team, call: Call, signatures: impl Iterator<Item = Signature>) -> Self {
+        let peer = |signature| match signature {
+            Signature::Send { peer, .. } | Signature::Recv { peer, .. } => Some(peer),
+            _ => None,
+        };
+        let peers = call
+            .is_message()
+            .then(|| signatures.filter_map(peer).filter(|&peer| peer != team.own).collect());
+        let journal = team.journal();
+        let collectives =
+            journal.read(team.channel.own(), Tally::Captured) + u64::from(peers.is_none());
+        journal.publish(Tally::Captured, collectives);
+        Self { call, collectives, peers, watch: None }
+    }
+
+    pub fn end(self, team: &Team) {
+        if self.watch.is_some() {
+            team.channel.end_vigil();
+        }
+    }
+
+    pub fn check_peers(&self, team: &Team) -> Result<()> {
+        let Some(peers) = &self.peers else { return check_peers(team, u64::MAX) };
+        team.refresh_deaths();
+        team.check_standing(peers.iter().copied())
+    }
+
+    pub fn check_deadline(&mut self, team: &Team) -> Result<(), Trouble> {
+        let suspects = |silence: Duration| match &self.peers {
+            Some(peers) => Suspects(peers.clone(), "to capture its part"),
+            None => {
+                let stages = [Stage::Captured, Stage::Running];
+                local_suspects(team, &stages, self.collectives, silence)
+                    .unwrap_or_else(|| Suspects(Relay::next_hops(team), ""))
+            }
+        };
+        let watch = self.watch.get_or_insert_with(|| Watch::new(team));
+        watch.look(team, self.call, suspects).map_err(|error| (error, self.call))
+    }
+}

@@ -8,7 +8,7 @@ use std::os::fd::AsRawFd;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use leancomm::CommContext;
 use rustix::mm::{MapFlags, ProtFlags, mmap};
 
@@ -27,19 +27,21 @@ impl Contender for Memcpy {
     }
 }
 
-/// Two ranks each raise a flag in a cache line of their own, and wait for the other's.
+/// Each rank raises a flag in a cache line of its own, and waits for all the others'. With many
+/// ranks a tree reads fewer lines, and could beat it.
 pub struct Flags {
     own: &'static AtomicU64,
-    theirs: &'static AtomicU64,
+    others: Vec<&'static AtomicU64>,
     count: Cell<u64>,
 }
 
 impl Flags {
     pub fn new(comm: &CommContext) -> Result<Self> {
-        const PAGES: usize = 2 * 4096;
-        ensure!(comm.size() == 2, "flags go between two ranks");
+        // A page for each, so that no prefetcher takes another rank's line along.
+        const PAGE: usize = 4096;
+        let bytes = comm.size() * PAGE;
         let own = File::from(rustix::fs::memfd_create("flags", rustix::fs::MemfdFlags::CLOEXEC)?);
-        own.set_len(PAGES as u64)?;
+        own.set_len(bytes as u64)?;
         let mut first = [std::process::id(), own.as_raw_fd() as u32];
         comm.broadcast(&mut first, 0)?;
         let shared = File::options()
@@ -51,19 +53,16 @@ impl Flags {
         let words = unsafe {
             let start = mmap(
                 std::ptr::null_mut(),
-                PAGES,
+                bytes,
                 ProtFlags::READ | ProtFlags::WRITE,
                 MapFlags::SHARED,
                 &shared,
                 0,
             )?;
-            std::slice::from_raw_parts(start.cast::<AtomicU64>(), PAGES / 8)
+            std::slice::from_raw_parts(start.cast::<AtomicU64>(), bytes / 8)
         };
-        Ok(Self {
-            own: &words[512 * comm.rank()],
-            theirs: &words[512 * (1 - comm.rank())],
-            count: Cell::new(0),
-        })
+        let mut others: Vec<_> = words.iter().step_by(PAGE / 8).collect();
+        Ok(Self { own: others.remove(comm.rank()), others, count: Cell::new(0) })
     }
 }
 
@@ -74,7 +73,10 @@ impl Contender for Flags {
     fn run(&self, _: &mut Call<'_>, _: usize) -> Result<()> {
         self.count.update(|count| count + 1);
         self.own.store(self.count.get(), Release);
-        while self.theirs.load(Acquire) < self.count.get() {
+        // All flags in each pass, with no branch between, so that their cache misses overlap.
+        let least =
+            || self.others.iter().fold(u64::MAX, |least, flag| least.min(flag.load(Acquire)));
+        while least() < self.count.get() {
             spin_loop();
         }
         Ok(())

@@ -25,6 +25,9 @@ struct Options {
     /// The cases, with commas between [default: all]
     #[arg(long, value_delimiter = ',')]
     cases: Vec<Case>,
+    /// The sizes in bytes, with commas between [default: two for each power of two]
+    #[arg(long, value_delimiter = ',', conflicts_with_all = ["from", "to"])]
+    sizes: Vec<usize>,
     /// The least size, in bytes
     #[arg(long, default_value_t = 8)]
     from: usize,
@@ -34,6 +37,19 @@ struct Options {
     /// Pairs of batches for each figure
     #[arg(long, default_value = "11")]
     pairs: std::num::NonZeroUsize,
+}
+
+impl Options {
+    fn sizes(&self) -> Vec<usize> {
+        if !self.sizes.is_empty() {
+            return self.sizes.clone();
+        }
+        // Powers of two, and between them sizes that are not even whole cache lines.
+        (3..=27)
+            .flat_map(|power| [1 << power, (3 << power) / 2 + if power > 5 { 4 } else { 0 }])
+            .filter(|bytes| (self.from..=self.to).contains(bytes))
+            .collect()
+    }
 }
 
 struct Trial<'a> {
@@ -108,11 +124,8 @@ fn compare(
     let say = |line: String| (comm.rank() == 0).then(|| println!("{line}"));
     say(format!("# {} ranks; {version}; case, bytes, ours, theirs, ratio", comm.size()));
 
-    // Powers of two, and between them sizes that are not even whole cache lines.
-    let sizes =
-        (3..=27).flat_map(|power| [1 << power, (3 << power) / 2 + if power > 5 { 4 } else { 0 }]);
     let cases = if options.cases.is_empty() { Case::value_variants() } else { &options.cases };
-    for bytes in sizes.filter(|bytes| (options.from..=options.to).contains(bytes)) {
+    for bytes in options.sizes() {
         let src: Vec<f32> = (0..bytes / 4).map(|index| element(comm.rank(), index)).collect();
         let mut dst = src.clone();
         for &case in cases {

@@ -53,13 +53,12 @@ impl<'a> Claims<'a> {
             .map(|operation| buffers_of(operation)[1].map(|target| target.claim(stream)))
             .collect();
         let mut claims = Self { operations, stream, homes: SmallVec::new(), sources, targets };
-        let mut homes = SmallVec::<[&CudaStream; 2]>::new();
-        for home in claims.all().filter_map(|claim| claim.home) {
-            if homes.iter().all(|known| known.raw() != home.raw()) {
-                homes.push(home);
+        let sources = claims.sources.iter().map(|(_, claim)| claim);
+        for home in sources.chain(claims.targets.iter().flatten()).filter_map(|claim| claim.home) {
+            if claims.homes.iter().all(|known| known.raw() != home.raw()) {
+                claims.homes.push(home);
             }
         }
-        claims.homes = homes;
         claims
     }
 

@@ -1,7 +1,9 @@
 //! Points in a CUDA stream: events that are reused, so that a warm call creates none.
 
+use std::mem::ManuallyDrop;
 use std::ptr;
 use std::sync::atomic::Ordering::{AcqRel, Acquire};
+use std::sync::atomic::fence;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -69,7 +71,7 @@ impl Drop for RawEvent {
 /// All the work that a stream had at one time.
 #[derive(Clone)]
 pub(crate) struct Mark {
-    event: Arc<RawEvent>,
+    event: ManuallyDrop<Arc<RawEvent>>,
     /// The id of that stream.
     pub(super) stream: Option<u64>,
     /// How many marks the stream had before and after this one was recorded. Other threads may have
@@ -87,7 +89,7 @@ impl Mark {
         // SAFETY: both handles are alive. Waits for the event's last recording are not affected.
         unsafe { driver!(cuEventRecord(event.raw, stream.raw()))? };
         let number = stream.marks.fetch_add(1, AcqRel) + 1;
-        Ok(Self { event, stream: stream.id, earlier, number })
+        Ok(Self { event: ManuallyDrop::new(event), stream: stream.id, earlier, number })
     }
 
     #[inline]
@@ -145,8 +147,12 @@ impl Mark {
 impl Drop for Mark {
     #[inline]
     fn drop(&mut self) {
-        if Arc::get_mut(&mut self.event).is_some() {
-            self.event.clone().keep_as_spare();
+        // SAFETY: the field is not used again.
+        let event = unsafe { ManuallyDrop::take(&mut self.event) };
+        // Cheaper than `Arc::get_mut`, and as good, since there are no weak references.
+        if Arc::strong_count(&event) == 1 {
+            fence(Acquire);
+            event.keep_as_spare();
         }
     }
 }

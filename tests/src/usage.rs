@@ -3,6 +3,7 @@
 #![allow(unsafe_code)]
 
 use std::alloc::{GlobalAlloc, Layout, System};
+use std::cell::Cell;
 use std::collections::HashSet;
 use std::fs;
 use std::os::unix::fs::MetadataExt;
@@ -38,11 +39,18 @@ pub fn shared_bytes() -> usize {
     sizes.into_iter().map(|(_, blocks)| blocks as usize * 512).sum()
 }
 
-/// An allocator that counts. Make it the `#[global_allocator]` to use the two functions below.
+/// An allocator that counts. Make it the `#[global_allocator]` to use the functions below.
 pub struct Counting;
 
 static ALLOCATIONS: AtomicUsize = AtomicUsize::new(0);
 static HEAP_BYTES: AtomicUsize = AtomicUsize::new(0);
+
+thread_local!(static OWN_ALLOCATIONS: Cell<usize> = const { Cell::new(0) });
+
+/// Allocations so far, on this thread.
+pub fn own_allocations() -> usize {
+    OWN_ALLOCATIONS.get()
+}
 
 /// Allocations so far, on all threads.
 pub fn allocations() -> usize {
@@ -58,6 +66,7 @@ pub fn heap_bytes() -> usize {
 unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         ALLOCATIONS.fetch_add(1, Relaxed);
+        OWN_ALLOCATIONS.set(OWN_ALLOCATIONS.get() + 1);
         HEAP_BYTES.fetch_add(layout.size(), Relaxed);
         // SAFETY: the caller's promise.
         unsafe { System.alloc(layout) }

@@ -21,11 +21,13 @@ fn measure(
     case: &str,
     mut call: impl FnMut(usize) -> leancomm::Result<()>,
 ) -> Result<()> {
-    // A rank that gets a whole step ahead of its peer needs the most entries and events.
+    // NCCL connects in the first call, which waits for all ranks.
+    call(0)?;
+    // The lists and the events grow to the most that has been open, as when a rank gets far ahead.
     for leader in 0..host.size() {
         for leads in [true, false] {
             if (host.rank() == leader) == leads {
-                (0..CALLS).try_for_each(&mut call)?;
+                (0..2 * CALLS).try_for_each(&mut call)?;
             }
             host.barrier()?;
         }
@@ -33,19 +35,20 @@ fn measure(
     }
 
     let mut times = Vec::with_capacity(STEPS);
-    let allocations = usage::allocations();
+    let allocations = [usage::own_allocations(), usage::allocations()];
     for _ in 0..STEPS {
         let start = Instant::now();
         (0..CALLS).try_for_each(&mut call)?;
         times.push(start.elapsed() / CALLS as u32);
         comm.barrier()?;
     }
-    let allocations = usage::allocations() - allocations;
+    let own = usage::own_allocations() - allocations[0];
+    let others = usage::allocations() - allocations[1] - own;
     times.sort_unstable();
     let [median, slow]: [Duration; 2] = [times[STEPS / 2], times[STEPS * 99 / 100]];
     if host.rank() == 0 {
         println!(
-            "{case}: {median:?} a call ({slow:?} in the slowest 1% of steps), {allocations} allocations in {} calls",
+            "{case}: {median:?} a call ({slow:?} in the slowest 1% of steps), {own} allocations in {} calls, and {others} on other threads",
             STEPS * CALLS
         );
     }
@@ -71,12 +74,6 @@ fn main() -> Result<()> {
         per_thread.allreduce(&mut slice, Sum)
     })?;
 
-    // What a non-blocking NCCL does for each call, on top of the above.
-    let start = Instant::now();
-    (0..STEPS).for_each(|_| std::thread::spawn(|| ()).join().unwrap());
-    if host.rank() == 0 {
-        println!("starting and joining a thread: {:.0?}", start.elapsed() / STEPS as u32);
-    }
     // The simulator would see these frees as unordered, as its events have done nothing.
     std::mem::forget((buffer, slice));
     Ok(())

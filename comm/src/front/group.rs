@@ -10,8 +10,9 @@ use crate::vocabulary::{Error, ReduceOp, Result};
 
 /// Operations that are issued together by [`launch`](Self::launch). Nothing starts before that.
 ///
-/// Its collectives come first. All ranks list the same ones in the same order, and agree on the list
-/// before any buffer changes. Allreduces of one type and op are fused, with the same bits as alone.
+/// Its collectives come first. All ranks list the same ones in the same order. On the CPU they agree
+/// on the list before any buffer changes, and allreduces of one type and op are fused, with the same
+/// bits as alone. On a GPU the kernels may run before the lists are compared.
 ///
 /// Its messages then all go at once, so no order among them can deadlock. Each rank lists its own.
 /// On the CPU a peer may match them with plain calls in any order. On a GPU, NCCL needs the peer to

@@ -136,8 +136,8 @@ impl CommContextManager {
     /// # Errors
     ///
     /// `AlreadyExists` if the key is taken, `Unavailable` if a member cannot use its place,
-    /// `Mismatch` if the members differ in their lists or kinds of place, and `Timeout` or `PeerLost`
-    /// for those that never come.
+    /// `Mismatch` if the members differ in their lists, their kinds of place or, on GPUs, in
+    /// [`concurrent`](ContextOptions::concurrent), and `Timeout` or `PeerLost` for those that never come.
     pub fn create(&self, key: &str, place: Place) -> Result<CommContext> {
         self.create_with(key, ContextOptions::new(place))
     }

@@ -65,6 +65,9 @@ impl ContextOptions {
     /// All members make the same choice, and all ranks still issue their collectives in one order.
     /// Set it on every context whose work may overlap. Before NCCL 2.31 also set
     /// `NCCL_LAUNCH_ORDER_IMPLICIT=1`, or kernels that overlap can deadlock until the deadline.
+    ///
+    /// That order of NCCL's makes each kernel wait for the start of the last one on its GPU. So a
+    /// second operation that is queued behind a late peer does hold up the other contexts.
     pub fn concurrent(mut self, yes: bool) -> Self {
         self.is_concurrent = yes;
         self

@@ -14,9 +14,9 @@ pub enum ReduceOp {
     Sum,
     /// The product.
     Prod,
-    /// The least. NaN wins, and -0 is below +0.
+    /// The least. On the CPU NaN wins, and -0 is below +0. A GPU drops NaN.
     Min,
-    /// The greatest. NaN wins, and +0 is above -0.
+    /// The greatest. On the CPU NaN wins, and +0 is above -0. A GPU drops NaN.
     Max,
     /// The sum, divided by the number of ranks before rounding. For floating point only.
     Avg,

@@ -98,6 +98,25 @@ fn nccls_launch_order_is_on_without_its_variable_and_a_shrunk_context_keeps_the_
     });
 }
 
+/// The limit that the manual states.
+#[test]
+fn a_second_operation_behind_a_late_peer_holds_other_contexts_up() {
+    Job::simulated(2).run(|manager| {
+        let (host, [slow, fast]) = (world(&manager), connected(&manager, concurrent(&manager)));
+        let (mut early, mut late) = (filled(&slow, 1), filled(&fast, 1));
+        let gate = (slow.rank() == 1).then(|| Gate::on(&slow, slow.stream()));
+        slow.allreduce(&mut early, Sum).and(slow.allreduce(&mut early, Sum)).unwrap();
+        fast.allreduce(&mut late, Sum).unwrap();
+        let event = fast.stream().record().unwrap();
+        // Gives a kernel that does not wait the time to show it.
+        std::thread::sleep(std::time::Duration::from_millis(100));
+        assert!(!event.is_done());
+        host.barrier().unwrap();
+        drop(gate);
+        assert_filled(&late, 2);
+    });
+}
+
 #[test]
 fn a_deadline_that_the_gpus_one_order_has_caused_names_the_option() {
     for layout in ["aa", "ab"] {

@@ -2,7 +2,7 @@
 
 use cudarc::driver::result::{free_sync, malloc_sync, module};
 use leancomm::ErrorKind::{Aborted, PeerLost, Timeout};
-use leancomm::{CommContext, ReduceOp::Sum};
+use leancomm::{CommContext, ReduceOp::Sum, Stream};
 use leancomm_tests::{Job, Simulator, fails, mentions, raise, world};
 use rustix::process::Signal;
 
@@ -84,6 +84,70 @@ fn a_deadline_runs_out_while_the_driver_is_blocked() {
             },
         );
     }
+}
+
+/// Rank 0 has its operations queued and the driver locked before the first of them can end.
+fn lock_the_driver(
+    comm: &CommContext,
+    operations: usize,
+    host: CommContext,
+    compute: Option<&Stream>,
+) {
+    let (mut buffer, call) = (filled(comm, 3), blocking_call(comm, 0));
+    let (gate, locks) =
+        (compute.map(|compute| Gate::on(comm, compute)), Simulator::count("driver locked"));
+    (0..operations).for_each(|_| comm.allreduce(&mut buffer, Sum).unwrap());
+    std::thread::spawn(move || {
+        Simulator::await_count("driver locked", locks + 1);
+        host.barrier().unwrap();
+        // Compute that outlasts the deadline.
+        if gate.is_some() {
+            std::thread::sleep(std::time::Duration::from_secs(4));
+        }
+    });
+    call();
+}
+
+#[test]
+fn a_blocked_driver_hides_no_rank_that_fails_a_later_operation() {
+    for dies in [true, false] {
+        let job = Job::simulated(2).env("SIM_DRIVER_LOCK", "1");
+        if dies { job.doomed(1) } else { job }.run(|manager| {
+            let host = world(&manager);
+            let comm =
+                if dies { cold(&manager, "gpu") } else { impatient(&manager, &host).unwrap() };
+            assert_sums(&comm);
+            if comm.rank() == 0 {
+                lock_the_driver(&comm, 2, host.clone(), None);
+                fails(comm.sync_comm_stream(), if dies { PeerLost } else { Timeout }, &[1]);
+            } else {
+                host.barrier().unwrap();
+                assert_sums(&comm);
+                if dies {
+                    raise(Signal::KILL);
+                }
+            }
+            assert_eq!(host.barrier().is_err(), dies);
+        });
+    }
+}
+
+#[test]
+fn a_blocked_driver_is_no_timeout_once_the_peers_have_finished() {
+    Job::simulated(2).env("SIM_DRIVER_LOCK", "1").run(|manager| {
+        let host = world(&manager);
+        let comm = impatient(&manager, &host).unwrap();
+        assert_sums(&comm);
+        if comm.rank() == 0 {
+            let compute = stream_on(&comm);
+            lock_the_driver(&comm, 1, host.clone(), Some(&compute));
+            comm.sync_comm_stream().unwrap();
+        } else {
+            host.barrier().unwrap();
+            assert_sums(&comm);
+        }
+        host.barrier().unwrap();
+    });
 }
 
 #[test]

@@ -154,6 +154,24 @@ fn across_hosts_no_result_counts_from_a_rank_that_aborted() {
 }
 
 #[test]
+fn a_message_of_another_length_fails_also_if_only_the_watchdog_looks() {
+    on_hosts("aa").run(|manager| {
+        let (host, comm) = (world(&manager), warm(&manager, "gpu"));
+        let mut buffer = DeviceBuffer::<u8>::zeros(comm.place(), 1 + comm.rank()).unwrap();
+        if comm.rank() == 0 {
+            // After the receiver has begun to connect.
+            std::thread::sleep(std::time::Duration::from_millis(50));
+            let _ = comm.send(&buffer, 1);
+        } else {
+            let issued = comm.recv(&mut buffer, 0);
+            leancomm_tests::Simulator::await_count("aborted", 1);
+            fails(issued.and_then(|()| comm.sync_comm_stream()), Mismatch, &[0]);
+        }
+        host.barrier().unwrap();
+    });
+}
+
+#[test]
 fn a_barrier_across_hosts_waits_for_every_stream() {
     on_hosts("abb").run(|manager| {
         let host = world(&manager);

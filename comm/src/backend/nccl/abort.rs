@@ -8,7 +8,7 @@
 
 #![allow(unsafe_code)]
 
-use std::ffi::CString;
+use std::ffi::{CStr, CString};
 use std::io::Write;
 use std::ptr;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
@@ -77,8 +77,8 @@ pub(super) struct Handles {
     /// Non-blocking. Without a child, it takes the calls itself.
     pub parent: Handle,
     pub child: Handle,
-    /// NCCL keeps a pointer to it.
-    pub name: CString,
+    /// NCCL keeps a pointer to it, and with several ranks in a process even after the abort.
+    pub name: &'static CStr,
     exits_if_stuck: bool,
     /// Why, once the abort is asked for.
     reason: OnceLock<Error>,
@@ -97,11 +97,12 @@ impl Handles {
         key: &str,
         exits_if_stuck: bool,
     ) -> Result<Arc<Self>> {
+        let name = CString::new(key.replace('\0', "\\0")).unwrap_or_default();
         let handles = Arc::new(Self {
             nccl,
             parent: Handle::default(),
             child: Handle::default(),
-            name: CString::new(key.replace('\0', "\\0")).unwrap_or_default(),
+            name: Box::leak(name.into_boxed_c_str()),
             exits_if_stuck,
             reason: OnceLock::new(),
             has_stopped: AtomicBool::new(false),

@@ -231,10 +231,6 @@ impl Backend for NcclBackend {
 
 impl Drop for NcclBackend {
     fn drop(&mut self) {
-        let Some(handles) = self.ledger.abandon() else { return };
-        self.watchdog.linger_later(handles);
-        if !self.watchdog.watches_any() {
-            self.watchdog.linger();
-        }
+        self.watchdog.release(self.ledger.abandon());
     }
 }

@@ -5,8 +5,8 @@
 //! and deadlines and never calls the driver, and the *poller* queries events and holds no lock meanwhile.
 
 use std::num::NonZero;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
@@ -29,6 +29,8 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(1);
 pub(crate) struct Watchdog {
     watched: Mutex<Vec<Weak<Ledger>>>,
     pub(super) poller: Arc<Poller>,
+    /// The contexts that have not been dropped yet.
+    contexts: AtomicUsize,
     /// The communicators of dropped contexts, which NCCL is freeing.
     ending: Mutex<Vec<Arc<Handles>>>,
 }
@@ -36,10 +38,17 @@ pub(crate) struct Watchdog {
 impl Watchdog {
     pub fn new(link: &Arc<Link>) -> Arc<Self> {
         let poller = Arc::new(Poller::new(link));
-        Arc::new(Self { watched: Mutex::default(), poller, ending: Mutex::default() })
+        Arc::new(Self {
+            watched: Mutex::default(),
+            poller,
+            contexts: AtomicUsize::new(0),
+            ending: Mutex::default(),
+        })
     }
 
+    /// The context must be released in the end, even if this fails.
     pub(super) fn watch(self: &Arc<Self>, ledger: &Arc<Ledger>) -> Result<()> {
+        self.contexts.fetch_add(1, AcqRel);
         let mut watched = lock(&self.watched);
         if watched.is_empty() {
             let is_over = Arc::new(AtomicBool::new(false));
@@ -60,20 +69,19 @@ impl Watchdog {
 
     /// NCCL takes half a second to free a communicator. So only the last context to be dropped waits,
     /// or else the manager, and for all of them at once.
-    pub(super) fn linger_later(&self, handles: &Arc<Handles>) {
+    pub(super) fn release(&self, handles: Option<&Arc<Handles>>) {
         let mut ending = lock(&self.ending);
         ending.retain(|handles| !handles.is_freed());
-        ending.push(handles.clone());
+        ending.extend(handles.cloned());
+        drop(ending);
+        if self.contexts.fetch_sub(1, AcqRel) == 1 {
+            self.linger();
+        }
     }
 
     pub fn linger(&self) {
         let ending = std::mem::take(&mut *lock(&self.ending));
         Handles::linger(&ending);
-    }
-
-    /// Whether any context has neither failed nor ended.
-    pub(super) fn watches_any(&self) -> bool {
-        lock(&self.watched).iter().filter_map(Weak::upgrade).any(|ledger| ledger.is_alive())
     }
 
     fn copy_watched(&self, ledgers: &mut Vec<Weak<Ledger>>) {

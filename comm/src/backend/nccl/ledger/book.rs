@@ -1,6 +1,6 @@
 //! The operations that are still open, and moving them on as the GPU and the peers allow.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::time::Instant;
 
 use smallvec::SmallVec;
@@ -254,24 +254,30 @@ impl Book {
             && (!is_meeting || self.team.journal().of_all(Tally::Started) >= entry.collectives)
     }
 
-    /// Fails if a rank has gone that the first open entry needs, or the call that is being captured.
+    /// Fails if a rank has gone that the call needs which is being captured, or the first open entry.
+    /// While the driver is blocked, any open entry may be the one that is stuck.
     pub fn check_peers(&mut self) -> Result<()> {
         if let Some(capture) = &self.capture {
             capture.check_peers(&self.team)?;
         }
-        if self.open.is_empty() && self.capture.is_some() {
+        let (open, depth) = (&self.open, if self.is_driver_blocked { usize::MAX } else { 1 });
+        let suspect = || open.iter().take(depth);
+        if let Some(last) = suspect().filter(|entry| entry.messages.is_none()).last() {
+            self.collectives.check_peers(&self.team, last.collectives)?;
+        }
+        let messages = || suspect().filter_map(|entry| entry.messages.as_deref());
+        if messages().next().is_none() {
             return Ok(());
         }
-        let Some(messages) = self.open.front().and_then(|first| first.messages.as_ref()) else {
-            return self.collectives.check_peers(&self.team, self.finished_collectives + 1);
-        };
         self.team.refresh_deaths();
         // In this order: a peer may do its part and leave between the two looks.
-        let gone: Vec<_> =
-            self.messages.needed(messages).filter(|&member| !self.team.is_active(member)).collect();
+        let gone: BTreeSet<_> = messages()
+            .flat_map(|messages| self.messages.needed(messages))
+            .filter(|&member| !self.team.is_active(member))
+            .collect();
         self.messages.advance(&self.team).map_err(|(error, _)| error)?;
-        self.team
-            .check_standing(self.messages.needed(messages).filter(|member| gone.contains(member)))
+        let needed = messages().flat_map(|messages| self.messages.needed(messages));
+        self.team.check_standing(needed.filter(|member| gone.contains(member)))
     }
 
     /// As `advance`, but without finishing anything.
@@ -325,13 +331,27 @@ impl Book {
         self.check_deadline()
     }
 
-    /// Holds the first open entry to its deadline, or else the call that is being captured. The clock
-    /// stands still while the entry is known to wait only for this rank's earlier work on the GPU.
+    /// The index of the entry whose clock runs. That of the first stands still while it is known to
+    /// wait only for this rank's earlier work on the GPU.
+    fn waiting_for_peers(&self) -> Option<usize> {
+        let first = self.open.front()?;
+        if self.is_driver_blocked {
+            let is_unfinished = |entry: &Entry| match &entry.messages {
+                Some(messages) => self.messages.needed(messages).next().is_some(),
+                None => {
+                    self.team.spans_islands() || self.team.journal().is_awaited(entry.collectives)
+                }
+            };
+            let unchecked = self.open.iter().position(|entry| !self.is_checked(entry));
+            return unchecked.or_else(|| self.open.iter().position(is_unfinished));
+        }
+        let has_started = self.gpu.started > self.finished;
+        (has_started || !self.is_checked(first) || first.marks.done.is_none()).then_some(0)
+    }
+
+    /// Holds an open entry to its deadline, or else the call that is being captured.
     pub fn check_deadline(&mut self) -> Result<(), Trouble> {
-        let has_started = self.gpu.started > self.finished || self.is_driver_blocked;
-        let waits_for_peers =
-            |first: &&Entry| has_started || !self.is_checked(first) || first.marks.done.is_none();
-        let Some(first) = self.open.front().filter(waits_for_peers) else {
+        let Some(first) = self.waiting_for_peers().map(|index| &self.open[index]) else {
             self.end_watch();
             return self
                 .capture

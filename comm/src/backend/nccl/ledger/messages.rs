@@ -122,9 +122,9 @@ impl Messages {
             .filter(|(_, pair)| !pair.is_settled() || !pair.expected.is_empty())
         {
             pair.exchange_notes(team).map_err(|error| (error, Call::between(0)))?;
-            let both = pair.announced.len().min(pair.expected.len());
-            for (sent, (expected, call)) in
-                pair.announced.drain(..both).zip(pair.expected.drain(..both))
+            // A pair that differs stays, so that every later look finds it too.
+            while let (Some(&sent), Some(&(expected, call))) =
+                (pair.announced.front(), pair.expected.front())
             {
                 if sent != expected.encode() {
                     return Err((
@@ -135,6 +135,8 @@ impl Messages {
                         call,
                     ));
                 }
+                pair.announced.pop_front();
+                pair.expected.pop_front();
                 pair.checked += 1;
             }
         }

@@ -113,10 +113,6 @@ impl Ledger {
         }
     }
 
-    pub fn is_alive(&self) -> bool {
-        self.admit().is_ok()
-    }
-
     pub fn skip(&self) {
         self.sequence.fetch_add(1, Relaxed);
     }
@@ -331,17 +327,17 @@ impl Ledger {
         Ok(())
     }
 
-    /// Has the poller ask the GPU, for a caller that the driver must not hold up for long.
-    fn refresh(&self) {
+    /// Has the poller ask the GPU, for a caller that the driver must not hold up beyond `limit`.
+    fn refresh(&self, limit: Duration) {
         let since = Instant::now();
         self.poller.wake();
-        Backoff::until(TIME_TO_ANSWER, || {
+        Backoff::until(limit, || {
             self.with_book(|book| Ok(book.has_answer_since(since))).unwrap_or(true)
         });
     }
 
     pub fn abort(&self) {
-        self.refresh();
+        self.refresh(TIME_TO_ANSWER);
         let _ = self.with_book(|book| {
             book.advance()?;
             book.team.channel.interrupt(Interrupt::Abort);
@@ -372,8 +368,7 @@ impl Ledger {
 
     /// As `end`, once the peers have had a moment to take what is theirs.
     pub fn abandon(&self) -> Option<&Arc<Handles>> {
-        self.is_removed.store(true, Relaxed);
-        self.refresh();
+        self.refresh(FAREWELL);
         let is_clear = |book: &Book| book.first_open().is_none() && !book.is_awaited();
         self.await_book(FAREWELL, |book| book.has_work_on_the_gpu() || is_clear(book));
         self.end()

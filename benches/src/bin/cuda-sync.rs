@@ -1,5 +1,7 @@
 //! How long after the last rank's kernel has ended `sync_comm_stream` returns, on the simulator.
 //! `benches/costs` runs it on one host and across pretended ones. It says nothing about any GPU.
+//!
+//! On one host a sync waits only for its own rank's kernel, so a time can be negative.
 
 use std::time::{Duration, Instant};
 

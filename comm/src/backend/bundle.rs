@@ -1,7 +1,7 @@
 //! A group's operations, in a form that is cheap to build: a group may have hundreds of small ones.
 
 use super::Operation;
-use crate::device::cpu::Memory;
+use crate::device::host::Memory;
 use crate::device::{Operands, Source, Target};
 use crate::vocabulary::{Joint, Request};
 

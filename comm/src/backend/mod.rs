@@ -1,18 +1,18 @@
 //! The seam between the front and whatever carries operations out.
 
 mod bundle;
+#[cfg(feature = "cuda")]
+mod ccl;
 mod failure;
 mod host;
 mod inquest;
 #[cfg(feature = "cuda")]
 mod meeting;
-#[cfg(feature = "cuda")]
-mod nccl;
 
 pub(crate) use bundle::{Bundle, Entry};
-pub(crate) use host::HostBackend;
 #[cfg(feature = "cuda")]
-pub(crate) use nccl::{GpuOptions, NcclBackend, Watchdog};
+pub(crate) use ccl::{CclBackend, CclOptions, Watchdog};
+pub(crate) use host::HostBackend;
 
 use std::sync::Arc;
 use std::time::Duration;

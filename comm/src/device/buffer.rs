@@ -1,8 +1,8 @@
 //! What collectives accept as a buffer.
 
-use super::cpu::Storage;
 #[cfg(feature = "cuda")]
-use super::cuda::DeviceOperand;
+use super::accel::DeviceOperand;
+use super::host::Storage;
 use crate::vocabulary::{Element, Place, Result};
 
 /// A buffer that an operation can read: `[T]`, `[T; N]`, `Vec<T>`, `Box<[T]>` or
@@ -45,7 +45,7 @@ pub enum Source<'a> {
     Borrowed(&'a [u8]),
     Owned(&'a Storage),
     #[cfg(feature = "cuda")]
-    Cuda(DeviceOperand<'a>),
+    Device(DeviceOperand<'a>),
 }
 
 /// A buffer to write, without its element type.
@@ -53,7 +53,7 @@ pub enum Target<'a> {
     Borrowed(&'a mut [u8]),
     Owned(&'a mut Storage),
     #[cfg(feature = "cuda")]
-    Cuda(DeviceOperand<'a>),
+    Device(DeviceOperand<'a>),
 }
 
 macro_rules! operand_facts {
@@ -65,7 +65,7 @@ macro_rules! operand_facts {
                     Self::Borrowed(bytes) => bytes.len(),
                     Self::Owned(storage) => storage.len(),
                     #[cfg(feature = "cuda")]
-                    Self::Cuda(operand) => operand.bytes,
+                    Self::Device(operand) => operand.bytes,
                 }
             }
 
@@ -74,7 +74,7 @@ macro_rules! operand_facts {
                 match self {
                     Self::Borrowed(_) | Self::Owned(_) => Place::Cpu,
                     #[cfg(feature = "cuda")]
-                    Self::Cuda(operand) => operand.gpu.place(),
+                    Self::Device(operand) => operand.device.place(),
                 }
             }
         }

@@ -9,39 +9,41 @@
 use std::sync::Arc;
 
 use cudarc::driver::{
-    CudaContext, CudaSlice, CudaStream as TheirStream, CudaView, CudaViewMut, DevicePtr,
-    DevicePtrMut, DeviceSlice, SyncOnDrop,
+    CudaContext, CudaSlice, CudaStream, CudaView, CudaViewMut, DevicePtr, DevicePtrMut,
+    DeviceSlice, SyncOnDrop,
 };
 
+use super::accel::{Device, DeviceMemory, DeviceOperand, DeviceStream, Keeper, Owner};
 use super::buffer::{Buf, BufMut, Readable, Source, Target, Writable};
-use super::cuda::{CudaStream, DeviceMemory, DeviceOperand, Gpu, Keeper, Owner};
 use super::{DeviceBuffer, Stream};
 use crate::vocabulary::{Element, Error, Place, Result};
 
-fn gpu_of(context: &CudaContext) -> Result<&'static Gpu> {
-    let gpu = Gpu::get(context.ordinal())?;
-    if !gpu.has_context(context.cu_ctx()) {
-        let message =
-            format!("NCCL works in the primary context of {}; use CudaContext::new", gpu.place());
+fn device_of(context: &CudaContext) -> Result<&'static Device> {
+    let device = Device::get(context.ordinal())?;
+    if !device.has_context(context.cu_ctx()) {
+        let message = format!(
+            "NCCL works in the primary context of {}; use CudaContext::new",
+            device.place()
+        );
         return Err(Error::invalid(message));
     }
-    Ok(gpu)
+    Ok(device)
 }
 
 /// The default streams work too. If the stream is not in a primary context, its every use fails.
-impl From<Arc<TheirStream>> for Stream {
-    fn from(stream: Arc<TheirStream>) -> Self {
+impl From<Arc<CudaStream>> for Stream {
+    fn from(stream: Arc<CudaStream>) -> Self {
         let (place, raw) = (Place::Cuda(stream.context().ordinal()), stream.cu_stream());
         // SAFETY: the `Arc` keeps the stream alive.
-        let wrapped = gpu_of(stream.context())
-            .and_then(|gpu| unsafe { CudaStream::wrap(gpu, raw, Some(Box::new(stream))) });
-        Self::on_gpu(place, wrapped)
+        let wrapped = device_of(stream.context())
+            .and_then(|device| unsafe { DeviceStream::wrap(device, raw, Some(Box::new(stream))) });
+        Self::on_device(place, wrapped)
     }
 }
 
 /// A slice's own stream, and cudarc's note that the slice is in use there.
 pub(crate) struct Loan<'a> {
-    pub home: CudaStream,
+    pub home: DeviceStream,
     /// Records cudarc's event when it is dropped, which is after the operation has been joined.
     in_use: Option<SyncOnDrop<'a>>,
 }
@@ -49,23 +51,23 @@ pub(crate) struct Loan<'a> {
 impl Drop for Loan<'_> {
     fn drop(&mut self) {
         // cudarc leaves its context current.
-        let _entered = self.home.gpu.enter();
+        let _entered = self.home.device.enter();
         self.in_use = None;
     }
 }
 
 fn operand<'a>(
-    stream: &'a TheirStream,
+    stream: &'a CudaStream,
     bytes: usize,
     borrow: impl FnOnce() -> (u64, SyncOnDrop<'a>),
 ) -> Result<DeviceOperand<'a>> {
-    let gpu = gpu_of(stream.context())?;
-    let _entered = gpu.enter()?;
+    let device = device_of(stream.context())?;
+    let _entered = device.enter()?;
     let (pointer, in_use) = borrow();
     // SAFETY: the stream outlives `'a`.
-    let home = unsafe { CudaStream::borrow(gpu, stream.cu_stream()) };
+    let home = unsafe { DeviceStream::borrow(device, stream.cu_stream()) };
     Ok(DeviceOperand {
-        gpu,
+        device,
         pointer,
         bytes,
         keeper: Keeper::Stream(Loan { home, in_use: Some(in_use) }),
@@ -81,7 +83,7 @@ macro_rules! readable {
         impl<T: Element> Readable for $ty {
             fn as_source(&self) -> Result<Source<'_>> {
                 let stream = DeviceSlice::stream(self);
-                operand(stream, DeviceSlice::num_bytes(self), || self.device_ptr(stream)).map(Source::Cuda)
+                operand(stream, DeviceSlice::num_bytes(self), || self.device_ptr(stream)).map(Source::Device)
             }
         }
     )*};
@@ -97,7 +99,7 @@ macro_rules! writable {
                 // SAFETY: the slice keeps its `Arc` while it is borrowed, and the stream does not
                 // lie within the slice.
                 let stream = unsafe { &*Arc::as_ptr(DeviceSlice::stream(self)) };
-                operand(stream, DeviceSlice::num_bytes(self), || self.device_ptr_mut(stream)).map(Target::Cuda)
+                operand(stream, DeviceSlice::num_bytes(self), || self.device_ptr_mut(stream)).map(Target::Device)
             }
         }
     )*};
@@ -105,12 +107,12 @@ macro_rules! writable {
 writable!(CudaSlice<T>, CudaViewMut<'_, T>);
 
 struct TakenOver<T> {
-    home: CudaStream,
+    home: DeviceStream,
     _slice: CudaSlice<T>,
 }
 
 impl<T> Owner for TakenOver<T> {
-    fn stream(&self) -> &CudaStream {
+    fn stream(&self) -> &DeviceStream {
         &self.home
     }
 }
@@ -120,14 +122,14 @@ impl<T: Element> TryFrom<CudaSlice<T>> for DeviceBuffer<T> {
     type Error = Error;
 
     fn try_from(mut slice: CudaSlice<T>) -> Result<Self> {
-        let (gpu, stream, bytes) =
-            (gpu_of(slice.context())?, slice.stream().clone(), slice.num_bytes());
-        let _entered = gpu.enter()?;
+        let (device, stream, bytes) =
+            (device_of(slice.context())?, slice.stream().clone(), slice.num_bytes());
+        let _entered = device.enter()?;
         // This also puts the slice's stream behind all the work that cudarc has tracked.
         let pointer = slice.device_ptr_mut(&stream).0;
         // SAFETY: the slice keeps its stream and its memory alive.
         let memory = unsafe {
-            let home = CudaStream::borrow(gpu, stream.cu_stream());
+            let home = DeviceStream::borrow(device, stream.cu_stream());
             DeviceMemory::adopt(pointer, bytes, Box::new(TakenOver { home, _slice: slice }))
         };
         memory.map(Self::around)

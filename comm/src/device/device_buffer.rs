@@ -6,8 +6,8 @@ use std::fmt;
 use std::marker::PhantomData;
 
 use super::Stream;
+use super::accel::{Device, DeviceMemory, DeviceOperand, Keeper};
 use super::buffer::{Buf, BufMut, Readable, Source, Target, Writable};
-use super::cuda::{DeviceMemory, DeviceOperand, Gpu, Keeper};
 use crate::os::ProcessLocal;
 use crate::vocabulary::{Element, Error, MAX_MEMORY_BYTES, Place, Result};
 
@@ -34,9 +34,9 @@ pub struct DeviceBuffer<T: Element> {
     element: PhantomData<T>,
 }
 
-fn gpu_at(place: Place) -> Result<&'static Gpu> {
+fn device_at(place: Place) -> Result<&'static Device> {
     match place {
-        Place::Cuda(ordinal) => Gpu::get(ordinal),
+        Place::Cuda(ordinal) => Device::get(ordinal),
         other => {
             Err(Error::invalid(format!("a device buffer cannot be on {other}; use a HostBuffer")))
         }
@@ -46,7 +46,8 @@ fn gpu_at(place: Place) -> Result<&'static Gpu> {
 impl<T: Element> DeviceBuffer<T> {
     /// Allocates `len` zeros, 1 TiB at most, on a GPU.
     pub fn zeros(place: Place, len: usize) -> Result<Self> {
-        DeviceMemory::zeroed(gpu_at(place)?, len.saturating_mul(size_of::<T>())).map(Self::around)
+        DeviceMemory::zeroed(device_at(place)?, len.saturating_mul(size_of::<T>()))
+            .map(Self::around)
     }
 
     /// Allocates a copy of `elements` on a GPU.
@@ -56,7 +57,7 @@ impl<T: Element> DeviceBuffer<T> {
     }
 
     pub(super) fn around(memory: DeviceMemory) -> Self {
-        let (place, len) = (memory.gpu.place(), memory.bytes / size_of::<T>());
+        let (place, len) = (memory.device.place(), memory.bytes / size_of::<T>());
         Self { memory: ProcessLocal::new(memory), place, len, element: PhantomData }
     }
 
@@ -101,7 +102,7 @@ impl<T: Element> DeviceBuffer<T> {
     /// buffer. The pointer must not be used in any other way. A stream that is capturing a graph is
     /// refused.
     pub fn lend<R>(&mut self, stream: &Stream, queue: impl FnOnce(u64) -> R) -> Result<R> {
-        self.memory.get_mut()?.lend(stream.cuda()?, queue)
+        self.memory.get_mut()?.lend(stream.device()?, queue)
     }
 
     fn check_len(&self, elements: &[T]) -> Result<()> {
@@ -136,7 +137,7 @@ impl<T: Element> fmt::Debug for DeviceBuffer<T> {
 /// }
 /// ```
 pub struct RawCudaBuffer<T: Element> {
-    gpu: &'static Gpu,
+    device: &'static Device,
     pointer: u64,
     len: usize,
     element: PhantomData<T>,
@@ -160,7 +161,7 @@ impl<T: Element> RawCudaBuffer<T> {
                 T::LEANCOMM_TYPE
             )));
         }
-        Ok(Self { gpu: gpu_at(place)?, pointer, len, element: PhantomData })
+        Ok(Self { device: device_at(place)?, pointer, len, element: PhantomData })
     }
 
     /// The number of elements.
@@ -175,12 +176,12 @@ impl<T: Element> RawCudaBuffer<T> {
 
     /// The GPU that has the memory.
     pub fn place(&self) -> Place {
-        self.gpu.place()
+        self.device.place()
     }
 
     fn operand(&self) -> Result<DeviceOperand<'_>> {
-        let (gpu, pointer, bytes) = (self.gpu, self.pointer, self.len * size_of::<T>());
-        Ok(DeviceOperand { gpu, pointer, bytes, keeper: Keeper::Nobody })
+        let (device, pointer, bytes) = (self.device, self.pointer, self.len * size_of::<T>());
+        Ok(DeviceOperand { device, pointer, bytes, keeper: Keeper::Nobody })
     }
 }
 
@@ -192,7 +193,7 @@ impl<T: Element> fmt::Debug for RawCudaBuffer<T> {
             self.len,
             T::LEANCOMM_TYPE,
             self.pointer,
-            self.gpu.place()
+            self.device.place()
         )
     }
 }
@@ -213,13 +214,13 @@ macro_rules! device_buffers {
 
         impl<T: Element> Readable for $ty<T> {
             fn as_source(&self) -> Result<Source<'_>> {
-                self.operand().map(Source::Cuda)
+                self.operand().map(Source::Device)
             }
         }
 
         impl<T: Element> Writable for $ty<T> {
             fn as_target(&mut self) -> Result<Target<'_>> {
-                self.operand().map(Target::Cuda)
+                self.operand().map(Target::Device)
             }
         }
     )*};

@@ -4,7 +4,7 @@ use std::fmt;
 use std::marker::PhantomData;
 
 use super::buffer::{Buf, BufMut, Readable, Source, Target, Writable};
-use super::cpu::Storage;
+use super::host::Storage;
 use crate::os::ProcessLocal;
 use crate::vocabulary::{Element, Result};
 

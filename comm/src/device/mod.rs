@@ -1,13 +1,13 @@
 //! Places and what lives on them: streams, buffers, and the pool of device contexts.
 
-mod buffer;
-pub(crate) mod cpu;
 #[cfg(feature = "cuda")]
-pub(crate) mod cuda;
+pub(crate) mod accel;
+mod buffer;
 #[cfg(feature = "cudarc-0_19")]
 mod cudarc_0_19;
 #[cfg(feature = "cuda")]
 mod device_buffer;
+pub(crate) mod host;
 mod host_buffer;
 mod pool;
 mod stream;

@@ -4,9 +4,9 @@ use std::fmt;
 use std::sync::Arc;
 
 use super::HostBuffer;
-use super::cpu::{CpuEvent, CpuStream, launch_on};
 #[cfg(feature = "cuda")]
-use super::cuda::{CudaEvent, CudaStream, Gpu};
+use super::accel::{Device, DeviceEvent, DeviceStream};
+use super::host::{CpuEvent, CpuStream, launch_on};
 use crate::os::ProcessLocal;
 use crate::vocabulary::{Element, Error, Place, Result};
 
@@ -37,7 +37,7 @@ enum Queue {
     Cpu(Arc<CpuStream>),
     /// The error is for a conversion that cannot fail by itself.
     #[cfg(feature = "cuda")]
-    Cuda(Result<Arc<CudaStream>>),
+    Device(Result<Arc<DeviceStream>>),
 }
 
 impl Stream {
@@ -51,7 +51,7 @@ impl Stream {
             Place::Cpu => Ok(Self { queue: ProcessLocal::new(Queue::Cpu(Arc::default())), place }),
             #[cfg(feature = "cuda")]
             Place::Cuda(ordinal) => {
-                Ok(Self::on_gpu(place, Ok(CudaStream::create(Gpu::get(ordinal)?, false)?)))
+                Ok(Self::on_device(place, Ok(DeviceStream::create(Device::get(ordinal)?, false)?)))
             }
             #[cfg(not(feature = "cuda"))]
             Place::Cuda(_) => Err(Error::without_cuda()),
@@ -91,7 +91,7 @@ impl Stream {
         Ok(Event(ProcessLocal::new(match self.queue.get()? {
             Queue::Cpu(stream) => Point::Cpu(stream.record()),
             #[cfg(feature = "cuda")]
-            Queue::Cuda(_) => Point::Cuda(self.cuda()?.record()?),
+            Queue::Device(_) => Point::Device(self.device()?.record()?),
         })))
     }
 
@@ -103,7 +103,7 @@ impl Stream {
         match event.0.get()? {
             Point::Cpu(event) => self.cpu()?.wait_event(event),
             #[cfg(feature = "cuda")]
-            Point::Cuda(event) => self.cuda()?.wait_event(event),
+            Point::Device(event) => self.device()?.wait_event(event),
         }
     }
 
@@ -118,7 +118,7 @@ impl Stream {
         match self.queue.get()? {
             Queue::Cpu(stream) => stream.synchronize(),
             #[cfg(feature = "cuda")]
-            Queue::Cuda(_) => self.cuda()?.synchronize(),
+            Queue::Device(_) => self.device()?.synchronize(),
         }
     }
 
@@ -127,7 +127,7 @@ impl Stream {
         match self.queue.get()? {
             Queue::Cpu(stream) => Ok(stream),
             #[cfg(feature = "cuda")]
-            Queue::Cuda(_) => Err(self.misplaced("the CPU")),
+            Queue::Device(_) => Err(self.misplaced("the CPU")),
         }
     }
 
@@ -135,7 +135,7 @@ impl Stream {
         match self.queue.get()? {
             Queue::Cpu(stream) => Ok(std::ptr::eq(&**stream, other.cpu()?)),
             #[cfg(feature = "cuda")]
-            Queue::Cuda(_) => Ok(self.as_raw_cuda()? == other.as_raw_cuda()?),
+            Queue::Device(_) => Ok(self.as_raw_cuda()? == other.as_raw_cuda()?),
         }
     }
 }
@@ -154,23 +154,23 @@ impl Stream {
             return Err(Error::invalid(format!("a CUDA stream cannot be on {place}")));
         };
         // SAFETY: the caller's promise.
-        let stream = unsafe { CudaStream::wrap(Gpu::get(ordinal)?, raw.cast(), None)? };
-        Ok(Self::on_gpu(place, Ok(stream)))
+        let stream = unsafe { DeviceStream::wrap(Device::get(ordinal)?, raw.cast(), None)? };
+        Ok(Self::on_device(place, Ok(stream)))
     }
 
     /// The `CUstream` of a CUDA stream, for launching kernels. It is valid while this stream lives.
     pub fn as_raw_cuda(&self) -> Result<*mut std::ffi::c_void> {
-        Ok(self.cuda()?.raw().cast())
+        Ok(self.device()?.raw().cast())
     }
 
-    pub(crate) fn on_gpu(place: Place, stream: Result<CudaStream>) -> Self {
-        Self { queue: ProcessLocal::new(Queue::Cuda(stream.map(Arc::new))), place }
+    pub(crate) fn on_device(place: Place, stream: Result<DeviceStream>) -> Self {
+        Self { queue: ProcessLocal::new(Queue::Device(stream.map(Arc::new))), place }
     }
 
     #[inline]
-    pub(crate) fn cuda(&self) -> Result<&CudaStream> {
+    pub(crate) fn device(&self) -> Result<&DeviceStream> {
         match self.queue.get()? {
-            Queue::Cuda(stream) => stream.as_deref().map_err(Error::clone),
+            Queue::Device(stream) => stream.as_deref().map_err(Error::clone),
             Queue::Cpu(_) => Err(self.misplaced("a GPU")),
         }
     }
@@ -211,7 +211,7 @@ pub struct Event(ProcessLocal<Point>);
 enum Point {
     Cpu(CpuEvent),
     #[cfg(feature = "cuda")]
-    Cuda(CudaEvent),
+    Device(DeviceEvent),
 }
 
 impl Event {
@@ -223,7 +223,7 @@ impl Event {
         self.0.get().map_or(true, |point| match point {
             Point::Cpu(event) => event.is_done(),
             #[cfg(feature = "cuda")]
-            Point::Cuda(event) => event.is_done(),
+            Point::Device(event) => event.is_done(),
         })
     }
 
@@ -233,7 +233,7 @@ impl Event {
         match self.0.get()? {
             Point::Cpu(event) => event.synchronize(),
             #[cfg(feature = "cuda")]
-            Point::Cuda(event) => event.synchronize(),
+            Point::Device(event) => event.synchronize(),
         }
     }
 }

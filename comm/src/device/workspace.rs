@@ -5,9 +5,9 @@ use std::sync::{Arc, Mutex};
 
 use rustix::io::Errno;
 
-use super::cpu::{Storage, launch_on};
 #[cfg(feature = "cuda")]
-use super::cuda::DeviceMemory;
+use super::accel::DeviceMemory;
+use super::host::{Storage, launch_on};
 use super::{HostBuffer, Stream};
 use crate::os::{ProcessLocal, lock};
 #[cfg(feature = "cuda")]
@@ -77,7 +77,9 @@ impl Block {
     fn allocate(bytes: usize, stream: &Stream) -> Result<Self> {
         match stream.place() {
             #[cfg(feature = "cuda")]
-            Place::Cuda(_) => DeviceMemory::zeroed(stream.cuda()?.gpu, bytes).map(Self::Device),
+            Place::Cuda(_) => {
+                DeviceMemory::zeroed(stream.device()?.device, bytes).map(Self::Device)
+            }
             _ => match bytemuck::allocation::try_zeroed_vec::<u64>(bytes.div_ceil(8)) {
                 Ok(words) => Ok(Self::Host(Storage::new(words))),
                 Err(()) => {
@@ -102,7 +104,7 @@ impl Block {
                 storage.pending().is_none_or(|work| stream.cpu().is_ok_and(|own| own.has(&work)))
             }
             #[cfg(feature = "cuda")]
-            Self::Device(memory) => stream.cuda().is_ok_and(|stream| memory.is_free_for(stream)),
+            Self::Device(memory) => stream.device().is_ok_and(|stream| memory.is_free_for(stream)),
         }
     }
 }
@@ -183,7 +185,7 @@ impl Workspace {
     #[cfg(feature = "cuda")]
     pub fn lend<R>(&mut self, queue: impl FnOnce(u64) -> R) -> Result<R> {
         match &mut self.lease.get_mut()?.block {
-            Some(Block::Device(memory)) => memory.lend(self.stream.cuda()?, queue),
+            Some(Block::Device(memory)) => memory.lend(self.stream.device()?, queue),
             _ => Err(Error::invalid("this workspace is on the CPU; use launch or write")),
         }
     }

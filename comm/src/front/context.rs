@@ -7,7 +7,7 @@ use super::ContextOptions;
 use super::registry::Registry;
 use crate::backend::{Backend, Charter};
 use crate::device::Stream;
-use crate::device::cpu::CpuStream;
+use crate::device::host::CpuStream;
 use crate::os::ProcessLocal;
 use crate::vocabulary::{Footprint, Place, Result};
 

@@ -120,10 +120,10 @@ impl CommContextManager {
         return Err(Error::without_cuda());
         #[cfg(feature = "cuda")]
         {
-            use crate::device::cuda::Gpu;
-            let ordinal = if Gpu::count()? == 1 { 0 } else { self.local.device };
-            Gpu::get(ordinal)
-                .map(Gpu::place)
+            use crate::device::accel::Device;
+            let ordinal = if Device::count()? == 1 { 0 } else { self.local.device };
+            Device::get(ordinal)
+                .map(Device::place)
                 .map_err(|error| error.within(format_args!("local rank {}", self.local.device)))
         }
     }

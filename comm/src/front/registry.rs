@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::{CommContext, ContextOptions};
 use crate::backend::{Backend, Charter, HostBackend};
 #[cfg(feature = "cuda")]
-use crate::backend::{GpuOptions, NcclBackend, Watchdog};
+use crate::backend::{CclBackend, CclOptions, Watchdog};
 #[cfg(feature = "cuda")]
 use crate::bootstrap::GpuSettings;
 use crate::bootstrap::{Job, Settings};
@@ -153,8 +153,8 @@ impl Reservation<'_> {
             Place::Cuda(ordinal) => {
                 let Registry { gpu_settings: settings, watchdog, .. } = &**self.registry;
                 let ContextOptions { max_ctas, is_concurrent, .. } = *options;
-                let options = GpuOptions { max_ctas, is_concurrent, settings: *settings };
-                let (backend, stream) = NcclBackend::create(charter, ordinal, options, watchdog)?;
+                let options = CclOptions { max_ctas, is_concurrent, settings: *settings };
+                let (backend, stream) = CclBackend::create(charter, ordinal, options, watchdog)?;
                 (Arc::new(backend), stream)
             }
             #[cfg(not(feature = "cuda"))]

@@ -4,7 +4,7 @@ use super::across::Crossing;
 use super::fused::Fused;
 use super::island;
 use crate::backend::{Entry, inquest};
-use crate::device::cpu::Memory;
+use crate::device::host::Memory;
 use crate::kernel::Kernel;
 use crate::link::Team;
 use crate::link::shm::{Cursor, Reducer, Session};

@@ -8,7 +8,7 @@ use super::messages;
 use crate::backend::failure::Failure;
 use crate::backend::{Charter, Entry};
 use crate::bootstrap::Job;
-use crate::device::cpu::Memory;
+use crate::device::host::Memory;
 use crate::link::Team;
 use crate::link::shm::{Cursor, Interrupt, Session};
 use crate::os::lock;

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::device::cpu::Memory;
+use crate::device::host::Memory;
 
 /// What an allreduce works on.
 pub(super) trait Message {

@@ -1,7 +1,7 @@
 //! `send` and `recv`, through the pipe between the two ranks.
 
 use crate::backend::Entry;
-use crate::device::cpu::Memory;
+use crate::device::host::Memory;
 use crate::kernel::copy_slice;
 use crate::link::{Head, Purpose, Team, Transfer};
 use crate::vocabulary::{Call, Data, Request, Result, Signature};

@@ -14,7 +14,7 @@ pub(super) use collectives::Tools;
 
 use super::{Backend, Bundle, Charter, Entry, Operation};
 use crate::device::Stream;
-use crate::device::cpu::{Batch, Memory, Tail};
+use crate::device::host::{Batch, Memory, Tail};
 use crate::link::shm::{Interrupt, Reducer, SLOT_BYTES};
 use crate::os::lock;
 use crate::vocabulary::{Footprint, Place, Result};

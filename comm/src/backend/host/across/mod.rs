@@ -14,7 +14,7 @@ mod tree;
 use smallvec::SmallVec;
 
 use super::fused::Message;
-use crate::device::cpu::Memory;
+use crate::device::host::Memory;
 use crate::link::shm::{Reducer, Session};
 use crate::link::{Head, Purpose, Team, Transfer};
 use crate::vocabulary::{Blocks, Call, Error, ErrorKind, Request, Result, Signature};

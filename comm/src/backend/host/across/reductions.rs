@@ -12,7 +12,7 @@ use smallvec::SmallVec;
 use super::tree::tree_of;
 use super::{Agreement, Crossing, Transfers, cut};
 use crate::backend::host::island::{broadcast, copies, folds, pieces};
-use crate::device::cpu::Memory;
+use crate::device::host::Memory;
 use crate::kernel::{Kernel, LINE, Partial};
 use crate::link::{Head, Scratch, Team, Transfer};
 use crate::vocabulary::{Data, ElementType, ReduceOp, Result, Tree};

@@ -6,7 +6,7 @@
 
 use super::{Crossing, Transfers, cut};
 use crate::backend::host::island::{broadcast, pieces};
-use crate::device::cpu::Memory;
+use crate::device::host::Memory;
 use crate::kernel::{Kernel, Partial};
 use crate::link::{Head, Purpose, Transfer};
 use crate::vocabulary::{Call, ElementType, ReduceOp, Result, Tree};

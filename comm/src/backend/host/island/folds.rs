@@ -4,7 +4,7 @@
 use std::ops::Range;
 
 use super::deal::{self, Hand, Shape};
-use crate::device::cpu::Memory;
+use crate::device::host::Memory;
 use crate::kernel::Kernel;
 use crate::link::shm::{Reducer, Region, Session};
 use crate::vocabulary::Result;

@@ -11,7 +11,7 @@ mod transfer;
 
 pub(super) use transfer::pieces;
 
-use crate::device::cpu::Memory;
+use crate::device::host::Memory;
 use crate::kernel::Kernel;
 use crate::link::shm::{Reducer, Session};
 use crate::vocabulary::{Blocks, Request, Result, Signature};

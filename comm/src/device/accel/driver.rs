@@ -16,7 +16,7 @@ const NEWEST_FUNCTION: &str = "cuDeviceGetUuid_v2";
 /// Calls a function of the driver, and turns its failure into an error that names it.
 macro_rules! driver {
     ($function:ident($($argument:expr),* $(,)?)) => {
-        $crate::device::cuda::driver::check(stringify!($function), cudarc::driver::sys::$function($($argument),*))
+        $crate::device::accel::driver::check(stringify!($function), cudarc::driver::sys::$function($($argument),*))
     };
 }
 pub(super) use driver;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use crate::backend::Operation;
-use crate::device::cuda::{Claim, CudaStream, DeviceOperand, Keeper, Mark, Outcomes};
+use crate::device::accel::{Claim, DeviceOperand, DeviceStream, Keeper, Mark, Outcomes};
 use crate::device::{Source, Target};
 use crate::vocabulary::{Error, Result};
 
@@ -15,8 +15,8 @@ pub(super) fn buffers_of<'a>(
     Operation { operands, .. }: &'a Operation<'a>,
 ) -> [Option<&'a DeviceOperand<'a>>; 2] {
     let source =
-        if let Some(Source::Cuda(source)) = &operands.source { Some(source) } else { None };
-    [source, if let Some(Target::Cuda(target)) = &operands.target { Some(target) } else { None }]
+        if let Some(Source::Device(source)) = &operands.source { Some(source) } else { None };
+    [source, if let Some(Target::Device(target)) = &operands.target { Some(target) } else { None }]
 }
 
 /// What tells buffers apart. An owned one may be the source of several operations.
@@ -30,9 +30,9 @@ fn identity(buffer: &DeviceOperand<'_>) -> usize {
 
 pub(super) struct Claims<'a> {
     operations: &'a [Operation<'a>],
-    stream: &'a CudaStream,
+    stream: &'a DeviceStream,
     /// The slices' own streams, once each.
-    homes: SmallVec<[&'a CudaStream; 2]>,
+    homes: SmallVec<[&'a DeviceStream; 2]>,
     /// In the order of their identities, in which all callers lock them.
     sources: SmallVec<[(usize, Claim<'a>); 1]>,
     /// For each operation. Nobody else can be using these.
@@ -41,7 +41,7 @@ pub(super) struct Claims<'a> {
 
 impl<'a> Claims<'a> {
     #[inline]
-    pub fn new(operations: &'a [Operation<'a>], stream: &'a CudaStream) -> Self {
+    pub fn new(operations: &'a [Operation<'a>], stream: &'a DeviceStream) -> Self {
         let mut sources: SmallVec<[_; 1]> =
             operations.iter().filter_map(|operation| buffers_of(operation)[0]).collect();
         sources.sort_unstable_by_key(|source| identity(source));

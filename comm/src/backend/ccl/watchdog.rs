@@ -11,7 +11,7 @@ use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
 use super::abort::Handles;
-use super::ledger::{Awaited, Ledger, Poller};
+use super::tracker::{Awaited, Poller, Tracker};
 use crate::link::Link;
 use crate::os::lock;
 use crate::vocabulary::{Error, Result};
@@ -27,7 +27,7 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(1);
 
 /// Its threads run for as long as any context is watched, which may be longer than the manager.
 pub(crate) struct Watchdog {
-    watched: Mutex<Vec<Weak<Ledger>>>,
+    watched: Mutex<Vec<Weak<Tracker>>>,
     pub(super) poller: Arc<Poller>,
     /// The contexts that have not been dropped yet.
     contexts: AtomicUsize,
@@ -47,7 +47,7 @@ impl Watchdog {
     }
 
     /// The context must be released in the end, even if this fails.
-    pub(super) fn watch(self: &Arc<Self>, ledger: &Arc<Ledger>) -> Result<()> {
+    pub(super) fn watch(self: &Arc<Self>, tracker: &Arc<Tracker>) -> Result<()> {
         self.contexts.fetch_add(1, AcqRel);
         let mut watched = lock(&self.watched);
         if watched.is_empty() {
@@ -63,7 +63,7 @@ impl Watchdog {
                 .inspect_err(|_| is_over.store(true, Release))
                 .map_err(|cause| Error::io("start the watchdog's threads", cause))?;
         }
-        watched.push(Arc::downgrade(ledger));
+        watched.push(Arc::downgrade(tracker));
         Ok(())
     }
 
@@ -84,7 +84,7 @@ impl Watchdog {
         Handles::linger(&ending);
     }
 
-    fn copy_watched(&self, ledgers: &mut Vec<Weak<Ledger>>) {
+    fn copy_watched(&self, ledgers: &mut Vec<Weak<Tracker>>) {
         ledgers.clone_from(&lock(&self.watched));
     }
 
@@ -94,7 +94,7 @@ impl Watchdog {
             std::thread::sleep(std::mem::replace(&mut tick, TICK));
             self.copy_watched(&mut ledgers);
             // Those that have failed or ended remain.
-            ledgers.retain(|ledger| match ledger.upgrade().map(|ledger| ledger.inspect()) {
+            ledgers.retain(|tracker| match tracker.upgrade().map(|tracker| tracker.inspect()) {
                 Some(Ok(has_bad_news)) => {
                     tick = if has_bad_news { QUICK_TICK } else { tick };
                     false
@@ -102,7 +102,7 @@ impl Watchdog {
                 _ => true,
             });
             let mut watched = lock(&self.watched);
-            watched.retain(|ledger| !ledgers.iter().any(|gone| gone.ptr_eq(ledger)));
+            watched.retain(|tracker| !ledgers.iter().any(|gone| gone.ptr_eq(tracker)));
             if watched.is_empty() {
                 is_over.store(true, Release);
                 return self.poller.wake();
@@ -121,7 +121,7 @@ impl Watchdog {
             }
             self.copy_watched(&mut ledgers);
             let round = || {
-                let polled = ledgers.iter().filter_map(|ledger| ledger.upgrade()?.poll().ok());
+                let polled = ledgers.iter().filter_map(|tracker| tracker.upgrade()?.poll().ok());
                 polled.fold((Awaited::Nothing, 0), |(most, sum), (awaited, moves)| {
                     (most.max(awaited), moves.wrapping_add(sum))
                 })

@@ -28,7 +28,7 @@ use super::communicator::Communicator;
 use crate::backend::failure::Failure;
 use crate::backend::{Charter, Operation};
 use crate::bootstrap::Job;
-use crate::device::cuda::{CudaStream, Gpu, Mark, Outcomes};
+use crate::device::accel::{Device, DeviceStream, Mark, Outcomes};
 use crate::link::Team;
 use crate::link::shm::Interrupt;
 use crate::os::{Backoff, lock};
@@ -51,9 +51,9 @@ const TIME_TO_ANSWER: Duration = Duration::from_millis(250);
 /// A query that takes this long is held up by another thread's call of the driver.
 const DRIVER_IS_BLOCKED: Duration = Duration::from_millis(500);
 
-pub(super) struct Ledger {
+pub(super) struct Tracker {
     rank: usize,
-    gpu: &'static Gpu,
+    device: &'static Device,
     timeout: Duration,
     /// `None` in a context of one rank.
     pub communicator: Option<Communicator>,
@@ -81,17 +81,17 @@ pub(super) fn attribute(
     check_peers().err().unwrap_or(Error::blaming(error.kind(), vec![rank], error.to_string()))
 }
 
-impl Ledger {
+impl Tracker {
     pub fn new(
         charter: &Charter<'_>,
-        gpu: &'static Gpu,
+        device: &'static Device,
         team: Team,
         communicator: Option<Communicator>,
         poller: Arc<Poller>,
     ) -> Self {
         Self {
             rank: charter.job.rank,
-            gpu,
+            device,
             timeout: team.channel.timeout,
             communicator,
             poller,
@@ -139,11 +139,11 @@ impl Ledger {
         job.tell_launcher(&error);
         let error = self.failure.set(&book.team, call, error);
         book.await_last_words();
-        self.abort_nccl(&error); // edge: the abort
+        self.abort_communicator(&error); // edge: the abort
         error
     }
 
-    fn abort_nccl(&self, reason: &Error) {
+    fn abort_communicator(&self, reason: &Error) {
         if let Some(communicator) = &self.communicator {
             communicator.handles.abort(reason);
         }
@@ -164,7 +164,7 @@ impl Ledger {
     pub fn enter(
         &self,
         operations: &[Operation<'_>],
-        stream: &CudaStream,
+        stream: &DeviceStream,
         marks: Marks,
     ) -> Result<u64> {
         let requests = operations.iter().map(|operation| &operation.request);
@@ -224,7 +224,7 @@ impl Ledger {
     }
 
     /// The last open operation on `stream`, or 0.
-    pub fn last_on(&self, stream: &CudaStream) -> u64 {
+    pub fn last_on(&self, stream: &DeviceStream) -> u64 {
         self.with_book(|book| Ok(book.last_on(stream))).unwrap_or(0)
     }
 
@@ -239,7 +239,7 @@ impl Ledger {
     ///
     /// `in_driver` is told when this thread goes into the driver, and when it comes out.
     fn advance<T>(&self, in_driver: impl Fn(bool), read: impl FnOnce(&Book) -> T) -> Result<T> {
-        let (known, last) = self.with_book(|book| Ok((book.gpu, book.last())))?;
+        let (known, last) = self.with_book(|book| Ok((book.progress, book.last())))?;
         let marks = |number| {
             in_driver(false);
             let marks = self.with_book(|book| Ok(book.marks(number))).ok().flatten();
@@ -247,7 +247,8 @@ impl Ledger {
             marks
         };
         in_driver(true);
-        let progress = (known.ended < last).then(|| known.query(self.gpu, last, marks)).transpose();
+        let progress =
+            (known.ended < last).then(|| known.query(self.device, last, marks)).transpose();
         in_driver(false);
         self.with_book(|book| {
             if let Some(progress) = progress.map_err(|error| (error, self.first_call(book)))? {
@@ -304,7 +305,7 @@ impl Ledger {
         if book.has_work_on_the_gpu() {
             self.poller.wake();
         }
-        let waited = self.poller.time_in_driver().min(book.gpu.asked.elapsed());
+        let waited = self.poller.time_in_driver().min(book.progress.asked.elapsed());
         book.note_driver(book.has_work_on_the_gpu() && waited > DRIVER_IS_BLOCKED); // edge: a blocked driver
 
         // Bad news is gathered first, and counts only if the operation is still open after it.
@@ -385,7 +386,9 @@ impl Ledger {
         book.team.channel.close();
         book.trace.close();
         book.await_last_words();
-        self.abort_nccl(&self.failure.check().err().unwrap_or_else(|| self.failure.removed()));
+        self.abort_communicator(
+            &self.failure.check().err().unwrap_or_else(|| self.failure.removed()),
+        );
         Some(&self.communicator.as_ref()?.handles)
     }
 
@@ -394,7 +397,7 @@ impl Ledger {
     }
 }
 
-impl Outcomes for Ledger {
+impl Outcomes for Tracker {
     #[inline]
     fn known(&self, operation: u64) -> Option<Result<()>> {
         // Read first: once there is a failure, no more operations finish.

@@ -1,14 +1,14 @@
 //! The back end for GPU buffers: NCCL moves the data, and the host links carry the checks.
 //!
 //! NCCL has no deadlines and compares nothing between ranks. So each operation is also entered in
-//! a *ledger*, which checks its signature and watches it to its end, and aborts NCCL if that fails.
+//! a *tracker*, which checks its signature and watches it to its end, and aborts NCCL if that fails.
 
 mod abort;
 mod claims;
 mod communicator;
-mod ledger;
 mod setup;
 mod steps;
+mod tracker;
 mod watchdog;
 
 use std::sync::{Arc, Mutex};
@@ -18,29 +18,29 @@ pub(crate) use watchdog::Watchdog;
 use super::{Backend, Bundle, Operation};
 use crate::bootstrap::GpuSettings;
 use crate::device::Stream;
-use crate::device::cuda::{
-    CudaStream, DeviceMemory, Gpu, Helper, Keeper, LastLaunch, Mark, Outcomes,
+use crate::device::accel::{
+    Device, DeviceMemory, DeviceStream, Helper, Keeper, LastLaunch, Mark, Outcomes,
 };
 use crate::link::shm::SLOT_BYTES;
 use crate::os::lock;
 use crate::vocabulary::{Error, Footprint, Result};
 use claims::{Claims, buffers_of};
-use ledger::{Ledger, Marks};
 use steps::Steps;
+use tracker::{Marks, Tracker};
 
 #[derive(Clone, Copy)]
-pub(crate) struct GpuOptions {
+pub(crate) struct CclOptions {
     pub max_ctas: Option<u32>,
     pub is_concurrent: bool,
     pub settings: GpuSettings,
 }
 
-pub(crate) struct NcclBackend {
-    gpu: &'static Gpu,
+pub(crate) struct CclBackend {
+    device: &'static Device,
     /// This rank's number in the context, and the context's size.
     seat: (usize, usize),
-    ledger: Arc<Ledger>,
-    /// The ledger, as streams and buffers hold it.
+    tracker: Arc<Tracker>,
+    /// The tracker, as streams and buffers hold it.
     outcomes: Arc<dyn Outcomes>,
     /// In place of the GPU's, for a concurrent context, and for one of one rank, which has no NCCL.
     own_order: Option<Mutex<Option<LastLaunch>>>,
@@ -48,31 +48,31 @@ pub(crate) struct NcclBackend {
     watchdog: Arc<Watchdog>,
 }
 
-impl NcclBackend {
+impl CclBackend {
     /// Runs `issue` on the order in which this context's kernels run. Whatever that is, NCCL takes
     /// the launches on a GPU from one thread at a time.
     #[inline]
     fn in_turn<T>(&self, issue: impl FnOnce(&mut Option<LastLaunch>) -> T) -> T {
         let Some(own_order) = &self.own_order else {
-            return issue(&mut lock(&self.gpu.nccl_order));
+            return issue(&mut lock(&self.device.launch_order));
         };
-        let _turn = self.ledger.communicator.is_some().then(|| lock(&self.gpu.nccl_order)); // edge: one launch at a time
+        let _turn = self.tracker.communicator.is_some().then(|| lock(&self.device.launch_order)); // edge: one launch at a time
         issue(&mut lock(own_order))
     }
 
     /// Issues some collectives, or else some messages.
     #[inline]
     fn issue_alike(&self, operations: &[Operation<'_>], stream: &Stream) -> Result<()> {
-        let stream = stream.cuda().inspect_err(|_| self.refuse(operations))?;
-        let _entered = self.gpu.enter()?;
+        let stream = stream.device().inspect_err(|_| self.refuse(operations))?;
+        let _entered = self.device.enter()?;
         if stream.is_capturing()? {
-            return self.ledger.failure.report(self.capture(operations, stream));
+            return self.tracker.failure.report(self.capture(operations, stream));
         }
         let queued = self.in_turn(|order| self.enqueue(operations, stream, order));
-        let (number, done) = self.ledger.failure.report(queued)?;
+        let (number, done) = self.tracker.failure.report(queued)?;
         if operations[0].request.signature.is_meeting() {
             done.wait()?; // edge: a barrier's own stream
-            return self.ledger.failure.report(self.ledger.settle(number));
+            return self.tracker.failure.report(self.tracker.settle(number));
         }
         Ok(())
     }
@@ -83,19 +83,19 @@ impl NcclBackend {
         }
     }
 
-    /// Returns the operations' number in the ledger, and the mark after them.
+    /// Returns the operations' number in the tracker, and the mark after them.
     #[inline]
     fn enqueue(
         &self,
         operations: &[Operation<'_>],
-        stream: &CudaStream,
+        stream: &DeviceStream,
         order: &mut Option<LastLaunch>,
     ) -> Result<(u64, Mark)> {
         let mut claims = Claims::new(operations, stream);
-        self.ledger.admit()?;
+        self.tracker.admit()?;
         claims.soundness().inspect_err(|_| self.refuse(operations))?;
 
-        let context = Arc::as_ptr(&self.ledger).addr();
+        let context = Arc::as_ptr(&self.tracker).addr();
         let mut queue = || {
             claims.begin(order.as_ref().map(|last| &last.done))?;
             let other_context = order
@@ -103,9 +103,9 @@ impl NcclBackend {
                 .filter(|last| last.context != context && !stream.has(&last.done))
                 .map(|last| last.done.clone());
             let marks = Marks { other_context, reached: stream.mark()?, done: None };
-            let number = self.ledger.enter(operations, stream, marks)?;
+            let number = self.tracker.enter(operations, stream, marks)?;
             if self.checks_before_launch {
-                self.ledger.await_check()?; // edge: the check before the launch
+                self.tracker.await_check()?; // edge: the check before the launch
             }
             let launched =
                 self.launch(operations, stream, Helper::Bridge, &mut |error| claims.leak(error));
@@ -116,16 +116,16 @@ impl NcclBackend {
             *order = Some(LastLaunch { done: done.clone(), context }); // edge: before later NCCL work
             claims.end(&done)?;
             launched?;
-            self.ledger.launched(number, done.clone());
+            self.tracker.launched(number, done.clone());
             Ok((number, done))
         };
-        queue().map_err(|error| self.ledger.fail_here(error))
+        queue().map_err(|error| self.tracker.fail_here(error))
     }
 
     /// Puts the operations in the graph that `stream` is capturing. The graph may run at any time,
     /// so they get no order beyond the stream's and no check, and only this call has a deadline.
     #[cold]
-    fn capture(&self, operations: &[Operation<'_>], stream: &CudaStream) -> Result<()> {
+    fn capture(&self, operations: &[Operation<'_>], stream: &DeviceStream) -> Result<()> {
         if operations[0].request.signature.is_meeting() {
             return Err(Error::invalid(
                 "a graph cannot capture a barrier or a split, which blocks its caller",
@@ -140,8 +140,8 @@ impl NcclBackend {
             return Err(DeviceMemory::not_in_graphs());
         }
         self.in_turn(|_| {
-            self.ledger.admit()?;
-            self.ledger.while_capturing(operations, || {
+            self.tracker.admit()?;
+            self.tracker.while_capturing(operations, || {
                 self.launch(operations, stream, Helper::CaptureBridge, &mut |_| false)
             })
         })
@@ -153,7 +153,7 @@ impl NcclBackend {
     fn launch(
         &self,
         operations: &[Operation<'_>],
-        stream: &CudaStream,
+        stream: &DeviceStream,
         bridge: Helper,
         leak: &mut dyn FnMut(&Error) -> bool,
     ) -> Result<()> {
@@ -168,19 +168,19 @@ impl NcclBackend {
             unsafe { stream.copy(from, to, bytes)? };
         }
         let Some(communicator) =
-            self.ledger.communicator.as_ref().filter(|_| !steps.calls.is_empty())
+            self.tracker.communicator.as_ref().filter(|_| !steps.calls.is_empty())
         else {
             return Ok(());
         };
         // SAFETY: as above.
         let mut launch_on = |stream| unsafe {
-            communicator.launch(&steps.calls, stream, || self.ledger.failure.check(), leak)
+            communicator.launch(&steps.calls, stream, || self.tracker.failure.check(), leak)
         };
         if communicator.is_blocking || !stream.is_per_thread() {
             return launch_on(stream);
         }
         // NCCL then launches from a thread of its own, to which that handle means another stream.
-        let bridge = self.gpu.helper(bridge)?;
+        let bridge = self.device.helper(bridge)?;
         bridge.follow(&stream.mark()?)?; // edge: onto the bridge
         let launched = launch_on(bridge);
         stream.follow_or_wait(&bridge.mark_or_drain()?)?; // edge: off the bridge
@@ -188,7 +188,7 @@ impl NcclBackend {
     }
 }
 
-impl Backend for NcclBackend {
+impl Backend for CclBackend {
     fn issue(&self, operation: &mut Operation<'_>, stream: &Stream) -> Result<()> {
         self.issue_alike(std::slice::from_ref(operation), stream)
     }
@@ -206,31 +206,31 @@ impl Backend for NcclBackend {
     }
 
     fn skip(&self) {
-        self.ledger.skip();
+        self.tracker.skip();
     }
 
     fn synchronize(&self, stream: &Stream) -> Result<()> {
         // The application may have wrapped one CUDA stream in several handles.
-        let last = stream.cuda().map_or(0, |stream| self.ledger.last_on(stream));
-        let synced = stream.synchronize().and_then(|()| self.ledger.settle(last));
-        self.ledger.failure.report(synced.and_then(|()| self.ledger.catch_up()))
+        let last = stream.device().map_or(0, |stream| self.tracker.last_on(stream));
+        let synced = stream.synchronize().and_then(|()| self.tracker.settle(last));
+        self.tracker.failure.report(synced.and_then(|()| self.tracker.catch_up()))
     }
 
     fn close(&self) -> Result<()> {
-        self.ledger.drain_and_close()
+        self.tracker.drain_and_close()
     }
 
     fn abort(&self) {
-        self.ledger.abort();
+        self.tracker.abort();
     }
 
     fn footprint(&self) -> Footprint {
-        Footprint::on_host(SLOT_BYTES + size_of::<Self>() + self.ledger.heap_bytes())
+        Footprint::on_host(SLOT_BYTES + size_of::<Self>() + self.tracker.heap_bytes())
     }
 }
 
-impl Drop for NcclBackend {
+impl Drop for CclBackend {
     fn drop(&mut self) {
-        self.watchdog.release(self.ledger.abandon());
+        self.watchdog.release(self.tracker.abandon());
     }
 }

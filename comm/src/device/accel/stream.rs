@@ -10,15 +10,15 @@ use cudarc::driver::sys::{CUstream, CUstream_flags, CUstreamCaptureStatus};
 
 use super::driver::driver;
 use super::mark::EventKind;
-use super::{Causes, Gpu, Mark};
+use super::{Causes, Device, Mark};
 use crate::os::lock;
 use crate::vocabulary::{Error, Result};
 
 /// The handle that means another stream on each thread.
 const PER_THREAD: usize = 2;
 
-pub(crate) struct CudaStream {
-    pub gpu: &'static Gpu,
+pub(crate) struct DeviceStream {
+    pub device: &'static Device,
     raw: CUstream,
     /// Unlike a handle, it is never reused. `None` where we cannot tell one stream from another.
     pub(super) id: Option<u64>,
@@ -33,19 +33,19 @@ pub(crate) struct CudaStream {
 }
 
 // SAFETY: a stream may be used from any thread.
-unsafe impl Send for CudaStream {}
+unsafe impl Send for DeviceStream {}
 // SAFETY: as above.
-unsafe impl Sync for CudaStream {}
+unsafe impl Sync for DeviceStream {}
 
 fn new_id(raw: CUstream) -> Option<u64> {
     static NEXT: AtomicU64 = AtomicU64::new(0);
     (raw.addr() != PER_THREAD).then(|| NEXT.fetch_add(1, Relaxed))
 }
 
-impl CudaStream {
-    fn foreign(gpu: &'static Gpu, raw: CUstream, id: Option<u64>) -> Self {
+impl DeviceStream {
+    fn foreign(device: &'static Device, raw: CUstream, id: Option<u64>) -> Self {
         Self {
-            gpu,
+            device,
             raw,
             id,
             marks: AtomicU64::new(0),
@@ -57,8 +57,8 @@ impl CudaStream {
     }
 
     /// A stream that does not synchronize with the legacy default stream. It enters the GPU itself.
-    pub fn create(gpu: &'static Gpu, high_priority: bool) -> Result<Self> {
-        let _entered = gpu.enter()?;
+    pub fn create(device: &'static Device, high_priority: bool) -> Result<Self> {
+        let _entered = device.enter()?;
         let (mut raw, mut lowest, mut highest) = (ptr::null_mut(), 0, 0);
         // SAFETY: each call writes values of the types that it is given.
         unsafe {
@@ -70,7 +70,7 @@ impl CudaStream {
                 if high_priority { highest } else { 0 }
             ))?;
         }
-        let mut stream = Self::foreign(gpu, raw, new_id(raw));
+        let mut stream = Self::foreign(device, raw, new_id(raw));
         stream.is_ours = true;
         Ok(stream)
     }
@@ -81,20 +81,20 @@ impl CudaStream {
     ///
     /// `raw` is a stream, and stays one for as long as the result, which holds `owner`, lives.
     pub unsafe fn wrap(
-        gpu: &'static Gpu,
+        device: &'static Device,
         raw: CUstream,
         owner: Option<Box<dyn Any + Send + Sync>>,
     ) -> Result<Self> {
-        let mut stream = Self::foreign(gpu, raw, new_id(raw));
+        let mut stream = Self::foreign(device, raw, new_id(raw));
         stream.owner = owner;
-        let _entered = gpu.enter()?;
+        let _entered = device.enter()?;
         let mut context = ptr::null_mut();
         // SAFETY: the caller's promise.
         unsafe { driver!(cuStreamGetCtx(raw, &mut context))? };
-        if context != gpu.context {
+        if context != device.context {
             return Err(Error::invalid(format!(
                 "the stream is not in the primary context of {}",
-                gpu.place()
+                device.place()
             )));
         }
         Ok(stream)
@@ -104,10 +104,10 @@ impl CudaStream {
     ///
     /// # Safety
     ///
-    /// `raw` is a stream of `gpu` for as long as the result lives.
+    /// `raw` is a stream of `device` for as long as the result lives.
     #[cfg(feature = "cudarc-0_19")]
-    pub unsafe fn borrow(gpu: &'static Gpu, raw: CUstream) -> Self {
-        Self::foreign(gpu, raw, None)
+    pub unsafe fn borrow(device: &'static Device, raw: CUstream) -> Self {
+        Self::foreign(device, raw, None)
     }
 
     #[inline]
@@ -138,7 +138,7 @@ impl CudaStream {
     #[inline]
     pub fn mark_or_drain(&self) -> Result<Mark> {
         self.mark().inspect_err(|_| {
-            let _beside = self.gpu.beside_captures();
+            let _beside = self.device.beside_captures();
             // SAFETY: the stream is alive. If this fails too, so has the GPU, which runs nothing more.
             let _ = unsafe { driver!(cuStreamSynchronize(self.raw)) }; // edge: work without a mark
         })
@@ -191,21 +191,21 @@ impl CudaStream {
 
     // The rest serve the public handles, and enter the GPU themselves.
 
-    pub fn record(&self) -> Result<CudaEvent> {
-        let _entered = self.gpu.enter()?;
+    pub fn record(&self) -> Result<DeviceEvent> {
+        let _entered = self.device.enter()?;
         let causes = lock(&self.causes).clone();
-        Ok(CudaEvent { mark: Mark::record(self, EventKind::BlockingSync)?, causes })
+        Ok(DeviceEvent { mark: Mark::record(self, EventKind::BlockingSync)?, causes })
     }
 
-    pub fn wait_event(&self, event: &CudaEvent) -> Result<()> {
-        let _entered = self.gpu.enter()?;
+    pub fn wait_event(&self, event: &DeviceEvent) -> Result<()> {
+        let _entered = self.device.enter()?;
         self.follow(&event.mark)?; // edge: wait_event
         lock(&self.causes).merge(&event.causes);
         Ok(())
     }
 
     pub fn synchronize(&self) -> Result<()> {
-        let _entered = self.gpu.enter()?;
+        let _entered = self.device.enter()?;
         let causes = lock(&self.causes).clone();
         if self.is_capturing()? {
             return Err(Error::invalid("a stream cannot be synced while it captures a graph"));
@@ -215,7 +215,7 @@ impl CudaStream {
     }
 }
 
-impl Drop for CudaStream {
+impl Drop for DeviceStream {
     fn drop(&mut self) {
         if *self.is_leaked.get_mut() {
             return std::mem::forget(self.owner.take());
@@ -224,7 +224,7 @@ impl Drop for CudaStream {
             return;
         }
         // cudarc leaves its context current when it drops a stream.
-        let entered = self.gpu.enter();
+        let entered = self.device.enter();
         self.owner = None;
         if self.is_ours && entered.is_ok() {
             // SAFETY: this was the last handle. The driver lets queued work finish.
@@ -235,18 +235,18 @@ impl Drop for CudaStream {
 
 /// All the work that a stream had when it was recorded.
 #[derive(Clone)]
-pub(crate) struct CudaEvent {
+pub(crate) struct DeviceEvent {
     mark: Mark,
     causes: Causes,
 }
 
-impl CudaEvent {
+impl DeviceEvent {
     pub fn is_done(&self) -> bool {
         self.mark.has_ended()
     }
 
     pub fn synchronize(&self) -> Result<()> {
-        let _entered = self.mark.gpu().enter()?;
+        let _entered = self.mark.device().enter()?;
         self.mark.wait()?; // edge: an event's sync
         self.causes.settle()
     }

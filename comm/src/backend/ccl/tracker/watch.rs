@@ -6,7 +6,7 @@ use crate::link::{Suspects, Team};
 use crate::os::Patience;
 use crate::vocabulary::{Call, Result};
 
-pub(in crate::backend::nccl) struct Watch {
+pub(in crate::backend::ccl) struct Watch {
     pub patience: Patience,
 }
 

@@ -8,7 +8,7 @@ use cudarc::driver::sys::{CUcontext, CUdevice_attribute, CUstreamCaptureMode, CU
 
 use super::driver::{device_count, driver, unavailable};
 use super::mark::SpareEvents;
-use super::{CudaStream, Mark};
+use super::{DeviceStream, Mark};
 use crate::os::lock;
 use crate::vocabulary::{Place, Result};
 
@@ -33,7 +33,7 @@ pub(crate) struct LastLaunch {
 }
 
 /// A GPU's primary context, which the CUDA runtime, and so NCCL, uses too. It is kept for good.
-pub(crate) struct Gpu {
+pub(crate) struct Device {
     pub ordinal: usize,
     pub uuid: u128,
     pub(super) context: CUcontext,
@@ -41,23 +41,23 @@ pub(crate) struct Gpu {
     pub(super) spare_events: SpareEvents,
     /// Held while NCCL work is issued, with the last that is not concurrent. NCCL can deadlock
     /// unless the work of all communicators on a device has one order.
-    pub nccl_order: Mutex<Option<LastLaunch>>,
-    helpers: [OnceLock<CudaStream>; 5],
+    pub launch_order: Mutex<Option<LastLaunch>>,
+    helpers: [OnceLock<DeviceStream>; 5],
 }
 
 // SAFETY: a context may be used from any thread.
-unsafe impl Send for Gpu {}
+unsafe impl Send for Device {}
 // SAFETY: as above.
-unsafe impl Sync for Gpu {}
+unsafe impl Sync for Device {}
 
-impl Gpu {
+impl Device {
     pub fn count() -> Result<usize> {
         device_count()
     }
 
     /// Only the first call for an ordinal takes a lock.
     pub fn get(ordinal: usize) -> Result<&'static Self> {
-        static GPUS: OnceLock<Box<[OnceLock<Gpu>]>> = OnceLock::new();
+        static GPUS: OnceLock<Box<[OnceLock<Device>]>> = OnceLock::new();
         static OPENING: Mutex<()> = Mutex::new(());
         let count = device_count()?;
         let gpus = GPUS.get_or_init(|| (0..count).map(|_| OnceLock::new()).collect());
@@ -66,16 +66,16 @@ impl Gpu {
                 "there is no cuda:{ordinal}, as libcuda.so.1 shows this process {count} GPUs; see CUDA_VISIBLE_DEVICES"
             )));
         };
-        if let Some(gpu) = entry.get() {
-            return Ok(gpu);
+        if let Some(device) = entry.get() {
+            return Ok(device);
         }
         let _one_at_a_time = lock(&OPENING);
-        if let Some(gpu) = entry.get() {
-            return Ok(gpu);
+        if let Some(device) = entry.get() {
+            return Ok(device);
         }
-        let gpu = Self::open(ordinal)
+        let device = Self::open(ordinal)
             .map_err(|error| unavailable(format_args!("cannot open cuda:{ordinal}: {error}")))?;
-        Ok(entry.get_or_init(|| gpu))
+        Ok(entry.get_or_init(|| device))
     }
 
     fn open(ordinal: usize) -> Result<Self> {
@@ -95,7 +95,7 @@ impl Gpu {
             context,
             has_memory_pools: pools != 0,
             spare_events: SpareEvents::default(),
-            nccl_order: Mutex::default(),
+            launch_order: Mutex::default(),
             helpers: Default::default(),
         })
     }
@@ -133,12 +133,12 @@ impl Gpu {
         Ok(BesideCaptures(mode, PhantomData))
     }
 
-    pub fn helper(&'static self, helper: Helper) -> Result<&'static CudaStream> {
+    pub fn helper(&'static self, helper: Helper) -> Result<&'static DeviceStream> {
         let entry = &self.helpers[helper as usize];
         if let Some(stream) = entry.get() {
             return Ok(stream);
         }
-        let stream = CudaStream::create(self, true)?;
+        let stream = DeviceStream::create(self, true)?;
         Ok(entry.get_or_init(|| stream))
     }
 }

@@ -10,27 +10,27 @@ use leancomm_sys::Nccl;
 
 use super::abort::Handles;
 use super::communicator::{Communicator, GoOn, UniqueId, unique_id};
-use super::ledger::{Ledger, Stage, Watch, attribute, check_peers, local_suspects};
-use super::{GpuOptions, NcclBackend, Watchdog};
+use super::tracker::{Stage, Tracker, Watch, attribute, check_peers, local_suspects};
+use super::{CclBackend, CclOptions, Watchdog};
 use crate::backend::Charter;
 use crate::backend::meeting::Meeting;
 use crate::bootstrap::NcclMode;
 use crate::device::Stream;
-use crate::device::cuda::{CudaStream, Gpu};
+use crate::device::accel::{Device, DeviceStream};
 use crate::link::Suspects;
 use crate::os::Environment;
 use crate::vocabulary::{Call, Error, ErrorKind, Place, Ranks, Result, disagreement};
 
 /// What a rank needs before it can take part.
 struct Equipment {
-    stream: CudaStream,
+    stream: DeviceStream,
     /// `None` in a context of one rank.
     nccl: Option<&'static Nccl>,
 }
 
 impl Equipment {
     fn gather(ordinal: usize, ranks: usize) -> Result<Self> {
-        let stream = CudaStream::create(Gpu::get(ordinal)?, true)?;
+        let stream = DeviceStream::create(Device::get(ordinal)?, true)?;
         let nccl = (ranks > 1).then(Nccl::load).transpose();
         Ok(Self {
             stream,
@@ -43,24 +43,24 @@ impl Equipment {
     fn exclusive_claims(&self, rank: usize) -> String {
         let env = Environment::current();
         let may_share = env.get("NCCL_MULTI_RANK_GPU_ENABLE").is_some_and(|value| value != "0");
-        let (gpu, process) = (
-            self.stream.gpu.uuid,
+        let (device, process) = (
+            self.stream.device.uuid,
             (std::process::id(), std::fs::read_link("/proc/self/ns/pid").ok()),
         );
         format!(
-            "{gpu:x} {:?} {:?}\n{gpu:x} {process:?}",
+            "{device:x} {:?} {:?}\n{device:x} {process:?}",
             may_share.then_some(rank),
             env.get("NCCL_HOSTID")
         )
     }
 }
 
-impl NcclBackend {
+impl CclBackend {
     /// Meets the other members. Returns the context's own stream too.
     pub fn create(
         charter: &Charter<'_>,
         ordinal: usize,
-        options: GpuOptions,
+        options: CclOptions,
         watchdog: &Arc<Watchdog>,
     ) -> Result<(Self, Stream)> {
         let equipment = Equipment::gather(ordinal, charter.ranks.len());
@@ -72,21 +72,21 @@ impl NcclBackend {
                 meeting.team.channel.close();
             })?;
 
-        let (gpu, seat) = (stream.gpu, (meeting.team.own, meeting.team.size()));
+        let (device, seat) = (stream.device, (meeting.team.own, meeting.team.size()));
         let own_order = (communicator.is_none() || options.is_concurrent).then(Mutex::default);
         let poller = watchdog.poller.clone();
-        let ledger = Arc::new(Ledger::new(charter, gpu, meeting.team, communicator, poller));
+        let tracker = Arc::new(Tracker::new(charter, device, meeting.team, communicator, poller));
         let backend = Self {
-            gpu,
+            device,
             seat,
-            outcomes: ledger.clone(),
-            ledger,
+            outcomes: tracker.clone(),
+            tracker,
             own_order,
             checks_before_launch: options.settings.checks_before_launch,
             watchdog: watchdog.clone(),
         };
-        watchdog.watch(&backend.ledger)?;
-        Ok((backend, Stream::on_gpu(gpu.place(), Ok(stream))))
+        watchdog.watch(&backend.tracker)?;
+        Ok((backend, Stream::on_device(device.place(), Ok(stream))))
     }
 }
 
@@ -99,8 +99,8 @@ impl Meeting {
         &mut self,
         equipment: Result<Equipment>,
         key: &str,
-        options: GpuOptions,
-    ) -> Result<(CudaStream, Option<Communicator>)> {
+        options: CclOptions,
+    ) -> Result<(DeviceStream, Option<Communicator>)> {
         let claim = equipment.as_ref().map(|equipment| equipment.exclusive_claims(self.rank()));
         let claims = self.share(claim.map(String::into_bytes).map_err(Error::clone))?;
         self.check_claims(&claims)?;
@@ -115,7 +115,7 @@ impl Meeting {
         let id = UniqueId::try_from(&ids[0][..])
             .map_err(|_| Error::new(ErrorKind::Mismatch, "no id for NCCL has come"))?;
         let mut communicator =
-            self.watched(|_| Communicator::new(nccl, stream.gpu, key, options))?;
+            self.watched(|_| Communicator::new(nccl, stream.device, key, options))?;
         self.connect(&mut communicator, id, options.settings.mode).inspect_err(|error| {
             communicator.handles.abort(error);
             Handles::linger(std::slice::from_ref(&communicator.handles));

@@ -9,18 +9,18 @@
 #![allow(unsafe_code)]
 
 mod causes;
+mod device;
 mod driver;
-mod gpu;
 mod mark;
 mod memory;
 mod operand;
 mod stream;
 
 pub(crate) use causes::{Causes, Outcomes};
-pub(crate) use gpu::{Gpu, Helper, LastLaunch};
+pub(crate) use device::{Device, Helper, LastLaunch};
 pub(crate) use mark::Mark;
 pub(crate) use memory::DeviceMemory;
 #[cfg(feature = "cudarc-0_19")]
 pub(crate) use memory::Owner;
 pub(crate) use operand::{Claim, DeviceOperand, Keeper};
-pub(crate) use stream::{CudaEvent, CudaStream};
+pub(crate) use stream::{DeviceEvent, DeviceStream};

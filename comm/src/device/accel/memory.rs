@@ -4,14 +4,14 @@ use std::mem::ManuallyDrop;
 use std::sync::Mutex;
 
 use super::driver::driver;
-use super::{Causes, CudaStream, Gpu, Helper, Mark};
+use super::{Causes, Device, DeviceStream, Helper, Mark};
 use crate::os::lock;
 use crate::vocabulary::{Error, MAX_MEMORY_BYTES, Result};
 
 /// Memory that another library has allocated, and frees when it is dropped.
 pub(crate) trait Owner: Send + Sync {
     /// The stream in whose order the memory is freed.
-    fn stream(&self) -> &CudaStream;
+    fn stream(&self) -> &DeviceStream;
 }
 
 /// What has been issued on a buffer.
@@ -35,7 +35,7 @@ impl Trail {
 
 /// Its public functions enter the GPU themselves.
 pub struct DeviceMemory {
-    pub(crate) gpu: &'static Gpu,
+    pub(crate) device: &'static Device,
     /// 0 if there are no bytes.
     pub(crate) pointer: u64,
     pub(crate) bytes: usize,
@@ -44,26 +44,26 @@ pub struct DeviceMemory {
 }
 
 impl DeviceMemory {
-    pub(crate) fn zeroed(gpu: &'static Gpu, bytes: usize) -> Result<Self> {
+    pub(crate) fn zeroed(device: &'static Device, bytes: usize) -> Result<Self> {
         if bytes > MAX_MEMORY_BYTES {
             return Err(Error::invalid("a device buffer cannot be larger than 1 TiB"));
         }
-        let mut memory = Self { gpu, pointer: 0, bytes, trail: Mutex::default(), owner: None };
+        let mut memory = Self { device, pointer: 0, bytes, trail: Mutex::default(), owner: None };
         if bytes == 0 {
             return Ok(memory);
         }
-        let _guards = (gpu.enter()?, gpu.beside_captures()?);
-        let (stream, mut pointer) = (gpu.helper(Helper::Allocations)?, 0);
+        let _guards = (device.enter()?, device.beside_captures()?);
+        let (stream, mut pointer) = (device.helper(Helper::Allocations)?, 0);
         // SAFETY: each call writes one pointer.
         let allocated = unsafe {
-            if gpu.has_memory_pools {
+            if device.has_memory_pools {
                 driver!(cuMemAllocAsync(&mut pointer, bytes, stream.raw()))
             } else {
                 driver!(cuMemAlloc_v2(&mut pointer, bytes))
             }
         };
         allocated.map_err(|error| {
-            error.within(format_args!("allocating {bytes} bytes on {}", gpu.place()))
+            error.within(format_args!("allocating {bytes} bytes on {}", device.place()))
         })?;
         memory.pointer = pointer;
         // SAFETY: the memory was just allocated, in this stream's order.
@@ -82,13 +82,13 @@ impl DeviceMemory {
         if owner.stream().is_capturing()? {
             return Err(Self::not_in_graphs());
         }
-        let (gpu, trail) = (owner.stream().gpu, Mutex::<Trail>::default());
+        let (device, trail) = (owner.stream().device, Mutex::<Trail>::default());
         lock(&trail).last = Some(owner.stream().mark()?); // edge: a slice that is taken over
-        Ok(Self { gpu, pointer, bytes, trail, owner: Some(owner) })
+        Ok(Self { device, pointer, bytes, trail, owner: Some(owner) })
     }
 
     /// Whether work on `stream` would not have to wait for another stream.
-    pub(crate) fn is_free_for(&self, stream: &CudaStream) -> bool {
+    pub(crate) fn is_free_for(&self, stream: &DeviceStream) -> bool {
         // One per-thread stream cannot be told from another, so they all count as one here.
         let is_own =
             |last: &Mark| stream.has(last) || stream.is_per_thread() && last.stream.is_none();
@@ -108,7 +108,7 @@ impl DeviceMemory {
     /// Waits for the queued work and copies the bytes out, or returns that work's failure.
     pub(crate) fn read(&self, target: &mut [u8]) -> Result<()> {
         assert_eq!(target.len(), self.bytes);
-        let _entered = self.gpu.enter()?;
+        let _entered = self.device.enter()?;
         self.await_work()?.settle()?;
         // SAFETY: the lengths are equal, and no work that writes can be issued during the borrow.
         self.copy(|stream| unsafe {
@@ -124,7 +124,7 @@ impl DeviceMemory {
     /// Waits for the queued work and overwrites the bytes, so that its outcome no longer counts.
     pub(crate) fn write(&mut self, source: &[u8]) -> Result<()> {
         assert_eq!(source.len(), self.bytes);
-        let _entered = self.gpu.enter()?;
+        let _entered = self.device.enter()?;
         self.await_work()?;
         lock(&self.trail).causes.clear();
         // SAFETY: the lengths are equal, and no work can be issued during the borrow.
@@ -139,9 +139,9 @@ impl DeviceMemory {
     }
 
     /// Runs a copy to its end, so that the host's memory is needed no longer.
-    fn copy(&self, queue: impl FnOnce(&CudaStream) -> Result<()>) -> Result<()> {
+    fn copy(&self, queue: impl FnOnce(&DeviceStream) -> Result<()>) -> Result<()> {
         if self.bytes > 0 {
-            let stream = self.gpu.helper(Helper::Copies)?;
+            let stream = self.device.helper(Helper::Copies)?;
             queue(stream)?;
             stream.mark_or_drain()?.wait()?; // edge: a copy to or from the host
         }
@@ -151,16 +151,16 @@ impl DeviceMemory {
     /// Lets `queue` put work on the memory on `stream`, in order with all other work on it.
     pub(crate) fn lend<R>(
         &mut self,
-        stream: &CudaStream,
+        stream: &DeviceStream,
         queue: impl FnOnce(u64) -> R,
     ) -> Result<R> {
-        if !std::ptr::eq(stream.gpu, self.gpu) {
-            let (memory, stream) = (self.gpu.place(), stream.gpu.place());
+        if !std::ptr::eq(stream.device, self.device) {
+            let (memory, stream) = (self.device.place(), stream.device.place());
             return Err(Error::invalid(format!(
                 "memory on {memory} cannot be lent to a stream on {stream}"
             )));
         }
-        let _entered = self.gpu.enter()?;
+        let _entered = self.device.enter()?;
         if stream.is_capturing()? {
             return Err(Self::not_in_graphs());
         }
@@ -172,7 +172,7 @@ impl DeviceMemory {
         // The work that was queued before a panic needs the memory all the same.
         let outcome =
             std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| queue(self.pointer)));
-        let _entered_again = self.gpu.enter()?;
+        let _entered_again = self.device.enter()?;
         trail.last = Some(stream.mark_or_drain()?); // edge: after lent work
         Ok(outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
     }
@@ -190,12 +190,12 @@ impl DeviceMemory {
         let Trail { last, is_leaked: false, .. } = std::mem::take(&mut *lock(&self.trail)) else {
             return Ok(());
         };
-        let _guards = (self.gpu.enter()?, self.gpu.beside_captures()?);
+        let _guards = (self.device.enter()?, self.device.beside_captures()?);
         if let Some(owner) = owner {
             owner.stream().follow(&last)?; // edge: before the owner frees
             drop(ManuallyDrop::into_inner(owner));
-        } else if self.pointer != 0 && self.gpu.has_memory_pools {
-            let stream = self.gpu.helper(Helper::Frees)?;
+        } else if self.pointer != 0 && self.device.has_memory_pools {
+            let stream = self.device.helper(Helper::Frees)?;
             stream.follow(&last)?; // edge: before a free in stream order
             // SAFETY: the memory is ours, and the stream follows all work on it.
             unsafe { driver!(cuMemFreeAsync(self.pointer, stream.raw()))? };

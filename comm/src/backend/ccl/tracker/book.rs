@@ -10,8 +10,8 @@ use super::collectives::Collectives;
 use super::messages::{Message, Messages};
 use super::poller::{Awaited, GpuProgress, Marks};
 use super::{Trouble, Watch};
-use crate::backend::nccl::steps::uses_messages;
-use crate::device::cuda::{CudaStream, Mark};
+use crate::backend::ccl::steps::uses_messages;
+use crate::device::accel::{DeviceStream, Mark};
 use crate::link::Team;
 use crate::link::shm::{Posting, Tally};
 use crate::trace::Trace;
@@ -29,7 +29,7 @@ struct Entry {
 }
 
 #[inline]
-fn handle_of(stream: &CudaStream) -> Option<usize> {
+fn handle_of(stream: &DeviceStream) -> Option<usize> {
     (!stream.is_per_thread()).then(|| stream.raw().addr())
 }
 
@@ -42,8 +42,8 @@ pub(super) struct Book {
     /// The entries after the last finished one.
     open: VecDeque<Entry>,
     pub finished: u64,
-    pub gpu: GpuProgress,
-    /// So `gpu` may be far behind.
+    pub progress: GpuProgress,
+    /// So `progress` may be far behind.
     is_driver_blocked: bool,
     pub capture: Option<Capture>,
     /// The first open entry's number, and since when, while a failure waits for the GPU's answer.
@@ -64,7 +64,7 @@ impl Book {
             messages: Messages::default(),
             open: VecDeque::new(),
             finished: 0,
-            gpu: GpuProgress::at(0),
+            progress: GpuProgress::at(0),
             is_driver_blocked: false,
             capture: None,
             bad_news: None,
@@ -106,13 +106,13 @@ impl Book {
         self.open.back().map(|entry| entry.call)
     }
 
-    pub fn last_on(&self, stream: &CudaStream) -> u64 {
+    pub fn last_on(&self, stream: &DeviceStream) -> u64 {
         let is_on_it = |entry: &Entry| entry.stream.is_some() && entry.stream == handle_of(stream);
         self.open.iter().rposition(is_on_it).map_or(0, |index| self.finished + 1 + index as u64)
     }
 
     pub fn has_work_on_the_gpu(&self) -> bool {
-        self.gpu.ended < self.last()
+        self.progress.ended < self.last()
     }
 
     pub fn heap_bytes(&self) -> usize {
@@ -127,7 +127,7 @@ impl Book {
         &mut self,
         call: Call,
         requests: impl Iterator<Item = &'r Request<'r>> + Clone,
-        stream: &CudaStream,
+        stream: &DeviceStream,
         marks: Marks,
     ) {
         self.entered_collectives += 1;
@@ -144,7 +144,7 @@ impl Book {
         &mut self,
         call: Call,
         signatures: impl Iterator<Item = Signature>,
-        stream: &CudaStream,
+        stream: &DeviceStream,
         marks: Marks,
     ) -> Result<()> {
         let messages = signatures
@@ -159,7 +159,7 @@ impl Book {
         &mut self,
         call: Call,
         messages: Option<SmallVec<[Message; 2]>>,
-        stream: &CudaStream,
+        stream: &DeviceStream,
         marks: Marks,
     ) {
         self.team.channel.record_call(call);
@@ -173,12 +173,12 @@ impl Book {
         if let Some(entry) = self.open.back_mut() {
             entry.marks.done = Some(done);
         }
-        self.team.spans_islands() && self.gpu.ended + 1 == self.last()
+        self.team.spans_islands() && self.progress.ended + 1 == self.last()
     }
 
     pub fn awaited(&self) -> Awaited {
         match self.team.spans_islands() {
-            true if self.finished < self.gpu.ended => Awaited::News,
+            true if self.finished < self.progress.ended => Awaited::News,
             true if self.has_work_on_the_gpu() => Awaited::Kernel,
             _ => Awaited::Nothing,
         }
@@ -186,17 +186,17 @@ impl Book {
 
     /// Grows with each step of any entry.
     pub fn moves(&self) -> u64 {
-        self.last() + self.collectives.checked + self.gpu.ended + self.finished
+        self.last() + self.collectives.checked + self.progress.ended + self.finished
     }
 
     /// `None` for an entry that has ended on the GPU.
     pub fn marks(&self, number: u64) -> Option<Marks> {
-        (number > self.gpu.ended).then(|| self.entry(number).marks.clone())
+        (number > self.progress.ended).then(|| self.entry(number).marks.clone())
     }
 
     /// Another thread may have brought later progress meanwhile.
     pub fn note(&mut self, progress: GpuProgress) {
-        let (known, ended) = (self.gpu, progress.ended.max(self.gpu.ended));
+        let (known, ended) = (self.progress, progress.ended.max(self.progress.ended));
         let newly_ended = self
             .open
             .range((known.ended - self.finished) as usize..(ended - self.finished) as usize);
@@ -205,7 +205,7 @@ impl Book {
             .for_each(|&message| self.messages.note_end(message));
         let (asked, started) =
             (progress.asked.max(known.asked), progress.started.max(known.started));
-        self.gpu = GpuProgress { asked, ended, started, ..progress };
+        self.progress = GpuProgress { asked, ended, started, ..progress };
         self.team.journal().publish(Tally::Started, self.collectives_up_to(started));
         if progress.is_behind_other_context {
             self.team.note_gpu_order_wait(); // edge: the word on the GPU's one order
@@ -220,7 +220,7 @@ impl Book {
 
     /// Whether all kernels that had ended by then are known to have.
     pub fn has_answer_since(&self, time: Instant) -> bool {
-        !self.has_work_on_the_gpu() || self.gpu.asked > time
+        !self.has_work_on_the_gpu() || self.progress.asked > time
     }
 
     /// Does all that can be done without waiting, and without asking the GPU.
@@ -228,11 +228,11 @@ impl Book {
         if self.open.is_empty() {
             return self.messages.advance(&self.team);
         }
-        let ended = self.collectives_up_to(self.gpu.ended);
+        let ended = self.collectives_up_to(self.progress.ended);
         let good = self.collectives.advance(&self.team, ended)?;
         self.messages.advance(&self.team)?;
 
-        while self.finished < self.gpu.ended && self.has_ended_well(&self.open[0], good) {
+        while self.finished < self.progress.ended && self.has_ended_well(&self.open[0], good) {
             self.finished_collectives = self.open[0].collectives;
             self.open.pop_front();
             self.finished += 1;
@@ -262,7 +262,7 @@ impl Book {
         }
         let (open, depth) = (&self.open, if self.is_driver_blocked { usize::MAX } else { 1 });
         let suspect = || open.iter().take(depth);
-        if let Some(last) = suspect().filter(|entry| entry.messages.is_none()).last() {
+        if let Some(last) = suspect().rfind(|entry| entry.messages.is_none()) {
             self.collectives.check_peers(&self.team, last.collectives)?;
         }
         let messages = || suspect().filter_map(|entry| entry.messages.as_deref());
@@ -282,7 +282,7 @@ impl Book {
 
     /// As `advance`, but without finishing anything.
     pub fn compare_calls(&mut self) -> Result<()> {
-        let ended = self.collectives_up_to(self.gpu.ended);
+        let ended = self.collectives_up_to(self.progress.ended);
         self.collectives
             .advance(&self.team, ended)
             .and_then(|_| self.messages.advance(&self.team))
@@ -345,7 +345,7 @@ impl Book {
             let unchecked = self.open.iter().position(|entry| !self.is_checked(entry));
             return unchecked.or_else(|| self.open.iter().position(is_unfinished));
         }
-        let has_started = self.gpu.started > self.finished;
+        let has_started = self.progress.started > self.finished;
         (has_started || !self.is_checked(first) || first.marks.done.is_none()).then_some(0)
     }
 

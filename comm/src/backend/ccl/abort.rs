@@ -18,7 +18,7 @@ use std::time::Duration;
 
 use leancomm_sys::{Nccl, ncclComm, ncclComm_t};
 
-use crate::device::cuda::Gpu;
+use crate::device::accel::Device;
 use crate::os::{Backoff, Patience, Verdict, lock, warn};
 use crate::vocabulary::{Error, Result};
 
@@ -93,7 +93,7 @@ impl Handles {
     /// thread may be holding the driver until the abort has ended a kernel.
     pub fn new(
         nccl: &'static Nccl,
-        gpu: &'static Gpu,
+        device: &'static Device,
         key: &str,
         exits_if_stuck: bool,
     ) -> Result<Arc<Self>> {
@@ -111,7 +111,7 @@ impl Handles {
         });
         let (this, (ready, is_ready)) = (handles.clone(), mpsc::channel::<()>());
         let run = move || {
-            let guards = (gpu.enter(), gpu.beside_captures());
+            let guards = (device.enter(), device.beside_captures());
             drop(ready);
             this.reason.wait();
             this.abort_and_free();

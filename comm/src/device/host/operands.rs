@@ -76,14 +76,14 @@ impl Operands<'_> {
             Some(Source::Borrowed(bytes)) => (None, Some(bytes)),
             None => (None, None),
             #[cfg(feature = "cuda")]
-            Some(Source::Cuda(_)) => unreachable!("the front checks places"),
+            Some(Source::Device(_)) => unreachable!("the front checks places"),
         };
         let (target_block, target) = match &mut self.target {
             Some(Target::Owned(storage)) => (Some(&*storage.0), &mut [][..]),
             None => (None, &mut [][..]),
             Some(Target::Borrowed(bytes)) => (None, &mut **bytes),
             #[cfg(feature = "cuda")]
-            Some(Target::Cuda(_)) => unreachable!("the front checks places"),
+            Some(Target::Device(_)) => unreachable!("the front checks places"),
         };
         // SAFETY: the turn is on both blocks' tails, has come, and lasts until this returns.
         unsafe { run_on([source_block, target_block], (source, target), self.reads_target, work) }

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use cudarc::driver::sys::{self, CUevent, CUevent_flags, CUresult};
 
 use super::driver::{check, driver};
-use super::{CudaStream, Gpu};
+use super::{Device, DeviceStream};
 use crate::os::{Backoff, lock};
 use crate::vocabulary::Result;
 
@@ -32,7 +32,7 @@ pub(super) type SpareEvents = [Mutex<Vec<Arc<RawEvent>>>; 2];
 /// It is never destroyed, so that dropping a mark never calls the driver, which may block.
 pub(super) struct RawEvent {
     raw: CUevent,
-    gpu: &'static Gpu,
+    device: &'static Device,
     kind: EventKind,
 }
 
@@ -43,7 +43,7 @@ unsafe impl Sync for RawEvent {}
 
 impl RawEvent {
     #[cold]
-    fn create(gpu: &'static Gpu, kind: EventKind) -> Result<Arc<Self>> {
+    fn create(device: &'static Device, kind: EventKind) -> Result<Arc<Self>> {
         let waiting = match kind {
             EventKind::Polled => CUevent_flags::CU_EVENT_DEFAULT,
             EventKind::BlockingSync => CUevent_flags::CU_EVENT_BLOCKING_SYNC,
@@ -52,12 +52,12 @@ impl RawEvent {
         let mut raw = ptr::null_mut();
         // SAFETY: it writes one handle.
         unsafe { driver!(cuEventCreate(&mut raw, flags))? };
-        Ok(Arc::new(Self { raw, gpu, kind }))
+        Ok(Arc::new(Self { raw, device, kind }))
     }
 
     #[inline]
     fn keep_as_spare(self: Arc<Self>) {
-        lock(&self.gpu.spare_events[self.kind as usize]).push(self);
+        lock(&self.device.spare_events[self.kind as usize]).push(self);
     }
 }
 
@@ -82,9 +82,9 @@ pub(crate) struct Mark {
 
 impl Mark {
     #[inline]
-    pub(super) fn record(stream: &CudaStream, kind: EventKind) -> Result<Self> {
-        let spare = lock(&stream.gpu.spare_events[kind as usize]).pop();
-        let event = spare.map_or_else(|| RawEvent::create(stream.gpu, kind), Ok)?;
+    pub(super) fn record(stream: &DeviceStream, kind: EventKind) -> Result<Self> {
+        let spare = lock(&stream.device.spare_events[kind as usize]).pop();
+        let event = spare.map_or_else(|| RawEvent::create(stream.device, kind), Ok)?;
         let earlier = stream.marks.load(Acquire);
         // SAFETY: both handles are alive. Waits for the event's last recording are not affected.
         unsafe { driver!(cuEventRecord(event.raw, stream.raw()))? };
@@ -97,8 +97,8 @@ impl Mark {
         self.event.raw
     }
 
-    pub fn gpu(&self) -> &'static Gpu {
-        self.event.gpu
+    pub fn device(&self) -> &'static Device {
+        self.event.device
     }
 
     /// Whether following this mark is known to follow `other` too.
@@ -108,7 +108,7 @@ impl Mark {
             || self.stream.is_some() && self.stream == other.stream && self.earlier >= other.number
     }
 
-    /// The thread must be [beside captures](Gpu::beside_captures).
+    /// The thread must be [beside captures](Device::beside_captures).
     pub fn is_done(&self) -> Result<bool> {
         // SAFETY: the event is alive.
         match unsafe { sys::cuEventQuery(self.raw()) } {
@@ -120,7 +120,7 @@ impl Mark {
     /// As `is_done`, on a thread that is not prepared. A failed GPU has nothing left to do.
     pub fn has_ended(&self) -> bool {
         let query = || {
-            let _guards = (self.gpu().enter()?, self.gpu().beside_captures()?);
+            let _guards = (self.device().enter()?, self.device().beside_captures()?);
             self.is_done()
         };
         query().unwrap_or(true)
@@ -128,7 +128,7 @@ impl Mark {
 
     /// A long wait leaves the core free.
     pub fn wait(&self) -> Result<()> {
-        let _beside = self.gpu().beside_captures()?;
+        let _beside = self.device().beside_captures()?;
         let is_done = || self.is_done().unwrap_or(true);
         match self.event.kind {
             EventKind::Polled => _ = Backoff::until(Duration::MAX, is_done),

@@ -5,14 +5,14 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
-use crate::device::cuda::{Gpu, Mark};
+use crate::device::accel::{Device, Mark};
 use crate::link::Link;
 use crate::os::{Bell, lock};
 use crate::vocabulary::Result;
 
 /// The events around one operation.
 #[derive(Clone)]
-pub(in crate::backend::nccl) struct Marks {
+pub(in crate::backend::ccl) struct Marks {
     /// After another context's work, if only the GPU's one order puts the operation behind it.
     pub other_context: Option<Mark>,
     /// Done when the stream has reached the operation.
@@ -38,9 +38,14 @@ impl GpuProgress {
     }
 
     /// Asks about the operations up to `last`. `marks` has none for those known to have ended.
-    pub fn query(self, gpu: &Gpu, last: u64, marks: impl Fn(u64) -> Option<Marks>) -> Result<Self> {
+    pub fn query(
+        self,
+        device: &Device,
+        last: u64,
+        marks: impl Fn(u64) -> Option<Marks>,
+    ) -> Result<Self> {
         let mut now = Self::at(self.ended);
-        let _guards = (gpu.enter()?, gpu.beside_captures()?);
+        let _guards = (device.enter()?, device.beside_captures()?);
         // The next one first, as mostly it has not ended. Then halving, for a long queue.
         let (mut probe, mut at_most) = (now.ended + 1, last);
         while now.ended < at_most {
@@ -68,7 +73,7 @@ impl GpuProgress {
 
 /// What ranks on other hosts need this one to notice promptly.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(in crate::backend::nccl) enum Awaited {
+pub(in crate::backend::ccl) enum Awaited {
     Nothing,
     Kernel,
     /// From the peers, about a kernel that has ended here.
@@ -76,7 +81,7 @@ pub(in crate::backend::nccl) enum Awaited {
 }
 
 /// What a manager's contexts share with its poller's thread.
-pub(in crate::backend::nccl) struct Poller {
+pub(in crate::backend::ccl) struct Poller {
     link: Weak<Link>,
     bell: Bell,
     is_wanted: AtomicBool,

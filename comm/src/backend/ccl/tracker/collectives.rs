@@ -69,7 +69,7 @@ pub(super) fn compare(
 }
 
 /// Fails if a rank has gone that `collective` needs, as far as this one can see.
-pub(in crate::backend::nccl) fn check_peers(team: &Team, collective: u64) -> Result<()> {
+pub(in crate::backend::ccl) fn check_peers(team: &Team, collective: u64) -> Result<()> {
     team.refresh_deaths();
     team.journal().check_peers(collective)?;
     team.check_standing(Relay::partners(team).into_iter())
@@ -77,7 +77,7 @@ pub(in crate::backend::nccl) fn check_peers(team: &Team, collective: u64) -> Res
 
 /// What a member may be keeping the others waiting for.
 #[derive(Clone, Copy)]
-pub(in crate::backend::nccl) enum Stage {
+pub(in crate::backend::ccl) enum Stage {
     Posted,
     Captured,
     /// Its process is not stopped.
@@ -89,7 +89,7 @@ pub(in crate::backend::nccl) enum Stage {
 
 /// The members on this island that have not got to the first of `stages` that any has not, in
 /// `collective`. Those without a heartbeat for this `silence` are stopped.
-pub(in crate::backend::nccl) fn local_suspects(
+pub(in crate::backend::ccl) fn local_suspects(
     team: &Team,
     stages: &[Stage],
     collective: u64,

@@ -3,13 +3,13 @@
 use std::sync::{Arc, MutexGuard};
 
 use super::memory::Trail;
-use super::{CudaStream, DeviceMemory, Gpu, Mark, Outcomes};
+use super::{Device, DeviceMemory, DeviceStream, Mark, Outcomes};
 use crate::os::lock;
 use crate::vocabulary::{Error, Result};
 
 /// One of an operation's buffers.
 pub struct DeviceOperand<'a> {
-    pub(crate) gpu: &'static Gpu,
+    pub(crate) device: &'static Device,
     pub(crate) pointer: u64,
     pub(crate) bytes: usize,
     pub(crate) keeper: Keeper<'a>,
@@ -28,7 +28,7 @@ pub(crate) enum Keeper<'a> {
 impl<'a> DeviceOperand<'a> {
     pub(crate) fn owned(memory: &'a DeviceMemory) -> Self {
         Self {
-            gpu: memory.gpu,
+            device: memory.device,
             pointer: memory.pointer,
             bytes: memory.bytes,
             keeper: Keeper::Owned(memory),
@@ -37,22 +37,26 @@ impl<'a> DeviceOperand<'a> {
 
     /// Holds the buffer's order still, for one operation on `stream`.
     #[inline]
-    pub(crate) fn claim<'s>(&'s self, stream: &'s CudaStream) -> Claim<'s> {
+    pub(crate) fn claim<'s>(&'s self, stream: &'s DeviceStream) -> Claim<'s> {
         let (trail, home) = match &self.keeper {
             Keeper::Nobody => (None, None),
             Keeper::Owned(memory) => (Some(lock(&memory.trail)), None),
             #[cfg(feature = "cudarc-0_19")]
             Keeper::Stream(loan) => (None, Some(&loan.home)),
         };
-        Claim { trail, home: home.filter(|home: &&CudaStream| home.raw() != stream.raw()), stream }
+        Claim {
+            trail,
+            home: home.filter(|home: &&DeviceStream| home.raw() != stream.raw()),
+            stream,
+        }
     }
 }
 
 pub(crate) struct Claim<'a> {
     trail: Option<MutexGuard<'a, Trail>>,
     /// The buffer's own stream, unless the operation is on that.
-    pub home: Option<&'a CudaStream>,
-    stream: &'a CudaStream,
+    pub home: Option<&'a DeviceStream>,
+    stream: &'a DeviceStream,
 }
 
 impl Claim<'_> {

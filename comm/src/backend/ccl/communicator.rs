@@ -12,11 +12,11 @@ use leancomm_sys::{
     Nccl, ncclComm_t, ncclConfig_t, ncclDataType_t, ncclRedOp_t, ncclResult_t, ncclUniqueId,
 };
 
-use super::GpuOptions;
+use super::CclOptions;
 use super::abort::{HandleGuard, Handles};
 use super::steps::{Function, Step};
 use crate::bootstrap::NcclMode;
-use crate::device::cuda::{CudaStream, Gpu};
+use crate::device::accel::{Device, DeviceStream};
 use crate::os::Backoff;
 use crate::vocabulary::{ElementType, Error, ErrorKind, ReduceOp, Result};
 
@@ -27,8 +27,8 @@ pub(super) type GoOn<'a> = &'a mut (dyn FnMut() -> Result<()> + Send);
 
 pub(super) struct Communicator {
     pub handles: Arc<Handles>,
-    gpu: &'static Gpu,
-    options: GpuOptions,
+    device: &'static Device,
+    options: CclOptions,
     /// The calls go to the child, and launch on the caller's thread.
     pub is_blocking: bool,
 }
@@ -53,12 +53,12 @@ impl Communicator {
     /// Whoever has one must abort it in the end.
     pub fn new(
         nccl: &'static Nccl,
-        gpu: &'static Gpu,
+        device: &'static Device,
         key: &str,
-        options: GpuOptions,
+        options: CclOptions,
     ) -> Result<Self> {
-        let handles = Handles::new(nccl, gpu, key, options.settings.exits_if_stuck)?;
-        Ok(Self { handles, gpu, options, is_blocking: false })
+        let handles = Handles::new(nccl, device, key, options.settings.exits_if_stuck)?;
+        Ok(Self { handles, device, options, is_blocking: false })
     }
 
     /// An NCCL ignores the fields that are newer than it is.
@@ -127,7 +127,7 @@ impl Communicator {
         start: impl FnOnce(&HandleGuard<'_>) -> ncclResult_t + Send,
     ) -> Result<()> {
         let initialize = || {
-            let (_entered, parent) = (self.gpu.enter()?, self.handles.parent.lock());
+            let (_entered, parent) = (self.device.enter()?, self.handles.parent.lock());
             let result = start(&parent);
             self.complete(parent.get(), result, go_on)
         };
@@ -151,7 +151,7 @@ impl Communicator {
     pub unsafe fn launch(
         &self,
         steps: &[Step],
-        stream: &CudaStream,
+        stream: &DeviceStream,
         go_on: impl Fn() -> Result<()>,
         leak: &mut dyn FnMut(&Error) -> bool,
     ) -> Result<()> {
@@ -210,7 +210,7 @@ impl Communicator {
         &self,
         &Step { function, from, to, data }: &Step,
         handle: ncclComm_t,
-        stream: &CudaStream,
+        stream: &DeviceStream,
     ) -> ncclResult_t {
         let (api, from, to, stream) =
             (&self.handles.nccl.api, from as *const _, to as *mut _, stream.raw().cast());

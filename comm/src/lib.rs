@@ -30,12 +30,15 @@
 //! that already use the `mpi` crate.
 
 #![cfg_attr(docsrs, feature(doc_cfg))]
+// The seam to the vendors is always built, and only with all of them is all of it in use.
+#![cfg_attr(not(feature = "cudarc-0_19"), allow(dead_code, unused_imports))]
 
 #[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
 compile_error!("leancomm runs on 64-bit Linux only");
 
 // The layers, from the top. Each imports only from those after it.
 mod front;
+mod interop;
 
 mod backend;
 
@@ -44,15 +47,18 @@ mod device;
 mod link;
 mod trace;
 
+mod vendor;
+
 mod kernel;
 mod os;
 mod vocabulary;
 
 pub use device::{
-    Buf, BufMut, DeviceContext, DeviceContextPool, Event, HostBuffer, Stream, Workspace,
+    Buf, BufMut, DeviceBuffer, DeviceContext, DeviceContextPool, Event, HostBuffer, Stream,
+    Workspace,
 };
-#[cfg(feature = "cuda")]
-pub use device::{DeviceBuffer, RawCudaBuffer};
 pub use front::{CommContext, CommContextManager, ContextOptions, Group, ManagerBuilder};
 pub use half;
+#[cfg(feature = "cuda")]
+pub use interop::cuda::RawCudaBuffer;
 pub use vocabulary::{Element, Error, ErrorKind, Footprint, Place, ReduceOp, Result};

@@ -1,16 +1,13 @@
 //! The seam between the front and whatever carries operations out.
 
 mod bundle;
-#[cfg(feature = "cuda")]
 mod ccl;
 mod failure;
 mod host;
 mod inquest;
-#[cfg(feature = "cuda")]
 mod meeting;
 
 pub(crate) use bundle::{Bundle, Entry};
-#[cfg(feature = "cuda")]
 pub(crate) use ccl::{CclBackend, CclOptions, Watchdog};
 pub(crate) use host::HostBackend;
 

@@ -23,9 +23,7 @@ pub(crate) use identity::Given;
 pub(crate) use setbacks::check_deadline;
 #[cfg(feature = "mpi")]
 pub(crate) use settings::DEFAULT_TIMEOUT;
-#[cfg(feature = "cuda")]
-pub(crate) use settings::{GpuSettings, NcclMode};
-pub(crate) use settings::{Settings, check_timeout};
+pub(crate) use settings::{GpuSettings, NcclMode, Settings, check_timeout};
 
 use crate::link::Link;
 use crate::link::shm::Host;

@@ -60,7 +60,6 @@ pub(crate) struct Settings {
     pub staging_bytes: usize,
     pub workspace_bytes: usize,
     pub trace_folder: Option<PathBuf>,
-    #[cfg_attr(not(feature = "cuda"), allow(dead_code))]
     pub gpu: GpuSettings,
     /// Lets tests start the numbers of operations near their wrap.
     pub first_sequence: u64,

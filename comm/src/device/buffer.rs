@@ -1,12 +1,11 @@
 //! What collectives accept as a buffer.
 
-#[cfg(feature = "cuda")]
 use super::accel::DeviceOperand;
 use super::host::Storage;
 use crate::vocabulary::{Element, Place, Result};
 
-/// A buffer that an operation can read: `[T]`, `[T; N]`, `Vec<T>`, `Box<[T]>` or
-/// [`HostBuffer<T>`](crate::HostBuffer). The feature `cuda` adds `DeviceBuffer<T>` and
+/// A buffer that an operation can read: `[T]`, `[T; N]`, `Vec<T>`, `Box<[T]>`,
+/// [`HostBuffer<T>`](crate::HostBuffer) or [`DeviceBuffer<T>`](crate::DeviceBuffer). The feature `cuda` adds
 /// `RawCudaBuffer<T>`, and `cudarc-0_19` adds that crate's slices and views. The trait is sealed.
 ///
 /// ```
@@ -44,7 +43,6 @@ pub trait Writable {
 pub enum Source<'a> {
     Borrowed(&'a [u8]),
     Owned(&'a Storage),
-    #[cfg(feature = "cuda")]
     Device(DeviceOperand<'a>),
 }
 
@@ -52,7 +50,6 @@ pub enum Source<'a> {
 pub enum Target<'a> {
     Borrowed(&'a mut [u8]),
     Owned(&'a mut Storage),
-    #[cfg(feature = "cuda")]
     Device(DeviceOperand<'a>),
 }
 
@@ -64,7 +61,6 @@ macro_rules! operand_facts {
                 match self {
                     Self::Borrowed(bytes) => bytes.len(),
                     Self::Owned(storage) => storage.len(),
-                    #[cfg(feature = "cuda")]
                     Self::Device(operand) => operand.bytes,
                 }
             }
@@ -73,7 +69,6 @@ macro_rules! operand_facts {
             pub(crate) fn place(&self) -> Place {
                 match self {
                     Self::Borrowed(_) | Self::Owned(_) => Place::Cpu,
-                    #[cfg(feature = "cuda")]
                     Self::Device(operand) => operand.device.place(),
                 }
             }

@@ -1,15 +1,13 @@
-//! Buffers on a GPU that need no other crate's types.
-
-#![allow(unsafe_code)]
+//! Owned memory on an accelerator.
 
 use std::fmt;
 use std::marker::PhantomData;
 
 use super::Stream;
-use super::accel::{Device, DeviceMemory, DeviceOperand, Keeper};
+use super::accel::{Device, DeviceMemory, DeviceOperand};
 use super::buffer::{Buf, BufMut, Readable, Source, Target, Writable};
 use crate::os::ProcessLocal;
-use crate::vocabulary::{Element, Error, MAX_MEMORY_BYTES, Place, Result};
+use crate::vocabulary::{Element, Error, Place, Result};
 
 /// GPU memory on which calls only queue their work: the twin of [`HostBuffer`](crate::HostBuffer).
 ///
@@ -34,19 +32,17 @@ pub struct DeviceBuffer<T: Element> {
     element: PhantomData<T>,
 }
 
-fn device_at(place: Place) -> Result<&'static Device> {
-    match place {
-        Place::Cuda(ordinal) => Device::get(ordinal),
-        other => {
-            Err(Error::invalid(format!("a device buffer cannot be on {other}; use a HostBuffer")))
-        }
+pub(crate) fn device_for_buffer(place: Place) -> Result<&'static Device> {
+    if place == Place::Cpu {
+        return Err(Error::invalid("a device buffer cannot be on cpu; use a HostBuffer"));
     }
+    Device::at(place)
 }
 
 impl<T: Element> DeviceBuffer<T> {
     /// Allocates `len` zeros, 1 TiB at most, on a GPU.
     pub fn zeros(place: Place, len: usize) -> Result<Self> {
-        DeviceMemory::zeroed(device_at(place)?, len.saturating_mul(size_of::<T>()))
+        DeviceMemory::zeroed(device_for_buffer(place)?, len.saturating_mul(size_of::<T>()))
             .map(Self::around)
     }
 
@@ -56,7 +52,7 @@ impl<T: Element> DeviceBuffer<T> {
         buffer.copy_from_slice(elements).map(|()| buffer)
     }
 
-    pub(super) fn around(memory: DeviceMemory) -> Self {
+    pub(crate) fn around(memory: DeviceMemory) -> Self {
         let (place, len) = (memory.device.place(), memory.bytes / size_of::<T>());
         Self { memory: ProcessLocal::new(memory), place, len, element: PhantomData }
     }
@@ -123,106 +119,20 @@ impl<T: Element> fmt::Debug for DeviceBuffer<T> {
     }
 }
 
-/// GPU memory that something else owns. An operation on it is ordered on its stream and no further.
-///
-/// ```no_run
-/// # use leancomm::{CommContext, RawCudaBuffer, ReduceOp, Stream};
-/// /// # Safety
-/// ///
-/// /// As `Stream::from_raw_cuda` and `RawCudaBuffer::new`.
-/// unsafe fn sum(comm: &CommContext, stream: *mut std::ffi::c_void, pointer: u64, len: usize) -> leancomm::Result<()> {
-///     let stream = unsafe { Stream::from_raw_cuda(comm.place(), stream)? };
-///     let mut buffer = unsafe { RawCudaBuffer::<f32>::new(comm.place(), pointer, len)? };
-///     comm.on(&stream).allreduce(&mut buffer, ReduceOp::Sum)
-/// }
-/// ```
-pub struct RawCudaBuffer<T: Element> {
-    device: &'static Device,
-    pointer: u64,
-    len: usize,
-    element: PhantomData<T>,
+impl<T: Element> Buf for DeviceBuffer<T> {
+    type Element = T;
 }
 
-impl<T: Element> RawCudaBuffer<T> {
-    /// The `len` elements at the device address `pointer`.
-    ///
-    /// # Safety
-    ///
-    /// They are memory of `place`, and stay so until every operation on them has ended on its
-    /// stream. The caller orders all other work on them against those operations. Two buffers in
-    /// one operation are the same or do not overlap.
-    pub unsafe fn new(place: Place, pointer: u64, len: usize) -> Result<Self> {
-        if len > MAX_MEMORY_BYTES / size_of::<T>() {
-            return Err(Error::invalid("a device buffer cannot be larger than 1 TiB"));
-        }
-        if len > 0 && (pointer == 0 || !pointer.is_multiple_of(size_of::<T>() as u64)) {
-            return Err(Error::invalid(format!(
-                "{pointer:#x} is not an address for {}",
-                T::LEANCOMM_TYPE
-            )));
-        }
-        Ok(Self { device: device_at(place)?, pointer, len, element: PhantomData })
-    }
+impl<T: Element> BufMut for DeviceBuffer<T> {}
 
-    /// The number of elements.
-    pub fn len(&self) -> usize {
-        self.len
-    }
-
-    /// Whether there are no elements.
-    pub fn is_empty(&self) -> bool {
-        self.len == 0
-    }
-
-    /// The GPU that has the memory.
-    pub fn place(&self) -> Place {
-        self.device.place()
-    }
-
-    fn operand(&self) -> Result<DeviceOperand<'_>> {
-        let (device, pointer, bytes) = (self.device, self.pointer, self.len * size_of::<T>());
-        Ok(DeviceOperand { device, pointer, bytes, keeper: Keeper::Nobody })
+impl<T: Element> Readable for DeviceBuffer<T> {
+    fn as_source(&self) -> Result<Source<'_>> {
+        Ok(Source::Device(DeviceOperand::owned(self.memory.get()?)))
     }
 }
 
-impl<T: Element> fmt::Debug for RawCudaBuffer<T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(
-            f,
-            "RawCudaBuffer({} x {} at {:#x} on {})",
-            self.len,
-            T::LEANCOMM_TYPE,
-            self.pointer,
-            self.device.place()
-        )
+impl<T: Element> Writable for DeviceBuffer<T> {
+    fn as_target(&mut self) -> Result<Target<'_>> {
+        Ok(Target::Device(DeviceOperand::owned(self.memory.get()?)))
     }
 }
-
-impl<T: Element> DeviceBuffer<T> {
-    fn operand(&self) -> Result<DeviceOperand<'_>> {
-        self.memory.get().map(DeviceOperand::owned)
-    }
-}
-
-macro_rules! device_buffers {
-    ($($ty:ident),*) => {$(
-        impl<T: Element> Buf for $ty<T> {
-            type Element = T;
-        }
-
-        impl<T: Element> BufMut for $ty<T> {}
-
-        impl<T: Element> Readable for $ty<T> {
-            fn as_source(&self) -> Result<Source<'_>> {
-                self.operand().map(Source::Device)
-            }
-        }
-
-        impl<T: Element> Writable for $ty<T> {
-            fn as_target(&mut self) -> Result<Target<'_>> {
-                self.operand().map(Target::Device)
-            }
-        }
-    )*};
-}
-device_buffers!(DeviceBuffer, RawCudaBuffer);

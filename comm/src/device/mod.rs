@@ -1,11 +1,7 @@
 //! Places and what lives on them: streams, buffers, and the pool of device contexts.
 
-#[cfg(feature = "cuda")]
 pub(crate) mod accel;
 mod buffer;
-#[cfg(feature = "cudarc-0_19")]
-mod cudarc_0_19;
-#[cfg(feature = "cuda")]
 mod device_buffer;
 pub(crate) mod host;
 mod host_buffer;
@@ -14,9 +10,9 @@ mod stream;
 mod workspace;
 
 pub use buffer::{Buf, BufMut};
-pub(crate) use buffer::{Operands, Source, Target};
-#[cfg(feature = "cuda")]
-pub use device_buffer::{DeviceBuffer, RawCudaBuffer};
+pub(crate) use buffer::{Operands, Readable, Source, Target, Writable};
+pub use device_buffer::DeviceBuffer;
+pub(crate) use device_buffer::device_for_buffer;
 pub use host_buffer::HostBuffer;
 pub use pool::{DeviceContext, DeviceContextPool};
 pub use stream::{Event, Stream};

@@ -4,7 +4,6 @@ use std::fmt;
 use std::sync::Arc;
 
 use super::HostBuffer;
-#[cfg(feature = "cuda")]
 use super::accel::{Device, DeviceEvent, DeviceStream};
 use super::host::{CpuEvent, CpuStream, launch_on};
 use crate::os::ProcessLocal;
@@ -36,7 +35,6 @@ pub struct Stream {
 enum Queue {
     Cpu(Arc<CpuStream>),
     /// The error is for a conversion that cannot fail by itself.
-    #[cfg(feature = "cuda")]
     Device(Result<Arc<DeviceStream>>),
 }
 
@@ -49,12 +47,10 @@ impl Stream {
     pub fn new(place: Place) -> Result<Self> {
         match place {
             Place::Cpu => Ok(Self { queue: ProcessLocal::new(Queue::Cpu(Arc::default())), place }),
-            #[cfg(feature = "cuda")]
-            Place::Cuda(ordinal) => {
-                Ok(Self::on_device(place, Ok(DeviceStream::create(Device::get(ordinal)?, false)?)))
-            }
-            #[cfg(not(feature = "cuda"))]
-            Place::Cuda(_) => Err(Error::without_cuda()),
+            accelerator => Ok(Self::on_device(
+                place,
+                Ok(DeviceStream::create(Device::at(accelerator)?, false)?),
+            )),
         }
     }
 
@@ -90,7 +86,6 @@ impl Stream {
     pub fn record(&self) -> Result<Event> {
         Ok(Event(ProcessLocal::new(match self.queue.get()? {
             Queue::Cpu(stream) => Point::Cpu(stream.record()),
-            #[cfg(feature = "cuda")]
             Queue::Device(_) => Point::Device(self.device()?.record()?),
         })))
     }
@@ -102,7 +97,6 @@ impl Stream {
     pub fn wait_event(&self, event: &Event) -> Result<()> {
         match event.0.get()? {
             Point::Cpu(event) => self.cpu()?.wait_event(event),
-            #[cfg(feature = "cuda")]
             Point::Device(event) => self.device()?.wait_event(event),
         }
     }
@@ -117,7 +111,6 @@ impl Stream {
     pub fn synchronize(&self) -> Result<()> {
         match self.queue.get()? {
             Queue::Cpu(stream) => stream.synchronize(),
-            #[cfg(feature = "cuda")]
             Queue::Device(_) => self.device()?.synchronize(),
         }
     }
@@ -126,7 +119,6 @@ impl Stream {
     pub(crate) fn cpu(&self) -> Result<&CpuStream> {
         match self.queue.get()? {
             Queue::Cpu(stream) => Ok(stream),
-            #[cfg(feature = "cuda")]
             Queue::Device(_) => Err(self.misplaced("the CPU")),
         }
     }
@@ -134,33 +126,8 @@ impl Stream {
     pub(crate) fn is_same_as(&self, other: &Self) -> Result<bool> {
         match self.queue.get()? {
             Queue::Cpu(stream) => Ok(std::ptr::eq(&**stream, other.cpu()?)),
-            #[cfg(feature = "cuda")]
-            Queue::Device(_) => Ok(self.as_raw_cuda()? == other.as_raw_cuda()?),
+            Queue::Device(_) => Ok(self.device()?.raw() == other.device()?.raw()),
         }
-    }
-}
-
-#[cfg(feature = "cuda")]
-#[allow(unsafe_code)]
-impl Stream {
-    /// The application's own `CUstream` or `cudaStream_t`, in the primary context of the GPU at
-    /// `place`. It may be the legacy or the per-thread default stream.
-    ///
-    /// # Safety
-    ///
-    /// `raw` is a stream, and is not destroyed while the result or a clone of it is in use.
-    pub unsafe fn from_raw_cuda(place: Place, raw: *mut std::ffi::c_void) -> Result<Self> {
-        let Place::Cuda(ordinal) = place else {
-            return Err(Error::invalid(format!("a CUDA stream cannot be on {place}")));
-        };
-        // SAFETY: the caller's promise.
-        let stream = unsafe { DeviceStream::wrap(Device::get(ordinal)?, raw.cast(), None)? };
-        Ok(Self::on_device(place, Ok(stream)))
-    }
-
-    /// The `CUstream` of a CUDA stream, for launching kernels. It is valid while this stream lives.
-    pub fn as_raw_cuda(&self) -> Result<*mut std::ffi::c_void> {
-        Ok(self.device()?.raw().cast())
     }
 
     pub(crate) fn on_device(place: Place, stream: Result<DeviceStream>) -> Self {
@@ -210,7 +177,6 @@ pub struct Event(ProcessLocal<Point>);
 #[derive(Clone)]
 enum Point {
     Cpu(CpuEvent),
-    #[cfg(feature = "cuda")]
     Device(DeviceEvent),
 }
 
@@ -222,7 +188,6 @@ impl Event {
     pub fn is_done(&self) -> bool {
         self.0.get().map_or(true, |point| match point {
             Point::Cpu(event) => event.is_done(),
-            #[cfg(feature = "cuda")]
             Point::Device(event) => event.is_done(),
         })
     }
@@ -232,7 +197,6 @@ impl Event {
     pub fn synchronize(&self) -> Result<()> {
         match self.0.get()? {
             Point::Cpu(event) => event.synchronize(),
-            #[cfg(feature = "cuda")]
             Point::Device(event) => event.synchronize(),
         }
     }

@@ -5,14 +5,11 @@ use std::sync::{Arc, Mutex};
 
 use rustix::io::Errno;
 
-#[cfg(feature = "cuda")]
 use super::accel::DeviceMemory;
 use super::host::{Storage, launch_on};
 use super::{HostBuffer, Stream};
 use crate::os::{ProcessLocal, lock};
-#[cfg(feature = "cuda")]
-use crate::vocabulary::Place;
-use crate::vocabulary::{Element, Error, MAX_MEMORY_BYTES, Result};
+use crate::vocabulary::{Element, Error, MAX_MEMORY_BYTES, Place, Result};
 
 /// The workspace's memory. There is one block for each lease that was ever in use at one time.
 pub(super) struct Blocks {
@@ -69,30 +66,25 @@ impl Blocks {
 
 enum Block {
     Host(Storage),
-    #[cfg(feature = "cuda")]
     Device(DeviceMemory),
 }
 
 impl Block {
     fn allocate(bytes: usize, stream: &Stream) -> Result<Self> {
-        match stream.place() {
-            #[cfg(feature = "cuda")]
-            Place::Cuda(_) => {
-                DeviceMemory::zeroed(stream.device()?.device, bytes).map(Self::Device)
+        if stream.place() != Place::Cpu {
+            return DeviceMemory::zeroed(stream.device()?.device, bytes).map(Self::Device);
+        }
+        match bytemuck::allocation::try_zeroed_vec::<u64>(bytes.div_ceil(8)) {
+            Ok(words) => Ok(Self::Host(Storage::new(words))),
+            Err(()) => {
+                Err(Error::io(&format!("allocate a workspace of {bytes} bytes"), Errno::NOMEM))
             }
-            _ => match bytemuck::allocation::try_zeroed_vec::<u64>(bytes.div_ceil(8)) {
-                Ok(words) => Ok(Self::Host(Storage::new(words))),
-                Err(()) => {
-                    Err(Error::io(&format!("allocate a workspace of {bytes} bytes"), Errno::NOMEM))
-                }
-            },
         }
     }
 
     fn len(&self) -> usize {
         match self {
             Self::Host(storage) => storage.len(),
-            #[cfg(feature = "cuda")]
             Self::Device(memory) => memory.bytes,
         }
     }
@@ -103,7 +95,6 @@ impl Block {
             Self::Host(storage) => {
                 storage.pending().is_none_or(|work| stream.cpu().is_ok_and(|own| own.has(&work)))
             }
-            #[cfg(feature = "cuda")]
             Self::Device(memory) => stream.device().is_ok_and(|stream| memory.is_free_for(stream)),
         }
     }
@@ -182,7 +173,6 @@ impl Workspace {
     /// On a GPU: calls `queue` at once with the scratch's device pointer. What it puts on the
     /// lease's stream runs in order with all other work on the memory. A stream that is capturing a
     /// graph is refused.
-    #[cfg(feature = "cuda")]
     pub fn lend<R>(&mut self, queue: impl FnOnce(u64) -> R) -> Result<R> {
         match &mut self.lease.get_mut()?.block {
             Some(Block::Device(memory)) => memory.lend(self.stream.device()?, queue),

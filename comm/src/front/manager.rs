@@ -7,8 +7,10 @@ use super::registry::Registry;
 use super::{CommContext, ContextOptions, ManagerBuilder};
 use crate::bootstrap::{Job, Neighbourhood, Settings};
 use crate::device::DeviceContextPool;
+use crate::device::accel::Device;
 use crate::link::shm::SLOT_BYTES;
 use crate::os::{Environment, ProcessLocal, lock};
+use crate::vendor;
 use crate::vocabulary::{Error, ErrorKind, Footprint, Place, Result};
 
 /// One rank's links to its peers, and its communicator contexts by key. Clones are the same manager.
@@ -116,16 +118,16 @@ impl CommContextManager {
     ///
     /// `Unavailable` if there is no such GPU, no driver, or no feature `cuda`.
     pub fn local_cuda_place(&self) -> Result<Place> {
-        #[cfg(not(feature = "cuda"))]
-        return Err(Error::without_cuda());
-        #[cfg(feature = "cuda")]
-        {
-            use crate::device::accel::Device;
-            let ordinal = if Device::count()? == 1 { 0 } else { self.local.device };
-            Device::get(ordinal)
-                .map(Device::place)
-                .map_err(|error| error.within(format_args!("local rank {}", self.local.device)))
-        }
+        self.local_device(Place::Cuda(0))
+    }
+
+    /// This rank's device among those of the `first` one's vendor.
+    fn local_device(&self, first: Place) -> Result<Place> {
+        let (vendor, _) = vendor::of(first)?;
+        let ordinal = if vendor.driver.device_count()? == 1 { 0 } else { self.local.device };
+        Device::of(vendor, ordinal)
+            .map(Device::place)
+            .map_err(|error| error.within(format_args!("local rank {}", self.local.device)))
     }
 
     /// Creates the context `key` for buffers on `place`, with a stream of its own.

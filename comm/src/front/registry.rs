@@ -5,13 +5,10 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use super::{CommContext, ContextOptions};
-use crate::backend::{Backend, Charter, HostBackend};
-#[cfg(feature = "cuda")]
-use crate::backend::{CclBackend, CclOptions, Watchdog};
-#[cfg(feature = "cuda")]
-use crate::bootstrap::GpuSettings;
-use crate::bootstrap::{Job, Settings};
+use crate::backend::{Backend, CclBackend, CclOptions, Charter, HostBackend, Watchdog};
+use crate::bootstrap::{GpuSettings, Job, Settings};
 use crate::device::Stream;
+use crate::device::accel::Device;
 use crate::os::lock;
 use crate::trace::{Trace, TraceFile};
 use crate::vocabulary::{Call, Error, ErrorKind, Listed, MAX_KEY_BYTES, Place, Result};
@@ -21,9 +18,7 @@ pub(super) struct Registry {
     timeout: Duration,
     first_sequence: u64,
     trace: Option<Arc<TraceFile>>,
-    #[cfg(feature = "cuda")]
     gpu_settings: GpuSettings,
-    #[cfg(feature = "cuda")]
     watchdog: Arc<Watchdog>,
     /// `None` holds the key while its context is being created.
     pub contexts: Mutex<BTreeMap<Arc<str>, Option<CommContext>>>,
@@ -33,7 +28,6 @@ impl Drop for Registry {
     fn drop(&mut self) {
         self.job.link.depart();
         drop(std::mem::take(&mut *lock(&self.contexts)));
-        #[cfg(feature = "cuda")]
         self.watchdog.linger();
     }
 }
@@ -65,12 +59,10 @@ impl Registry {
         };
         Ok(Self {
             trace: settings.trace_folder.as_deref().map(open).transpose()?,
-            #[cfg(feature = "cuda")]
             watchdog: Watchdog::new(&job.link),
             job: Arc::new(job),
             timeout: settings.timeout,
             first_sequence: settings.first_sequence,
-            #[cfg(feature = "cuda")]
             gpu_settings: settings.gpu,
             contexts: Mutex::default(),
         })
@@ -147,18 +139,14 @@ impl Reservation<'_> {
         charter: &Charter<'_>,
         options: &ContextOptions,
     ) -> Result<(Arc<dyn Backend>, Stream)> {
-        Ok(match options.place {
-            Place::Cpu => (Arc::new(HostBackend::create(charter)?), Stream::new(Place::Cpu)?),
-            #[cfg(feature = "cuda")]
-            Place::Cuda(ordinal) => {
-                let Registry { gpu_settings: settings, watchdog, .. } = &**self.registry;
-                let ContextOptions { max_ctas, is_concurrent, .. } = *options;
-                let options = CclOptions { max_ctas, is_concurrent, settings: *settings };
-                let (backend, stream) = CclBackend::create(charter, ordinal, options, watchdog)?;
-                (Arc::new(backend), stream)
-            }
-            #[cfg(not(feature = "cuda"))]
-            Place::Cuda(_) => return Err(Error::without_cuda()),
-        })
+        if options.place == Place::Cpu {
+            return Ok((Arc::new(HostBackend::create(charter)?), Stream::new(Place::Cpu)?));
+        }
+        let Registry { gpu_settings: settings, watchdog, .. } = &**self.registry;
+        let ContextOptions { place, max_ctas, is_concurrent, .. } = *options;
+        let options = CclOptions { max_ctas, is_concurrent, settings: *settings };
+        let (backend, stream) =
+            CclBackend::create(charter, place, Device::at(place), options, watchdog)?;
+        Ok((Arc::new(backend), stream))
     }
 }

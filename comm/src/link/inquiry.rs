@@ -127,7 +127,6 @@ impl<'a> Inquiry<'a> {
     }
 
     /// After `follow`: a rank on the way that is awaited, and is held up by its GPU's one order.
-    #[cfg(feature = "cuda")]
     pub fn find_gpu_order_wait(&self, awaited: &BTreeSet<usize>) -> Option<usize> {
         let own = self.link.host.testimony(self.link.rank, &self.key, self.freshness);
         let is_awaited = |rank: &usize| {

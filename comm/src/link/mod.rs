@@ -18,7 +18,6 @@ use std::time::Duration;
 pub(crate) use pipe::Purpose;
 pub(crate) use scratch::Scratch;
 pub(crate) use team::{Head, Island, Team, Transfer};
-#[cfg(feature = "cuda")]
 pub(crate) use team::{Note, Notes, Suspects};
 
 use crate::vocabulary::Footprint;

@@ -11,7 +11,7 @@ pub(crate) struct Terms {
 
 impl Terms {
     pub fn new(place: Place, ranks: &[usize]) -> Self {
-        let kind = if place == Place::Cpu { "cpu" } else { "cuda" };
+        let kind = place.kind();
         let words = ranks.iter().map(|&rank| rank as u64).chain(kind.bytes().map(u64::from));
         Self {
             digest: digest(words),

@@ -146,14 +146,6 @@ impl Error {
         Self::new(ErrorKind::InvalidArgument, message)
     }
 
-    #[cfg(not(feature = "cuda"))]
-    pub(crate) fn without_cuda() -> Self {
-        Self::new(
-            ErrorKind::Unavailable,
-            "CUDA is unavailable: build leancomm with its feature `cuda`",
-        )
-    }
-
     /// `attempt` completes "could not ...".
     pub(crate) fn io(attempt: &str, cause: impl Into<io::Error>) -> Self {
         let cause = cause.into();

@@ -23,6 +23,16 @@ pub enum Place {
     Cuda(usize),
 }
 
+impl Place {
+    /// Its name without an ordinal.
+    pub(crate) fn kind(self) -> &'static str {
+        match self {
+            Self::Cpu => "cpu",
+            Self::Cuda(_) => "cuda",
+        }
+    }
+}
+
 impl fmt::Display for Place {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {

@@ -202,7 +202,6 @@ impl Signature {
     }
 
     /// Whether it has no buffers, and blocks its caller on every place.
-    #[cfg(feature = "cuda")]
     pub fn is_meeting(&self) -> bool {
         matches!(self, Self::Barrier | Self::Split { .. })
     }

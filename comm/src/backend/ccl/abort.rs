@@ -1,4 +1,4 @@
-//! NCCL's handles of one context, and the thread that aborts and frees them.
+//! A context's handles in the collective library, and the thread that aborts and frees them.
 //!
 //! NCCL must not free a communicator under a caller, and a blocking call can wait for a dead peer
 //! for ever. So blocking calls go to a *child* that shares its abort flag with a *parent*, which
@@ -8,7 +8,7 @@
 
 #![allow(unsafe_code)]
 
-use std::ffi::{CStr, CString};
+use std::ffi::c_void;
 use std::io::Write;
 use std::ptr;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
@@ -16,10 +16,9 @@ use std::sync::atomic::{AtomicBool, AtomicPtr};
 use std::sync::{Arc, Mutex, MutexGuard, Once, OnceLock, TryLockError, mpsc};
 use std::time::Duration;
 
-use leancomm_sys::{Nccl, ncclComm, ncclComm_t};
-
 use crate::device::accel::Device;
 use crate::os::{Backoff, Patience, Verdict, lock, warn};
+use crate::vendor::{Library, RawComm};
 use crate::vocabulary::{Error, Result};
 
 /// How long to wait for NCCL to free its memory, which it may never do.
@@ -34,17 +33,22 @@ const STUCK_EXIT_CODE: i32 = 124;
 #[derive(Default)]
 pub(super) struct Handle {
     /// Null before its creation and after its abort. NCCL's own thread writes a child's.
-    raw: AtomicPtr<ncclComm>,
+    raw: AtomicPtr<c_void>,
     /// Keeps to NCCL's rule of one thread at a time.
     turn: Mutex<()>,
 }
 
 pub(super) struct HandleGuard<'a> {
-    raw: &'a AtomicPtr<ncclComm>,
+    raw: &'a AtomicPtr<c_void>,
     _turn: MutexGuard<'a, ()>,
 }
 
 impl Handle {
+    /// Where the library is to put a new handle.
+    pub fn destination(&self) -> &AtomicPtr<c_void> {
+        &self.raw
+    }
+
     #[inline]
     pub fn lock(&self) -> HandleGuard<'_> {
         HandleGuard { raw: &self.raw, _turn: lock(&self.turn) }
@@ -62,23 +66,16 @@ impl Handle {
 
 impl HandleGuard<'_> {
     #[inline]
-    pub fn get(&self) -> ncclComm_t {
+    pub fn get(&self) -> RawComm {
         self.raw.load(Acquire)
-    }
-
-    /// Where NCCL is to put a new handle. It stays valid until the abort has ended.
-    pub fn destination(&self) -> *mut ncclComm_t {
-        self.raw.as_ptr()
     }
 }
 
 pub(super) struct Handles {
-    pub nccl: &'static Nccl,
+    pub library: &'static dyn Library,
     /// Non-blocking. Without a child, it takes the calls itself.
     pub parent: Handle,
     pub child: Handle,
-    /// NCCL keeps a pointer to it, and with several ranks in a process even after the abort.
-    pub name: &'static CStr,
     exits_if_stuck: bool,
     /// Why, once the abort is asked for.
     reason: OnceLock<Error>,
@@ -92,17 +89,14 @@ impl Handles {
     /// Starts the thread now: it needs the driver to get ready, and when the abort is due another
     /// thread may be holding the driver until the abort has ended a kernel.
     pub fn new(
-        nccl: &'static Nccl,
+        library: &'static dyn Library,
         device: &'static Device,
-        key: &str,
         exits_if_stuck: bool,
     ) -> Result<Arc<Self>> {
-        let name = CString::new(key.replace('\0', "\\0")).unwrap_or_default();
         let handles = Arc::new(Self {
-            nccl,
+            library,
             parent: Handle::default(),
             child: Handle::default(),
-            name: Box::leak(name.into_boxed_c_str()),
             exits_if_stuck,
             reason: OnceLock::new(),
             has_stopped: AtomicBool::new(false),
@@ -150,25 +144,22 @@ impl Handles {
         }
     }
 
-    /// Within a group, an abort only sets the flag and joins the launching thread. NCCL frees at
-    /// the group's end, which can take long.
     fn abort_and_free(&self) {
-        let api = &self.nccl.api;
-        // SAFETY: each handle was alive or null, which NCCL ignores. No caller has it any longer.
-        unsafe {
-            let parent = self.take(&self.parent);
-            api.ncclGroupStart();
-            api.ncclCommAbort(parent); // edge: the abort flag
+        let mut child = ptr::null_mut();
+        let stopped = &mut || {
             self.has_stopped.store(true, Release);
             // Only now, as a split that was under way has ended.
-            let child = self.take(&self.child);
-            api.ncclGroupEnd();
-            api.ncclCommAbort(child); // edge: the child's end
+            child = self.take(&self.child);
+        };
+        // SAFETY: each handle was alive or null, and no caller has it any longer.
+        unsafe {
+            self.library.abort(self.take(&self.parent), stopped);
+            self.library.abort(child, &mut || ()); // edge: the child's end
         }
     }
 
     /// Waits until no caller is using the handle.
-    fn take(&self, handle: &Handle) -> ncclComm_t {
+    fn take(&self, handle: &Handle) -> RawComm {
         self.leaves_in_time(|| handle.try_lock().is_some());
         handle.lock().raw.swap(ptr::null_mut(), AcqRel)
     }

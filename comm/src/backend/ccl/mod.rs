@@ -8,6 +8,8 @@ mod claims;
 mod communicator;
 mod setup;
 mod steps;
+#[cfg(test)]
+mod tests;
 mod tracker;
 mod watchdog;
 

@@ -6,65 +6,53 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
-use leancomm_sys::Nccl;
-
 use super::abort::Handles;
-use super::communicator::{Communicator, GoOn, UniqueId, unique_id};
+use super::communicator::{Communicator, GoOn};
 use super::tracker::{Stage, Tracker, Watch, attribute, check_peers, local_suspects};
 use super::{CclBackend, CclOptions, Watchdog};
 use crate::backend::Charter;
 use crate::backend::meeting::Meeting;
-use crate::bootstrap::NcclMode;
 use crate::device::Stream;
 use crate::device::accel::{Device, DeviceStream};
 use crate::link::Suspects;
-use crate::os::Environment;
+use crate::vendor::Library;
 use crate::vocabulary::{Call, Error, ErrorKind, Place, Ranks, Result, disagreement};
 
 /// What a rank needs before it can take part.
 struct Equipment {
     stream: DeviceStream,
     /// `None` in a context of one rank.
-    nccl: Option<&'static Nccl>,
+    library: Option<&'static dyn Library>,
 }
 
 impl Equipment {
-    fn gather(ordinal: usize, ranks: usize) -> Result<Self> {
-        let stream = DeviceStream::create(Device::get(ordinal)?, true)?;
-        let nccl = (ranks > 1).then(Nccl::load).transpose();
-        Ok(Self {
-            stream,
-            nccl: nccl.map_err(|error| Error::new(ErrorKind::Unavailable, error.to_string()))?,
-        })
+    fn gather(device: &'static Device, ranks: usize) -> Result<Self> {
+        let stream = DeviceStream::create(device, true)?;
+        Ok(Self { stream, library: (ranks > 1).then(device.vendor.library).transpose()? })
     }
 
-    /// Two lines. Ranks that have the first in common share a GPU without NCCL's leave. With the
-    /// second they share it within one process, where each would wait for the other's turn.
+    /// Two lines. Ranks that have the first in common share a device without the library's leave. With
+    /// the second they share it within one process, where each would wait for the other's turn.
     fn exclusive_claims(&self, rank: usize) -> String {
-        let env = Environment::current();
-        let may_share = env.get("NCCL_MULTI_RANK_GPU_ENABLE").is_some_and(|value| value != "0");
-        let (device, process) = (
-            self.stream.device.uuid,
-            (std::process::id(), std::fs::read_link("/proc/self/ns/pid").ok()),
-        );
-        format!(
-            "{device:x} {:?} {:?}\n{device:x} {process:?}",
-            may_share.then_some(rank),
-            env.get("NCCL_HOSTID")
-        )
+        let claim = self.library.map(|library| library.device_claim(rank));
+        let process = (std::process::id(), std::fs::read_link("/proc/self/ns/pid").ok());
+        let device = self.stream.device.uuid;
+        format!("{device:x} {claim:?}\n{device:x} {process:?}")
     }
 }
 
 impl CclBackend {
-    /// Meets the other members. Returns the context's own stream too.
+    /// Meets the other members. Returns the context's own stream too. A rank that lacks its `device`
+    /// meets them all the same, so that they learn why.
     pub fn create(
         charter: &Charter<'_>,
-        ordinal: usize,
+        place: Place,
+        device: Result<&'static Device>,
         options: CclOptions,
         watchdog: &Arc<Watchdog>,
     ) -> Result<(Self, Stream)> {
-        let equipment = Equipment::gather(ordinal, charter.ranks.len());
-        let (team, cursor) = charter.join(Place::Cuda(ordinal))?;
+        let equipment = device.and_then(|device| Equipment::gather(device, charter.ranks.len()));
+        let (team, cursor) = charter.join(place)?;
         let mut meeting = Meeting::new(team, cursor);
         let (stream, communicator) =
             meeting.hold(equipment, charter.key, options).inspect_err(|error| {
@@ -103,20 +91,16 @@ impl Meeting {
     ) -> Result<(DeviceStream, Option<Communicator>)> {
         let claim = equipment.as_ref().map(|equipment| equipment.exclusive_claims(self.rank()));
         let claims = self.share(claim.map(String::into_bytes).map_err(Error::clone))?;
-        self.check_claims(&claims)?;
-        let Equipment { stream, nccl } = equipment?;
-        let Some(nccl) = nccl else { return Ok((stream, None)) };
-
+        let Equipment { stream, library } = equipment?;
+        let Some(library) = library else { return Ok((stream, None)) };
+        self.check_claims(&claims, library)?;
         self.check_concurrency(options.is_concurrent)?;
 
         let own = self.team.own;
-        let ids =
-            self.share(if own == 0 { unique_id(nccl).map(Vec::from) } else { Ok(Vec::new()) })?;
-        let id = UniqueId::try_from(&ids[0][..])
-            .map_err(|_| Error::new(ErrorKind::Mismatch, "no id for NCCL has come"))?;
+        let ids = self.share(if own == 0 { library.unique_id() } else { Ok(Vec::new()) })?;
         let mut communicator =
-            self.watched(|_| Communicator::new(nccl, stream.device, key, options))?;
-        self.connect(&mut communicator, id, options.settings.mode).inspect_err(|error| {
+            self.watched(|_| Communicator::new(library, stream.device, key, options))?;
+        self.connect(&mut communicator, &ids[0]).inspect_err(|error| {
             communicator.handles.abort(error);
             Handles::linger(std::slice::from_ref(&communicator.handles));
         })?;
@@ -133,7 +117,7 @@ impl Meeting {
         Err(disagreement(sides, |member| String::from_utf8_lossy(&choices[member]).into_owned()))
     }
 
-    fn check_claims(&self, claims: &[Vec<u8>]) -> Result<()> {
+    fn check_claims(&self, claims: &[Vec<u8>], library: &dyn Library) -> Result<()> {
         let mut holders = BTreeMap::<_, Vec<usize>>::new();
         for (&rank, claims) in self.team.ranks.iter().zip(claims) {
             claims
@@ -144,23 +128,15 @@ impl Meeting {
             return Ok(());
         };
         ranks.sort_unstable();
-        let message = format!(
-            "{} are on the same GPU; give each its own. Separate processes may share one with another NCCL_HOSTID for each \
-             or, from 2.30 on, NCCL_MULTI_RANK_GPU_ENABLE=1",
-            Ranks(&ranks)
-        );
+        let remedy = library.how_to_share_a_device();
+        let message = format!("{} are on the same GPU; give each its own. {remedy}", Ranks(&ranks));
         Err(Error::blaming(ErrorKind::InvalidArgument, ranks, message))
     }
 
-    fn connect(
-        &mut self,
-        communicator: &mut Communicator,
-        id: UniqueId,
-        mode: NcclMode,
-    ) -> Result<()> {
+    fn connect(&mut self, communicator: &mut Communicator, id: &[u8]) -> Result<()> {
         let (own, size) = (self.team.own, self.team.size());
         self.watched(|go_on| communicator.connect(id, (own, size), go_on))?;
-        let can_block = mode == NcclMode::Blocking && nccl_allows_blocking();
+        let can_block = communicator.can_be_blocking();
         if self.share(Ok(vec![can_block.into()]))?.iter().all(|answer| answer == &[1]) {
             self.watched(|go_on| communicator.make_blocking(own, go_on))?;
         }
@@ -184,13 +160,4 @@ impl Meeting {
             .map_err(|error| attribute(error, self.rank(), || check_peers(team, 1)))
             .inspect_err(|error| team.channel.fail(error, 0))
     }
-}
-
-/// NCCL's variables override every config. It puts those of its `nccl.conf` files in the
-/// environment when it starts, so this is to be asked after that.
-fn nccl_allows_blocking() -> bool {
-    let env = Environment::current();
-    let number = |name| env.number(name).ok().flatten();
-    number("NCCL_COMM_BLOCKING") != Some(0)
-        && number("NCCL_COMM_SPLIT_SHARE_RESOURCES").is_none_or(|shares| shares == 1)
 }

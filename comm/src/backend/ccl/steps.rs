@@ -1,29 +1,9 @@
-//! What an operation comes to in NCCL's terms.
+//! What an operation comes to in a collective library's terms.
 
 use smallvec::SmallVec;
 
-use crate::vocabulary::{Blocks, Data, ReduceOp, Request, Signature};
-
-/// One call of NCCL.
-#[derive(Clone, Copy)]
-pub(super) struct Step {
-    pub function: Function,
-    pub from: u64,
-    pub to: u64,
-    /// The count as the function means it.
-    pub data: Data,
-}
-
-#[derive(Clone, Copy)]
-pub(super) enum Function {
-    AllReduce(ReduceOp),
-    Broadcast { root: usize },
-    Reduce(ReduceOp, usize),
-    AllGather,
-    ReduceScatter(ReduceOp),
-    Send { peer: usize },
-    Recv { peer: usize },
-}
+use crate::vendor::{Function, Step};
+use crate::vocabulary::{Blocks, Data, Request, Signature};
 
 /// Whether NCCL carries the collective out by sends and receipts, which it matches in one order
 /// with the program's own.

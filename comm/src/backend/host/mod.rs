@@ -9,7 +9,6 @@ mod messages;
 
 use std::sync::{Arc, Mutex, MutexGuard};
 
-#[cfg(feature = "cuda")]
 pub(super) use collectives::Tools;
 
 use super::{Backend, Bundle, Charter, Entry, Operation};

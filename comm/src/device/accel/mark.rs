@@ -1,58 +1,33 @@
-//! Points in a CUDA stream: events that are reused, so that a warm call creates none.
+//! Points in an accelerator's stream: events that are reused, so that a warm call creates none.
 
 use std::mem::ManuallyDrop;
-use std::ptr;
 use std::sync::atomic::Ordering::{AcqRel, Acquire};
 use std::sync::atomic::fence;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use cudarc::driver::sys::{self, CUevent, CUevent_flags, CUresult};
-
-use super::driver::{check, driver};
 use super::{Device, DeviceStream};
 use crate::os::{Backoff, lock};
+use crate::vendor::{EventKind, RawEvent};
 use crate::vocabulary::Result;
 
 /// After this, the time that the driver takes to wake a thread is a small part of the wait.
 const SPIN: Duration = Duration::from_millis(10);
 
-/// How the host waits for an event.
-#[derive(Clone, Copy)]
-pub(super) enum EventKind {
-    /// Cheap to record, but the driver's own wait for it spins for as long as a peer stays away.
-    Polled,
-    /// The driver wakes a thread that sleeps on it.
-    BlockingSync,
-}
-
 /// By kind.
-pub(super) type SpareEvents = [Mutex<Vec<Arc<RawEvent>>>; 2];
+pub(super) type SpareEvents = [Mutex<Vec<Arc<PooledEvent>>>; 2];
 
 /// It is never destroyed, so that dropping a mark never calls the driver, which may block.
-pub(super) struct RawEvent {
-    raw: CUevent,
+pub(super) struct PooledEvent {
+    raw: RawEvent,
     device: &'static Device,
     kind: EventKind,
 }
 
-// SAFETY: an event may be used from any thread.
-unsafe impl Send for RawEvent {}
-// SAFETY: as above.
-unsafe impl Sync for RawEvent {}
-
-impl RawEvent {
+impl PooledEvent {
     #[cold]
     fn create(device: &'static Device, kind: EventKind) -> Result<Arc<Self>> {
-        let waiting = match kind {
-            EventKind::Polled => CUevent_flags::CU_EVENT_DEFAULT,
-            EventKind::BlockingSync => CUevent_flags::CU_EVENT_BLOCKING_SYNC,
-        };
-        let flags = CUevent_flags::CU_EVENT_DISABLE_TIMING as u32 | waiting as u32;
-        let mut raw = ptr::null_mut();
-        // SAFETY: it writes one handle.
-        unsafe { driver!(cuEventCreate(&mut raw, flags))? };
-        Ok(Arc::new(Self { raw, device, kind }))
+        Ok(Arc::new(Self { raw: device.driver.create_event(kind)?, device, kind }))
     }
 
     #[inline]
@@ -62,7 +37,7 @@ impl RawEvent {
 }
 
 /// Reached only if the last two marks go at the same moment, or recording has failed.
-impl Drop for RawEvent {
+impl Drop for PooledEvent {
     fn drop(&mut self) {
         Arc::new(Self { ..*self }).keep_as_spare();
     }
@@ -71,7 +46,7 @@ impl Drop for RawEvent {
 /// All the work that a stream had at one time.
 #[derive(Clone)]
 pub(crate) struct Mark {
-    event: ManuallyDrop<Arc<RawEvent>>,
+    event: ManuallyDrop<Arc<PooledEvent>>,
     /// The id of that stream.
     pub(super) stream: Option<u64>,
     /// How many marks the stream had before and after this one was recorded. Other threads may have
@@ -84,16 +59,16 @@ impl Mark {
     #[inline]
     pub(super) fn record(stream: &DeviceStream, kind: EventKind) -> Result<Self> {
         let spare = lock(&stream.device.spare_events[kind as usize]).pop();
-        let event = spare.map_or_else(|| RawEvent::create(stream.device, kind), Ok)?;
+        let event = spare.map_or_else(|| PooledEvent::create(stream.device, kind), Ok)?;
         let earlier = stream.marks.load(Acquire);
-        // SAFETY: both handles are alive. Waits for the event's last recording are not affected.
-        unsafe { driver!(cuEventRecord(event.raw, stream.raw()))? };
+        // SAFETY: both handles are alive.
+        unsafe { stream.device.driver.record(event.raw, stream.raw())? };
         let number = stream.marks.fetch_add(1, AcqRel) + 1;
         Ok(Self { event: ManuallyDrop::new(event), stream: stream.id, earlier, number })
     }
 
     #[inline]
-    pub(super) fn raw(&self) -> CUevent {
+    pub(super) fn raw(&self) -> RawEvent {
         self.event.raw
     }
 
@@ -111,10 +86,7 @@ impl Mark {
     /// The thread must be [beside captures](Device::beside_captures).
     pub fn is_done(&self) -> Result<bool> {
         // SAFETY: the event is alive.
-        match unsafe { sys::cuEventQuery(self.raw()) } {
-            CUresult::CUDA_ERROR_NOT_READY => Ok(false),
-            result => check("cuEventQuery", result).map(|()| true),
-        }
+        unsafe { self.device().driver.is_done(self.raw()) }
     }
 
     /// As `is_done`, on a thread that is not prepared. A failed GPU has nothing left to do.
@@ -139,8 +111,8 @@ impl Mark {
                 }
             }
         }
-        // SAFETY: the event is alive. The call also returns any failure of the GPU.
-        unsafe { driver!(cuEventSynchronize(self.raw())) }
+        // SAFETY: the event is alive.
+        unsafe { self.device().driver.synchronize_event(self.raw()) }
     }
 }
 

@@ -3,9 +3,9 @@
 use std::mem::ManuallyDrop;
 use std::sync::Mutex;
 
-use super::driver::driver;
 use super::{Causes, Device, DeviceStream, Helper, Mark};
 use crate::os::lock;
+use crate::vendor::Copying;
 use crate::vocabulary::{Error, MAX_MEMORY_BYTES, Result};
 
 /// Memory that another library has allocated, and frees when it is dropped.
@@ -53,21 +53,15 @@ impl DeviceMemory {
             return Ok(memory);
         }
         let _guards = (device.enter()?, device.beside_captures()?);
-        let (stream, mut pointer) = (device.helper(Helper::Allocations)?, 0);
-        // SAFETY: each call writes one pointer.
-        let allocated = unsafe {
-            if device.has_memory_pools {
-                driver!(cuMemAllocAsync(&mut pointer, bytes, stream.raw()))
-            } else {
-                driver!(cuMemAlloc_v2(&mut pointer, bytes))
-            }
-        };
-        allocated.map_err(|error| {
+        let (driver, stream) = (device.driver, device.helper(Helper::Allocations)?);
+        // SAFETY: the stream is alive.
+        let allocated =
+            unsafe { driver.allocate(bytes, device.has_memory_pools.then(|| stream.raw())) };
+        memory.pointer = allocated.map_err(|error| {
             error.within(format_args!("allocating {bytes} bytes on {}", device.place()))
         })?;
-        memory.pointer = pointer;
         // SAFETY: the memory was just allocated, in this stream's order.
-        unsafe { driver!(cuMemsetD8Async(pointer, 0, bytes, stream.raw()))? };
+        unsafe { driver.zero(memory.pointer, bytes, stream.raw())? };
         lock(&memory.trail).last = Some(stream.mark_or_drain()?); // edge: a new buffer's zeros
         Ok(memory)
     }
@@ -77,7 +71,6 @@ impl DeviceMemory {
     /// # Safety
     ///
     /// The memory is the owner's, and all work on it is ordered before what its stream does next.
-    #[cfg(feature = "cudarc-0_19")]
     pub(crate) unsafe fn adopt(pointer: u64, bytes: usize, owner: Box<dyn Owner>) -> Result<Self> {
         if owner.stream().is_capturing()? {
             return Err(Self::not_in_graphs());
@@ -111,14 +104,7 @@ impl DeviceMemory {
         let _entered = self.device.enter()?;
         self.await_work()?.settle()?;
         // SAFETY: the lengths are equal, and no work that writes can be issued during the borrow.
-        self.copy(|stream| unsafe {
-            driver!(cuMemcpyDtoHAsync_v2(
-                target.as_mut_ptr().cast(),
-                self.pointer,
-                self.bytes,
-                stream.raw()
-            ))
-        })
+        unsafe { self.copy(Copying::Download { from: self.pointer, to: target }) }
     }
 
     /// Waits for the queued work and overwrites the bytes, so that its outcome no longer counts.
@@ -128,21 +114,19 @@ impl DeviceMemory {
         self.await_work()?;
         lock(&self.trail).causes.clear();
         // SAFETY: the lengths are equal, and no work can be issued during the borrow.
-        self.copy(|stream| unsafe {
-            driver!(cuMemcpyHtoDAsync_v2(
-                self.pointer,
-                source.as_ptr().cast(),
-                self.bytes,
-                stream.raw()
-            ))
-        })
+        unsafe { self.copy(Copying::Upload { from: source, to: self.pointer }) }
     }
 
     /// Runs a copy to its end, so that the host's memory is needed no longer.
-    fn copy(&self, queue: impl FnOnce(&DeviceStream) -> Result<()>) -> Result<()> {
+    ///
+    /// # Safety
+    ///
+    /// It is of this memory's bytes, and no work that conflicts with it is queued meanwhile.
+    unsafe fn copy(&self, copying: Copying<'_>) -> Result<()> {
         if self.bytes > 0 {
             let stream = self.device.helper(Helper::Copies)?;
-            queue(stream)?;
+            // SAFETY: the caller's promise.
+            unsafe { self.device.driver.copy(copying, stream.raw())? };
             stream.mark_or_drain()?.wait()?; // edge: a copy to or from the host
         }
         Ok(())
@@ -198,11 +182,11 @@ impl DeviceMemory {
             let stream = self.device.helper(Helper::Frees)?;
             stream.follow(&last)?; // edge: before a free in stream order
             // SAFETY: the memory is ours, and the stream follows all work on it.
-            unsafe { driver!(cuMemFreeAsync(self.pointer, stream.raw()))? };
+            unsafe { self.device.driver.free(self.pointer, Some(stream.raw()))? };
         } else if self.pointer != 0 {
             last.as_ref().map_or(Ok(()), Mark::wait)?; // edge: before a plain free
             // SAFETY: the memory is ours, and all work on it is done.
-            unsafe { driver!(cuMemFree_v2(self.pointer))? };
+            unsafe { self.device.driver.free(self.pointer, None)? };
         }
         Ok(())
     }

@@ -1,7 +1,7 @@
-//! Streams and memory on a GPU, over the driver API as cudarc declares it.
+//! Streams and memory on an accelerator, over any vendor's driver.
 //!
 //! As on the CPU, whatever needs its work in order remembers a *mark* after its last work, and new
-//! work follows that mark. Here a mark is a CUDA event.
+//! work follows that mark. Here a mark is an event of the driver.
 //!
 //! Each line that orders one piece of work after another ends in a comment that starts with
 //! "edge". `ci/mutants` removes them one by one, and expects a test to fail each time.
@@ -10,7 +10,6 @@
 
 mod causes;
 mod device;
-mod driver;
 mod mark;
 mod memory;
 mod operand;
@@ -19,8 +18,6 @@ mod stream;
 pub(crate) use causes::{Causes, Outcomes};
 pub(crate) use device::{Device, Helper, LastLaunch};
 pub(crate) use mark::Mark;
-pub(crate) use memory::DeviceMemory;
-#[cfg(feature = "cudarc-0_19")]
-pub(crate) use memory::Owner;
-pub(crate) use operand::{Claim, DeviceOperand, Keeper};
+pub(crate) use memory::{DeviceMemory, Owner};
+pub(crate) use operand::{Claim, DeviceOperand, Keeper, Loan};
 pub(crate) use stream::{DeviceEvent, DeviceStream};

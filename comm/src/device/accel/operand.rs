@@ -5,6 +5,7 @@ use std::sync::{Arc, MutexGuard};
 use super::memory::Trail;
 use super::{Device, DeviceMemory, DeviceStream, Mark, Outcomes};
 use crate::os::lock;
+use crate::vendor::SliceInUse;
 use crate::vocabulary::{Error, Result};
 
 /// One of an operation's buffers.
@@ -21,8 +22,22 @@ pub(crate) enum Keeper<'a> {
     Nobody,
     Owned(&'a DeviceMemory),
     /// The buffer's own stream.
-    #[cfg(feature = "cudarc-0_19")]
-    Stream(crate::device::cudarc_0_19::Loan<'a>),
+    Stream(Loan<'a>),
+}
+
+/// A slice's own stream, and cudarc's note that the slice is in use there.
+pub(crate) struct Loan<'a> {
+    pub home: DeviceStream,
+    /// Records cudarc's event when it is dropped, which is after the operation has been joined.
+    pub in_use: Option<SliceInUse<'a>>,
+}
+
+impl Drop for Loan<'_> {
+    fn drop(&mut self) {
+        // cudarc leaves its context current.
+        let _entered = self.home.device.enter();
+        self.in_use = None;
+    }
 }
 
 impl<'a> DeviceOperand<'a> {
@@ -41,7 +56,6 @@ impl<'a> DeviceOperand<'a> {
         let (trail, home) = match &self.keeper {
             Keeper::Nobody => (None, None),
             Keeper::Owned(memory) => (Some(lock(&memory.trail)), None),
-            #[cfg(feature = "cudarc-0_19")]
             Keeper::Stream(loan) => (None, Some(&loan.home)),
         };
         Claim {

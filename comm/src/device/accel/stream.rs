@@ -1,25 +1,18 @@
-//! A CUDA stream, ours or the application's.
+//! An accelerator's stream, ours or the application's.
 
 use std::any::Any;
-use std::ptr;
 use std::sync::Mutex;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
-use cudarc::driver::sys::{CUstream, CUstream_flags, CUstreamCaptureStatus};
-
-use super::driver::driver;
-use super::mark::EventKind;
 use super::{Causes, Device, Mark};
 use crate::os::lock;
+use crate::vendor::{Copying, EventKind, RawStream};
 use crate::vocabulary::{Error, Result};
-
-/// The handle that means another stream on each thread.
-const PER_THREAD: usize = 2;
 
 pub(crate) struct DeviceStream {
     pub device: &'static Device,
-    raw: CUstream,
+    raw: RawStream,
     /// Unlike a handle, it is never reused. `None` where we cannot tell one stream from another.
     pub(super) id: Option<u64>,
     /// How many marks have been recorded on it.
@@ -32,18 +25,13 @@ pub(crate) struct DeviceStream {
     is_leaked: AtomicBool,
 }
 
-// SAFETY: a stream may be used from any thread.
-unsafe impl Send for DeviceStream {}
-// SAFETY: as above.
-unsafe impl Sync for DeviceStream {}
-
-fn new_id(raw: CUstream) -> Option<u64> {
+fn new_id(device: &Device, raw: RawStream) -> Option<u64> {
     static NEXT: AtomicU64 = AtomicU64::new(0);
-    (raw.addr() != PER_THREAD).then(|| NEXT.fetch_add(1, Relaxed))
+    (!device.driver.is_per_thread(raw)).then(|| NEXT.fetch_add(1, Relaxed))
 }
 
 impl DeviceStream {
-    fn foreign(device: &'static Device, raw: CUstream, id: Option<u64>) -> Self {
+    fn foreign(device: &'static Device, raw: RawStream, id: Option<u64>) -> Self {
         Self {
             device,
             raw,
@@ -59,18 +47,8 @@ impl DeviceStream {
     /// A stream that does not synchronize with the legacy default stream. It enters the GPU itself.
     pub fn create(device: &'static Device, high_priority: bool) -> Result<Self> {
         let _entered = device.enter()?;
-        let (mut raw, mut lowest, mut highest) = (ptr::null_mut(), 0, 0);
-        // SAFETY: each call writes values of the types that it is given.
-        unsafe {
-            driver!(cuCtxGetStreamPriorityRange(&mut lowest, &mut highest))?;
-            let flags = CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
-            driver!(cuStreamCreateWithPriority(
-                &mut raw,
-                flags,
-                if high_priority { highest } else { 0 }
-            ))?;
-        }
-        let mut stream = Self::foreign(device, raw, new_id(raw));
+        let raw = device.driver.create_stream(high_priority)?;
+        let mut stream = Self::foreign(device, raw, new_id(device, raw));
         stream.is_ours = true;
         Ok(stream)
     }
@@ -82,16 +60,14 @@ impl DeviceStream {
     /// `raw` is a stream, and stays one for as long as the result, which holds `owner`, lives.
     pub unsafe fn wrap(
         device: &'static Device,
-        raw: CUstream,
+        raw: RawStream,
         owner: Option<Box<dyn Any + Send + Sync>>,
     ) -> Result<Self> {
-        let mut stream = Self::foreign(device, raw, new_id(raw));
+        let mut stream = Self::foreign(device, raw, new_id(device, raw));
         stream.owner = owner;
         let _entered = device.enter()?;
-        let mut context = ptr::null_mut();
         // SAFETY: the caller's promise.
-        unsafe { driver!(cuStreamGetCtx(raw, &mut context))? };
-        if context != device.context {
+        if unsafe { device.driver.context_of(raw)? } != device.context {
             return Err(Error::invalid(format!(
                 "the stream is not in the primary context of {}",
                 device.place()
@@ -105,27 +81,24 @@ impl DeviceStream {
     /// # Safety
     ///
     /// `raw` is a stream of `device` for as long as the result lives.
-    #[cfg(feature = "cudarc-0_19")]
-    pub unsafe fn borrow(device: &'static Device, raw: CUstream) -> Self {
+    pub unsafe fn borrow(device: &'static Device, raw: RawStream) -> Self {
         Self::foreign(device, raw, None)
     }
 
     #[inline]
-    pub fn raw(&self) -> CUstream {
+    pub fn raw(&self) -> RawStream {
         self.raw
     }
 
     #[inline]
     pub fn is_per_thread(&self) -> bool {
-        self.raw.addr() == PER_THREAD
+        self.device.driver.is_per_thread(self.raw)
     }
 
     #[inline]
     pub fn is_capturing(&self) -> Result<bool> {
-        let mut status = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
-        // SAFETY: the stream is alive, and it writes one value.
-        unsafe { driver!(cuStreamIsCapturing(self.raw, &mut status))? };
-        Ok(status != CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE)
+        // SAFETY: the stream is alive.
+        unsafe { self.device.driver.is_capturing(self.raw) }
     }
 
     #[inline]
@@ -140,7 +113,7 @@ impl DeviceStream {
         self.mark().inspect_err(|_| {
             let _beside = self.device.beside_captures();
             // SAFETY: the stream is alive. If this fails too, so has the GPU, which runs nothing more.
-            let _ = unsafe { driver!(cuStreamSynchronize(self.raw)) }; // edge: work without a mark
+            let _ = unsafe { self.device.driver.synchronize_stream(self.raw) }; // edge: work without a mark
         })
     }
 
@@ -155,7 +128,7 @@ impl DeviceStream {
 
     /// Whether `leak` would keep the stream alive.
     pub fn can_be_leaked(&self) -> bool {
-        self.is_ours || self.owner.is_some() || self.raw.addr() <= PER_THREAD
+        self.is_ours || self.owner.is_some() || self.device.driver.is_default_stream(self.raw)
     }
 
     /// For work that another thread may still put on it, at any time.
@@ -175,7 +148,7 @@ impl DeviceStream {
         match mark.into() {
             // SAFETY: both handles are alive.
             Some(mark) if !self.has(mark) => unsafe {
-                driver!(cuStreamWaitEvent(self.raw, mark.raw(), 0))
+                self.device.driver.wait_event(self.raw, mark.raw())
             },
             _ => Ok(()),
         }
@@ -186,7 +159,7 @@ impl DeviceStream {
     /// Both ranges are device memory, and the stream has the right to read and write them.
     pub unsafe fn copy(&self, from: u64, to: u64, bytes: usize) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { driver!(cuMemcpyDtoDAsync_v2(to, from, bytes, self.raw)) }
+        unsafe { self.device.driver.copy(Copying::Within { from, to, bytes }, self.raw) }
     }
 
     // The rest serve the public handles, and enter the GPU themselves.
@@ -228,7 +201,7 @@ impl Drop for DeviceStream {
         self.owner = None;
         if self.is_ours && entered.is_ok() {
             // SAFETY: this was the last handle. The driver lets queued work finish.
-            let _ = unsafe { driver!(cuStreamDestroy_v2(self.raw)) };
+            let _ = unsafe { self.device.driver.destroy_stream(self.raw) };
         }
     }
 }

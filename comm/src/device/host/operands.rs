@@ -75,14 +75,12 @@ impl Operands<'_> {
             Some(Source::Owned(storage)) => (Some(&*storage.0), None),
             Some(Source::Borrowed(bytes)) => (None, Some(bytes)),
             None => (None, None),
-            #[cfg(feature = "cuda")]
             Some(Source::Device(_)) => unreachable!("the front checks places"),
         };
         let (target_block, target) = match &mut self.target {
             Some(Target::Owned(storage)) => (Some(&*storage.0), &mut [][..]),
             None => (None, &mut [][..]),
             Some(Target::Borrowed(bytes)) => (None, &mut **bytes),
-            #[cfg(feature = "cuda")]
             Some(Target::Device(_)) => unreachable!("the front checks places"),
         };
         // SAFETY: the turn is on both blocks' tails, has come, and lasts until this returns.

@@ -6,7 +6,6 @@
 //! is a [`Session`].
 
 mod channel;
-#[cfg(feature = "cuda")]
 mod journal;
 mod layout;
 mod life;
@@ -29,7 +28,6 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
 pub(crate) use channel::{Channel, Interrupt};
-#[cfg(feature = "cuda")]
 pub(crate) use journal::{Journal, Posting, Tally};
 pub(crate) use layout::{PAYLOAD_BYTES, SLOT_BYTES};
 pub(crate) use region::{Reducer, Region};

@@ -79,7 +79,6 @@ impl Host {
         self.own.header().heartbeat.0.store(milliseconds(), Release);
     }
 
-    #[cfg(feature = "cuda")]
     pub(in crate::link) fn note_gpu_order_wait(&self) {
         self.own.header().gpu_order_wait.store(milliseconds(), Release);
     }

@@ -4,7 +4,6 @@
 //! [`Channel`]. Each island has a *leader*, its lowest world rank, which speaks for it in
 //! collectives. The leader that is lowest of all is the *chief*.
 
-#[cfg(feature = "cuda")]
 mod beside;
 mod join;
 mod traffic;
@@ -12,7 +11,6 @@ mod traffic;
 use std::collections::HashMap;
 use std::sync::Arc;
 
-#[cfg(feature = "cuda")]
 pub(crate) use beside::{Note, Notes, Suspects};
 pub(crate) use traffic::{Head, Transfer};
 

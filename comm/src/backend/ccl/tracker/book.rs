@@ -30,7 +30,7 @@ struct Entry {
 
 #[inline]
 fn handle_of(stream: &DeviceStream) -> Option<usize> {
-    (!stream.is_per_thread()).then(|| stream.raw().addr())
+    (!stream.is_per_thread()).then(|| stream.raw().0)
 }
 
 /// Entries are numbered from 1, and end on the GPU in that order.

@@ -4,8 +4,6 @@
 //! object, and can be off. So a slice is joined with its own stream, in whose order cudarc frees
 //! it, before and after the operation. To the tracking, the operation is work on that stream.
 
-#![allow(unsafe_code)]
-
 use std::sync::Arc;
 
 use cudarc::driver::{
@@ -13,14 +11,16 @@ use cudarc::driver::{
     DeviceSlice, SyncOnDrop,
 };
 
-use super::accel::{Device, DeviceMemory, DeviceOperand, DeviceStream, Keeper, Owner};
-use super::buffer::{Buf, BufMut, Readable, Source, Target, Writable};
-use super::{DeviceBuffer, Stream};
+use crate::device::accel::{
+    Device, DeviceMemory, DeviceOperand, DeviceStream, Keeper, Loan, Owner,
+};
+use crate::device::{Buf, BufMut, DeviceBuffer, Readable, Source, Stream, Target, Writable};
+use crate::vendor::{RawContext, RawStream};
 use crate::vocabulary::{Element, Error, Place, Result};
 
 fn device_of(context: &CudaContext) -> Result<&'static Device> {
-    let device = Device::get(context.ordinal())?;
-    if !device.has_context(context.cu_ctx()) {
+    let device = Device::at(Place::Cuda(context.ordinal()))?;
+    if device.context != RawContext(context.cu_ctx().addr()) {
         let message = format!(
             "NCCL works in the primary context of {}; use CudaContext::new",
             device.place()
@@ -30,29 +30,18 @@ fn device_of(context: &CudaContext) -> Result<&'static Device> {
     Ok(device)
 }
 
+fn handle_of(stream: &CudaStream) -> RawStream {
+    RawStream(stream.cu_stream().expose_provenance())
+}
+
 /// The default streams work too. If the stream is not in a primary context, its every use fails.
 impl From<Arc<CudaStream>> for Stream {
     fn from(stream: Arc<CudaStream>) -> Self {
-        let (place, raw) = (Place::Cuda(stream.context().ordinal()), stream.cu_stream());
+        let (place, raw) = (Place::Cuda(stream.context().ordinal()), handle_of(&stream));
         // SAFETY: the `Arc` keeps the stream alive.
         let wrapped = device_of(stream.context())
             .and_then(|device| unsafe { DeviceStream::wrap(device, raw, Some(Box::new(stream))) });
         Self::on_device(place, wrapped)
-    }
-}
-
-/// A slice's own stream, and cudarc's note that the slice is in use there.
-pub(crate) struct Loan<'a> {
-    pub home: DeviceStream,
-    /// Records cudarc's event when it is dropped, which is after the operation has been joined.
-    in_use: Option<SyncOnDrop<'a>>,
-}
-
-impl Drop for Loan<'_> {
-    fn drop(&mut self) {
-        // cudarc leaves its context current.
-        let _entered = self.home.device.enter();
-        self.in_use = None;
     }
 }
 
@@ -65,7 +54,7 @@ fn operand<'a>(
     let _entered = device.enter()?;
     let (pointer, in_use) = borrow();
     // SAFETY: the stream outlives `'a`.
-    let home = unsafe { DeviceStream::borrow(device, stream.cu_stream()) };
+    let home = unsafe { DeviceStream::borrow(device, handle_of(stream)) };
     Ok(DeviceOperand {
         device,
         pointer,
@@ -129,7 +118,7 @@ impl<T: Element> TryFrom<CudaSlice<T>> for DeviceBuffer<T> {
         let pointer = slice.device_ptr_mut(&stream).0;
         // SAFETY: the slice keeps its stream and its memory alive.
         let memory = unsafe {
-            let home = DeviceStream::borrow(device, stream.cu_stream());
+            let home = DeviceStream::borrow(device, handle_of(&stream));
             DeviceMemory::adopt(pointer, bytes, Box::new(TakenOver { home, _slice: slice }))
         };
         memory.map(Self::around)

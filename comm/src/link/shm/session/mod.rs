@@ -13,7 +13,7 @@ use super::staging::Lane;
 use super::{Channel, Region};
 use crate::link::blame::Standing;
 use crate::os::{Counter, Patience};
-use crate::vocabulary::{Call, Result};
+use crate::vocabulary::{Call, Report, Result};
 
 /// Where a channel stands between operations. It is the same on all members.
 pub(crate) struct Cursor {
@@ -231,14 +231,17 @@ impl<'a> Session<'a> {
             return Err(Call::mismatch(&calls, |index| calls[index].1.what()));
         }
         // The letters are in order. But if a peer has given up on this operation, we are late.
-        for seat in channel.peers().map(|peer| channel.seats[peer]) {
-            if let Standing::Failed(report) = seat.standing(host)
-                && report.sequence == self.call.sequence
-            {
-                return Err(report.to_error());
-            }
+        let late = channel.peers().find_map(|peer| self.has_given_up(peer));
+        late.map_or(Ok(()), |report| Err(report.to_error()))
+    }
+
+    /// Why `member` has, if it has failed in this very operation.
+    #[inline(never)]
+    fn has_given_up(&self, member: usize) -> Option<Report> {
+        match self.channel.seats[member].standing(self.channel.host()) {
+            Standing::Failed(report) if report.sequence == self.call.sequence => Some(report),
+            _ => None,
         }
-        Ok(())
     }
 
     /// Borrows a lane if one is free, and says in the next letter whether and where.

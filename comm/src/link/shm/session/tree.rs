@@ -43,14 +43,18 @@ impl Session<'_> {
             once(self.call).chain(children.clone().map(|child| self.summary_of(child))),
         );
 
+        // Other latecomers read only the root's summary, and may do so before the root has failed.
+        let is_open = |member: usize| channel.seats[member].is_open(channel.host());
+        let is_late =
+            children.clone().any(|child| !is_open(child) && self.has_given_up(child).is_some());
+
         let slot = channel.slot(own);
-        slot.progress.summary.store(joined.unwrap_or(Call::DISCORD));
+        slot.progress.summary.store(joined.filter(|_| !is_late).unwrap_or(Call::DISCORD));
         slot.progress.summed.publish(self.cursor.step);
         slot.bell.ring();
         self.await_summaries(once(0))?;
 
-        let are_open =
-            children.chain([0]).all(|member| channel.seats[member].is_open(channel.host()));
+        let are_open = children.chain([0]).all(is_open);
         if are_open && self.summary_of(0).split_balance() == (self.call.split_balance().0, 0) {
             Ok(())
         } else {

@@ -49,6 +49,8 @@ mod trace;
 
 mod vendor;
 
+mod op;
+
 mod kernel;
 mod os;
 mod vocabulary;

@@ -3,7 +3,7 @@
 use super::Operation;
 use crate::device::host::Memory;
 use crate::device::{Operands, Source, Target};
-use crate::vocabulary::{Joint, Request};
+use crate::op::{Joint, Request};
 
 pub(crate) type Entry<'a> = (Request<'a>, Memory<'a>);
 
@@ -23,7 +23,7 @@ impl<'a> Bundle<'a> {
         if self.entries.len() == self.entries.capacity() {
             self.grow();
         }
-        self.joint.add(request.signature);
+        self.joint.add(request.op);
         let memory = match operands {
             Operands { source: None, target: Some(Target::Borrowed(target)), .. } => (None, target),
             Operands { source: Some(Source::Borrowed(source)), target: None, .. } => {

@@ -7,8 +7,9 @@ use std::time::Duration;
 
 use super::Charter;
 use crate::link::Team;
+use crate::op::Call;
 use crate::trace::Trace;
-use crate::vocabulary::{Call, Error, ErrorKind, Result};
+use crate::vocabulary::{Error, ErrorKind, Result};
 
 pub(super) struct Failure {
     key: Arc<str>,

@@ -7,9 +7,8 @@ use std::collections::BTreeSet;
 
 use crate::link::Team;
 use crate::link::shm::Session;
-use crate::vocabulary::{
-    Call, Error, ErrorKind, OwnedRequest, Reader, Request, Result, Signature, Writer,
-};
+use crate::op::{Call, OwnedRequest, Request, Signature};
+use crate::vocabulary::{Error, ErrorKind, Reader, Result, Writer};
 
 /// For all ranks' statements together. What does not fit is left out of the message.
 pub(super) const MAX_INQUEST_BYTES: usize = 32 << 20;
@@ -42,10 +41,10 @@ pub(super) fn state<'r>(
         bytes <= limit
     };
     let told: Vec<_> =
-        requests.filter(|request| !request.signature.is_message()).take_while(fits).collect();
+        requests.filter(|request| !request.op.is_message()).take_while(fits).collect();
     let writer = call.words().into_iter().fold(Writer::default(), Writer::word);
     let writer = writer.list(told.into_iter(), |writer, request| {
-        let writer = request.signature.encode().into_iter().fold(writer, Writer::word);
+        let writer = Signature::Op(request.op).encode().into_iter().fold(writer, Writer::word);
         request.counts.iter().fold(writer, |writer, counts| {
             writer.list(counts.iter(), |writer, &count| writer.word(count as u64))
         })
@@ -61,15 +60,15 @@ impl Statement {
             reader.list(|reader| reader.word().map(|count| count as usize))
         };
         let requests = reader.list(|reader| {
-            let signature = Signature::decode([reader.word()?, reader.word()?])?;
-            Some(OwnedRequest { signature, counts: [counts(reader)?, counts(reader)?] })
+            let op = Signature::decode([reader.word()?, reader.word()?])?.op()?;
+            Some(OwnedRequest { op, counts: [counts(reader)?, counts(reader)?] })
         })?;
         Some(Self { call, requests })
     }
 
     /// What must be equal on all ranks at this place in a group.
     fn entry(&self, place: usize) -> Option<Call> {
-        self.requests.get(place).map(|request| Call::new(0, request.signature).split_balance().0)
+        self.requests.get(place).map(|request| Call::of(0, request.op).split_balance().0)
     }
 }
 
@@ -98,6 +97,8 @@ pub(super) fn verdict(ranks: &[usize], statements: &[Vec<u8>]) -> Option<Error> 
     Some(Call::mismatch(&calls, |index| {
         match (&statements[index], statements[index].requests.get(place)) {
             (Statement { call, requests }, _) if requests.is_empty() => call.what(),
+            // As a call that was skipped, which runs as a barrier.
+            (Statement { call, .. }, _) if call.op().is_none() && !call.is_group() => call.what(),
             (statement, _) if !statement.call.is_group() => {
                 statement.requests[0].lend().to_string()
             }
@@ -145,11 +146,11 @@ fn unpaired_counts(ranks: &[usize], statements: &[Statement], place: usize) -> O
 #[test]
 fn no_statement_makes_the_verdict_panic() {
     let element = crate::vocabulary::ElementType::F32;
-    let signature = Signature::Alltoallv { element, balance: 1 };
-    let request = Request { signature, counts: [&[1, 2], &[1, 3]] };
+    let op = crate::op::Op::Collective(crate::op::Collective::Alltoallv { element, balance: 1 });
+    let request = Request { op, counts: [&[1, 2], &[1, 3]] };
     let list = Signature::Group { list: 7, balance: 2 };
     let samples = [
-        state(Call::new(4, signature), [request].iter(), 2),
+        state(Call::of(4, op), [request].iter(), 2),
         state(Call::new(4, list), [request; 2].iter(), 2),
     ];
     let judge = |bytes: &[u8]| {

@@ -3,9 +3,8 @@
 use super::host::Tools;
 use crate::link::Team;
 use crate::link::shm::Cursor;
-use crate::vocabulary::{
-    Call, Data, ElementType, Error, ErrorKind, Ranks, Reader, Request, Result, Signature, Writer,
-};
+use crate::op::{Call, Collective, Counts, Data};
+use crate::vocabulary::{ElementType, Error, ErrorKind, Ranks, Reader, Result, Writer};
 
 /// What each rank can tell the others at a time. It fits in a letter, so it takes no staging.
 const SHARED_BYTES: usize = 1024;
@@ -21,7 +20,13 @@ impl Meeting {
     }
 
     pub fn barrier(&mut self) -> Result<()> {
-        self.tools.run(&self.team, Call::CREATE, &Request::of(Signature::Barrier), (None, &mut []))
+        self.tools.run(
+            &self.team,
+            Call::CREATE,
+            &Collective::Barrier,
+            Counts::default(),
+            (None, &mut []),
+        )
     }
 
     /// Gives every member each member's bytes. If any has an error instead, all fail with it.
@@ -35,10 +40,9 @@ impl Meeting {
         own.resize(SHARED_BYTES, 0);
 
         let mut all = vec![0; SHARED_BYTES * self.team.size()];
-        let request = Request::of(Signature::Allgather {
-            block: Data { element: ElementType::U8, count: SHARED_BYTES },
-        });
-        self.tools.run(&self.team, Call::CREATE, &request, (Some(&own), &mut all))?;
+        let block = Data { element: ElementType::U8, count: SHARED_BYTES };
+        let (allgather, memory) = (Collective::Allgather { block }, (Some(&own[..]), &mut all[..]));
+        self.tools.run(&self.team, Call::CREATE, &allgather, Counts::default(), memory)?;
         let read = |mut reader: Reader<'_>| {
             Some((ErrorKind::from_code(reader.byte()?), reader.bytes()?.to_vec()))
         };

@@ -18,8 +18,9 @@ use crate::bootstrap::Job;
 use crate::device::{Operands, Stream};
 use crate::link::Team;
 use crate::link::shm::Cursor;
+use crate::op::Request;
 use crate::trace::Trace;
-use crate::vocabulary::{Footprint, Place, Request, Result};
+use crate::vocabulary::{Footprint, Place, Result};
 
 /// One call, with its arguments checked.
 pub(crate) struct Operation<'a> {

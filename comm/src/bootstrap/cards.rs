@@ -18,10 +18,11 @@ use super::{Job, Neighbourhood, Notices, Settings};
 use crate::link::Link;
 use crate::link::shm::Host;
 use crate::link::tcp::{Door, Interfaces, MAX_ADDRESSES, Network, Peer, Service, sign};
+use crate::op::disagreement;
 use crate::os::random;
 use crate::vocabulary::{
     Error, ErrorKind, MAX_LOCAL_RANKS, MAX_RANKS, PROTOCOL, Ranks, Reader, Result, Writer,
-    disagreement, other_protocol,
+    other_protocol,
 };
 
 /// Starts every card of every version.

@@ -3,9 +3,8 @@
 use super::CommContext;
 use crate::backend::Operation;
 use crate::device::{Buf, BufMut, Operands, Source, Target};
-use crate::vocabulary::{
-    Data, Element, Place, ReduceOp, Request, Result, Signature, digest, weight,
-};
+use crate::op::{Collective, Data, Direction, Message, Op, Request, weight};
+use crate::vocabulary::{Element, Place, ReduceOp, Result, digest};
 
 #[inline(always)]
 fn data_in<T: Element>(bytes: usize) -> Data {
@@ -13,35 +12,35 @@ fn data_in<T: Element>(bytes: usize) -> Data {
 }
 
 #[inline(always)]
-fn in_place<'a>(signature: Signature, target: Target<'a>, reads_target: bool) -> Operation<'a> {
+fn in_place<'a>(collective: Collective, target: Target<'a>, reads_target: bool) -> Operation<'a> {
     Operation {
-        request: Request::of(signature),
+        request: Request::of(Op::Collective(collective)),
         operands: Operands { source: None, target: Some(target), reads_target },
     }
 }
 
 #[inline(always)]
 fn between<'a>(
-    signature: Signature,
+    collective: Collective,
     source: Option<Source<'a>>,
     target: Option<Target<'a>>,
 ) -> Operation<'a> {
     Operation {
-        request: Request::of(signature),
+        request: Request::of(Op::Collective(collective)),
         operands: Operands { source, target, reads_target: false },
     }
 }
 
 /// An operation without buffers, which blocks its caller.
-pub(super) fn meeting(signature: Signature) -> Operation<'static> {
-    in_place(signature, Target::Borrowed(&mut []), false)
+pub(super) fn meeting(collective: Collective) -> Operation<'static> {
+    in_place(collective, Target::Borrowed(&mut []), false)
 }
 
 #[inline(always)]
 pub(super) fn allreduce<B: BufMut + ?Sized>(buf: &mut B, op: ReduceOp) -> Result<Operation<'_>> {
     let target = buf.as_target()?;
     Ok(in_place(
-        Signature::Allreduce { data: data_in::<B::Element>(target.bytes()), op },
+        Collective::Allreduce { data: data_in::<B::Element>(target.bytes()), op },
         target,
         true,
     ))
@@ -55,7 +54,7 @@ pub(super) fn allreduce_into<'a, S: Buf + ?Sized>(
 ) -> Result<Operation<'a>> {
     let source = src.as_source()?;
     Ok(between(
-        Signature::Allreduce { data: data_in::<S::Element>(source.bytes()), op },
+        Collective::Allreduce { data: data_in::<S::Element>(source.bytes()), op },
         Some(source),
         Some(dst.as_target()?),
     ))
@@ -69,7 +68,7 @@ pub(super) fn broadcast<'a, B: BufMut + ?Sized>(
 ) -> Result<Operation<'a>> {
     let target = buf.as_target()?;
     Ok(in_place(
-        Signature::Broadcast { data: data_in::<B::Element>(target.bytes()), root },
+        Collective::Broadcast { data: data_in::<B::Element>(target.bytes()), root },
         target,
         root == comm.rank(),
     ))
@@ -82,12 +81,12 @@ pub(super) fn reduce<'a, B: BufMut + ?Sized>(
     op: ReduceOp,
     root: usize,
 ) -> Result<Operation<'a>> {
-    let signature = |bytes| Signature::Reduce { data: data_in::<B::Element>(bytes), op, root };
+    let collective = |bytes| Collective::Reduce { data: data_in::<B::Element>(bytes), op, root };
     if root == comm.rank() {
-        return buf.as_target().map(|target| in_place(signature(target.bytes()), target, true));
+        return buf.as_target().map(|target| in_place(collective(target.bytes()), target, true));
     }
     let buf: &B = buf;
-    buf.as_source().map(|source| between(signature(source.bytes()), Some(source), None))
+    buf.as_source().map(|source| between(collective(source.bytes()), Some(source), None))
 }
 
 #[inline(always)]
@@ -97,7 +96,7 @@ pub(super) fn allgather<'a, S: Buf + ?Sized>(
 ) -> Result<Operation<'a>> {
     let source = src.as_source()?;
     Ok(between(
-        Signature::Allgather { block: data_in::<S::Element>(source.bytes()) },
+        Collective::Allgather { block: data_in::<S::Element>(source.bytes()) },
         Some(source),
         Some(dst.as_target()?),
     ))
@@ -110,11 +109,11 @@ pub(super) fn allgatherv<'a, S: Buf + ?Sized>(
     counts: &'a [usize],
 ) -> Result<Operation<'a>> {
     let (source, target) = (src.as_source()?, dst.as_target()?);
-    let signature = Signature::Allgatherv {
+    let collective = Collective::Allgatherv {
         total: data_in::<S::Element>(target.bytes()),
         counts: digest(counts.iter().map(|&count| count as u64)),
     };
-    let mut operation = between(signature, Some(source), Some(target));
+    let mut operation = between(collective, Some(source), Some(target));
     operation.request.counts[1] = counts;
     Ok(operation)
 }
@@ -127,7 +126,7 @@ pub(super) fn reduce_scatter<'a, S: Buf + ?Sized>(
 ) -> Result<Operation<'a>> {
     let (source, target) = (src.as_source()?, dst.as_target()?);
     Ok(between(
-        Signature::ReduceScatter { block: data_in::<S::Element>(target.bytes()), op },
+        Collective::ReduceScatter { block: data_in::<S::Element>(target.bytes()), op },
         Some(source),
         Some(target),
     ))
@@ -141,7 +140,7 @@ pub(super) fn alltoall<'a, S: Buf + ?Sized>(
 ) -> Result<Operation<'a>> {
     let source = src.as_source()?;
     Ok(between(
-        Signature::Alltoall { block: data_in::<S::Element>(source.bytes() / comm.size()) },
+        Collective::Alltoall { block: data_in::<S::Element>(source.bytes() / comm.size()) },
         Some(source),
         Some(dst.as_target()?),
     ))
@@ -161,8 +160,8 @@ pub(super) fn alltoallv<'a, S: Buf + ?Sized>(
                 sum.wrapping_add(weight(own, peer, sent)).wrapping_sub(weight(peer, own, received))
             },
         );
-    let signature = Signature::Alltoallv { element: data_in::<S::Element>(0).element, balance };
-    let mut operation = between(signature, Some(src.as_source()?), Some(dst.as_target()?));
+    let collective = Collective::Alltoallv { element: data_in::<S::Element>(0).element, balance };
+    let mut operation = between(collective, Some(src.as_source()?), Some(dst.as_target()?));
     operation.request.counts = [src_counts, dst_counts];
     Ok(operation)
 }
@@ -183,7 +182,7 @@ pub(super) fn gather<'a, S: Buf + ?Sized>(
         _ => None,
     };
     Ok(between(
-        Signature::Gather { block: data_in::<S::Element>(source.bytes()), root },
+        Collective::Gather { block: data_in::<S::Element>(source.bytes()), root },
         Some(source),
         target,
     ))
@@ -203,28 +202,34 @@ pub(super) fn scatter<'a, S: Buf + ?Sized>(
     };
     let target = dst.as_target()?;
     Ok(between(
-        Signature::Scatter { block: data_in::<S::Element>(target.bytes()), root },
+        Collective::Scatter { block: data_in::<S::Element>(target.bytes()), root },
         source,
         Some(target),
     ))
 }
 
 #[inline(always)]
+fn message<'a>(
+    message: Message,
+    source: Option<Source<'a>>,
+    target: Option<Target<'a>>,
+) -> Operation<'a> {
+    Operation {
+        request: Request::of(Op::Message(message)),
+        operands: Operands { source, target, reads_target: false },
+    }
+}
+
+#[inline(always)]
 pub(super) fn send<S: Buf + ?Sized>(src: &S, peer: usize) -> Result<Operation<'_>> {
     let source = src.as_source()?;
-    Ok(between(
-        Signature::Send { data: data_in::<S::Element>(source.bytes()), peer },
-        Some(source),
-        None,
-    ))
+    let data = data_in::<S::Element>(source.bytes());
+    Ok(message(Message { direction: Direction::Send, data, peer }, Some(source), None))
 }
 
 #[inline(always)]
 pub(super) fn recv<B: BufMut + ?Sized>(buf: &mut B, peer: usize) -> Result<Operation<'_>> {
     let target = buf.as_target()?;
-    Ok(between(
-        Signature::Recv { data: data_in::<B::Element>(target.bytes()), peer },
-        None,
-        Some(target),
-    ))
+    let data = data_in::<B::Element>(target.bytes());
+    Ok(message(Message { direction: Direction::Recv, data, peer }, None, Some(target)))
 }

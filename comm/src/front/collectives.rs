@@ -4,7 +4,8 @@ use super::flaw::Flaw;
 use super::{CommContext, Group, calls};
 use crate::backend::Operation;
 use crate::device::{Buf, BufMut};
-use crate::vocabulary::{ReduceOp, Result, Signature};
+use crate::op::Collective;
+use crate::vocabulary::{ReduceOp, Result};
 
 /// A *block* is one rank's share of a buffer. Blocks lie in rank order. Roots and peers are ranks
 /// in the context, and counts are in elements.
@@ -240,7 +241,7 @@ impl CommContext {
 
     /// Blocks until every rank has reached its barrier, behind the earlier work on its stream.
     pub fn barrier(&self) -> Result<()> {
-        self.collective(&mut Ok(calls::meeting(Signature::Barrier)))
+        self.collective(&mut Ok(calls::meeting(Collective::Barrier)))
     }
 
     /// An empty group of operations on this handle's stream.
@@ -270,10 +271,8 @@ impl CommContext {
     fn message(&self, operation: &mut Result<Operation<'_>>) -> Result<()> {
         let (backend, operation) =
             (self.backend()?, operation.as_mut().map_err(|error| error.clone())?);
-        let checked = match operation.request.signature {
-            Signature::Send { peer, .. } | Signature::Recv { peer, .. } if peer == self.rank() => {
-                Err(Flaw::Unpaired)
-            }
+        let checked = match operation.request.op.message() {
+            Some(message) if message.peer == self.rank() => Err(Flaw::Unpaired),
             _ => Flaw::find(operation, self),
         };
         checked.map_err(|flaw| flaw.into_error(&operation.request, self))?;

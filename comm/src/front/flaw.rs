@@ -3,7 +3,8 @@
 use super::CommContext;
 use crate::backend::Operation;
 use crate::device::{Source, Target};
-use crate::vocabulary::{Data, Error, Place, ReduceOp, Request, Signature};
+use crate::op::{Collective, Data, Direction, Op, Request};
+use crate::vocabulary::{Error, Place, ReduceOp};
 
 pub(super) enum Flaw {
     AverageOfIntegers,
@@ -41,30 +42,10 @@ impl Flaw {
     pub fn find(operation: &Operation<'_>, comm: &CommContext) -> Checked {
         let Operation { request, operands } = operation;
         let at_home = |what, place| require(place == comm.place(), Self::Elsewhere(what, place));
-        match request.signature {
-            Signature::Barrier | Signature::Split { .. } => {
-                return at_home("the stream", comm.stream().place());
-            }
-            Signature::Broadcast { root, .. } => {
-                require(root < comm.size(), Self::NoSuchRank("root"))?
-            }
-            Signature::Allreduce { data, op } => {
-                reducible(data, op)?;
-                let bytes = operands.target.as_ref().map_or(0, Target::bytes);
-                if operands.source.as_ref().is_some_and(|source| source.bytes() != bytes) {
-                    let has = bytes / data.element.bytes();
-                    return Err(Self::Length {
-                        buffer: "dst",
-                        has,
-                        needs: data.count as u128,
-                        rule: "as src has",
-                    });
-                }
-            }
-            Signature::Send { peer, .. } | Signature::Recv { peer, .. } => {
-                require(peer < comm.size(), Self::NoSuchRank("peer"))?
-            }
-            _ => Self::find_in_blocks(operation, comm)?,
+        match &request.op {
+            op if op.is_barrier() => return at_home("the stream", comm.stream().place()),
+            Op::Message(message) => require(message.peer < comm.size(), Self::NoSuchRank("peer"))?,
+            Op::Collective(collective) => Self::find_in_collective(collective, operation, comm)?,
         }
         operands.source.iter().try_for_each(|source| at_home("a buffer", source.place()))?;
         operands.target.iter().try_for_each(|target| at_home("a buffer", target.place()))?;
@@ -72,7 +53,8 @@ impl Flaw {
     }
 
     #[inline(always)]
-    fn find_in_blocks(
+    fn find_in_collective(
+        collective: &Collective,
         Operation { request, operands }: &Operation<'_>,
         comm: &CommContext,
     ) -> Checked {
@@ -101,26 +83,36 @@ impl Flaw {
         };
         let rooted = |root| require(root < size, Self::NoSuchRank("root"));
         let [src_counts, dst_counts] = request.counts;
-        match request.signature {
-            Signature::Reduce { data, op, root } => reducible(data, op).and(rooted(root)),
-            Signature::Allgather { block } => for_each_rank(dst, block),
-            Signature::ReduceScatter { block, op } => {
+        match *collective {
+            Collective::Barrier | Collective::Split { .. } => Ok(()),
+            Collective::Broadcast { root, .. } => rooted(root),
+            Collective::Allreduce { data, op } => {
+                reducible(data, op)?;
+                if operands.source.is_some() {
+                    length(dst, data, data.count as u128, "as src has")
+                } else {
+                    Ok(())
+                }
+            }
+            Collective::Reduce { data, op, root } => reducible(data, op).and(rooted(root)),
+            Collective::Allgather { block } => for_each_rank(dst, block),
+            Collective::ReduceScatter { block, op } => {
                 reducible(block, op).and(for_each_rank(src, block))
             }
-            Signature::Gather { block, root } if root == own => for_each_rank(dst, block),
-            Signature::Scatter { block, root } if root == own => for_each_rank(src, block),
-            Signature::Gather { root, .. } | Signature::Scatter { root, .. } => rooted(root),
-            Signature::Alltoall { block } if block.bytes() * size != src.1 => {
+            Collective::Gather { block, root } if root == own => for_each_rank(dst, block),
+            Collective::Scatter { block, root } if root == own => for_each_rank(src, block),
+            Collective::Gather { root, .. } | Collective::Scatter { root, .. } => rooted(root),
+            Collective::Alltoall { block } if block.bytes() * size != src.1 => {
                 Err(Self::NotDivisible(src.1 / block.element.bytes()))
             }
-            Signature::Alltoall { block } => {
+            Collective::Alltoall { block } => {
                 length(dst, block, (block.count * size) as u128, "as src has")
             }
-            Signature::Allgatherv { total, .. } => {
+            Collective::Allgatherv { total, .. } => {
                 counted(dst, total, "counts", dst_counts)?;
                 length(src, total, dst_counts[own] as u128, "this rank's count")
             }
-            Signature::Alltoallv { element, .. } => {
+            Collective::Alltoallv { element, .. } => {
                 counted(src, Data { element, count: 0 }, "src_counts", src_counts)?;
                 counted(dst, Data { element, count: 0 }, "dst_counts", dst_counts)?;
                 require(
@@ -128,7 +120,6 @@ impl Flaw {
                     Self::OwnCounts(src_counts[own], dst_counts[own]),
                 )
             }
-            _ => Ok(()),
         }
     }
 
@@ -138,15 +129,15 @@ impl Flaw {
         requests: impl Iterator<Item = &'r Request<'a>> + Clone,
         own: usize,
     ) -> Option<&'r Request<'a>> {
-        let own_messages = |is_send: bool| {
-            requests.clone().filter_map(move |request| match request.signature {
-                Signature::Send { data, peer } if peer == own && is_send => Some((data, request)),
-                Signature::Recv { data, peer } if peer == own && !is_send => Some((data, request)),
-                _ => None,
+        let own_messages = |direction| {
+            requests.clone().filter_map(move |request| {
+                let message = request.op.message()?;
+                (message.peer == own && message.direction == direction)
+                    .then_some((message.data, request))
             })
         };
-        let mut receipts = own_messages(false);
-        let unmatched = own_messages(true)
+        let mut receipts = own_messages(Direction::Recv);
+        let unmatched = own_messages(Direction::Send)
             .find(|(data, _)| receipts.next().is_none_or(|(expected, _)| expected != *data));
         unmatched.or_else(|| receipts.next()).map(|(_, request)| request)
     }

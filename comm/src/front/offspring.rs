@@ -6,7 +6,8 @@ use std::sync::Arc;
 use super::registry::Registry;
 use super::roll_call::RollCall;
 use super::{CommContext, ContextOptions, calls};
-use crate::vocabulary::{Error, ErrorKind, Place, Result, Signature, digest_of_text};
+use crate::op::Collective;
+use crate::vocabulary::{Error, ErrorKind, Place, Result, digest_of_text};
 
 impl CommContext {
     /// Divides the ranks into one new context for each `color`, all under `key`.
@@ -68,7 +69,7 @@ impl CommContext {
             .inspect_err(skip)?;
         let registry = self.registry().inspect_err(skip)?;
         let reservation = registry.reserve(key).inspect_err(skip)?;
-        self.collective(&mut Ok(calls::meeting(Signature::Split { key: digest_of_text(key) })))?;
+        self.collective(&mut Ok(calls::meeting(Collective::Split { key: digest_of_text(key) })))?;
 
         // On the CPU whatever this context's place, so it takes a context of its own.
         let all = ContextOptions {

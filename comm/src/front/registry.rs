@@ -9,9 +9,10 @@ use crate::backend::{Backend, CclBackend, CclOptions, Charter, HostBackend, Watc
 use crate::bootstrap::{GpuSettings, Job, Settings};
 use crate::device::Stream;
 use crate::device::accel::Device;
+use crate::op::Call;
 use crate::os::lock;
 use crate::trace::{Trace, TraceFile};
-use crate::vocabulary::{Call, Error, ErrorKind, Listed, MAX_KEY_BYTES, Place, Result};
+use crate::vocabulary::{Error, ErrorKind, Listed, MAX_KEY_BYTES, Place, Result};
 
 pub(super) struct Registry {
     pub job: Arc<Job>,

@@ -5,8 +5,9 @@ use std::collections::BTreeSet;
 use super::Link;
 use super::inquiry::Inquiry;
 use super::shm::Seat;
+use crate::op::Call;
 use crate::os::{Patience, Verdict};
-use crate::vocabulary::{Call, Error, ErrorKind, Ranks, Report, Result};
+use crate::vocabulary::{Error, ErrorKind, Ranks, Report, Result};
 
 /// Where a rank stands in one context.
 pub(super) enum Standing {

@@ -11,8 +11,9 @@ use super::Link;
 use super::blame::Standing;
 use super::pipe::Control;
 use super::shm::Seat;
+use crate::op::Call;
 use crate::os::{Backoff, Patience, lock};
-use crate::vocabulary::{Call, ErrorKind, Ranks};
+use crate::vocabulary::{ErrorKind, Ranks};
 
 /// How long a rank on another host may take to answer, and after how long its neighbours are asked.
 const TIME_TO_ANSWER: Duration = Duration::from_secs(1);

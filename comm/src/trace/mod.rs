@@ -8,7 +8,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use file::Quoted;
 pub(crate) use file::TraceFile;
 
-use crate::vocabulary::{Call, Error, Place, Request, Signature};
+use crate::op::{Call, Request, Signature};
+use crate::vocabulary::{Error, Place};
 
 /// One context's events. Its operations end in the order in which they begin.
 #[derive(Clone)]
@@ -29,20 +30,15 @@ impl Writer {
 
     #[cold]
     fn begin<'r>(&self, call: Call, requests: &mut dyn Iterator<Item = &'r Request<'r>>) {
-        let (mut bytes, mut first, mut count, mut peers) = (0, None, 0, [Vec::new(), Vec::new()]);
-        for request in
-            requests.filter(|request| request.signature.is_message() == call.is_message())
-        {
-            (bytes, first, count) =
-                (bytes + request.bytes(self.ranks.len()), first.or(Some(request)), count + 1);
-            match request.signature {
-                Signature::Send { peer, .. } => peers[0].push(self.ranks[peer]),
-                Signature::Recv { peer, .. } => peers[1].push(self.ranks[peer]),
-                _ => {}
+        let (mut bytes, mut count, mut peers) = (0, 0, [Vec::new(), Vec::new()]);
+        for request in requests.filter(|request| request.op.is_message() == call.is_message()) {
+            (bytes, count) = (bytes + request.bytes(self.ranks.len()), count + 1);
+            if let Some(message) = request.op.message() {
+                peers[message.direction as usize].push(self.ranks[message.peer]);
             }
         }
-        let (op, text) = match first {
-            Some(only) if count == 1 => (only.signature.name(), call.what()),
+        let (op, text) = match Signature::decode(call.signature) {
+            Some(only) if count == 1 => (only.name(), call.what()),
             _ if call.is_message() => ("messages", format!("{count} messages")),
             _ => ("group", call.what()),
         };

@@ -1,7 +1,5 @@
 //! The words that every other layer uses.
 
-mod blocks;
-mod call;
 mod codec;
 mod digest;
 mod element;
@@ -11,12 +9,8 @@ mod place;
 mod ranks;
 mod reduce_op;
 mod report;
-mod request;
-mod signature;
 mod tree;
 
-pub(crate) use blocks::Blocks;
-pub(crate) use call::{Call, disagreement};
 #[cfg(test)]
 pub(crate) use codec::fuzz;
 pub(crate) use codec::{PROTOCOL, Reader, Writer, other_protocol};
@@ -29,8 +23,6 @@ pub use place::Place;
 pub(crate) use ranks::{Listed, Ranks};
 pub use reduce_op::ReduceOp;
 pub(crate) use report::Report;
-pub(crate) use request::{Joint, OwnedRequest, Request, weight};
-pub(crate) use signature::{Data, Signature};
 pub(crate) use tree::Tree;
 
 /// The most ranks that a job may have.

@@ -14,7 +14,7 @@ use super::abort::Handles;
 use crate::bootstrap::NcclMode;
 use crate::device::accel::{Device, DeviceStream};
 use crate::os::Backoff;
-use crate::vendor::{Config, Launch, Library, Progress, RawComm, Step};
+use crate::vendor::{CallState, Config, Launch, Library, RawComm, Step};
 use crate::vocabulary::{Error, ErrorKind, Result};
 
 /// Ends a wait for the library by failing.
@@ -74,12 +74,12 @@ impl Communicator {
     fn initialize(
         &self,
         go_on: GoOn<'_>,
-        start: impl FnOnce(RawComm) -> Result<Progress> + Send,
+        start: impl FnOnce(RawComm) -> Result<CallState> + Send,
     ) -> Result<()> {
         let initialize = || {
             let (_entered, parent) = (self.device.enter()?, self.handles.parent.lock());
-            let progress = start(parent.get());
-            self.complete(parent.get(), progress, go_on)
+            let state = start(parent.get());
+            self.complete(parent.get(), state, go_on)
         };
         std::thread::scope(|scope| {
             let thread = std::thread::Builder::new()
@@ -112,11 +112,11 @@ impl Communicator {
             return go_on().and(Err(Error::new(ErrorKind::Aborted, "the context was closed")));
         }
         // SAFETY: the caller's promise, and the handle is alive and locked.
-        let Launch { accepted, progress } = unsafe { library.launch(comm, steps, stream.raw()) };
+        let Launch { accepted, state } = unsafe { library.launch(comm, steps, stream.raw()) };
         if self.is_blocking {
-            return accepted.and(self.complete_blocking(comm, progress));
+            return accepted.and(self.complete_blocking(comm, state));
         }
-        let completed = self.complete(comm, progress, &go_on);
+        let completed = self.complete(comm, state, &go_on);
         drop(guard);
         if let Err(error) = &completed
             && go_on().is_err()
@@ -127,12 +127,12 @@ impl Communicator {
     }
 
     #[inline]
-    fn complete_blocking(&self, comm: RawComm, progress: Result<Progress>) -> Result<()> {
-        if progress? == Progress::Complete {
+    fn complete_blocking(&self, comm: RawComm, state: Result<CallState>) -> Result<()> {
+        if state? == CallState::Complete {
             return Ok(());
         }
         // A plug-in can override the config unseen, and the per-thread stream would then be another's.
-        self.complete(comm, Ok(Progress::Pending), || Ok(()))?;
+        self.complete(comm, Ok(CallState::Pending), || Ok(()))?;
         let message = "NCCL does not block as it was told to; set LEANCOMM_NCCL_MODE=nonblocking";
         Err(Error::new(ErrorKind::Backend, message))
     }
@@ -142,15 +142,15 @@ impl Communicator {
     fn complete(
         &self,
         comm: RawComm,
-        mut progress: Result<Progress>,
+        mut state: Result<CallState>,
         mut go_on: impl FnMut() -> Result<()>,
     ) -> Result<()> {
         let mut backoff = Backoff::default();
-        while progress? == Progress::Pending {
+        while state? == CallState::Pending {
             go_on()?;
             backoff.pause();
             // SAFETY: a communicator with a pending call is alive, and it is locked.
-            progress = unsafe { self.handles.library.poll(comm) };
+            state = unsafe { self.handles.library.poll(comm) };
         }
         Ok(())
     }

@@ -72,7 +72,7 @@ impl CclBackend {
         }
         let queued = self.in_turn(|order| self.enqueue(operations, stream, order));
         let (number, done) = self.tracker.failure.report(queued)?;
-        if operations[0].request.signature.is_meeting() {
+        if operations[0].request.op.is_barrier() {
             done.wait()?; // edge: a barrier's own stream
             return self.tracker.failure.report(self.tracker.settle(number));
         }
@@ -80,7 +80,7 @@ impl CclBackend {
     }
 
     fn refuse(&self, operations: &[Operation<'_>]) {
-        if !operations[0].request.signature.is_message() {
+        if !operations[0].request.op.is_message() {
             self.skip();
         }
     }
@@ -128,7 +128,7 @@ impl CclBackend {
     /// so they get no order beyond the stream's and no check, and only this call has a deadline.
     #[cold]
     fn capture(&self, operations: &[Operation<'_>], stream: &DeviceStream) -> Result<()> {
-        if operations[0].request.signature.is_meeting() {
+        if operations[0].request.op.is_barrier() {
             return Err(Error::invalid(
                 "a graph cannot capture a barrier or a split, which blocks its caller",
             ));
@@ -200,7 +200,7 @@ impl Backend for CclBackend {
         Bundle { held: operations, .. }: &mut Bundle<'_>,
         stream: &Stream,
     ) -> Result<()> {
-        let is_message = |operation: &Operation<'_>| operation.request.signature.is_message();
+        let is_message = |operation: &Operation<'_>| operation.request.op.is_message();
         operations.sort_by_key(is_message);
         operations
             .chunk_by(|one, next| is_message(one) == is_message(next))

@@ -15,8 +15,9 @@ use crate::backend::meeting::Meeting;
 use crate::device::Stream;
 use crate::device::accel::{Device, DeviceStream};
 use crate::link::Suspects;
+use crate::op::{Call, disagreement};
 use crate::vendor::Library;
-use crate::vocabulary::{Call, Error, ErrorKind, Place, Ranks, Result, disagreement};
+use crate::vocabulary::{Error, ErrorKind, Place, Ranks, Result};
 
 /// What a rank needs before it can take part.
 struct Equipment {

@@ -2,19 +2,24 @@
 
 use smallvec::SmallVec;
 
+use crate::op::{Blocks, Collective, Data, Direction, Message, Op, Pairwise, Request};
 use crate::vendor::{Function, Step};
-use crate::vocabulary::{Blocks, Data, Request, Signature};
 
 /// Whether NCCL carries the collective out by sends and receipts, which it matches in one order
 /// with the program's own.
-pub(super) fn uses_messages(signature: &Signature) -> bool {
-    matches!(
-        signature,
-        Signature::Alltoall { .. }
-            | Signature::Alltoallv { .. }
-            | Signature::Gather { .. }
-            | Signature::Scatter { .. }
-    )
+pub(super) fn uses_messages(collective: &Collective) -> bool {
+    use Collective::*;
+    match collective {
+        Alltoall { .. } | Alltoallv { .. } | Gather { .. } | Scatter { .. } => true,
+        Barrier
+        | Split { .. }
+        | Allreduce { .. }
+        | Broadcast { .. }
+        | Reduce { .. }
+        | Allgather { .. }
+        | Allgatherv { .. }
+        | ReduceScatter { .. } => false,
+    }
 }
 
 /// The work of some operations on one rank. What stays on the rank is a plain copy, so a context of
@@ -26,7 +31,7 @@ pub(super) struct Steps {
     /// From where, to where, and how many bytes.
     pub copies: SmallVec<[(u64, u64, usize); 1]>,
     /// This rank's messages to itself, by direction.
-    to_itself: [Vec<(u64, Data)>; 2],
+    to_itself: [SmallVec<[(u64, Data); 1]>; 2],
 }
 
 impl Steps {
@@ -54,25 +59,33 @@ impl Steps {
 
     #[inline]
     fn add(&mut self, request: &Request<'_>, from: u64, to: u64) {
-        let (own, everyone) = (self.own, 0..self.size);
-        let only = |root: usize| if root == own { 0..self.size } else { 0..0 };
-        match request.signature {
-            Signature::Allreduce { data, op } => {
+        let own = self.own;
+        let collective = match request.op {
+            Op::Collective(collective) => collective,
+            Op::Message(Message { direction, data, peer }) => {
+                return self.message(direction, peer, [from, to][direction as usize], data);
+            }
+        };
+        match collective {
+            Collective::Barrier | Collective::Split { .. } => {}
+            Collective::Allreduce { data, op } => {
                 self.collective(Function::AllReduce(op), from, to, data)
             }
-            Signature::Broadcast { data, root } => {
+            Collective::Broadcast { data, root } => {
                 self.collective(Function::Broadcast { root }, from, to, data)
             }
-            Signature::Reduce { data, op, root } => {
+            Collective::Reduce { data, op, root } => {
                 self.collective(Function::Reduce(op, root), from, to, data)
             }
-            Signature::Allgather { block } => self.collective(Function::AllGather, from, to, block),
-            Signature::ReduceScatter { block, op } => {
+            Collective::Allgather { block } => {
+                self.collective(Function::AllGather, from, to, block)
+            }
+            Collective::ReduceScatter { block, op } => {
                 self.collective(Function::ReduceScatter(op), from, to, block)
             }
-            Signature::Allgatherv { total, .. } => {
+            Collective::Allgatherv { total, .. } => {
                 let blocks = Blocks::of(request.counts[1], total.element.bytes());
-                for root in everyone {
+                for root in 0..self.size {
                     let (to, data) = (
                         to + blocks.at(root).start as u64,
                         Data { count: request.counts[1][root], ..total },
@@ -85,43 +98,16 @@ impl Steps {
                     );
                 }
             }
-            Signature::Alltoall { block } => {
-                let at = |start: u64| {
-                    move |member: usize| (member, start + (member * block.bytes()) as u64, block)
-                };
-                self.pairwise(everyone.clone().map(at(from)), everyone.map(at(to)));
+            Collective::Alltoall { block } => self.pairwise(Pairwise::alltoall(block), from, to),
+            Collective::Alltoallv { element, .. } => {
+                self.pairwise(Pairwise::alltoallv(element, request.counts), from, to)
             }
-            Signature::Alltoallv { element, .. } => {
-                let [sent, received] =
-                    [(from, request.counts[0]), (to, request.counts[1])].map(|(start, counts)| {
-                        let blocks = Blocks::of(counts, element.bytes());
-                        counts.iter().enumerate().map(move |(member, &count)| {
-                            (
-                                member,
-                                start + blocks.at(member).start as u64,
-                                Data { element, count },
-                            )
-                        })
-                    });
-                self.pairwise(sent, received);
+            Collective::Gather { block, root } => {
+                self.pairwise(Pairwise::gather(block, root, own), from, to)
             }
-            Signature::Gather { block, root } => {
-                let received =
-                    only(root).map(|member| (member, to + (member * block.bytes()) as u64, block));
-                self.pairwise([(root, from, block)].into_iter(), received);
+            Collective::Scatter { block, root } => {
+                self.pairwise(Pairwise::scatter(block, root, own), from, to)
             }
-            Signature::Scatter { block, root } => {
-                let sent = only(root)
-                    .map(|member| (member, from + (member * block.bytes()) as u64, block));
-                self.pairwise(sent, [(root, to, block)].into_iter());
-            }
-            Signature::Send { data, peer } => {
-                self.pairwise([(peer, from, data)].into_iter(), std::iter::empty())
-            }
-            Signature::Recv { data, peer } => {
-                self.pairwise(std::iter::empty(), [(peer, to, data)].into_iter())
-            }
-            _ => {}
         }
     }
 
@@ -134,25 +120,22 @@ impl Steps {
         }
     }
 
-    /// Each block with its peer and its address.
-    fn pairwise(
-        &mut self,
-        sent: impl Iterator<Item = (usize, u64, Data)>,
-        received: impl Iterator<Item = (usize, u64, Data)>,
-    ) {
-        for (way, (peer, address, data)) in
-            sent.map(|block| (0, block)).chain(received.map(|block| (1, block)))
+    fn pairwise(&mut self, Pairwise { element, sent, received }: Pairwise<'_>, from: u64, to: u64) {
+        for (direction, blocks, start) in
+            [(Direction::Send, sent, from), (Direction::Recv, received, to)]
         {
-            if peer == self.own {
-                self.to_itself[way].push((address, data));
-            } else {
-                self.collective(
-                    [Function::Send { peer }, Function::Recv { peer }][way],
-                    address,
-                    address,
-                    data,
-                );
+            for (peer, block) in (0..self.size).map(|peer| (peer, blocks.at(peer))) {
+                let data = Data { element, count: block.len() / element.bytes() };
+                self.message(direction, peer, start + block.start as u64, data);
             }
+        }
+    }
+
+    fn message(&mut self, direction: Direction, peer: usize, address: u64, data: Data) {
+        match direction {
+            _ if peer == self.own => self.to_itself[direction as usize].push((address, data)),
+            Direction::Send => self.collective(Function::Send { peer }, address, address, data),
+            Direction::Recv => self.collective(Function::Recv { peer }, address, address, data),
         }
     }
 

@@ -9,13 +9,14 @@ use crate::backend::{Backend, Charter, Operation};
 use crate::bootstrap::{Job, Settings};
 use crate::device::accel::Device;
 use crate::device::{Operands, Stream};
+use crate::op::{Collective, Data, Op, Request};
 use crate::os::{Backoff, Environment};
 use crate::trace::Trace;
 use crate::vendor::mock;
 use crate::vocabulary::ErrorKind::{
     Aborted, Backend as BackendFailure, Mismatch, PeerLost, Timeout,
 };
-use crate::vocabulary::{Data, ElementType, ErrorKind, Request, Result, Signature};
+use crate::vocabulary::{ElementType, ErrorKind, Result};
 
 const PATIENT: Duration = Duration::from_secs(100);
 
@@ -57,7 +58,7 @@ fn ranks<const N: usize>(timeout: Duration) -> [Rank; N] {
 impl Rank {
     fn broadcast(&self, count: usize) {
         let data = Data { element: ElementType::U8, count };
-        let request = Request::of(Signature::Broadcast { data, root: 0 });
+        let request = Request::of(Op::Collective(Collective::Broadcast { data, root: 0 }));
         let operands = Operands { source: None, target: None, reads_target: false };
         // A failure may come from the call or later, so the tests ask the tracker.
         let _ = self.backend.issue(&mut Operation { request, operands }, &self.stream);

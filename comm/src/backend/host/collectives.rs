@@ -8,7 +8,8 @@ use crate::device::host::Memory;
 use crate::kernel::Kernel;
 use crate::link::Team;
 use crate::link::shm::{Cursor, Reducer, Session};
-use crate::vocabulary::{Call, Error, Request, Result, Signature};
+use crate::op::{Call, Collective, Counts, Op, Request};
+use crate::vocabulary::{Error, Result};
 
 /// What running a team's collectives takes, and what lasts from one to the next.
 pub(in crate::backend) struct Tools {
@@ -27,52 +28,48 @@ impl Tools {
         &mut self,
         team: &Team,
         call: Call,
-        request: &Request<'_>,
+        collective: &Collective,
+        counts: Counts<'_>,
         memory: Memory<'_>,
     ) -> Result<()> {
-        let (requests, reducer) = (std::iter::once(request), &mut self.reducer);
+        let request = || Request { op: Op::Collective(*collective), counts };
+        let reducer = &mut self.reducer;
         Session::run(&team.channel, &mut self.cursor, call, |session| {
             if team.spans_islands() {
-                return Crossing::run(team, session, reducer, requests, |crossing| {
-                    crossing.collective(request, memory)
+                return Crossing::run(team, session, reducer, [request()].iter(), |crossing| {
+                    crossing.collective(collective, counts, memory)
                 });
             }
-            island::run(session, reducer, request, memory)
-                .map_err(|error| explain(team, session, requests, error))
+            island::run(session, reducer, collective, counts, memory)
+                .map_err(|error| explain(team, session, [request()].iter(), error))
         })
     }
 
     /// Runs the collectives among `entries`, and takes their memories. The allreduces of one type
     /// and op go as one message.
     pub fn run_group(&mut self, team: &Team, call: Call, entries: &mut [Entry<'_>]) -> Result<()> {
+        let mut collectives = entries.iter_mut().filter_map(|(request, memory)| {
+            Some((*request.op.collective()?, request.counts, std::mem::take(memory)))
+        });
         if !call.is_group() {
             // A lone one, which other ranks may have called plainly.
-            let lone = entries.iter_mut().find(|(request, _)| !request.signature.is_message());
-            return lone.map_or(Ok(()), |(request, memory)| {
-                self.run(team, call, request, std::mem::take(memory))
+            return collectives.next().map_or(Ok(()), |(collective, counts, memory)| {
+                self.run(team, call, &collective, counts, memory)
             });
         }
         let (mut fused, mut others, most) =
-            (Vec::<(_, _, Fused<'_>)>::new(), Vec::new(), entries.len());
-        for (request, memory) in entries.iter_mut() {
-            match request.signature {
-                Signature::Allreduce { data, op } => {
-                    let place = fused
-                        .iter()
-                        .position(|(kind, ..)| *kind == (data.element, op))
-                        .unwrap_or_else(|| {
-                            fused.push((
-                                (data.element, op),
-                                *request,
-                                Fused::with_capacity(if fused.is_empty() { most } else { 0 }),
-                            ));
-                            fused.len() - 1
-                        });
-                    fused[place].2.push(std::mem::take(memory));
-                }
-                Signature::Send { .. } | Signature::Recv { .. } => {}
-                _ => others.push((*request, std::mem::take(memory))),
-            }
+            (Vec::<(_, Fused<'_>)>::new(), Vec::new(), collectives.size_hint().1.unwrap_or(0));
+        for (collective, counts, memory) in collectives {
+            let Collective::Allreduce { data, op } = collective else {
+                others.push((collective, counts, memory));
+                continue;
+            };
+            let kind = (data.element, op);
+            let place = fused.iter().position(|(known, _)| *known == kind).unwrap_or_else(|| {
+                fused.push((kind, Fused::with_capacity(if fused.is_empty() { most } else { 0 })));
+                fused.len() - 1
+            });
+            fused[place].1.push(memory);
         }
 
         let requests = entries.iter().map(|(request, _)| request);
@@ -80,20 +77,20 @@ impl Tools {
         Session::run(&team.channel, &mut self.cursor, call, |session| {
             if team.spans_islands() {
                 return Crossing::run(team, session, reducer, requests, |crossing| {
-                    fused.into_iter().try_for_each(|(_, request, message)| {
-                        crossing.allreduce_packed(&request, message)
+                    fused.into_iter().try_for_each(|((element, op), message)| {
+                        crossing.allreduce_packed(element, op, message)
                     })?;
-                    others
-                        .into_iter()
-                        .try_for_each(|(request, memory)| crossing.collective(&request, memory))
+                    others.into_iter().try_for_each(|(collective, counts, memory)| {
+                        crossing.collective(&collective, counts, memory)
+                    })
                 });
             }
             let run_all = || {
-                for ((element, op), _, message) in fused {
+                for ((element, op), message) in fused {
                     island::allreduce::run(session, reducer, Kernel::best(element, op), message)?;
                 }
-                others.into_iter().try_for_each(|(request, memory)| {
-                    island::run(session, reducer, &request, memory)
+                others.into_iter().try_for_each(|(collective, counts, memory)| {
+                    island::run(session, reducer, &collective, counts, memory)
                 })
             };
             run_all().map_err(|error| explain(team, session, requests, error))

@@ -11,9 +11,10 @@ use crate::bootstrap::Job;
 use crate::device::host::Memory;
 use crate::link::Team;
 use crate::link::shm::{Cursor, Interrupt, Session};
+use crate::op::{Call, Collective, Counts, Op, Request, Signature};
 use crate::os::lock;
 use crate::trace::Trace;
-use crate::vocabulary::{Call, Error, Request, Result, Signature};
+use crate::vocabulary::{Error, Result};
 
 pub(super) struct Engine {
     pub team: Team,
@@ -44,18 +45,22 @@ impl Engine {
         request: &Request<'_>,
         memory: Result<Memory<'_>>,
     ) -> Result<()> {
-        if request.signature.is_message() {
-            let call = Call::new(sequence.wrapping_add(1), request.signature);
-            self.trace.begin(call, once(request));
-            return self.with_messages(call, || {
-                messages::run_one(&self.team, call, &request.signature, memory?)
-            });
-        }
-        let call = Call::new(sequence, request.signature);
+        let collective = match &request.op {
+            Op::Collective(collective) => collective,
+            Op::Message(message) => {
+                let call = Call::of(sequence.wrapping_add(1), request.op);
+                self.trace.begin(call, once(request));
+                return self
+                    .with_messages(call, || messages::run_one(&self.team, call, message, memory?));
+            }
+        };
+        let call = Call::of(sequence, request.op);
         match memory {
             Ok(memory) => {
                 self.trace.begin(call, once(request));
-                self.with_tools(call, |tools| tools.run(&self.team, call, request, memory))
+                self.with_tools(call, |tools| {
+                    tools.run(&self.team, call, collective, request.counts, memory)
+                })
             }
             Err(spoilt) => self.skip(sequence, spoilt),
         }
@@ -79,11 +84,10 @@ impl Engine {
                 Ok(self.with_tools(call, |tools| tools.run_group(&self.team, call, entries))?)
             }
         };
-        let Some(&(first, _)) = entries.iter().find(|(request, _)| request.signature.is_message())
-        else {
+        let Some(&(first, _)) = entries.iter().find(|(request, _)| request.op.is_message()) else {
             return inputs;
         };
-        let call = Call::new(sequence.wrapping_add(1), first.signature);
+        let call = Call::of(sequence.wrapping_add(1), first.op);
         self.trace.begin(call, entries.iter().map(|(request, _)| request));
         self.with_messages(call, || {
             inputs.and_then(|()| messages::run_all(&self.team, call, entries))
@@ -95,11 +99,11 @@ impl Engine {
     #[cold]
     fn skip(&self, sequence: u64, spoilt: Error) -> Result<()> {
         self.failure.check()?;
-        let (call, request) =
-            (Call::new(sequence, Signature::Skipped), Request::of(Signature::Skipped));
-        self.trace.begin(call, once(&request));
-        let _ =
-            self.with_tools(call, |tools| tools.run(&self.team, call, &request, (None, &mut [])));
+        let (call, barrier) = (Call::new(sequence, Signature::Skipped), Collective::Barrier);
+        self.trace.begin(call, once(&Request::of(Op::Collective(barrier))));
+        let _ = self.with_tools(call, |tools| {
+            tools.run(&self.team, call, &barrier, Counts::default(), Memory::default())
+        });
         Err(spoilt)
     }
 

@@ -5,14 +5,14 @@ use std::ops::Range;
 use crate::device::host::Memory;
 
 /// What an allreduce works on.
-pub(super) trait Message {
+pub(super) trait Operand {
     fn len(&self) -> usize;
 
     /// Visits the bytes in `range` in contiguous stretches, each with its offset from the range's start.
     fn visit(&mut self, range: Range<usize>, visit: impl FnMut(usize, Memory<'_>));
 }
 
-impl Message for Memory<'_> {
+impl Operand for Memory<'_> {
     #[inline]
     fn len(&self) -> usize {
         self.1.len()
@@ -38,7 +38,7 @@ impl<'a> Fused<'a> {
     }
 }
 
-impl Message for Fused<'_> {
+impl Operand for Fused<'_> {
     #[inline]
     fn len(&self) -> usize {
         self.0.last().map_or(0, |(end, _)| *end)

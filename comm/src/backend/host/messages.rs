@@ -4,28 +4,31 @@ use crate::backend::Entry;
 use crate::device::host::Memory;
 use crate::kernel::copy_slice;
 use crate::link::{Head, Purpose, Team, Transfer};
-use crate::vocabulary::{Call, Data, Request, Result, Signature};
+use crate::op::{Call, Data, Direction, Message};
+use crate::vocabulary::Result;
 
 #[inline]
-fn transfer<'a>(signature: &Signature, (source, target): Memory<'a>) -> Transfer<'a> {
-    match *signature {
-        Signature::Send { data, peer } => {
-            Transfer::to(peer, Head::of([data.encode()]), source.unwrap_or_default())
-        }
-        Signature::Recv { data, peer } => Transfer::from(peer, Head::of([data.encode()]), target),
-        _ => unreachable!("only messages come here"),
+fn transfer<'a>(
+    &Message { direction, data, peer }: &Message,
+    (source, target): Memory<'a>,
+) -> Transfer<'a> {
+    let head = Head::of([data.encode()]);
+    match direction {
+        Direction::Send => Transfer::to(peer, head, source.unwrap_or_default()),
+        Direction::Recv => Transfer::from(peer, head, target),
     }
 }
 
 /// Moves a short message between neighbours, if that can be done right away. Returns whether it has.
 #[inline(always)]
-fn shortcut(team: &Team, signature: &Signature, (source, target): &mut Memory<'_>) -> bool {
-    match *signature {
-        Signature::Send { data, peer } => {
-            team.send_at_once(peer, data.encode(), source.unwrap_or_default())
-        }
-        Signature::Recv { data, peer } => team.receive_at_once(peer, data.encode(), target),
-        _ => false,
+fn shortcut(
+    team: &Team,
+    &Message { direction, data, peer }: &Message,
+    (source, target): &mut Memory<'_>,
+) -> bool {
+    match direction {
+        Direction::Send => team.send_at_once(peer, data.encode(), source.unwrap_or_default()),
+        Direction::Recv => team.receive_at_once(peer, data.encode(), target),
     }
 }
 
@@ -33,35 +36,34 @@ fn shortcut(team: &Team, signature: &Signature, (source, target): &mut Memory<'_
 pub(super) fn run_one(
     team: &Team,
     call: Call,
-    signature: &Signature,
+    message: &Message,
     mut memory: Memory<'_>,
 ) -> Result<()> {
-    if shortcut(team, signature, &mut memory) {
+    if shortcut(team, message, &mut memory) {
         Ok(())
     } else {
-        run(team, call, &mut [transfer(signature, memory)])
+        run(team, call, &mut [transfer(message, memory)])
     }
 }
 
 /// Runs a group's messages, all at once. Those to this rank itself are paired, in order.
 pub(super) fn run_all(team: &Team, call: Call, entries: &mut [Entry<'_>]) -> Result<()> {
     let (mut transfers, mut sources, mut targets) = (Vec::new(), Vec::new(), Vec::new());
-    for sends in [true, false] {
-        for (Request { signature, .. }, memory) in entries.iter_mut() {
-            let is_its_turn = if sends {
-                matches!(signature, Signature::Send { .. })
-            } else {
-                matches!(signature, Signature::Recv { .. })
+    for direction in [Direction::Send, Direction::Recv] {
+        for (request, memory) in entries.iter_mut() {
+            let Some(message) =
+                request.op.message().filter(|message| message.direction == direction)
+            else {
+                continue;
             };
-            match *signature {
-                _ if !is_its_turn => {}
-                Signature::Send { peer, .. } if peer == team.own => sources.extend(memory.0),
-                Signature::Recv { peer, .. } if peer == team.own => {
+            match direction {
+                Direction::Send if message.peer == team.own => sources.extend(memory.0),
+                Direction::Recv if message.peer == team.own => {
                     targets.push(std::mem::take(&mut memory.1))
                 }
                 // None may overtake another that has to wait.
-                _ if transfers.is_empty() && shortcut(team, signature, memory) => {}
-                _ => transfers.push(transfer(signature, std::mem::take(memory))),
+                _ if transfers.is_empty() && shortcut(team, message, memory) => {}
+                _ => transfers.push(transfer(message, std::mem::take(memory))),
             }
         }
     }

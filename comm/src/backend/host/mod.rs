@@ -84,7 +84,7 @@ impl Backend for HostBackend {
         stream: &Stream,
     ) -> Result<()> {
         let stream = stream.cpu()?;
-        let mut issuer = self.admit(!request.signature.is_message())?;
+        let mut issuer = self.admit(!request.op.is_message())?;
         let sequence = issuer.sequence;
         if operands.can_be_queued() {
             let (engine, request) = (self.engine.clone(), request.into_owned());

@@ -15,7 +15,8 @@ pub(super) use pmix::through_pmix;
 use super::Job;
 use crate::link::Team;
 use crate::link::shm::Session;
-use crate::vocabulary::{Call, Place, Result};
+use crate::op::Call;
+use crate::vocabulary::{Place, Result};
 
 /// An allgather: it takes this rank's card, and returns all ranks', joined in rank order.
 pub(crate) type Exchange<'a> = Box<dyn FnMut(&[u8]) -> Result<Vec<u8>> + 'a>;

@@ -10,8 +10,9 @@ use super::{Host, Seat};
 use crate::kernel::Chunks;
 use crate::link::Link;
 use crate::link::blame::Standing;
+use crate::op::Call;
 use crate::os::Patience;
-use crate::vocabulary::{Call, Error, ErrorKind, Report, Result};
+use crate::vocabulary::{Error, ErrorKind, Report, Result};
 
 /// Why this rank stops waiting on a channel.
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -9,8 +9,9 @@ use std::time::Duration;
 use super::layout::PAYLOAD_BYTES;
 use super::{Channel, Region};
 use crate::link::blame::Standing;
+use crate::op::Call;
 use crate::os::Counter;
-use crate::vocabulary::{Call, Result};
+use crate::vocabulary::Result;
 
 /// A call, and a balance beside it.
 #[derive(Clone, Copy, PartialEq, Eq)]

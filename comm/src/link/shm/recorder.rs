@@ -7,7 +7,8 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use super::Channel;
 use super::layout::Recorder;
-use crate::vocabulary::{Call, Error};
+use crate::op::Call;
+use crate::vocabulary::Error;
 
 impl Recorder {
     pub fn begin(&self) {
@@ -78,11 +79,13 @@ impl Channel {
 
 #[test]
 fn calls_that_repeat_are_folded() {
-    use crate::vocabulary::{Data, ElementType, Signature::*};
-    let send = Send { data: Data { element: ElementType::U8, count: 2 }, peer: 1 };
-    let calls = [(4, Barrier), (5, Barrier), (7, Barrier), (8, send), (8, send), (8, Barrier)];
+    use crate::op::{Collective, Data, Direction, Message, Op};
+    let data = Data { element: crate::vocabulary::ElementType::U8, count: 2 };
+    let send = Op::Message(Message { direction: Direction::Send, data, peer: 1 });
+    let barrier = Op::Collective(Collective::Barrier);
+    let calls = [(4, barrier), (5, barrier), (7, barrier), (8, send), (8, send), (8, barrier)];
     assert_eq!(
-        recount(&calls.map(|(sequence, signature)| Call::new(sequence, signature))),
+        recount(&calls.map(|(sequence, op)| Call::of(sequence, op))),
         "#4-5 barrier; #7 barrier; send(2 x u8, to 1) 2 times; #8 barrier"
     );
 }

@@ -18,10 +18,9 @@ use super::layout::{PAYLOAD_BYTES, Phase};
 use super::{Channel, Cursor, Host, Seat, Session};
 use crate::link::blame::Standing;
 use crate::link::{Link, Terms};
+use crate::op::{Call, disagreement};
 use crate::os::{Backoff, Patience, lock};
-use crate::vocabulary::{
-    Call, Error, ErrorKind, MAX_LOCAL_RANKS, Reader, Report, Result, Writer, disagreement,
-};
+use crate::vocabulary::{Error, ErrorKind, MAX_LOCAL_RANKS, Reader, Report, Result, Writer};
 
 /// How long a rank whose creation has failed stays, for others that are just arriving.
 pub(crate) const TIME_TO_NOTICE: Duration = Duration::from_secs(1);

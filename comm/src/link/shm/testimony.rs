@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::layout::Phase;
 use super::{Host, Seat};
 use crate::link::inquiry::Testimony;
-use crate::vocabulary::Call;
+use crate::op::Call;
 
 impl Host {
     /// Whether a context of this world rank has failed, so that its end may be another's doing.

@@ -8,8 +8,9 @@ use crate::link::Purpose;
 use crate::link::blame::Standing;
 use crate::link::inquiry::Inquiry;
 use crate::link::shm::Journal;
+use crate::op::Call;
 use crate::os::{Patience, Verdict};
-use crate::vocabulary::{Call, Ranks, Result};
+use crate::vocabulary::{Ranks, Result};
 
 pub(crate) type Note = [u64; 5];
 

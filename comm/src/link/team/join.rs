@@ -14,8 +14,9 @@ use crate::link::blame::Standing;
 use crate::link::pipe::{Control, Invitation, Purpose};
 use crate::link::shm::{Channel, Cursor, Search, Session, TIME_TO_NOTICE};
 use crate::link::{Link, Terms};
+use crate::op::{Call, disagreement};
 use crate::os::{Backoff, Patience, lock};
-use crate::vocabulary::{Call, Error, ErrorKind, Place, Report, Result, disagreement};
+use crate::vocabulary::{Error, ErrorKind, Place, Report, Result};
 
 const TIME_TO_KNOCK: Duration = Duration::from_millis(50);
 const READY: u8 = 1;

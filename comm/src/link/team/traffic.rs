@@ -6,8 +6,9 @@ use super::Team;
 use crate::link::blame::Standing;
 use crate::link::pipe::{Key, Purpose};
 use crate::link::shm::SPIN;
+use crate::op::Call;
 use crate::os::Patience;
-use crate::vocabulary::{Call, Result};
+use crate::vocabulary::Result;
 
 /// Up to three words in front of a body, which must be as the receiver expects.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]

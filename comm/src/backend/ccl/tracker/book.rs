@@ -7,22 +7,23 @@ use smallvec::SmallVec;
 
 use super::capture::Capture;
 use super::collectives::Collectives;
-use super::messages::{Message, Messages};
+use super::messages::{Messages, NumberedMessage};
 use super::poller::{Awaited, GpuProgress, Marks};
 use super::{Trouble, Watch};
 use crate::backend::ccl::steps::uses_messages;
 use crate::device::accel::{DeviceStream, Mark};
 use crate::link::Team;
 use crate::link::shm::{Posting, Tally};
+use crate::op::{Call, Message, Request};
 use crate::trace::Trace;
-use crate::vocabulary::{Call, Request, Result, Signature};
+use crate::vocabulary::Result;
 
 /// A collective or a group of them, or else some messages.
 struct Entry {
     call: Call,
     /// How many collectives there have been, with this one if it is one.
     collectives: u64,
-    messages: Option<SmallVec<[Message; 2]>>,
+    messages: Option<SmallVec<[NumberedMessage; 2]>>,
     /// The stream's handle, unless that means another stream on each thread.
     stream: Option<usize>,
     marks: Marks,
@@ -131,7 +132,8 @@ impl Book {
         marks: Marks,
     ) {
         self.entered_collectives += 1;
-        let uses_messages = requests.clone().any(|request| uses_messages(&request.signature));
+        let uses_messages =
+            requests.clone().filter_map(|request| request.op.collective()).any(uses_messages);
         self.collectives.enter(
             &self.team,
             Posting { call, balance: if uses_messages { self.messages.balance } else { 0 } },
@@ -143,12 +145,12 @@ impl Book {
     pub fn enter_messages(
         &mut self,
         call: Call,
-        signatures: impl Iterator<Item = Signature>,
+        messages: impl Iterator<Item = Message>,
         stream: &DeviceStream,
         marks: Marks,
     ) -> Result<()> {
-        let messages = signatures
-            .filter_map(|signature| self.messages.enter(&self.team, signature).transpose());
+        let messages =
+            messages.filter_map(|message| self.messages.enter(&self.team, message).transpose());
         let messages = messages.collect::<Result<_>>()?;
         self.enter(call, Some(messages), stream, marks);
         Ok(())
@@ -158,7 +160,7 @@ impl Book {
     fn enter(
         &mut self,
         call: Call,
-        messages: Option<SmallVec<[Message; 2]>>,
+        messages: Option<SmallVec<[NumberedMessage; 2]>>,
         stream: &DeviceStream,
         marks: Marks,
     ) {
@@ -248,10 +250,9 @@ impl Book {
             return messages.iter().all(|message| self.messages.is_good(&self.team, message));
         }
         // These have no kernel. They are over when the streams of all ranks have reached them.
-        let is_meeting =
-            Signature::decode(entry.call.signature).is_some_and(|signature| signature.is_meeting());
+        let is_barrier = entry.call.op().is_some_and(|op| op.is_barrier());
         entry.collectives <= good
-            && (!is_meeting || self.team.journal().of_all(Tally::Started) >= entry.collectives)
+            && (!is_barrier || self.team.journal().of_all(Tally::Started) >= entry.collectives)
     }
 
     /// Fails if a rank has gone that the call needs which is being captured, or the first open entry.

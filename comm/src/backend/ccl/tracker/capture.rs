@@ -7,7 +7,8 @@ use super::relay::Relay;
 use super::{Trouble, Watch};
 use crate::link::shm::Tally;
 use crate::link::{Suspects, Team};
-use crate::vocabulary::{Call, Result, Signature};
+use crate::op::{Call, Op};
+use crate::vocabulary::Result;
 
 pub(super) struct Capture {
     pub call: Call,
@@ -19,14 +20,11 @@ pub(super) struct Capture {
 }
 
 impl Capture {
-    pub fn begin(team: &Team, call: Call, signatures: impl Iterator<Item = Signature>) -> Self {
-        let peer = |signature| match signature {
-            Signature::Send { peer, .. } | Signature::Recv { peer, .. } => Some(peer),
-            _ => None,
-        };
+    pub fn begin(team: &Team, call: Call, ops: impl Iterator<Item = Op>) -> Self {
+        let peer = |op: Op| Some(op.message()?.peer);
         let peers = call
             .is_message()
-            .then(|| signatures.filter_map(peer).filter(|&peer| peer != team.own).collect());
+            .then(|| ops.filter_map(peer).filter(|&peer| peer != team.own).collect());
         let journal = team.journal();
         let collectives =
             journal.read(team.channel.own(), Tally::Captured) + u64::from(peers.is_none());

@@ -12,7 +12,8 @@ use super::relay::Relay;
 use crate::backend::inquest;
 use crate::link::shm::{Journal, Posting, Tally};
 use crate::link::{Suspects, Team};
-use crate::vocabulary::{Call, Error, ErrorKind, Request, Result};
+use crate::op::{Call, Request};
+use crate::vocabulary::{Error, ErrorKind, Result};
 
 pub(super) struct Collectives {
     /// Those that have no room in the journal yet, so that a caller never waits for a peer.

@@ -5,18 +5,19 @@ use std::collections::{BTreeMap, VecDeque};
 
 use super::Trouble;
 use crate::link::{Notes, Purpose, Suspects, Team};
-use crate::vocabulary::{Call, Data, Result, Signature, weight};
+use crate::op::{Call, Data, Direction, Message, Op, weight};
+use crate::vocabulary::Result;
 
 // The first word of a note.
 const SENDING: u64 = 0;
 const ENDED: u64 = 1;
 
-const SENDS: usize = 0;
-const RECEIPTS: usize = 1;
+const SENDS: usize = Direction::Send as usize;
+const RECEIPTS: usize = Direction::Recv as usize;
 
 /// One message: the other member, the direction, and its number in that direction, from 1.
 #[derive(Clone, Copy)]
-pub(super) struct Message {
+pub(super) struct NumberedMessage {
     member: usize,
     way: usize,
     number: u64,
@@ -90,12 +91,11 @@ impl Pair {
 
 impl Messages {
     /// `None` for a message to this rank itself.
-    pub fn enter(&mut self, team: &Team, signature: Signature) -> Result<Option<Message>> {
-        let (member, data, way) = match signature {
-            Signature::Send { data, peer } if peer != team.own => (peer, data, SENDS),
-            Signature::Recv { data, peer } if peer != team.own => (peer, data, RECEIPTS),
-            _ => return Ok(None),
-        };
+    pub fn enter(&mut self, team: &Team, message: Message) -> Result<Option<NumberedMessage>> {
+        let (member, data, way) = (message.peer, message.data, message.direction as usize);
+        if member == team.own {
+            return Ok(None);
+        }
         let pair = self.pairs.entry(member).or_insert_with(|| Pair::new(member));
         pair.issued[way] += 1;
         if way == SENDS {
@@ -104,13 +104,13 @@ impl Messages {
             pair.is_flushed = pair.notes.flush(team)?;
         } else {
             self.balance = self.balance.wrapping_sub(weight(member, team.own, 0));
-            pair.expected.push_back((data, Call::new(0, signature)));
+            pair.expected.push_back((data, Call::of(0, Op::Message(message))));
         }
-        Ok(Some(Message { member, way, number: pair.issued[way] }))
+        Ok(Some(NumberedMessage { member, way, number: pair.issued[way] }))
     }
 
     /// The message's kernel has ended on this rank.
-    pub fn note_end(&mut self, Message { member, way, number }: Message) {
+    pub fn note_end(&mut self, NumberedMessage { member, way, number }: NumberedMessage) {
         self.pairs.entry(member).and_modify(|pair| pair.ended[way] = number);
     }
 
@@ -144,7 +144,11 @@ impl Messages {
     }
 
     /// Whether a message whose kernel has ended has ended well.
-    pub fn is_good(&self, team: &Team, &Message { member, way, number }: &Message) -> bool {
+    pub fn is_good(
+        &self,
+        team: &Team,
+        &NumberedMessage { member, way, number }: &NumberedMessage,
+    ) -> bool {
         let pair = &self.pairs[&member];
         if way == SENDS {
             // Across hosts the data may still be with NCCL's proxy, which ends with this rank.
@@ -157,21 +161,21 @@ impl Messages {
     }
 
     /// Whether the sender has said what these messages are, as far as they come to this rank.
-    pub fn are_checked(&self, messages: &[Message]) -> bool {
+    pub fn are_checked(&self, messages: &[NumberedMessage]) -> bool {
         messages.iter().all(|message| {
             message.way == SENDS || self.pairs[&message.member].checked >= message.number
         })
     }
 
     /// The members that have yet to do their part in these messages.
-    pub fn needed(&self, messages: &[Message]) -> impl Iterator<Item = usize> {
-        let is_open = |message: &&Message| {
+    pub fn needed(&self, messages: &[NumberedMessage]) -> impl Iterator<Item = usize> {
+        let is_open = |message: &&NumberedMessage| {
             self.pairs[&message.member].ended_there[message.way] < message.number
         };
         messages.iter().filter(is_open).map(|message| message.member)
     }
 
-    pub fn suspects(&self, messages: &[Message]) -> Suspects {
+    pub fn suspects(&self, messages: &[NumberedMessage]) -> Suspects {
         let silent =
             messages.iter().filter(|message| !self.are_checked(std::slice::from_ref(message)));
         match silent.map(|message| message.member).collect::<Vec<_>>() {

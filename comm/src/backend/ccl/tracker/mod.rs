@@ -31,8 +31,9 @@ use crate::bootstrap::Job;
 use crate::device::accel::{Device, DeviceStream, Mark, Outcomes};
 use crate::link::Team;
 use crate::link::shm::Interrupt;
+use crate::op::{Call, Joint};
 use crate::os::{Backoff, lock};
-use crate::vocabulary::{Call, Error, ErrorKind, Joint, Result};
+use crate::vocabulary::{Error, ErrorKind, Result};
 use book::Book;
 use capture::Capture;
 
@@ -154,8 +155,8 @@ impl Tracker {
     fn next_call(&self, operations: &[Operation<'_>]) -> Call {
         let sequence = self.sequence.load(Relaxed).wrapping_add(1);
         let mut joint = Joint::default();
-        operations.iter().for_each(|operation| joint.add(operation.request.signature));
-        joint.call(sequence).unwrap_or_else(|| Call::new(sequence, operations[0].request.signature))
+        operations.iter().for_each(|operation| joint.add(operation.request.op));
+        joint.call(sequence).unwrap_or_else(|| Call::of(sequence, operations[0].request.op))
     }
 
     /// Enters some collectives, or else some messages, before they are launched, so that their
@@ -170,10 +171,10 @@ impl Tracker {
         let requests = operations.iter().map(|operation| &operation.request);
         let mut call = self.next_call(operations);
         self.with_book(|book| {
-            if operations[0].request.signature.is_message() {
+            if operations[0].request.op.is_message() {
                 book.trace.begin(call, requests.clone());
-                let signatures = requests.map(|request| request.signature);
-                book.enter_messages(call, signatures, stream, marks)
+                let messages = requests.filter_map(|request| request.op.message().copied());
+                book.enter_messages(call, messages, stream, marks)
                     .map_err(|error| (error, call))?;
             } else {
                 call.sequence = self.sequence.fetch_add(1, Relaxed).wrapping_add(1);
@@ -208,9 +209,9 @@ impl Tracker {
         launch: impl FnOnce() -> Result<()>,
     ) -> Result<()> {
         let call = self.next_call(operations);
-        let signatures = operations.iter().map(|operation| operation.request.signature);
+        let ops = operations.iter().map(|operation| operation.request.op);
         self.with_book(|book| {
-            book.capture = Some(Capture::begin(&book.team, call, signatures)); // edge: a captured call's deadline
+            book.capture = Some(Capture::begin(&book.team, call, ops)); // edge: a captured call's deadline
             Ok(())
         })?;
         let launched = launch();

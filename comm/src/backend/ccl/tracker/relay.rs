@@ -9,7 +9,8 @@ use std::collections::VecDeque;
 use super::collectives::{Difference, compare};
 use crate::link::shm::{Posting, Tally};
 use crate::link::{Note, Notes, Purpose, Team};
-use crate::vocabulary::{Call, Result};
+use crate::op::Call;
+use crate::vocabulary::Result;
 
 // The first word of a note.
 /// The next collective's posting for the whole island, with the sums of its balances.

@@ -3,8 +3,9 @@
 use std::time::Duration;
 
 use crate::link::{Suspects, Team};
+use crate::op::Call;
 use crate::os::Patience;
-use crate::vocabulary::{Call, Result};
+use crate::vocabulary::Result;
 
 pub(in crate::backend::ccl) struct Watch {
     pub patience: Patience,

@@ -1,13 +1,12 @@
 //! Across islands, the collectives that only move bytes.
 
-use std::ops::Range;
-
 use super::tree::tree_of;
 use super::{Crossing, Transfers, cut};
 use crate::backend::host::island::{broadcast, copies};
 use crate::kernel::copy_slice;
 use crate::link::{Head, Transfer};
-use crate::vocabulary::{Blocks, Result};
+use crate::op::{Blocks, Pairwise};
+use crate::vocabulary::Result;
 
 /// Up to this size the root's island sends to all others itself, which saves their hops.
 const LARGEST_STAR: usize = 32 << 10;
@@ -106,23 +105,24 @@ impl Crossing<'_, '_> {
         Ok(())
     }
 
-    /// Where each byte has one receiver, it goes straight there. `sent` and `received` give the
-    /// blocks for and from each member.
+    /// Where each byte has one receiver, it goes straight there.
     pub(super) fn pairwise(
         &mut self,
-        (source, sent): (&[u8], impl Fn(usize) -> Range<usize>),
-        (target, received): (&mut [u8], impl Fn(usize) -> Range<usize>),
+        Pairwise { sent, received, .. }: &Pairwise<'_>,
+        source: &[u8],
+        target: &mut [u8],
     ) -> Result<()> {
         self.agree()?;
         let (own, size) = (self.team.own, self.team.size());
         let receivers = (own + 1..size).chain(0..own);
         let mut transfers: Transfers<'_> = receivers
-            .map(|member| Transfer::to(member, Head::default(), &source[sent(member)]))
+            .map(|member| Transfer::to(member, Head::default(), &source[sent.at(member)]))
             .collect();
-        for (member, block) in cut(target, (0..size).map(received)).enumerate() {
+        for (member, block) in cut(target, (0..size).map(|member| received.at(member))).enumerate()
+        {
             if member == own {
                 copy_slice(
-                    &source[sent(own)],
+                    &source[sent.at(own)],
                     block,
                     block.len() >= self.team.channel.chunks().huge_bytes,
                 );

@@ -13,11 +13,12 @@ mod tree;
 
 use smallvec::SmallVec;
 
-use super::fused::Message;
+use super::fused::Operand;
 use crate::device::host::Memory;
 use crate::link::shm::{Reducer, Session};
 use crate::link::{Head, Purpose, Team, Transfer};
-use crate::vocabulary::{Blocks, Call, Error, ErrorKind, Request, Result, Signature};
+use crate::op::{Blocks, Call, Collective, Counts, Pairwise, Request, Signature};
+use crate::vocabulary::{ElementType, Error, ErrorKind, ReduceOp, Result};
 
 type Transfers<'a> = SmallVec<[Transfer<'a>; 6]>;
 
@@ -67,66 +68,50 @@ impl<'c, 's> Crossing<'c, 's> {
         }
     }
 
-    pub fn collective(&mut self, request: &Request<'_>, memory: Memory<'_>) -> Result<()> {
+    pub fn collective(
+        &mut self,
+        collective: &Collective,
+        counts: Counts<'_>,
+        memory: Memory<'_>,
+    ) -> Result<()> {
         let (own, source) = (self.team.own, memory.0.unwrap_or_default());
-        let only = |root: usize, block: std::ops::Range<usize>| {
-            move |member| if member == root { block.clone() } else { 0..0 }
-        };
-        match request.signature {
-            Signature::Allreduce { data, op } => self.allreduce(data.element, op, memory),
-            Signature::Reduce { data, op, root } => {
+        match *collective {
+            Collective::Allreduce { data, op } => self.allreduce(data.element, op, memory),
+            Collective::Reduce { data, op, root } => {
                 self.reduce_for_owners(data, op, Some(root), memory)
             }
-            Signature::ReduceScatter { block, op } => {
+            Collective::ReduceScatter { block, op } => {
                 self.reduce_for_owners(block, op, None, memory)
             }
-            Signature::Broadcast { root, .. } => self.broadcast(root, memory.1),
-            Signature::Allgather { block } => {
+            Collective::Broadcast { root, .. } => self.broadcast(root, memory.1),
+            Collective::Allgather { block } => {
                 self.allgather(source, memory.1, &Blocks::Even(block.bytes()))
             }
-            Signature::Allgatherv { total, .. } => self.allgather(
-                source,
-                memory.1,
-                &Blocks::of(request.counts[1], total.element.bytes()),
-            ),
-            Signature::Alltoall { block } => {
-                let blocks = Blocks::Even(block.bytes());
-                self.pairwise(
-                    (source, |member| blocks.at(member)),
-                    (memory.1, |member| blocks.at(member)),
-                )
+            Collective::Allgatherv { total, .. } => {
+                self.allgather(source, memory.1, &Blocks::of(counts[1], total.element.bytes()))
             }
-            Signature::Alltoallv { element, .. } => {
-                let [sent, received] =
-                    request.counts.map(|counts| Blocks::of(counts, element.bytes()));
-                self.pairwise(
-                    (source, |member| sent.at(member)),
-                    (memory.1, |member| received.at(member)),
-                )
+            Collective::Alltoall { block } => {
+                self.pairwise(&Pairwise::alltoall(block), source, memory.1)
             }
-            Signature::Gather { block, root } => {
-                let blocks = Blocks::Even(if own == root { block.bytes() } else { 0 });
-                self.pairwise(
-                    (source, only(root, 0..block.bytes())),
-                    (memory.1, |member| blocks.at(member)),
-                )
+            Collective::Alltoallv { element, .. } => {
+                self.pairwise(&Pairwise::alltoallv(element, counts), source, memory.1)
             }
-            Signature::Scatter { block, root } => {
-                let blocks = Blocks::Even(if own == root { block.bytes() } else { 0 });
-                self.pairwise(
-                    (source, |member| blocks.at(member)),
-                    (memory.1, only(root, 0..block.bytes())),
-                )
+            Collective::Gather { block, root } => {
+                self.pairwise(&Pairwise::gather(block, root, own), source, memory.1)
             }
-            _ => self.agree(),
+            Collective::Scatter { block, root } => {
+                self.pairwise(&Pairwise::scatter(block, root, own), source, memory.1)
+            }
+            Collective::Barrier | Collective::Split { .. } => self.agree(),
         }
     }
 
     /// An allreduce of a message that is not contiguous.
     pub fn allreduce_packed(
         &mut self,
-        request: &Request<'_>,
-        mut message: impl Message,
+        element: ElementType,
+        op: ReduceOp,
+        mut message: impl Operand,
     ) -> Result<()> {
         let (piece_bytes, team) = (self.team.piece_bytes(), self.team);
         let mut scratch = team.scratch(piece_bytes)?;
@@ -135,7 +120,7 @@ impl<'c, 's> Crossing<'c, 's> {
             message.visit(piece.clone(), |at, (source, target)| {
                 packed[at..][..target.len()].copy_from_slice(source.unwrap_or(target))
             });
-            self.collective(request, (None, packed))?;
+            self.allreduce(element, op, (None, packed))?;
             message.visit(piece, |at, (_, target)| {
                 target.copy_from_slice(&packed[at..][..target.len()])
             });

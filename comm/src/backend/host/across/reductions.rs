@@ -15,7 +15,8 @@ use crate::backend::host::island::{broadcast, copies, folds, pieces};
 use crate::device::host::Memory;
 use crate::kernel::{Kernel, LINE, Partial};
 use crate::link::{Head, Scratch, Team, Transfer};
-use crate::vocabulary::{Data, ElementType, ReduceOp, Result, Tree};
+use crate::op::Data;
+use crate::vocabulary::{ElementType, ReduceOp, Result, Tree};
 
 /// Up to this much in all, a leader sends its whole chunk to each other, which saves a round.
 const MOST_SENT_WHOLE: usize = 64 << 10;
@@ -222,7 +223,7 @@ impl Crossing<'_, '_> {
         let counts: Vec<_> =
             (0..team.islands.len()).map(|place| owners_on(place).count()).collect();
         let (owners, most) =
-            (crate::vocabulary::Blocks::of(&counts, 1), counts.iter().copied().max().unwrap_or(1));
+            (crate::op::Blocks::of(&counts, 1), counts.iter().copied().max().unwrap_or(1));
         let (all, ours) = (counts.iter().sum::<usize>(), counts[team.own_island]);
 
         let mut folding = Folding::new(team, block.element, op);

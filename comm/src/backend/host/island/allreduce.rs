@@ -11,7 +11,7 @@ use std::ops::Range;
 
 use super::round_trip::{self, RoundTrip};
 use super::transfer::{self, Transfer};
-use crate::backend::host::fused::Message;
+use crate::backend::host::fused::Operand;
 use crate::kernel::{Kernel, LINE};
 use crate::link::shm::{Channel, Reducer, Region, Session};
 use crate::vocabulary::Result;
@@ -21,7 +21,7 @@ pub(in crate::backend::host) fn run(
     session: &mut Session<'_>,
     reducer: &mut Reducer,
     kernel: Kernel,
-    mut message: impl Message,
+    mut message: impl Operand,
 ) -> Result<()> {
     let bytes = message.len();
     if session.channel().size() == 1 {
@@ -39,7 +39,7 @@ struct Allreduce<'a, M> {
     message: M,
 }
 
-impl<M: Message> Transfer for Allreduce<'_, M> {
+impl<M: Operand> Transfer for Allreduce<'_, M> {
     #[inline]
     fn by_letter(&mut self, session: &mut Session<'_>, range: Range<usize>) -> Result<()> {
         self.message.visit(range.clone(), |at, (source, target)| match at {
@@ -73,7 +73,7 @@ impl<M: Message> Transfer for Allreduce<'_, M> {
     }
 }
 
-impl<M: Message> Allreduce<'_, M> {
+impl<M: Operand> Allreduce<'_, M> {
     /// Goes on from where all have posted the bytes in `range`.
     #[inline(never)]
     fn share_letters_out(&mut self, session: &mut Session<'_>, range: Range<usize>) -> Result<()> {
@@ -113,7 +113,7 @@ struct Slices<'s, 'a, M> {
     cut: Cut,
 }
 
-impl<M: Message> RoundTrip for Slices<'_, '_, M> {
+impl<M: Operand> RoundTrip for Slices<'_, '_, M> {
     fn fill(&mut self, session: &Session<'_>, chunk: usize) {
         let (channel, cut) = (session.channel(), &self.cut);
         for owner in channel.peers() {

@@ -5,7 +5,8 @@ use std::ops::Range;
 use super::deal::{self, Hand, Shape, within};
 use crate::kernel::copy_slice;
 use crate::link::shm::{Region, Session};
-use crate::vocabulary::{Blocks, Result};
+use crate::op::Blocks;
+use crate::vocabulary::Result;
 
 /// `place_of` says where each member's block goes in `target`.
 #[inline(always)]

@@ -14,22 +14,24 @@ pub(super) use transfer::pieces;
 use crate::device::host::Memory;
 use crate::kernel::Kernel;
 use crate::link::shm::{Reducer, Session};
-use crate::vocabulary::{Blocks, Request, Result, Signature};
+use crate::op::{Blocks, Collective, Counts, Pairwise};
+use crate::vocabulary::Result;
 
 /// Runs a collective of a context that is one island.
 #[inline]
 pub(super) fn run(
     session: &mut Session<'_>,
     reducer: &mut Reducer,
-    request: &Request<'_>,
+    collective: &Collective,
+    counts: Counts<'_>,
     memory: Memory<'_>,
 ) -> Result<()> {
-    match request.signature {
-        Signature::Allreduce { data, op } => {
-            allreduce::run(session, reducer, Kernel::best(data.element, op), memory)
-        }
-        Signature::Broadcast { root, .. } => broadcast::run(session, root, memory.1),
-        _ => run_by_blocks(session, reducer, request, memory),
+    if let Collective::Allreduce { data, op } = *collective {
+        allreduce::run(session, reducer, Kernel::best(data.element, op), memory)
+    } else if let Collective::Broadcast { root, .. } = *collective {
+        broadcast::run(session, root, memory.1)
+    } else {
+        run_by_blocks(session, reducer, collective, counts, memory)
     }
 }
 
@@ -38,38 +40,42 @@ pub(super) fn run(
 fn run_by_blocks(
     session: &mut Session<'_>,
     reducer: &mut Reducer,
-    request: &Request<'_>,
+    collective: &Collective,
+    counts: Counts<'_>,
     memory: Memory<'_>,
 ) -> Result<()> {
     let (source, target) = (memory.0.unwrap_or_default(), memory.1);
     let at = |bytes: usize| move |member: usize| member * bytes..(member + 1) * bytes;
-    match request.signature {
-        Signature::Reduce { data, op, root } => folds::reduce(
+    match *collective {
+        Collective::Reduce { data, op, root } => folds::reduce(
             session,
             reducer,
             Kernel::best(data.element, op),
             root,
             (memory.0, target),
         ),
-        Signature::ReduceScatter { block, op } => {
+        Collective::ReduceScatter { block, op } => {
             folds::reduce_scatter(session, reducer, Kernel::best(block.element, op), source, target)
         }
-        Signature::Allgather { block } => {
+        Collective::Allgather { block } => {
             copies::allgather(session, source, target, at(block.bytes()))
         }
-        Signature::Allgatherv { total, .. } => {
-            let blocks = Blocks::of(request.counts[1], total.element.bytes());
+        Collective::Allgatherv { total, .. } => {
+            let blocks = Blocks::of(counts[1], total.element.bytes());
             copies::allgather(session, source, target, |member| blocks.at(member))
         }
-        Signature::Alltoall { block } => copies::alltoall(session, source, target, block.bytes()),
-        Signature::Alltoallv { element, .. } => {
-            let [sent, received] = request.counts.map(|counts| Blocks::of(counts, element.bytes()));
+        Collective::Alltoall { block } => copies::alltoall(session, source, target, block.bytes()),
+        Collective::Alltoallv { element, .. } => {
+            let Pairwise { sent, received, .. } = Pairwise::alltoallv(element, counts);
             copies::alltoallv(session, (source, &sent), (target, &received))
         }
-        Signature::Gather { root, .. } => copies::gather(session, root, source, target),
-        Signature::Scatter { block, root } => {
+        Collective::Gather { root, .. } => copies::gather(session, root, source, target),
+        Collective::Scatter { block, root } => {
             copies::scatter(session, root, (source, at(block.bytes())), target, block.bytes())
         }
-        _ => session.exchange(),
+        Collective::Barrier | Collective::Split { .. } => session.exchange(),
+        Collective::Allreduce { .. } | Collective::Broadcast { .. } => {
+            unreachable!("`run` has these")
+        }
     }
 }

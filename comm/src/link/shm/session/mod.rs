@@ -12,8 +12,9 @@ use super::layout::{HEAD_BYTES, Letter, PAYLOAD_BYTES};
 use super::staging::Lane;
 use super::{Channel, Region};
 use crate::link::blame::Standing;
+use crate::op::Call;
 use crate::os::{Counter, Patience};
-use crate::vocabulary::{Call, Report, Result};
+use crate::vocabulary::{Report, Result};
 
 /// Where a channel stands between operations. It is the same on all members.
 pub(crate) struct Cursor {

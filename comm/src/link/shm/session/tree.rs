@@ -7,7 +7,8 @@
 use std::iter::once;
 
 use super::Session;
-use crate::vocabulary::{Call, Result, Tree};
+use crate::op::Call;
+use crate::vocabulary::{Result, Tree};
 
 /// With up to this many members, all read all. It is also the tree's fan-out.
 pub(in crate::link::shm) const MOST_READ: usize = 16;

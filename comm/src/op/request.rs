@@ -2,57 +2,59 @@
 
 use std::fmt;
 
-use super::{Call, Listed, Signature, digest};
+use super::{Call, Collective, Counts, Op, Signature};
+use crate::vocabulary::{Listed, digest};
 
-/// A signature, and the lists for which it has only digests.
+/// An operation, and the lists for which it has only digests.
 #[derive(Clone, Copy)]
 pub(crate) struct Request<'a> {
-    pub signature: Signature,
-    /// The elements for each rank in the source and in the target. Empty where they are equal.
-    pub counts: [&'a [usize]; 2],
+    pub op: Op,
+    pub counts: Counts<'a>,
 }
 
 /// A request that can wait in a queue.
 pub(crate) struct OwnedRequest {
-    pub signature: Signature,
+    pub op: Op,
     pub counts: [Vec<usize>; 2],
 }
 
 impl OwnedRequest {
     pub fn lend(&self) -> Request<'_> {
-        Request { signature: self.signature, counts: [&self.counts[0], &self.counts[1]] }
+        Request { op: self.op, counts: [&self.counts[0], &self.counts[1]] }
     }
 }
 
 impl Request<'_> {
     #[inline]
-    pub fn of(signature: Signature) -> Self {
-        Self { signature, counts: [&[]; 2] }
+    pub fn of(op: Op) -> Self {
+        Self { op, counts: Counts::default() }
     }
 
     /// The size of the larger buffer on the rank that has the most, as nccl-tests counts it. Of an
     /// `alltoallv` it is what this rank sends.
     pub fn bytes(&self, ranks: usize) -> usize {
-        use Signature::*;
-        match self.signature {
+        use Collective::*;
+        let collective = match self.op {
+            Op::Message(message) => return message.data.bytes(),
+            Op::Collective(collective) => collective,
+        };
+        match collective {
             Allreduce { data, .. }
             | Broadcast { data, .. }
             | Reduce { data, .. }
-            | Allgatherv { total: data, .. }
-            | Send { data, .. }
-            | Recv { data, .. } => data.bytes(),
+            | Allgatherv { total: data, .. } => data.bytes(),
             Allgather { block }
             | ReduceScatter { block, .. }
             | Alltoall { block }
             | Gather { block, .. }
             | Scatter { block, .. } => block.bytes() * ranks,
             Alltoallv { element, .. } => self.counts[0].iter().sum::<usize>() * element.bytes(),
-            Create | Skipped | Inquest | Barrier | Split { .. } | Group { .. } => 0,
+            Barrier | Split { .. } => 0,
         }
     }
 
     pub fn into_owned(self) -> OwnedRequest {
-        OwnedRequest { signature: self.signature, counts: self.counts.map(<[usize]>::to_vec) }
+        OwnedRequest { op: self.op, counts: self.counts.map(<[usize]>::to_vec) }
     }
 }
 
@@ -68,11 +70,11 @@ pub(crate) struct Joint {
 
 impl Joint {
     #[inline(always)]
-    pub fn add(&mut self, signature: Signature) {
-        if signature.is_message() {
+    pub fn add(&mut self, op: Op) {
+        if op.is_message() {
             return;
         }
-        self.last = signature.encode();
+        self.last = Signature::Op(op).encode();
         let [tag, mut count] = self.last;
         if Signature::has_balance(self.last) {
             // An odd factor for each place keeps two operations' errors from cancelling.
@@ -108,14 +110,12 @@ pub(crate) fn weight(from: usize, to: usize, count: usize) -> u64 {
 impl fmt::Display for Request<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let [sent, received] = self.counts.map(Listed);
-        match self.signature {
-            Signature::Allgatherv { total, .. } => {
-                write!(f, "allgatherv({}, counts {received})", total.element)
-            }
-            Signature::Alltoallv { element, .. } => {
-                write!(f, "alltoallv({element}, src_counts {sent}, dst_counts {received})")
-            }
-            signature => signature.fmt(f),
+        if let Op::Collective(Collective::Allgatherv { total, .. }) = self.op {
+            write!(f, "allgatherv({}, counts {received})", total.element)
+        } else if let Op::Collective(Collective::Alltoallv { element, .. }) = self.op {
+            write!(f, "alltoallv({element}, src_counts {sent}, dst_counts {received})")
+        } else {
+            self.op.fmt(f)
         }
     }
 }

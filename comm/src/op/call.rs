@@ -1,6 +1,7 @@
 //! What one rank called, and whether the ranks' calls agree.
 
-use super::{Error, ErrorKind, Ranks, Signature};
+use super::{Op, Signature};
+use crate::vocabulary::{Error, ErrorKind, Ranks};
 
 /// An operation's number in its context, and its encoded signature.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -22,6 +23,11 @@ impl Call {
     #[inline]
     pub const fn new(sequence: u64, signature: Signature) -> Self {
         Self { sequence, signature: signature.encode() }
+    }
+
+    #[inline]
+    pub const fn of(sequence: u64, op: Op) -> Self {
+        Self::new(sequence, Signature::Op(op))
     }
 
     /// Stands for the time after operation `sequence`, when no other is open.
@@ -65,8 +71,13 @@ impl Call {
         Self::joined(calls).is_some_and(|joined| joined.split_balance().1 == 0)
     }
 
+    /// `None` for a group, or a step of the protocol.
+    pub fn op(&self) -> Option<Op> {
+        Signature::decode(self.signature)?.op()
+    }
+
     pub fn is_message(&self) -> bool {
-        Signature::decode(self.signature).is_some_and(|signature| signature.is_message())
+        self.op().is_some_and(|op| op.is_message())
     }
 
     pub fn is_group(&self) -> bool {
@@ -75,14 +86,8 @@ impl Call {
 
     /// Whether it has lists, of which its signature shows only digests.
     pub fn has_lists(&self) -> bool {
-        matches!(
-            Signature::decode(self.signature),
-            Some(
-                Signature::Allgatherv { .. }
-                    | Signature::Alltoallv { .. }
-                    | Signature::Group { .. }
-            )
-        )
+        self.is_group()
+            || matches!(self.op(), Some(Op::Collective(collective)) if collective.has_lists())
     }
 
     /// The signature as text.
@@ -94,12 +99,9 @@ impl Call {
     /// The same, with its number if it has one.
     pub fn numbered(&self) -> String {
         match Signature::decode(self.signature) {
-            Some(
-                Signature::Create
-                | Signature::Inquest
-                | Signature::Send { .. }
-                | Signature::Recv { .. },
-            ) => self.what(),
+            Some(Signature::Create | Signature::Inquest | Signature::Op(Op::Message(_))) => {
+                self.what()
+            }
             _ => format!("operation {}, {}", self.sequence, self.what()),
         }
     }

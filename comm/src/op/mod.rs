@@ -1,0 +1,15 @@
+//! What a call is: its kind and arguments, its form between ranks, and which bytes go where.
+//!
+//! Every match on a [`Collective`] is exhaustive, so the compiler lists what a new one needs.
+
+mod blocks;
+mod call;
+mod kinds;
+mod request;
+mod signature;
+
+pub(crate) use blocks::{Blocks, Pairwise};
+pub(crate) use call::{Call, disagreement};
+pub(crate) use kinds::{Collective, Counts, Direction, Message, Op};
+pub(crate) use request::{Joint, OwnedRequest, Request, weight};
+pub(crate) use signature::{Data, Signature};

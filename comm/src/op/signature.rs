@@ -1,0 +1,199 @@
+//! What the ranks must agree on before an operation touches a buffer.
+
+use std::fmt;
+
+use super::kinds::short;
+use super::{Collective, Direction, Message, Op};
+use crate::vocabulary::{ElementType, Error, ErrorKind, ReduceOp};
+
+/// The contents of a buffer, or of one rank's block in it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Data {
+    pub element: ElementType,
+    pub count: usize,
+}
+
+impl Data {
+    #[inline]
+    pub fn bytes(self) -> usize {
+        self.count * self.element.bytes()
+    }
+
+    /// The word that goes in front of a message.
+    #[inline]
+    pub fn encode(self) -> u64 {
+        (self.count as u64) << 4 | self.element as u64
+    }
+
+    /// The error for a message, from the world rank and the word of its sender and its receiver.
+    #[cold]
+    pub fn mismatch((sender, sent): (usize, u64), (receiver, expected): (usize, u64)) -> Error {
+        let [sent, expected] =
+            [sent, expected].map(|word| match ElementType::ALL.get(word as usize & 15) {
+                Some(&element) => Self { element, count: (word >> 4) as usize }.to_string(),
+                None => "an unknown type".to_owned(),
+            });
+        let message = format!(
+            "ranks disagree\n  rank {sender}: send({sent})\n  rank {receiver}: recv({expected})"
+        );
+        Error::blaming(ErrorKind::Mismatch, vec![sender], message)
+    }
+}
+
+/// What a rank says that it is doing: an operation, or a step of the protocol around them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Signature {
+    Op(Op),
+    /// Several collectives, as a digest of their list and a balance.
+    Group {
+        list: u64,
+        balance: u64,
+    },
+    Create,
+    /// Stands in for an operation whose input was spoilt by an earlier failure.
+    Skipped,
+    /// The ranks are finding out how they came to disagree.
+    Inquest,
+}
+
+const ALLTOALLV: u8 = 13;
+const GROUP: u8 = 18;
+
+impl Signature {
+    /// The form that travels between ranks. The first word has the kind in 8 bits, the element type
+    /// and the op in 4 each, and 48 bits of a root, peer or digest.
+    #[inline]
+    pub const fn encode(self) -> [u64; 2] {
+        const fn pack(kind: u8, data: Data, op: ReduceOp, argument: u64) -> [u64; 2] {
+            let tag = kind as u64 | (data.element as u64) << 8 | (op as u64) << 12;
+            [tag | argument << 16, data.count as u64]
+        }
+        const NO_OP: ReduceOp = ReduceOp::Sum;
+        let collective = match self {
+            Self::Op(Op::Collective(collective)) => collective,
+            Self::Op(Op::Message(Message { direction, data, peer })) => {
+                return pack(16 + direction as u8, data, NO_OP, peer as u64);
+            }
+            Self::Group { list, balance } => return [GROUP as u64 | list << 16, balance],
+            Self::Create => return [1, 0],
+            Self::Skipped => return [2, 0],
+            Self::Inquest => return [3, 0],
+        };
+        match collective {
+            Collective::Barrier => [4, 0],
+            Collective::Split { key } => [5, key],
+            Collective::Allreduce { data, op } => pack(6, data, op, 0),
+            Collective::Broadcast { data, root } => pack(7, data, NO_OP, root as u64),
+            Collective::Reduce { data, op, root } => pack(8, data, op, root as u64),
+            Collective::Allgather { block } => pack(9, block, NO_OP, 0),
+            Collective::Allgatherv { total, counts } => pack(10, total, NO_OP, counts),
+            Collective::ReduceScatter { block, op } => pack(11, block, op, 0),
+            Collective::Alltoall { block } => pack(12, block, NO_OP, 0),
+            Collective::Alltoallv { element, balance } => {
+                pack(ALLTOALLV, Data { element, count: balance as usize }, NO_OP, 0)
+            }
+            Collective::Gather { block, root } => pack(14, block, NO_OP, root as u64),
+            Collective::Scatter { block, root } => pack(15, block, NO_OP, root as u64),
+        }
+    }
+
+    pub fn decode([tag, count]: [u64; 2]) -> Option<Self> {
+        let element = *ElementType::ALL.get((tag >> 8 & 15) as usize)?;
+        let op = *ReduceOp::ALL.get((tag >> 12 & 15) as usize)?;
+        let data = Data { element, count: count as usize };
+        let (digest, rank) = (tag >> 16, (tag >> 16) as usize);
+        let message = |direction| Self::Op(Op::Message(Message { direction, data, peer: rank }));
+        let collective = match tag as u8 {
+            1 => return Some(Self::Create),
+            2 => return Some(Self::Skipped),
+            3 => return Some(Self::Inquest),
+            4 => Collective::Barrier,
+            5 => Collective::Split { key: count },
+            6 => Collective::Allreduce { data, op },
+            7 => Collective::Broadcast { data, root: rank },
+            8 => Collective::Reduce { data, op, root: rank },
+            9 => Collective::Allgather { block: data },
+            10 => Collective::Allgatherv { total: data, counts: digest },
+            11 => Collective::ReduceScatter { block: data, op },
+            12 => Collective::Alltoall { block: data },
+            ALLTOALLV => Collective::Alltoallv { element, balance: count },
+            14 => Collective::Gather { block: data, root: rank },
+            15 => Collective::Scatter { block: data, root: rank },
+            16 => return Some(message(Direction::Send)),
+            17 => return Some(message(Direction::Recv)),
+            GROUP => return Some(Self::Group { list: digest, balance: count }),
+            _ => return None,
+        };
+        Some(Self::Op(Op::Collective(collective)))
+    }
+
+    pub fn op(self) -> Option<Op> {
+        if let Self::Op(op) = self { Some(op) } else { None }
+    }
+
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Op(op) => op.name(),
+            Self::Group { .. } => "group",
+            Self::Create => "create",
+            Self::Skipped => "skipped",
+            Self::Inquest => "inquest",
+        }
+    }
+
+    /// Whether the second word of an encoded signature is a balance.
+    #[inline]
+    pub fn has_balance([tag, _]: [u64; 2]) -> bool {
+        matches!(tag as u8, ALLTOALLV | GROUP)
+    }
+}
+
+impl fmt::Display for Data {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} x {}", self.count, self.element)
+    }
+}
+
+impl fmt::Display for Signature {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Op(op) => op.fmt(f),
+            Self::Group { list, .. } => write!(f, "group(list {})", short(*list)),
+            Self::Create => f.write_str("create"),
+            Self::Skipped => f.write_str("nothing, as earlier work on its buffer had failed"),
+            Self::Inquest => f.write_str("a comparison of the ranks' calls"),
+        }
+    }
+}
+
+#[test]
+fn every_signature_survives_the_trip() {
+    use Collective::*;
+    let (digest, balance, root) = (0xfedc_ba98_7654, u64::MAX - 5, 65_535);
+    let group = Signature::Group { list: digest, balance };
+    let mut signatures = vec![Signature::Create, Signature::Skipped, Signature::Inquest, group];
+    for (&element, op) in ElementType::ALL.iter().zip(ReduceOp::ALL.into_iter().cycle()) {
+        let data @ block = Data { element, count: 5 << 32 };
+        let collectives = [
+            Barrier,
+            Split { key: balance },
+            Allreduce { data, op },
+            Broadcast { data, root },
+            Reduce { data, op, root },
+            Allgather { block },
+            Allgatherv { total: data, counts: digest },
+            ReduceScatter { block, op },
+            Alltoall { block },
+            Alltoallv { element, balance },
+            Gather { block, root },
+            Scatter { block, root },
+        ];
+        let messages = [Direction::Send, Direction::Recv]
+            .map(|direction| Op::Message(Message { direction, data, peer: root }));
+        signatures
+            .extend(collectives.map(Op::Collective).into_iter().chain(messages).map(Signature::Op));
+    }
+    for signature in signatures {
+        assert_eq!(Signature::decode(signature.encode()), Some(signature));
+    }
+}

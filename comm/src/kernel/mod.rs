@@ -113,31 +113,41 @@ fn supported() -> impl Iterator<Item = (&'static str, Selector)> {
     portable
 }
 
+/// Each arm is compiled once for each instruction set, so there is none that cannot be called, and
+/// types share an arm where their bits come out the same.
 fn select<I: InstructionSet>(element: ElementType, op: ReduceOp) -> Kernel {
     match element {
-        ElementType::F16 if op == ReduceOp::Min => Kernel(I::reduce::<Compared<0x7c00>, Min>),
-        ElementType::F16 if op == ReduceOp::Max => Kernel(I::reduce::<Compared<0x7c00>, Max>),
-        ElementType::Bf16 if op == ReduceOp::Min => Kernel(I::reduce::<Compared<0x7f80>, Min>),
-        ElementType::Bf16 if op == ReduceOp::Max => Kernel(I::reduce::<Compared<0x7f80>, Max>),
-        ElementType::F16 => select_op::<I, I::F16>(op),
-        ElementType::Bf16 => select_op::<I, I::Bf16>(op),
-        ElementType::F32 => select_op::<I, f32>(op),
-        ElementType::F64 => select_op::<I, f64>(op),
-        ElementType::I8 => select_op::<I, i8>(op),
-        ElementType::U8 => select_op::<I, u8>(op),
-        ElementType::I32 => select_op::<I, i32>(op),
-        ElementType::U32 => select_op::<I, u32>(op),
-        ElementType::I64 => select_op::<I, i64>(op),
-        ElementType::U64 => select_op::<I, u64>(op),
+        ElementType::F16 => select_float::<I, I::F16, Compared<0x7c00>>(op),
+        ElementType::Bf16 => select_float::<I, I::Bf16, Compared<0x7f80>>(op),
+        ElementType::F32 => select_float::<I, f32, f32>(op),
+        ElementType::F64 => select_float::<I, f64, f64>(op),
+        ElementType::I8 => select_integer::<I, u8, i8>(op),
+        ElementType::U8 => select_integer::<I, u8, u8>(op),
+        ElementType::I32 => select_integer::<I, u32, i32>(op),
+        ElementType::U32 => select_integer::<I, u32, u32>(op),
+        ElementType::I64 => select_integer::<I, u64, i64>(op),
+        ElementType::U64 => select_integer::<I, u64, u64>(op),
     }
 }
 
-fn select_op<I: InstructionSet, N: Number>(op: ReduceOp) -> Kernel {
+/// The elements are computed with as `N`, and compared as `C`.
+fn select_float<I: InstructionSet, N: Number, C: Number>(op: ReduceOp) -> Kernel {
     Kernel(match op {
         ReduceOp::Sum => I::reduce::<N, Sum>,
         ReduceOp::Prod => I::reduce::<N, Prod>,
-        ReduceOp::Min => I::reduce::<N, Min>,
-        ReduceOp::Max => I::reduce::<N, Max>,
+        ReduceOp::Min => I::reduce::<C, Min>,
+        ReduceOp::Max => I::reduce::<C, Max>,
         ReduceOp::Avg => I::reduce::<N, Avg>,
+    })
+}
+
+/// As `select_float`. Sums and products wrap, so their sign makes no difference.
+fn select_integer<I: InstructionSet, N: Number, C: Number>(op: ReduceOp) -> Kernel {
+    Kernel(match op {
+        ReduceOp::Sum => I::reduce::<N, Sum>,
+        ReduceOp::Prod => I::reduce::<N, Prod>,
+        ReduceOp::Min => I::reduce::<C, Min>,
+        ReduceOp::Max => I::reduce::<C, Max>,
+        ReduceOp::Avg => unreachable!("the front refuses to average integers"),
     })
 }

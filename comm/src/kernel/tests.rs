@@ -1,4 +1,4 @@
-//! Each vector kernel against the portable one, bit for bit.
+//! Each kernel against a plain loop over the ranks, bit for bit.
 
 use super::*;
 
@@ -26,7 +26,52 @@ fn outcome(
     buffers
 }
 
-fn assert_matches_portable(name: &str, selector: Selector) {
+/// One element's result, by the manual's rules, from each rank's bytes.
+fn reference(element: ElementType, op: ReduceOp, inputs: &[&[u8]]) -> Vec<u8> {
+    macro_rules! integer {
+        ($ty:ty) => {{
+            let values = inputs.iter().map(|&bytes| bytemuck::pod_read_unaligned::<$ty>(bytes));
+            let result = values.reduce(|one, next| match op {
+                ReduceOp::Sum | ReduceOp::Avg => one.wrapping_add(next),
+                ReduceOp::Prod => one.wrapping_mul(next),
+                ReduceOp::Min => one.min(next),
+                ReduceOp::Max => one.max(next),
+            });
+            result.unwrap().to_ne_bytes().to_vec()
+        }};
+    }
+    macro_rules! float {
+        ($ty:ty, $wide:ty, $narrow:expr) => {{
+            let values = inputs
+                .iter()
+                .map(|&bytes| <$wide>::from(bytemuck::pod_read_unaligned::<$ty>(bytes)));
+            let result = values.reduce(|one, next| match op {
+                ReduceOp::Sum | ReduceOp::Avg => one + next,
+                ReduceOp::Prod => one * next,
+                _ if one.is_nan() || next.is_nan() => <$wide>::NAN,
+                ReduceOp::Min => std::cmp::min_by(one, next, <$wide>::total_cmp),
+                ReduceOp::Max => std::cmp::max_by(one, next, <$wide>::total_cmp),
+            });
+            let result =
+                result.unwrap() / if op == ReduceOp::Avg { inputs.len() as $wide } else { 1.0 };
+            $narrow(if result.is_nan() { <$wide>::NAN } else { result }).to_ne_bytes().to_vec()
+        }};
+    }
+    match element {
+        ElementType::F16 => float!(f16, f32, f16::from_f32_const),
+        ElementType::Bf16 => float!(bf16, f32, bf16::from_f32),
+        ElementType::F32 => float!(f32, f32, f32::from),
+        ElementType::F64 => float!(f64, f64, f64::from),
+        ElementType::I8 => integer!(i8),
+        ElementType::U8 => integer!(u8),
+        ElementType::I32 => integer!(i32),
+        ElementType::U32 => integer!(u32),
+        ElementType::I64 => integer!(i64),
+        ElementType::U64 => integer!(u64),
+    }
+}
+
+fn assert_matches_reference(name: &str, selector: Selector) {
     let mut rng = fastrand::Rng::with_seed(7);
     for &element in ElementType::ALL {
         for op in ReduceOp::ALL.into_iter().filter(|&op| op != ReduceOp::Avg || element.is_float())
@@ -36,9 +81,20 @@ fn assert_matches_portable(name: &str, selector: Selector) {
                 let len = offset + count * element.bytes();
                 let inputs: Vec<_> = (0..ranks).map(|_| awkward_bytes(&mut rng, len)).collect();
                 let spared = rng.bool().then(|| rng.usize(..ranks));
+                let result = (offset..len).step_by(element.bytes()).flat_map(|start| {
+                    let each: Vec<_> =
+                        inputs.iter().map(|input| &input[start..][..element.bytes()]).collect();
+                    reference(element, op, &each)
+                });
+                let result: Vec<_> = result.collect();
+                let mut expected = [&inputs[..], &[vec![0xaa; len]]].concat();
+                for (index, buffer) in expected.iter_mut().enumerate() {
+                    if index == ranks || spared.is_some_and(|spared| spared != index) {
+                        buffer[offset..].copy_from_slice(&result);
+                    }
+                }
                 assert!(
-                    outcome(selector(element, op), &inputs, offset, spared)
-                        == outcome(select::<Portable>(element, op), &inputs, offset, spared),
+                    outcome(selector(element, op), &inputs, offset, spared) == expected,
                     "{name}: {op} of {count} x {element} over {ranks} ranks"
                 );
             }
@@ -47,15 +103,15 @@ fn assert_matches_portable(name: &str, selector: Selector) {
 }
 
 #[test]
-fn every_kernel_of_this_processor_matches_the_portable_one() {
-    supported().for_each(|(name, selector)| assert_matches_portable(name, selector));
+fn every_kernel_of_this_processor_matches_a_plain_loop() {
+    supported().for_each(|(name, selector)| assert_matches_reference(name, selector));
 }
 
 #[test]
 #[ignore = "needs a processor with AVX-512"]
-fn avx512_matches_the_portable_kernel() {
+fn avx512_matches_a_plain_loop() {
     let (name, selector) = supported().find(|set| set.0 == "avx512").expect("no AVX-512 here");
-    assert_matches_portable(name, selector);
+    assert_matches_reference(name, selector);
 }
 
 #[test]

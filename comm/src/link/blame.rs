@@ -2,6 +2,8 @@
 
 use std::collections::BTreeSet;
 
+use smallvec::SmallVec;
+
 use super::Link;
 use super::inquiry::Inquiry;
 use super::shm::Seat;
@@ -27,7 +29,7 @@ impl Link {
     /// report is passed on in place of its name.
     pub(super) fn check_standings(
         &self,
-        standings: impl Iterator<Item = (usize, Standing)>,
+        standings: &mut dyn Iterator<Item = (usize, Standing)>,
         left_how: &str,
     ) -> Result<()> {
         let (mut dead, mut left, mut reported, mut unreachable) =
@@ -68,16 +70,17 @@ impl Link {
         seat: Seat,
         call: Call,
         patience: &mut Patience,
-        awaited: impl Iterator<Item = usize> + Clone,
+        awaited: &mut dyn Iterator<Item = usize>,
     ) -> Result<()> {
-        seat.slot(&self.host).vigil.publish(awaited.clone());
+        let awaited: SmallVec<[usize; 32]> = awaited.collect();
+        seat.slot(&self.host).vigil.publish(awaited.iter().copied());
         self.host.beat();
         let verdict = patience.look();
-        if verdict == Verdict::Wait || awaited.clone().next().is_none() {
+        if verdict == Verdict::Wait || awaited.is_empty() {
             return Ok(());
         }
         let mut inquiry = Inquiry::new(self, seat, call, patience.timeout());
-        let awaited: BTreeSet<_> = awaited.collect();
+        let awaited = BTreeSet::from_iter(awaited);
         let found = inquiry.follow(&awaited).unwrap_or_else(|| inquiry.circle(&awaited));
         patience.conclude_inquiry(verdict, &call.scope(&seat.key(&self.host)), found)
     }

@@ -207,9 +207,9 @@ impl Channel {
 
     pub(in crate::link) fn check_standings(
         &self,
-        standings: impl Iterator<Item = (usize, Standing)>,
+        mut standings: impl Iterator<Item = (usize, Standing)>,
     ) -> Result<()> {
-        self.link.check_standings(standings, "removed or dropped the context")
+        self.link.check_standings(&mut standings, "removed or dropped the context")
     }
 
     /// One look at the deadline of a wait for the `awaited` world ranks.
@@ -217,9 +217,9 @@ impl Channel {
         &self,
         call: Call,
         patience: &mut Patience,
-        awaited: impl Iterator<Item = usize> + Clone,
+        mut awaited: impl Iterator<Item = usize>,
     ) -> Result<()> {
-        self.link.keep_vigil(self.seats[self.own], call, patience, awaited)
+        self.link.keep_vigil(self.seats[self.own], call, patience, &mut awaited)
     }
 
     pub fn end_vigil(&self) {

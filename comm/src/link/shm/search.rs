@@ -189,7 +189,7 @@ impl<'a> Search<'a> {
             }
             _ => (host.ranks[owner], Standing::Active),
         };
-        self.link.check_standings(self.owners.iter().map(standing), "dropped the manager")?;
+        self.link.check_standings(&mut self.owners.iter().map(standing), "dropped the manager")?;
 
         let never_came = |owner: &usize| !self.gave_up.borrow().contains(owner);
         if absent.iter().any(never_came) {
@@ -199,7 +199,7 @@ impl<'a> Search<'a> {
             self.own,
             Call::CREATE,
             patience,
-            absent.iter().map(|&owner| host.ranks[owner]),
+            &mut absent.iter().map(|&owner| host.ranks[owner]),
         )
     }
 

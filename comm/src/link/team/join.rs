@@ -71,7 +71,7 @@ impl Team {
                 errand
                     .check_rivals()
                     .and_then(|()| errand.check_summoner())
-                    .and_then(|()| link.check_standings(standings(), "gave up on the context"))
+                    .and_then(|()| link.check_standings(&mut standings(), "gave up on the context"))
             })
         } else {
             search.finish(false, &|| errand.check_rivals().and_then(|()| errand.check_summoner()))
@@ -238,7 +238,7 @@ impl Errand<'_> {
             .iter()
             .filter(|&&rank| self.summoned && self.link.host.index_of(rank).is_none());
         self.link.check_standings(
-            elsewhere.map(|&rank| (rank, self.link.connection(rank).standing(None))),
+            &mut elsewhere.map(|&rank| (rank, self.link.connection(rank).standing(None))),
             "left",
         )
     }

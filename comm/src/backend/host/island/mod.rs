@@ -11,6 +11,8 @@ mod transfer;
 
 pub(super) use transfer::pieces;
 
+use copies::Places;
+
 use crate::device::host::Memory;
 use crate::kernel::Kernel;
 use crate::link::shm::{Reducer, Session};
@@ -45,7 +47,6 @@ fn run_by_blocks(
     memory: Memory<'_>,
 ) -> Result<()> {
     let (source, target) = (memory.0.unwrap_or_default(), memory.1);
-    let at = |bytes: usize| move |member: usize| member * bytes..(member + 1) * bytes;
     match *collective {
         Collective::Reduce { data, op, root } => folds::reduce(
             session,
@@ -58,11 +59,11 @@ fn run_by_blocks(
             folds::reduce_scatter(session, reducer, Kernel::best(block.element, op), source, target)
         }
         Collective::Allgather { block } => {
-            copies::allgather(session, source, target, at(block.bytes()))
+            copies::allgather(session, source, target, Places::even(block.bytes()))
         }
         Collective::Allgatherv { total, .. } => {
             let blocks = Blocks::of(counts[1], total.element.bytes());
-            copies::allgather(session, source, target, |member| blocks.at(member))
+            copies::allgather(session, source, target, Places::Blocks(&blocks))
         }
         Collective::Alltoall { block } => copies::alltoall(session, source, target, block.bytes()),
         Collective::Alltoallv { element, .. } => {
@@ -70,9 +71,13 @@ fn run_by_blocks(
             copies::alltoallv(session, (source, &sent), (target, &received))
         }
         Collective::Gather { root, .. } => copies::gather(session, root, source, target),
-        Collective::Scatter { block, root } => {
-            copies::scatter(session, root, (source, at(block.bytes())), target, block.bytes())
-        }
+        Collective::Scatter { block, root } => copies::scatter(
+            session,
+            root,
+            (source, Places::even(block.bytes())),
+            target,
+            block.bytes(),
+        ),
         Collective::Barrier | Collective::Split { .. } => session.exchange(),
         Collective::Allreduce { .. } | Collective::Broadcast { .. } => {
             unreachable!("`run` has these")

@@ -10,26 +10,28 @@ use leancomm_sys::Nccl;
 /// Enough to go through staging.
 const LEN: usize = 100_000;
 
+/// As the manager's own lines are laid out.
+fn row(topic: &str, finding: &str) -> String {
+    format!("{topic:<10} {finding}")
+}
+
 pub fn main() -> Result<u8> {
     let manager = CommContextManager::from_env();
     let speaks = manager.as_ref().map_or(true, |manager| manager.rank() == 0);
     let mut written = Ok(());
-    let mut say = |topic: &str, finding: &str| {
+    let mut print = |lines: &str| {
         // A failed write does not stop the checks, which other ranks are part of.
         if speaks && written.is_ok() {
-            written = writeln!(io::stdout(), "{topic:<10} {finding}");
+            written = writeln!(io::stdout(), "{lines}");
         }
     };
 
-    say("leancomm", env!("CARGO_PKG_VERSION"));
+    print(&row("leancomm", env!("CARGO_PKG_VERSION")));
     match &manager {
-        Ok(manager) => manager
-            .describe()
-            .lines()
-            .filter_map(|line| line.split_once(": "))
-            .for_each(|(topic, finding)| say(topic, finding)),
-        Err(error) => say("launcher", &format!("FAILED: {error}")),
+        Ok(manager) => print(&manager.describe()),
+        Err(error) => print(&row("launcher", &format!("FAILED: {error}"))),
     }
+    let mut say = |topic: &str, finding: &str| print(&row(topic, finding));
     match gpus() {
         Ok(findings) => findings.iter().for_each(|(topic, finding)| say(topic, finding)),
         Err(error) => say("driver", &error.to_string()),

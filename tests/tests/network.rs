@@ -216,7 +216,7 @@ fn the_programs_own_allgather_finds_the_peers_and_opens_no_port_on_one_host() {
             let (manager, mut sum) = (manager.unwrap(), [1u8]);
             assert_eq!(
                 (manager.rank(), manager.local_size(), manager.describe().lines().last().unwrap()),
-                (rank, 3, "links: shared memory")
+                (rank, 3, "links      shared memory")
             );
             world(&manager).allreduce(&mut sum, ReduceOp::Sum).unwrap();
             assert_eq!(sum, [3]);

@@ -104,7 +104,7 @@ impl CommContextManager {
             .get()
             .map_or_else(|error| error.to_string(), |registry| registry.job.link.describe());
         format!(
-            "launcher: {}\nranks: {}, of which {} on this host\nlinks: {links}",
+            "launcher   {}\nranks      {}, of which {} on this host\nlinks      {links}",
             Job::launcher_name(),
             self.world_size,
             self.local.size

@@ -24,7 +24,7 @@ impl Meeting {
             &self.team,
             Call::CREATE,
             &Collective::Barrier,
-            Counts::default(),
+            &Counts::default(),
             (None, &mut []),
         )
     }
@@ -42,7 +42,7 @@ impl Meeting {
         let mut all = vec![0; SHARED_BYTES * self.team.size()];
         let block = Data { element: ElementType::U8, count: SHARED_BYTES };
         let (allgather, memory) = (Collective::Allgather { block }, (Some(&own[..]), &mut all[..]));
-        self.tools.run(&self.team, Call::CREATE, &allgather, Counts::default(), memory)?;
+        self.tools.run(&self.team, Call::CREATE, &allgather, &Counts::default(), memory)?;
         let read = |mut reader: Reader<'_>| {
             Some((ErrorKind::from_code(reader.byte()?), reader.bytes()?.to_vec()))
         };

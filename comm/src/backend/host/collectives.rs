@@ -29,10 +29,10 @@ impl Tools {
         team: &Team,
         call: Call,
         collective: &Collective,
-        counts: Counts<'_>,
+        counts: &Counts<'_>,
         memory: Memory<'_>,
     ) -> Result<()> {
-        let request = || Request { op: Op::Collective(*collective), counts };
+        let request = || Request { op: Op::Collective(*collective), counts: *counts };
         let reducer = &mut self.reducer;
         Session::run(&team.channel, &mut self.cursor, call, |session| {
             if team.spans_islands() {
@@ -54,7 +54,7 @@ impl Tools {
         if !call.is_group() {
             // A lone one, which other ranks may have called plainly.
             return collectives.next().map_or(Ok(()), |(collective, counts, memory)| {
-                self.run(team, call, &collective, counts, memory)
+                self.run(team, call, &collective, &counts, memory)
             });
         }
         let (mut fused, mut others, most) =
@@ -81,7 +81,7 @@ impl Tools {
                         crossing.allreduce_packed(element, op, message)
                     })?;
                     others.into_iter().try_for_each(|(collective, counts, memory)| {
-                        crossing.collective(&collective, counts, memory)
+                        crossing.collective(&collective, &counts, memory)
                     })
                 });
             }
@@ -90,7 +90,7 @@ impl Tools {
                     island::allreduce::run(session, reducer, Kernel::best(element, op), message)?;
                 }
                 others.into_iter().try_for_each(|(collective, counts, memory)| {
-                    island::run(session, reducer, &collective, counts, memory)
+                    island::run(session, reducer, &collective, &counts, memory)
                 })
             };
             run_all().map_err(|error| explain(team, session, requests, error))

@@ -59,7 +59,7 @@ impl Engine {
             Ok(memory) => {
                 self.trace.begin(call, once(request));
                 self.with_tools(call, |tools| {
-                    tools.run(&self.team, call, collective, request.counts, memory)
+                    tools.run(&self.team, call, collective, &request.counts, memory)
                 })
             }
             Err(spoilt) => self.skip(sequence, spoilt),
@@ -102,7 +102,7 @@ impl Engine {
         let (call, barrier) = (Call::new(sequence, Signature::Skipped), Collective::Barrier);
         self.trace.begin(call, once(&Request::of(Op::Collective(barrier))));
         let _ = self.with_tools(call, |tools| {
-            tools.run(&self.team, call, &barrier, Counts::default(), Memory::default())
+            tools.run(&self.team, call, &barrier, &Counts::default(), Memory::default())
         });
         Err(spoilt)
     }

@@ -71,12 +71,7 @@ impl Crossing<'_, '_> {
     ) -> Result<()> {
         self.agree()?;
         let (team, members) = (self.team, &self.team.island().members);
-        copies::allgather(
-            self.session,
-            source,
-            target,
-            copies::Places::Other(&|seat| blocks.at(members[seat])),
-        )?;
+        copies::allgather(self.session, source, target, |seat| blocks.at(members[seat]))?;
 
         let starts = std::iter::once(0).chain(members.iter().map(|&member| blocks.at(member).end));
         let ends = members.iter().map(|&member| blocks.at(member).start).chain([target.len()]);

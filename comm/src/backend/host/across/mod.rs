@@ -71,7 +71,7 @@ impl<'c, 's> Crossing<'c, 's> {
     pub fn collective(
         &mut self,
         collective: &Collective,
-        counts: Counts<'_>,
+        counts: &Counts<'_>,
         memory: Memory<'_>,
     ) -> Result<()> {
         let (own, source) = (self.team.own, memory.0.unwrap_or_default());
@@ -94,7 +94,7 @@ impl<'c, 's> Crossing<'c, 's> {
                 self.pairwise(&Pairwise::alltoall(block), source, memory.1)
             }
             Collective::Alltoallv { element, .. } => {
-                self.pairwise(&Pairwise::alltoallv(element, counts), source, memory.1)
+                self.pairwise(&Pairwise::alltoallv(element, *counts), source, memory.1)
             }
             Collective::Gather { block, root } => {
                 self.pairwise(&Pairwise::gather(block, root, own), source, memory.1)

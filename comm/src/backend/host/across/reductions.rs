@@ -255,7 +255,7 @@ impl Crossing<'_, '_> {
             copies::scatter(
                 self.session,
                 team.leaders_seat(),
-                (result, copies::Places::Other(&part_for)),
+                (result, part_for),
                 into,
                 len.min(ours * len),
             )?;

@@ -8,52 +8,18 @@ use crate::link::shm::{Region, Session};
 use crate::op::Blocks;
 use crate::vocabulary::Result;
 
-/// Where each member's block lies in a buffer. One type for all, so that the long paths of the
-/// exchange are compiled once.
-#[derive(Clone, Copy)]
-pub(in crate::backend::host) enum Places<'a> {
-    /// With a stride of 0, all have the same.
-    Strided {
-        stride: usize,
-        bytes: usize,
-    },
-    Blocks(&'a Blocks<'a>),
-    Other(&'a dyn Fn(usize) -> Range<usize>),
-}
-
-impl Places<'_> {
-    #[inline(always)]
-    pub fn even(bytes: usize) -> Self {
-        Self::Strided { stride: bytes, bytes }
-    }
-
-    #[inline(always)]
-    fn shared(bytes: usize) -> Self {
-        Self::Strided { stride: 0, bytes }
-    }
-
-    #[inline(always)]
-    fn of(self, member: usize) -> Range<usize> {
-        match self {
-            Self::Strided { stride, bytes } => member * stride..member * stride + bytes,
-            Self::Blocks(blocks) => blocks.at(member),
-            Self::Other(place_of) => place_of(member),
-        }
-    }
-}
-
 /// `place_of` says where each member's block goes in `target`.
 #[inline(always)]
 pub(in crate::backend::host) fn allgather(
     session: &mut Session<'_>,
     source: &[u8],
     target: &mut [u8],
-    place_of: Places<'_>,
+    place_of: impl Fn(usize) -> Range<usize>,
 ) -> Result<()> {
     let longest =
-        (0..session.channel().size()).map(|member| place_of.of(member).len()).max().unwrap_or(0);
+        (0..session.channel().size()).map(|member| place_of(member).len()).max().unwrap_or(0);
     let shape = Shape { writer: None, reader: None, has_one_part: true, longest };
-    run(session, shape, (source, Places::shared(source.len())), (target, place_of))
+    run(session, shape, (source, |_| 0..source.len()), (target, place_of))
 }
 
 #[inline(always)]
@@ -63,7 +29,7 @@ pub(super) fn alltoall(
     target: &mut [u8],
     bytes: usize,
 ) -> Result<()> {
-    let block = Places::even(bytes);
+    let block = |member: usize| member * bytes..(member + 1) * bytes;
     let shape = Shape { writer: None, reader: None, has_one_part: false, longest: bytes };
     run(session, shape, (source, block), (target, block))
 }
@@ -80,8 +46,8 @@ pub(super) fn alltoallv(
     let copies = Copies::new(
         session,
         shape,
-        (source, Places::Blocks(sent)),
-        (target, Places::Blocks(received)),
+        (source, |member| sent.at(member)),
+        (target, |member| received.at(member)),
     );
     deal::run_uneven(session, shape, copies)
 }
@@ -95,7 +61,12 @@ pub(super) fn gather(
 ) -> Result<()> {
     let bytes = source.len();
     let shape = Shape { writer: None, reader: Some(root), has_one_part: true, longest: bytes };
-    run(session, shape, (source, Places::shared(bytes)), (target, Places::even(bytes)))
+    run(
+        session,
+        shape,
+        (source, |_| 0..bytes),
+        (target, |member| member * bytes..(member + 1) * bytes),
+    )
 }
 
 /// `source` counts only on the root. No block is longer than `longest`.
@@ -103,38 +74,36 @@ pub(super) fn gather(
 pub(in crate::backend::host) fn scatter(
     session: &mut Session<'_>,
     root: usize,
-    source: (&[u8], Places<'_>),
+    source: (&[u8], impl Fn(usize) -> Range<usize>),
     target: &mut [u8],
     longest: usize,
 ) -> Result<()> {
-    let (shape, whole) = (
-        Shape { writer: Some(root), reader: None, has_one_part: false, longest },
-        Places::shared(target.len()),
-    );
-    run(session, shape, source, (target, whole))
+    let (shape, whole) =
+        (Shape { writer: Some(root), reader: None, has_one_part: false, longest }, 0..target.len());
+    run(session, shape, source, (target, move |_| whole.clone()))
 }
 
 #[inline(always)]
 fn run(
     session: &mut Session<'_>,
     shape: Shape,
-    source: (&[u8], Places<'_>),
-    target: (&mut [u8], Places<'_>),
+    source: (&[u8], impl Fn(usize) -> Range<usize>),
+    target: (&mut [u8], impl Fn(usize) -> Range<usize>),
 ) -> Result<()> {
     deal::run(session, shape, Copies::new(session, shape, source, target))
 }
 
-struct Copies<'a> {
+struct Copies<'a, P, Q> {
     own: usize,
     huge_bytes: usize,
     writers: Range<usize>,
     source: &'a [u8],
-    part_for: Places<'a>,
+    part_for: P,
     target: &'a mut [u8],
-    place_of: Places<'a>,
+    place_of: Q,
 }
 
-impl<'a> Copies<'a> {
+impl<'a, P, Q> Copies<'a, P, Q> {
     /// The sources of all these bytes pass through the cache too.
     #[inline(always)]
     fn is_huge(&self) -> bool {
@@ -145,8 +114,8 @@ impl<'a> Copies<'a> {
     fn new(
         session: &Session<'_>,
         shape: Shape,
-        (source, part_for): (&'a [u8], Places<'a>),
-        (target, place_of): (&'a mut [u8], Places<'a>),
+        (source, part_for): (&'a [u8], P),
+        (target, place_of): (&'a mut [u8], Q),
     ) -> Self {
         let writers = shape.writer.map_or(0..session.channel().size(), |writer| writer..writer + 1);
         Self {
@@ -161,17 +130,17 @@ impl<'a> Copies<'a> {
     }
 }
 
-impl Hand for Copies<'_> {
+impl<P: Fn(usize) -> Range<usize>, Q: Fn(usize) -> Range<usize>> Hand for Copies<'_, P, Q> {
     #[inline(always)]
     fn part_for(&self, reader: usize) -> &[u8] {
-        &self.source[self.part_for.of(reader)]
+        &self.source[(self.part_for)(reader)]
     }
 
     #[inline(always)]
     fn take_from_others<'r>(&mut self, piece: Range<usize>, from: impl Fn(usize) -> Region<'r>) {
         let is_huge = self.is_huge();
         for writer in self.writers.clone().filter(|&writer| writer != self.own) {
-            let block = &mut self.target[self.place_of.of(writer)];
+            let block = &mut self.target[(self.place_of)(writer)];
             let piece = within(&piece, block.len());
             if is_huge {
                 from(writer).read_past_cache(&mut block[piece])
@@ -184,10 +153,10 @@ impl Hand for Copies<'_> {
     #[inline(always)]
     fn take_own(&mut self, piece: Range<usize>) {
         if self.writers.contains(&self.own) {
-            let (is_huge, block) = (self.is_huge(), &mut self.target[self.place_of.of(self.own)]);
+            let (is_huge, block) = (self.is_huge(), &mut self.target[(self.place_of)(self.own)]);
             let piece = within(&piece, block.len());
             copy_slice(
-                &self.source[self.part_for.of(self.own)][piece.clone()],
+                &self.source[(self.part_for)(self.own)][piece.clone()],
                 &mut block[piece],
                 is_huge,
             );

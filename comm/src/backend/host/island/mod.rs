@@ -11,8 +11,6 @@ mod transfer;
 
 pub(super) use transfer::pieces;
 
-use copies::Places;
-
 use crate::device::host::Memory;
 use crate::kernel::Kernel;
 use crate::link::shm::{Reducer, Session};
@@ -25,7 +23,7 @@ pub(super) fn run(
     session: &mut Session<'_>,
     reducer: &mut Reducer,
     collective: &Collective,
-    counts: Counts<'_>,
+    counts: &Counts<'_>,
     memory: Memory<'_>,
 ) -> Result<()> {
     if let Collective::Allreduce { data, op } = *collective {
@@ -43,10 +41,11 @@ fn run_by_blocks(
     session: &mut Session<'_>,
     reducer: &mut Reducer,
     collective: &Collective,
-    counts: Counts<'_>,
+    counts: &Counts<'_>,
     memory: Memory<'_>,
 ) -> Result<()> {
     let (source, target) = (memory.0.unwrap_or_default(), memory.1);
+    let at = |bytes: usize| move |member: usize| member * bytes..(member + 1) * bytes;
     match *collective {
         Collective::Reduce { data, op, root } => folds::reduce(
             session,
@@ -59,25 +58,21 @@ fn run_by_blocks(
             folds::reduce_scatter(session, reducer, Kernel::best(block.element, op), source, target)
         }
         Collective::Allgather { block } => {
-            copies::allgather(session, source, target, Places::even(block.bytes()))
+            copies::allgather(session, source, target, at(block.bytes()))
         }
         Collective::Allgatherv { total, .. } => {
             let blocks = Blocks::of(counts[1], total.element.bytes());
-            copies::allgather(session, source, target, Places::Blocks(&blocks))
+            copies::allgather(session, source, target, |member| blocks.at(member))
         }
         Collective::Alltoall { block } => copies::alltoall(session, source, target, block.bytes()),
         Collective::Alltoallv { element, .. } => {
-            let Pairwise { sent, received, .. } = Pairwise::alltoallv(element, counts);
+            let Pairwise { sent, received, .. } = Pairwise::alltoallv(element, *counts);
             copies::alltoallv(session, (source, &sent), (target, &received))
         }
         Collective::Gather { root, .. } => copies::gather(session, root, source, target),
-        Collective::Scatter { block, root } => copies::scatter(
-            session,
-            root,
-            (source, Places::even(block.bytes())),
-            target,
-            block.bytes(),
-        ),
+        Collective::Scatter { block, root } => {
+            copies::scatter(session, root, (source, at(block.bytes())), target, block.bytes())
+        }
         Collective::Barrier | Collective::Split { .. } => session.exchange(),
         Collective::Allreduce { .. } | Collective::Broadcast { .. } => {
             unreachable!("`run` has these")

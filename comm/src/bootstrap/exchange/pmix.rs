@@ -318,3 +318,37 @@ extern "C" fn say_goodbye() {
         unsafe { (client.finalize)(std::ptr::null(), 0) };
     }
 }
+
+#[test]
+#[ignore = "needs a C compiler, and the folders with pmix.h in PMIX_INCLUDES"]
+fn the_structs_and_constants_are_those_of_pmix_h() {
+    use std::io::Write;
+    use std::mem::offset_of;
+    use std::process::{Command, Stdio};
+
+    let facts = [
+        ("PMIX_SUCCESS", SUCCESS as usize),
+        ("PMIX_GLOBAL", SCOPE_GLOBAL.into()),
+        ("PMIX_BOOL", TYPE_BOOL.into()),
+        ("PMIX_STRING", TYPE_STRING.into()),
+        ("PMIX_INT", TYPE_INT.into()),
+        ("sizeof(pmix_proc_t)", size_of::<Process>()),
+        ("offsetof(pmix_proc_t, rank)", offset_of!(Process, rank)),
+        ("sizeof(pmix_value_t)", size_of::<Value>()),
+        ("sizeof(pmix_data_type_t)", size_of::<u16>()),
+        ("offsetof(pmix_value_t, data)", offset_of!(Value, data)),
+        ("sizeof(pmix_info_t)", size_of::<Info>()),
+        ("offsetof(pmix_info_t, flags)", offset_of!(Info, flags)),
+        ("offsetof(pmix_info_t, value)", offset_of!(Info, value)),
+    ];
+    let checks =
+        facts.map(|(theirs, ours)| format!("_Static_assert({theirs} == {ours}, \"{theirs}\");\n"));
+    let program = "#include <stddef.h>\n#include <pmix.h>\n".to_owned() + &checks.concat();
+    for folder in std::env::split_paths(&std::env::var_os("PMIX_INCLUDES").unwrap()) {
+        let mut compiler = Command::new("cc");
+        compiler.args(["-fsyntax-only", "-x", "c", "-", "-I"]).arg(&folder).stdin(Stdio::piped());
+        let mut compiler = compiler.spawn().unwrap();
+        compiler.stdin.take().unwrap().write_all(program.as_bytes()).unwrap();
+        assert!(compiler.wait().unwrap().success(), "{}", folder.display());
+    }
+}

@@ -1,17 +1,59 @@
-//! Writing and reading the fields of messages between ranks.
+//! Messages between ranks, in postcard's format.
 //!
-//! Numbers are little-endian. No length that is read is trusted: it only ever cuts what has arrived.
+//! No length that is read is trusted: memory is taken only for bytes that have arrived.
+
+use serde::de::Error as _;
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use super::{Error, ErrorKind, MAX_RANKS};
 
 /// Of every message between ranks, and of the layout of shared memory.
-pub(crate) const PROTOCOL: u32 = 5;
+pub(crate) const PROTOCOL: u32 = 6;
 
 pub(crate) fn other_protocol(theirs: u32) -> Error {
     let message = format!(
         "the ranks use different versions of leancomm (protocols {PROTOCOL} and {theirs}); build all with one"
     );
     Error::new(ErrorKind::Mismatch, message)
+}
+
+pub(crate) fn encode(message: &impl Serialize) -> Vec<u8> {
+    postcard::to_allocvec(message).expect("our messages have known lengths")
+}
+
+/// `None` for bytes that are missing or make no sense. Padding after the message is ignored.
+pub(crate) fn decode<'a, T: Deserialize<'a>>(bytes: &'a [u8]) -> Option<T> {
+    postcard::from_bytes(bytes).ok()
+}
+
+/// Shortens `text` to at most `limit` bytes.
+pub(crate) fn truncate(text: &mut String, limit: usize) {
+    text.truncate((0..=limit).rfind(|&end| text.is_char_boundary(end)).unwrap_or(0));
+}
+
+/// For `serialize_with`: ascending ranks, as their first `MOST_RUNS` runs of up to 6 bytes each.
+pub(crate) fn to_runs<const MOST_RUNS: usize, S: Serializer>(
+    ranks: &[usize],
+    serializer: S,
+) -> Result<S::Ok, S::Error> {
+    const _: () = assert!(MAX_RANKS <= 1 << 16);
+    let runs = ranks.chunk_by(|a, b| a + 1 == *b).take(MOST_RUNS);
+    runs.map(|run| (run[0] as u16, run[run.len() - 1] as u16))
+        .collect::<Vec<_>>()
+        .serialize(serializer)
+}
+
+/// For `deserialize_with`.
+pub(crate) fn from_runs<'a, D: Deserializer<'a>>(deserializer: D) -> Result<Vec<usize>, D::Error> {
+    let mut ranks = Vec::new();
+    for (first, last) in Vec::<(u16, u16)>::deserialize(deserializer)? {
+        // Runs ascend, which is what bounds their total length.
+        if first > last || ranks.last().is_some_and(|&previous| previous >= usize::from(first)) {
+            return Err(D::Error::custom("the ranks do not ascend"));
+        }
+        ranks.extend(usize::from(first)..=last.into());
+    }
+    Ok(ranks)
 }
 
 #[derive(Default)]

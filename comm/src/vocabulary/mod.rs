@@ -13,7 +13,9 @@ mod tree;
 
 #[cfg(test)]
 pub(crate) use codec::fuzz;
-pub(crate) use codec::{PROTOCOL, Reader, Writer, other_protocol};
+pub(crate) use codec::{
+    PROTOCOL, Reader, Writer, decode, encode, from_runs, other_protocol, to_runs, truncate,
+};
 pub(crate) use digest::{digest, digest_of_text};
 pub use element::Element;
 pub(crate) use element::ElementType;

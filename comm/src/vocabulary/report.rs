@@ -1,21 +1,62 @@
 //! A failure as it travels to other ranks, so that they blame the same ones and not the messenger.
 
-use super::error::Wording;
-use super::{Error, ErrorKind, Ranks, Reader, Writer};
+use serde::{Deserialize, Serialize};
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+use super::error::Wording;
+use super::{Error, ErrorKind, Ranks, Reader, Writer, encode, from_runs, to_runs, truncate};
+
+/// The one form in which an error travels.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Report {
+    #[serde(with = "WireKind")]
     pub kind: ErrorKind,
     /// The operation on which the sender gave up.
     pub sequence: u64,
+    #[serde(
+        serialize_with = "to_runs::<{ Report::MOST_RUNS }, _>",
+        deserialize_with = "from_runs"
+    )]
     pub culprits: Vec<usize>,
     text: String,
 }
 
+/// Keeps serde's traits off the public type.
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "ErrorKind")]
+enum WireKind {
+    InvalidArgument,
+    AlreadyExists,
+    NotFound,
+    Unavailable,
+    Mismatch,
+    PeerLost,
+    Timeout,
+    Aborted,
+    Backend,
+    Io,
+}
+
 impl Report {
-    /// The most that `write` adds.
+    /// The most that it takes when encoded.
     pub const MAX_BYTES: usize = 896;
     const MOST_RUNS: usize = 64;
+
+    /// The error in its own words, for a receiver that says itself where it has come from.
+    pub fn verbatim(error: &Error) -> Self {
+        let (kind, culprits) = (error.kind(), error.ranks().to_vec());
+        Self { kind, sequence: 0, culprits, text: error.to_string() }.within(Self::MAX_BYTES)
+    }
+
+    /// The same, cut to at most `limit` bytes when encoded. The limit is 128 or more.
+    pub fn within(mut self, limit: usize) -> Self {
+        // The ranks take up to half.
+        let runs = self.culprits.chunk_by(|a, b| a + 1 == *b).take(limit / 12);
+        self.culprits.truncate(runs.map(<[usize]>::len).sum());
+        let excess = encode(&self).len().saturating_sub(limit);
+        let room = self.text.len() - excess;
+        truncate(&mut self.text, room);
+        self
+    }
 
     /// What the world rank `witness` tells others about its `error`.
     pub fn of(error: &Error, witness: usize, sequence: u64) -> Self {
@@ -34,6 +75,7 @@ impl Report {
         let is_own =
             culprits.is_empty() && !matches!(kind, ErrorKind::Timeout | ErrorKind::Mismatch);
         Self { kind, sequence, culprits: if is_own { vec![witness] } else { culprits }, text }
+            .within(Self::MAX_BYTES)
     }
 
     pub fn to_error(&self) -> Error {
@@ -65,9 +107,10 @@ impl Report {
 fn a_report_fits_its_limit_and_keeps_its_words_when_passed_on() {
     let scattered: Vec<_> = (0..60_000).step_by(2).collect();
     let long = Report::of(&Error::blaming(ErrorKind::Io, scattered, "é".repeat(5000)), 1, 9);
-    let bytes = long.write(Writer::default()).0;
-    assert!(bytes.len() <= Report::MAX_BYTES);
-    let read = Report::read(&mut Reader(&bytes)).unwrap();
+    for limit in [128, 244, Report::MAX_BYTES] {
+        assert!((limit - 3..=limit).contains(&encode(&long.clone().within(limit)).len()));
+    }
+    let read: Report = super::decode(&encode(&long)).unwrap();
     assert!(long.text.starts_with(&read.text) && long.culprits.starts_with(&read.culprits));
     assert_eq!(Report::of(&read.to_error(), 2, 9), read);
 }

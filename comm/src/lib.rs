@@ -37,7 +37,7 @@
 compile_error!("leancomm runs on 64-bit Linux only");
 
 // The layers, from the top. Each imports only from those after it.
-mod front;
+mod api;
 mod interop;
 
 mod backend;
@@ -53,14 +53,14 @@ mod op;
 
 mod kernel;
 mod os;
-mod vocabulary;
+mod types;
 
+pub use api::{CommContext, CommContextManager, ContextOptions, Group, ManagerBuilder};
 pub use device::{
     Buf, BufMut, DeviceBuffer, DeviceContext, DeviceContextPool, Event, HostBuffer, Stream,
     Workspace,
 };
-pub use front::{CommContext, CommContextManager, ContextOptions, Group, ManagerBuilder};
 pub use half;
 #[cfg(feature = "cuda")]
 pub use interop::cuda::RawCudaBuffer;
-pub use vocabulary::{Element, Error, ErrorKind, Footprint, Place, ReduceOp, Result};
+pub use types::{Element, Error, ErrorKind, Footprint, Place, ReduceOp, Result};

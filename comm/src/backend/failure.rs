@@ -9,7 +9,7 @@ use super::Charter;
 use crate::link::Team;
 use crate::op::Call;
 use crate::trace::Trace;
-use crate::vocabulary::{Error, ErrorKind, Result};
+use crate::types::{Error, ErrorKind, Result};
 
 pub(super) struct Failure {
     key: Arc<str>,

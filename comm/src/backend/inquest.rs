@@ -8,7 +8,7 @@ use std::collections::BTreeSet;
 use crate::link::Team;
 use crate::link::shm::Session;
 use crate::op::{Call, OwnedRequest, Request, Signature};
-use crate::vocabulary::{Error, ErrorKind, Reader, Result, Writer};
+use crate::types::{Error, ErrorKind, Reader, Result, Writer};
 
 /// For all ranks' statements together. What does not fit is left out of the message.
 pub(super) const MAX_INQUEST_BYTES: usize = 32 << 20;
@@ -145,7 +145,7 @@ fn unpaired_counts(ranks: &[usize], statements: &[Statement], place: usize) -> O
 
 #[test]
 fn no_statement_makes_the_verdict_panic() {
-    let element = crate::vocabulary::ElementType::F32;
+    let element = crate::types::ElementType::F32;
     let op = crate::op::Op::Collective(crate::op::Collective::Alltoallv { element, balance: 1 });
     let request = Request { op, counts: [&[1, 2], &[1, 3]] };
     let list = Signature::Group { list: 7, balance: 2 };
@@ -156,5 +156,5 @@ fn no_statement_makes_the_verdict_panic() {
     let judge = |bytes: &[u8]| {
         samples.iter().all(|other| verdict(&[0, 1], &[other.clone(), bytes.to_vec()]).is_some())
     };
-    assert!(crate::vocabulary::fuzz(&samples, judge) > 5000);
+    assert!(crate::types::fuzz(&samples, judge) > 5000);
 }

@@ -4,7 +4,7 @@ use super::host::Tools;
 use crate::link::Team;
 use crate::link::shm::Cursor;
 use crate::op::{Call, Collective, Counts, Data};
-use crate::vocabulary::{ElementType, Error, ErrorKind, Ranks, Reader, Result, Writer};
+use crate::types::{ElementType, Error, ErrorKind, Ranks, Reader, Result, Writer};
 
 /// What each rank can tell the others at a time. It fits in a letter, so it takes no staging.
 const SHARED_BYTES: usize = 1024;

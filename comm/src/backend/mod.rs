@@ -20,7 +20,7 @@ use crate::link::Team;
 use crate::link::shm::Cursor;
 use crate::op::Request;
 use crate::trace::Trace;
-use crate::vocabulary::{Footprint, Place, Result};
+use crate::types::{Footprint, Place, Result};
 
 /// One call, with its arguments checked.
 pub(crate) struct Operation<'a> {

@@ -11,16 +11,19 @@ use std::sync::Arc;
 
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 
+use super::notice::Notices;
 use super::exchange::{CARD_BYTES, Exchange, hex};
 use super::meeting::Meeting;
 use super::settings::Transport;
-use super::{Job, Neighbourhood, Notices, Settings};
+use super::Job;
+use super::Neighbourhood;
+use super::Settings;
 use crate::link::Link;
 use crate::link::shm::Host;
 use crate::link::tcp::{Door, Interfaces, MAX_ADDRESSES, Network, Peer, Service, sign};
 use crate::op::disagreement;
 use crate::os::random;
-use crate::vocabulary::{
+use crate::types::{
     Error, ErrorKind, MAX_LOCAL_RANKS, MAX_RANKS, PROTOCOL, Ranks, Reader, Result, Writer,
     other_protocol,
 };
@@ -372,5 +375,5 @@ fn cards_survive_the_trip_and_any_damage() {
         round(&mut replay, |writer| writer, read_whereabouts).map(|all| all_peers(all, 1)).is_ok()
             && introduced
     };
-    assert!(crate::vocabulary::fuzz(&samples, parse) > 5000);
+    assert!(crate::types::fuzz(&samples, parse) > 5000);
 }

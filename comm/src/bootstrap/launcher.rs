@@ -3,7 +3,7 @@
 use std::os::fd::RawFd;
 
 use crate::os::{Environment, peer_of};
-use crate::vocabulary::{Error, Result};
+use crate::types::{Error, Result};
 
 pub(super) struct Launcher {
     pub name: &'static str,

@@ -29,7 +29,7 @@ use crate::link::Link;
 use crate::link::shm::Host;
 use crate::link::tcp::Service;
 use crate::os::Environment;
-use crate::vocabulary::{Error, MAX_LOCAL_RANKS, Result};
+use crate::types::{Error, MAX_LOCAL_RANKS, Result};
 use identity::Identity;
 use meeting::Meeting;
 use notice::Notices;

@@ -10,7 +10,7 @@ use std::path::PathBuf;
 use rustix::fs::{self, FileType, Mode, OFlags};
 
 use crate::os::Environment;
-use crate::vocabulary::{Error, ErrorKind, MAX_LOCAL_RANKS};
+use crate::types::{Error, ErrorKind, MAX_LOCAL_RANKS};
 
 /// The pipe and this process's rank, under `leancomm run`.
 #[derive(Default)]

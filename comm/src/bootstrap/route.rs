@@ -9,7 +9,7 @@ use super::launcher::{
 };
 use super::settings::Settings;
 use crate::os::Environment;
-use crate::vocabulary::{Error, MAX_LOCAL_RANKS, Result};
+use crate::types::{Error, MAX_LOCAL_RANKS, Result};
 
 #[derive(Debug, PartialEq, Eq)]
 pub(super) enum Route {

@@ -1,7 +1,7 @@
 //! What can go wrong between ranks while they start, wherever they meet.
 
 use crate::os::{Patience, Verdict};
-use crate::vocabulary::{Error, ErrorKind, Ranks, Result};
+use crate::types::{Error, ErrorKind, Ranks, Result};
 
 /// Warns about the ranks that have not started, or gives up on them, when it is time. `absent`
 /// gives those that are known, and what follows "waiting for them to start".

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use crate::os::Environment;
-use crate::vocabulary::{Error, MAX_MEMORY_BYTES, Result};
+use crate::types::{Error, MAX_MEMORY_BYTES, Result};
 
 const MAX_SECRET_BYTES: usize = 1024;
 

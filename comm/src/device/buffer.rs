@@ -2,7 +2,7 @@
 
 use super::accel::DeviceOperand;
 use super::host::Storage;
-use crate::vocabulary::{Element, Place, Result};
+use crate::types::{Element, Place, Result};
 
 /// A buffer that an operation can read: `[T]`, `[T; N]`, `Vec<T>`, `Box<[T]>`,
 /// [`HostBuffer<T>`](crate::HostBuffer) or [`DeviceBuffer<T>`](crate::DeviceBuffer). The feature `cuda` adds

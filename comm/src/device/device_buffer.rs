@@ -7,7 +7,7 @@ use super::Stream;
 use super::accel::{Device, DeviceMemory, DeviceOperand};
 use super::buffer::{Buf, BufMut, Readable, Source, Target, Writable};
 use crate::os::ProcessLocal;
-use crate::vocabulary::{Element, Error, Place, Result};
+use crate::types::{Element, Error, Place, Result};
 
 /// GPU memory on which calls only queue their work: the twin of [`HostBuffer`](crate::HostBuffer).
 ///

@@ -6,7 +6,7 @@ use std::marker::PhantomData;
 use super::buffer::{Buf, BufMut, Readable, Source, Target, Writable};
 use super::host::Storage;
 use crate::os::ProcessLocal;
-use crate::vocabulary::{Element, Result};
+use crate::types::{Element, Result};
 
 /// Host memory on which calls only queue their work, so that the caller can go on.
 ///

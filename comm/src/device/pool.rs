@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex};
 use super::workspace::Blocks;
 use super::{Stream, Workspace};
 use crate::os::{ProcessLocal, lock};
-use crate::vocabulary::{Error, ErrorKind, Footprint, Place, Result};
+use crate::types::{Error, ErrorKind, Footprint, Place, Result};
 
 /// One [`DeviceContext`] for each place, built on first use and the same for every thread.
 ///

@@ -7,7 +7,7 @@ use super::HostBuffer;
 use super::accel::{Device, DeviceEvent, DeviceStream};
 use super::host::{CpuEvent, CpuStream, launch_on};
 use crate::os::ProcessLocal;
-use crate::vocabulary::{Element, Error, Place, Result};
+use crate::types::{Element, Error, Place, Result};
 
 /// A queue of work that runs in order. Clones are the same stream.
 ///

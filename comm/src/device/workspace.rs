@@ -9,7 +9,7 @@ use super::accel::DeviceMemory;
 use super::host::{Storage, launch_on};
 use super::{HostBuffer, Stream};
 use crate::os::{ProcessLocal, lock};
-use crate::vocabulary::{Element, Error, MAX_MEMORY_BYTES, Place, Result};
+use crate::types::{Element, Error, MAX_MEMORY_BYTES, Place, Result};
 
 /// The workspace's memory. There is one block for each lease that was ever in use at one time.
 pub(super) struct Blocks {

@@ -5,8 +5,8 @@ use std::marker::PhantomData;
 
 use crate::device::accel::{Device, DeviceOperand, DeviceStream, Keeper};
 use crate::device::{Buf, BufMut, Readable, Source, Stream, Target, Writable, device_for_buffer};
+use crate::types::{Element, Error, MAX_MEMORY_BYTES, Place, Result};
 use crate::vendor::RawStream;
-use crate::vocabulary::{Element, Error, MAX_MEMORY_BYTES, Place, Result};
 
 impl Stream {
     /// The application's own `CUstream` or `cudaStream_t`, in the primary context of the GPU at

@@ -15,8 +15,8 @@ use crate::device::accel::{
     Device, DeviceMemory, DeviceOperand, DeviceStream, Keeper, Loan, Owner,
 };
 use crate::device::{Buf, BufMut, DeviceBuffer, Readable, Source, Stream, Target, Writable};
+use crate::types::{Element, Error, Place, Result};
 use crate::vendor::{RawContext, RawStream};
-use crate::vocabulary::{Element, Error, Place, Result};
 
 fn device_of(context: &CudaContext) -> Result<&'static Device> {
     let device = Device::at(Place::Cuda(context.ordinal()))?;

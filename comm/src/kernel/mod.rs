@@ -20,10 +20,13 @@ use std::sync::LazyLock;
 use half::{bf16, f16};
 use smallvec::SmallVec;
 
-use crate::vocabulary::{ElementType, ReduceOp};
+use crate::types::{ElementType, ReduceOp};
 pub(crate) use caches::{Caches, Chunks};
 pub(crate) use memory::{LINE, copy, copy_past_cache, copy_slice, prefetch, prefetch_for_copy};
-use number::{Avg, Compared, Max, Min, Number, Operator, Prod, Sum};
+use number::{Avg, Compared, Max, Min, Prod};
+use number::Number;
+use number::Operator;
+use number::Sum;
 pub(crate) use partial::Partial;
 
 /// One reduction, in raw memory.

@@ -4,7 +4,7 @@ use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
 use super::Kernel;
-use crate::vocabulary::{ElementType, ReduceOp};
+use crate::types::{ElementType, ReduceOp};
 
 /// The form in which a reduction's partial results are kept. Its buffers are aligned.
 #[derive(Clone, Copy)]

@@ -9,7 +9,7 @@ use super::inquiry::Inquiry;
 use super::shm::Seat;
 use crate::op::Call;
 use crate::os::{Patience, Verdict};
-use crate::vocabulary::{Error, ErrorKind, Ranks, Report, Result};
+use crate::types::{Error, ErrorKind, Ranks, Report, Result};
 
 /// Where a rank stands in one context.
 pub(super) enum Standing {

@@ -13,7 +13,7 @@ use super::pipe::Control;
 use super::shm::Seat;
 use crate::op::Call;
 use crate::os::{Backoff, Patience, lock};
-use crate::vocabulary::{ErrorKind, Ranks};
+use crate::types::{ErrorKind, Ranks};
 
 /// How long a rank on another host may take to answer, and after how long its neighbours are asked.
 const TIME_TO_ANSWER: Duration = Duration::from_secs(1);

@@ -20,7 +20,7 @@ pub(crate) use scratch::Scratch;
 pub(crate) use team::{Head, Island, Team, Transfer};
 pub(crate) use team::{Note, Notes, Suspects};
 
-use crate::vocabulary::Footprint;
+use crate::types::Footprint;
 use pipe::Switchboard;
 use scratch::ScratchPool;
 use shm::Host;

@@ -3,7 +3,7 @@
 use std::sync::Mutex;
 
 use crate::os::lock;
-use crate::vocabulary::{Error, Result};
+use crate::types::{Error, Result};
 
 /// Keeps pieces between operations, up to the cap. An operation that finds none allocates its own.
 pub(super) struct ScratchPool {

@@ -1,6 +1,6 @@
 //! What ranks compare when they create a context.
 
-use crate::vocabulary::{Listed, Place, Reader, Writer, digest};
+use crate::types::{Listed, Place, Reader, Writer, digest};
 
 /// What the members of a new context must agree on: who they are, and the kind of place.
 #[derive(Clone, Debug, PartialEq, Eq)]

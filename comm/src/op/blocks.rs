@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::{Counts, Data};
-use crate::vocabulary::ElementType;
+use crate::types::ElementType;
 
 /// How a buffer is cut into one *block* for each rank, in rank order.
 pub(crate) enum Blocks<'a> {

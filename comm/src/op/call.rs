@@ -1,7 +1,7 @@
 //! What one rank called, and whether the ranks' calls agree.
 
 use super::{Op, Signature};
-use crate::vocabulary::{Error, ErrorKind, Ranks};
+use crate::types::{Error, ErrorKind, Ranks};
 
 /// An operation's number in its context, and its encoded signature.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use super::Data;
-use crate::vocabulary::{ElementType, ReduceOp};
+use crate::types::{ElementType, ReduceOp};
 
 /// The elements for each rank in the source and in the target. Empty where they are equal.
 pub(crate) type Counts<'a> = [&'a [usize]; 2];

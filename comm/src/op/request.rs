@@ -3,7 +3,7 @@
 use std::fmt;
 
 use super::{Call, Collective, Counts, Op, Signature};
-use crate::vocabulary::{Listed, digest};
+use crate::types::{Listed, digest};
 
 /// An operation, and the lists for which it has only digests.
 #[derive(Clone, Copy)]

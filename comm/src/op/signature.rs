@@ -4,7 +4,7 @@ use std::fmt;
 
 use super::kinds::short;
 use super::{Collective, Direction, Message, Op};
-use crate::vocabulary::{ElementType, Error, ErrorKind, ReduceOp};
+use crate::types::{ElementType, Error, ErrorKind, ReduceOp};
 
 /// The contents of a buffer, or of one rank's block in it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
-use crate::vocabulary::{Error, Result};
+use crate::types::{Error, Result};
 
 /// A snapshot of one process's variables. Surrounding spaces don't count, and empty means unset.
 #[derive(Default)]

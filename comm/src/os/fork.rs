@@ -8,7 +8,7 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::sync::Once;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 
-use crate::vocabulary::{Error, Result};
+use crate::types::{Error, Result};
 
 /// How many forks lie between the first process and this one. Cheaper than `getpid`.
 static FORK_DEPTH: AtomicU32 = AtomicU32::new(0);

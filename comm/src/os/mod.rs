@@ -19,13 +19,13 @@ pub(crate) use signal::{Bell, Counter, Mailbox};
 pub(crate) use socket::{Backlog, await_events, peer_of};
 
 /// Bytes from the kernel's generator.
-pub(crate) fn random<const N: usize>() -> crate::vocabulary::Result<[u8; N]> {
+pub(crate) fn random<const N: usize>() -> crate::types::Result<[u8; N]> {
     let mut bytes = [0; N];
     // Up to 256 bytes come whole.
     rustix::io::retry_on_intr(|| {
         rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty())
     })
-    .map_err(|errno| crate::vocabulary::Error::io("get random numbers", errno))?;
+    .map_err(|errno| crate::types::Error::io("get random numbers", errno))?;
     Ok(bytes)
 }
 

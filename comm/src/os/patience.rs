@@ -3,7 +3,7 @@
 use std::io::Write;
 use std::time::{Duration, Instant};
 
-use crate::vocabulary::{Error, Result};
+use crate::types::{Error, Result};
 
 const WARN_AFTER: Duration = Duration::from_secs(60);
 

@@ -12,7 +12,7 @@ use rustix::process::{Resource, getrlimit};
 use rustix::time::{ClockId, clock_gettime};
 
 use crate::os::warn;
-use crate::vocabulary::{Error, Result};
+use crate::types::{Error, Result};
 
 /// Of the format in `docs/traces.md`. Readers pass over events and fields that they do not know, so
 /// it rises only for a change that an older reader would misread.

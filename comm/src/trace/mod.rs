@@ -9,7 +9,7 @@ use file::Quoted;
 pub(crate) use file::TraceFile;
 
 use crate::op::{Call, Request, Signature};
-use crate::vocabulary::{Error, Place};
+use crate::types::{Error, Place};
 
 /// One context's events. Its operations end in the order in which they begin.
 #[derive(Clone)]

@@ -18,8 +18,8 @@ use std::time::Duration;
 
 use crate::device::accel::Device;
 use crate::os::{Backoff, Patience, Verdict, lock, warn};
+use crate::types::{Error, Result};
 use crate::vendor::{Library, RawComm};
-use crate::vocabulary::{Error, Result};
 
 /// How long to wait for NCCL to free its memory, which it may never do.
 const LINGER: Duration = Duration::from_secs(5);

@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 use crate::backend::Operation;
 use crate::device::accel::{Claim, DeviceOperand, DeviceStream, Keeper, Mark, Outcomes};
 use crate::device::{Source, Target};
-use crate::vocabulary::{Error, Result};
+use crate::types::{Error, Result};
 
 /// An operation's source and its target, where it has them on the GPU.
 #[inline]

@@ -14,8 +14,8 @@ use super::abort::Handles;
 use crate::bootstrap::NcclMode;
 use crate::device::accel::{Device, DeviceStream};
 use crate::os::Backoff;
+use crate::types::{Error, ErrorKind, Result};
 use crate::vendor::{CallState, Config, Launch, Library, RawComm, Step};
-use crate::vocabulary::{Error, ErrorKind, Result};
 
 /// Ends a wait for the library by failing.
 pub(super) type GoOn<'a> = &'a mut (dyn FnMut() -> Result<()> + Send);

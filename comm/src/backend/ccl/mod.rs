@@ -25,7 +25,7 @@ use crate::device::accel::{
 };
 use crate::link::shm::SLOT_BYTES;
 use crate::os::lock;
-use crate::vocabulary::{Error, Footprint, Result};
+use crate::types::{Error, Footprint, Result};
 use claims::{Claims, buffers_of};
 use steps::Steps;
 use tracker::{Marks, Tracker};

@@ -16,8 +16,8 @@ use crate::device::Stream;
 use crate::device::accel::{Device, DeviceStream};
 use crate::link::Suspects;
 use crate::op::{Call, disagreement};
+use crate::types::{Error, ErrorKind, Place, Ranks, Result};
 use crate::vendor::Library;
-use crate::vocabulary::{Error, ErrorKind, Place, Ranks, Result};
 
 /// What a rank needs before it can take part.
 struct Equipment {

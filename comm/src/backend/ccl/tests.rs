@@ -12,11 +12,9 @@ use crate::device::{Operands, Stream};
 use crate::op::{Collective, Data, Op, Request};
 use crate::os::{Backoff, Environment};
 use crate::trace::Trace;
+use crate::types::ErrorKind::{Aborted, Backend as BackendFailure, Mismatch, PeerLost, Timeout};
+use crate::types::{ElementType, ErrorKind, Result};
 use crate::vendor::mock;
-use crate::vocabulary::ErrorKind::{
-    Aborted, Backend as BackendFailure, Mismatch, PeerLost, Timeout,
-};
-use crate::vocabulary::{ElementType, ErrorKind, Result};
 
 const PATIENT: Duration = Duration::from_secs(100);
 

@@ -14,7 +14,7 @@ use super::abort::Handles;
 use super::tracker::{Awaited, Poller, Tracker};
 use crate::link::Link;
 use crate::os::lock;
-use crate::vocabulary::{Error, Result};
+use crate::types::{Error, Result};
 
 const TICK: Duration = Duration::from_millis(10);
 

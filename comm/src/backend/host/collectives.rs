@@ -1,15 +1,15 @@
 //! From requests to algorithms, on one island or across several.
 
-use super::across::Crossing;
 use super::fused::Fused;
-use super::island;
+use super::inter_node::Crossing;
+use super::intra_node;
 use crate::backend::{Entry, inquest};
 use crate::device::host::Memory;
 use crate::kernel::Kernel;
 use crate::link::Team;
 use crate::link::shm::{Cursor, Reducer, Session};
 use crate::op::{Call, Collective, Counts, Op, Request};
-use crate::vocabulary::{Error, Result};
+use crate::types::{Error, Result};
 
 /// What running a team's collectives takes, and what lasts from one to the next.
 pub(in crate::backend) struct Tools {
@@ -40,7 +40,7 @@ impl Tools {
                     crossing.collective(collective, counts, memory)
                 });
             }
-            island::run(session, reducer, collective, counts, memory)
+            intra_node::run(session, reducer, collective, counts, memory)
                 .map_err(|error| explain(team, session, [request()].iter(), error))
         })
     }
@@ -87,10 +87,15 @@ impl Tools {
             }
             let run_all = || {
                 for ((element, op), message) in fused {
-                    island::allreduce::run(session, reducer, Kernel::best(element, op), message)?;
+                    intra_node::allreduce::run(
+                        session,
+                        reducer,
+                        Kernel::best(element, op),
+                        message,
+                    )?;
                 }
                 others.into_iter().try_for_each(|(collective, counts, memory)| {
-                    island::run(session, reducer, &collective, &counts, memory)
+                    intra_node::run(session, reducer, &collective, &counts, memory)
                 })
             };
             run_all().map_err(|error| explain(team, session, requests, error))

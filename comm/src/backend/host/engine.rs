@@ -14,7 +14,7 @@ use crate::link::shm::{Cursor, Interrupt, Session};
 use crate::op::{Call, Collective, Counts, Op, Request, Signature};
 use crate::os::lock;
 use crate::trace::Trace;
-use crate::vocabulary::{Error, Result};
+use crate::types::{Error, Result};
 
 pub(super) struct Engine {
     pub team: Team,

@@ -5,7 +5,7 @@ use crate::device::host::Memory;
 use crate::kernel::copy_slice;
 use crate::link::{Head, Purpose, Team, Transfer};
 use crate::op::{Call, Data, Direction, Message};
-use crate::vocabulary::Result;
+use crate::types::Result;
 
 #[inline]
 fn transfer<'a>(

@@ -1,10 +1,10 @@
 //! The back end for CPU buffers: algorithms over the host links, ordered on CPU streams.
 
-mod across;
 mod collectives;
 mod engine;
 mod fused;
-mod island;
+mod inter_node;
+mod intra_node;
 mod messages;
 
 use std::sync::{Arc, Mutex, MutexGuard};
@@ -16,7 +16,7 @@ use crate::device::Stream;
 use crate::device::host::{Batch, Memory, Tail};
 use crate::link::shm::{Interrupt, Reducer, SLOT_BYTES};
 use crate::os::lock;
-use crate::vocabulary::{Footprint, Place, Result};
+use crate::types::{Footprint, Place, Result};
 use engine::Engine;
 
 pub(crate) struct HostBackend {

@@ -16,7 +16,7 @@ use super::Job;
 use crate::link::Team;
 use crate::link::shm::Session;
 use crate::op::Call;
-use crate::vocabulary::{Place, Result};
+use crate::types::{Place, Result};
 
 /// An allgather: it takes this rank's card, and returns all ranks', joined in rank order.
 pub(crate) type Exchange<'a> = Box<dyn FnMut(&[u8]) -> Result<Vec<u8>> + 'a>;

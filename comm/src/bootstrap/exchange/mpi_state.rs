@@ -6,7 +6,7 @@ use std::ffi::c_int;
 
 use libloading::os::unix::Library;
 
-use crate::vocabulary::{Error, ErrorKind, Result};
+use crate::types::{Error, ErrorKind, Result};
 
 pub(super) const REMEDY: &str =
     "a program that uses MPI itself should call CommContextManager::from_mpi";

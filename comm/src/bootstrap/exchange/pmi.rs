@@ -18,7 +18,7 @@ use super::mpi_state::{self, REMEDY};
 use super::{Exchange, hex, unhex};
 use crate::bootstrap::setbacks::check_deadline;
 use crate::os::{Patience, await_events, lock};
-use crate::vocabulary::{Error, ErrorKind, Result};
+use crate::types::{Error, ErrorKind, Result};
 
 const MAX_LINE_BYTES: usize = 4096;
 const TIME_TO_PUBLISH: Duration = Duration::from_secs(5);
@@ -248,5 +248,5 @@ fn no_reply_makes_the_client_panic_or_wait() {
             field(&reply, "value").and_then(|value| unhex(value.as_bytes())).is_some()
         })
     };
-    assert!(crate::vocabulary::fuzz(&[sample.into()], parse) > 5000);
+    assert!(crate::types::fuzz(&[sample.into()], parse) > 5000);
 }

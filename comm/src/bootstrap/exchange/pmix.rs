@@ -18,7 +18,7 @@ use super::mpi_state::{self, REMEDY};
 use super::{Exchange, hex, unhex};
 use crate::bootstrap::setbacks::check_deadline;
 use crate::os::{Backoff, Patience, ancestors, lock};
-use crate::vocabulary::{Error, ErrorKind, Result};
+use crate::types::{Error, ErrorKind, Result};
 
 // From the PMIx standard. These have not changed since version 2.
 const SUCCESS: c_int = 0;

@@ -3,7 +3,7 @@
 use super::launcher::{Launcher, TORCHRUN};
 use super::nesting::innermost_first;
 use crate::os::Environment;
-use crate::vocabulary::{Error, MAX_RANKS, Result};
+use crate::types::{Error, MAX_RANKS, Result};
 
 /// Variables that only a rank has. Without a rank they are the remains of a mistake.
 const SIGNS_OF_A_RANK: [&str; 15] = [

@@ -1,6 +1,7 @@
+use crate::bootstrap::route::Route;
 use super::*;
-use crate::bootstrap::{Route, Settings};
-use crate::vocabulary::ErrorKind;
+use crate::bootstrap::Settings;
+use crate::types::ErrorKind;
 
 const BY_HAND: &str = "RANK=1 WORLD_SIZE=4 MASTER_ADDR=localhost MASTER_PORT=29500";
 const OPEN_MPI: &str =

@@ -11,7 +11,7 @@ use super::{Meeting, is_own_user};
 use crate::bootstrap::setbacks::{claimed_twice, lost, other_size};
 use crate::link::shm::Credentials;
 use crate::os::Patience;
-use crate::vocabulary::{Error, ErrorKind, Result};
+use crate::types::{Error, ErrorKind, Result};
 
 struct Guest {
     connection: Connection,

@@ -23,7 +23,7 @@ use super::settings::Transport;
 use crate::link::shm::{Credentials, Host};
 use crate::link::tcp::sign;
 use crate::os::{Patience, peer_of};
-use crate::vocabulary::{Error, Result};
+use crate::types::{Error, Result};
 use wire::Connection;
 
 pub(super) struct Meeting<'a> {

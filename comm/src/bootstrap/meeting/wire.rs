@@ -15,7 +15,7 @@ use rustix::net::{
 
 use crate::link::shm::Credentials;
 use crate::os::{Patience, await_events};
-use crate::vocabulary::{Error, ErrorKind, PROTOCOL, Reader, Result, Writer, other_protocol};
+use crate::types::{Error, ErrorKind, PROTOCOL, Reader, Result, Writer, other_protocol};
 
 /// Enough for the longest list of ranks, in numbers and again as text.
 const MAX_PACKET_BYTES: usize = 16 << 10;
@@ -178,7 +178,7 @@ fn no_packet_makes_the_decoder_panic() {
         Message::Roll { hub: 0, absent: vec![1, 3] }.encode(),
         Message::Failed(crate::bootstrap::setbacks::lost(3)).encode(),
     ];
-    assert!(crate::vocabulary::fuzz(&samples, |packet| Message::decode(packet).is_some()) > 5000);
+    assert!(crate::types::fuzz(&samples, |packet| Message::decode(packet).is_some()) > 5000);
 }
 
 #[test]

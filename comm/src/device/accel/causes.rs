@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use crate::vocabulary::Result;
+use crate::types::Result;
 
 /// How a communicator's operations, numbered from 1, have ended. If one fails, so do all later.
 pub(crate) trait Outcomes: Send + Sync {

@@ -6,8 +6,8 @@ use std::sync::{Mutex, OnceLock};
 use super::mark::SpareEvents;
 use super::{DeviceStream, Mark};
 use crate::os::lock;
+use crate::types::{Place, Result};
 use crate::vendor::{self, CaptureMode, Driver, RawContext, Vendor};
-use crate::vocabulary::{Place, Result};
 
 /// The streams that a GPU makes for our own use, each on first need.
 #[derive(Clone, Copy)]

@@ -8,8 +8,8 @@ use std::time::{Duration, Instant};
 
 use super::{Device, DeviceStream};
 use crate::os::{Backoff, lock};
+use crate::types::Result;
 use crate::vendor::{EventKind, RawEvent};
-use crate::vocabulary::Result;
 
 /// After this, the time that the driver takes to wake a thread is a small part of the wait.
 const SPIN: Duration = Duration::from_millis(10);

@@ -5,8 +5,8 @@ use std::sync::Mutex;
 
 use super::{Causes, Device, DeviceStream, Helper, Mark};
 use crate::os::lock;
+use crate::types::{Error, MAX_MEMORY_BYTES, Result};
 use crate::vendor::Copying;
-use crate::vocabulary::{Error, MAX_MEMORY_BYTES, Result};
 
 /// Memory that another library has allocated, and frees when it is dropped.
 pub(crate) trait Owner: Send + Sync {

@@ -5,8 +5,8 @@ use std::sync::{Arc, MutexGuard};
 use super::memory::Trail;
 use super::{Device, DeviceMemory, DeviceStream, Mark, Outcomes};
 use crate::os::lock;
+use crate::types::{Error, Result};
 use crate::vendor::SliceInUse;
-use crate::vocabulary::{Error, Result};
 
 /// One of an operation's buffers.
 pub struct DeviceOperand<'a> {

@@ -7,8 +7,8 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use super::{Causes, Device, Mark};
 use crate::os::lock;
+use crate::types::{Error, Result};
 use crate::vendor::{Copying, EventKind, RawStream};
-use crate::vocabulary::{Error, Result};
 
 pub(crate) struct DeviceStream {
     pub device: &'static Device,

@@ -11,7 +11,7 @@ use super::storage::Block;
 use super::timeline::{Tail, Tails};
 use crate::device::{Operands, Source, Target};
 use crate::os::lock;
-use crate::vocabulary::Result;
+use crate::types::Result;
 
 /// An owned buffer in one operation.
 struct Use {

@@ -3,7 +3,7 @@
 use std::sync::{Arc, OnceLock};
 
 use super::timeline::precedes;
-use crate::vocabulary::{Error, Result};
+use crate::types::{Error, Result};
 
 /// The first failure, with its ticket, since a sync last reported one. Events keep a copy, so
 /// their outcome does not depend on who else syncs.

@@ -11,7 +11,7 @@ use super::storage::{Block, Storage};
 use super::timeline::{Tail, Tails};
 use crate::device::{Operands, Source, Target};
 use crate::os::lock;
-use crate::vocabulary::Result;
+use crate::types::Result;
 
 /// An operation's source, unless it works in place, and its target, which is empty if it has none.
 pub(crate) type Memory<'a> = (Option<&'a [u8]>, &'a mut [u8]);

@@ -11,7 +11,7 @@ use smallvec::SmallVec;
 use super::failures::{Failures, FirstFailure};
 use super::timeline::{Mark, Tail, Tails, Timeline, as_task_of, precedes};
 use crate::os::{Counter, Patience, lock};
-use crate::vocabulary::{Error, ErrorKind, Result};
+use crate::types::{Error, ErrorKind, Result};
 
 /// Work on other streams that a ticket waits for: a communicator's, and two buffers'.
 pub(super) type Dependencies = SmallVec<[Mark; 3]>;

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 
 use super::timeline::{Mark, Tail};
 use crate::os::lock;
-use crate::vocabulary::{Error, Result};
+use crate::types::{Error, Result};
 
 /// The one handle to some owned host memory.
 ///

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use crate::os::{Bell, Counter, Patience, Verdict, lock};
-use crate::vocabulary::{Error, Result};
+use crate::types::{Error, Result};
 
 /// The progress of one stream. Tickets follow [`Counter::ORIGIN`], and are completed in order.
 pub(super) struct Timeline {

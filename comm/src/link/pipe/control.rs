@@ -2,10 +2,11 @@
 
 use std::time::Duration;
 
+use crate::link::terms::Terms;
 use crate::link::inquiry::{LONGEST_ANSWER, Testimony};
-use crate::link::{Link, Terms};
+use crate::link::Link;
 use crate::os::lock;
-use crate::vocabulary::{ErrorKind, MAX_KEY_BYTES, Reader, Report, Writer};
+use crate::types::{ErrorKind, MAX_KEY_BYTES, Reader, Report, Writer};
 
 pub(super) const MAX_CONTROL_BYTES: usize = 64 << 10;
 
@@ -167,5 +168,5 @@ fn control_messages_survive_the_trip_and_any_damage() {
     ];
     let samples = messages.each_ref().map(Control::encode);
     assert_eq!(samples.each_ref().map(|bytes| Control::decode(bytes).unwrap()), messages);
-    assert!(crate::vocabulary::fuzz(&samples, |bytes| Control::decode(bytes).is_some()) > 5000);
+    assert!(crate::types::fuzz(&samples, |bytes| Control::decode(bytes).is_some()) > 5000);
 }

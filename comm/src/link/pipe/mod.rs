@@ -21,7 +21,7 @@ pub(super) use control::{Control, Invitation};
 use super::Link;
 use super::inquiry::Testimony;
 use crate::os::lock;
-use crate::vocabulary::Report;
+use crate::types::Report;
 
 const FAILURES_KEPT: usize = 16;
 

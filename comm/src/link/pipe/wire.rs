@@ -3,7 +3,7 @@
 use crate::link::Link;
 use crate::link::shm::Ring;
 use crate::link::tcp::Socket;
-use crate::vocabulary::Result;
+use crate::types::Result;
 
 /// Small enough that the pipes of a connection take turns.
 const LARGEST_TCP_FRAME: usize = 512 << 10;

@@ -12,7 +12,7 @@ use crate::link::Link;
 use crate::link::blame::Standing;
 use crate::op::Call;
 use crate::os::Patience;
-use crate::vocabulary::{Error, ErrorKind, Report, Result};
+use crate::types::{Error, ErrorKind, Report, Result};
 
 /// Why this rank stops waiting on a channel.
 #[derive(Clone, Copy, PartialEq, Eq)]

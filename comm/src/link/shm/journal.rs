@@ -11,7 +11,7 @@ use super::{Channel, Region};
 use crate::link::blame::Standing;
 use crate::op::Call;
 use crate::os::Counter;
-use crate::vocabulary::Result;
+use crate::types::Result;
 
 /// A call, and a balance beside it.
 #[derive(Clone, Copy, PartialEq, Eq)]

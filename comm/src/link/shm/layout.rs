@@ -12,7 +12,7 @@ use std::sync::atomic::{AtomicBool, AtomicU16, AtomicU32, AtomicU64, AtomicUsize
 use crate::kernel::LINE;
 use crate::op::Call;
 use crate::os::{Bell, Counter, Mailbox};
-use crate::vocabulary::{MAX_KEY_BYTES, MAX_LOCAL_RANKS, Report};
+use crate::types::{MAX_KEY_BYTES, MAX_LOCAL_RANKS, Report};
 
 /// The most contexts that a rank may hold at a time.
 pub(super) const MAX_CONTEXTS: usize = 4096;

@@ -11,7 +11,7 @@ use rustix::pipe::{PipeFlags, pipe_with};
 use rustix::process::{PidfdFlags, getpid, pidfd_open};
 use rustix::time::{ClockId, clock_gettime};
 
-use crate::vocabulary::{Error, Result};
+use crate::types::{Error, Result};
 
 /// A descriptor to keep, if any, and a *notice*: one that becomes ready when this process ends.
 ///

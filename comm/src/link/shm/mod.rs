@@ -39,7 +39,7 @@ pub(super) use waiter::SPIN;
 
 use crate::kernel::{Caches, Chunks};
 use crate::os::Bell;
-use crate::vocabulary::Result;
+use crate::types::Result;
 use life::Deaths;
 use segment::{OwnSegment, Segment};
 use slots::Slots;

@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use super::Channel;
 use super::layout::Recorder;
 use crate::op::Call;
-use crate::vocabulary::Error;
+use crate::types::Error;
 
 impl Recorder {
     pub fn begin(&self) {
@@ -80,7 +80,7 @@ impl Channel {
 #[test]
 fn calls_that_repeat_are_folded() {
     use crate::op::{Collective, Data, Direction, Message, Op};
-    let data = Data { element: crate::vocabulary::ElementType::U8, count: 2 };
+    let data = Data { element: crate::types::ElementType::U8, count: 2 };
     let send = Op::Message(Message { direction: Direction::Send, data, peer: 1 });
     let barrier = Op::Collective(Collective::Barrier);
     let calls = [(4, barrier), (5, barrier), (7, barrier), (8, send), (8, send), (8, barrier)];

@@ -11,7 +11,7 @@ use super::shuttle::{Berth, Shuttles};
 use super::{Host, Region};
 use crate::kernel::LINE;
 use crate::os::Counter;
-use crate::vocabulary::Result;
+use crate::types::Result;
 
 const SMALLEST_BULK: usize = 2 << 10;
 

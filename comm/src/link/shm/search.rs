@@ -14,13 +14,14 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Acquire;
 use std::time::Duration;
 
+use crate::link::terms::Terms;
 use super::layout::{PAYLOAD_BYTES, Phase};
 use super::{Channel, Cursor, Host, Seat, Session};
 use crate::link::blame::Standing;
-use crate::link::{Link, Terms};
+use crate::link::Link;
 use crate::op::{Call, disagreement};
 use crate::os::{Backoff, Patience, lock};
-use crate::vocabulary::{Error, ErrorKind, MAX_LOCAL_RANKS, Reader, Report, Result, Writer};
+use crate::types::{Error, ErrorKind, MAX_LOCAL_RANKS, Reader, Report, Result, Writer};
 
 /// How long a rank whose creation has failed stays, for others that are just arriving.
 pub(crate) const TIME_TO_NOTICE: Duration = Duration::from_secs(1);

@@ -25,7 +25,7 @@ use super::region::Region;
 use super::staging::Plan;
 use crate::kernel::Caches;
 use crate::os::random;
-use crate::vocabulary::{Error, Result};
+use crate::types::{Error, Result};
 
 /// A mapping of some rank's segment.
 pub(super) struct Segment {

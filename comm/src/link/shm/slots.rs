@@ -11,7 +11,7 @@ use super::layout::{MAX_CONTEXTS, Phase, SLOT_BYTES, SLOTS_OFFSET, State};
 use super::seat::Seat;
 use super::segment::slot_range;
 use crate::os::{Counter, lock};
-use crate::vocabulary::{Error, Result};
+use crate::types::{Error, Result};
 
 #[derive(Default)]
 pub(super) struct Slots(Mutex<Book>);

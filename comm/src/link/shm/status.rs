@@ -7,7 +7,7 @@ use rustix::time::{ClockId, clock_gettime};
 
 use super::Host;
 use super::layout::{Slot, Text, Vigil};
-use crate::vocabulary::{Reader, Report, Writer};
+use crate::types::{Reader, Report, Writer};
 
 impl<const WORDS: usize> Text<WORDS> {
     pub(super) fn write(&self, bytes: &[u8]) {

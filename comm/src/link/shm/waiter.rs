@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use super::Host;
 use crate::os::{Bell, Patience};
-use crate::vocabulary::Result;
+use crate::types::Result;
 
 /// Polls between two looks at the clock.
 const POLLS: usize = 128;

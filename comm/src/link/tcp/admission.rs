@@ -11,7 +11,7 @@
 use hmac::{Hmac, KeyInit, Mac};
 use sha2::Sha256;
 
-use crate::vocabulary::{PROTOCOL, Reader, Writer};
+use crate::types::{PROTOCOL, Reader, Writer};
 
 const MAGIC: &[u8; 8] = b"leancomm";
 pub(super) const GREETING_BYTES: usize = 12;
@@ -141,7 +141,7 @@ impl Pass {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::vocabulary::fuzz;
+    use crate::types::fuzz;
 
     #[test]
     fn only_the_secret_passes_and_only_for_its_own_challenge() {

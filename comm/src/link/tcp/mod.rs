@@ -26,7 +26,7 @@ pub(crate) use service::Service;
 pub(crate) use socket::Socket;
 
 use crate::os::lock;
-use crate::vocabulary::{Error, Result};
+use crate::types::{Error, Result};
 
 pub(crate) struct Peer {
     /// The lowest rank on its host.

@@ -18,7 +18,7 @@ use super::{Dial, Dialled, Door, Interfaces, Network};
 use crate::link::Link;
 use crate::link::pipe::Control;
 use crate::os::{Backoff, ParentOnly, Patience, await_events, lock, warn};
-use crate::vocabulary::{Error, ErrorKind, Result};
+use crate::types::{Error, ErrorKind, Result};
 
 /// How long the last words may take to be confirmed.
 const FAREWELL: Duration = Duration::from_secs(1);

@@ -10,7 +10,7 @@ use crate::link::inquiry::Inquiry;
 use crate::link::shm::Journal;
 use crate::op::Call;
 use crate::os::{Patience, Verdict};
-use crate::vocabulary::{Ranks, Result};
+use crate::types::{Ranks, Result};
 
 pub(crate) type Note = [u64; 5];
 

@@ -9,14 +9,15 @@ use std::cell::Cell;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use crate::link::terms::Terms;
 use super::{Head, Island, Team, Transfer, chief_of, islands_of};
 use crate::link::blame::Standing;
 use crate::link::pipe::{Control, Invitation, Purpose};
 use crate::link::shm::{Channel, Cursor, Search, Session, TIME_TO_NOTICE};
-use crate::link::{Link, Terms};
+use crate::link::Link;
 use crate::op::{Call, disagreement};
 use crate::os::{Backoff, Patience, lock};
-use crate::vocabulary::{Error, ErrorKind, Place, Report, Result};
+use crate::types::{Error, ErrorKind, Place, Report, Result};
 
 const TIME_TO_KNOCK: Duration = Duration::from_millis(50);
 const READY: u8 = 1;

@@ -18,7 +18,7 @@ use super::blame::Standing;
 use super::pipe::{Key, Purpose};
 use super::shm::{Channel, Seat};
 use super::{Link, Scratch};
-use crate::vocabulary::Result;
+use crate::types::Result;
 
 /// The members that share memory.
 pub(crate) struct Island {

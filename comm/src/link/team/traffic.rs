@@ -8,7 +8,7 @@ use crate::link::pipe::{Key, Purpose};
 use crate::link::shm::SPIN;
 use crate::op::Call;
 use crate::os::Patience;
-use crate::vocabulary::Result;
+use crate::types::Result;
 
 /// Up to three words in front of a body, which must be as the receiver expects.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]

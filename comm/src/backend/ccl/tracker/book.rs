@@ -16,7 +16,7 @@ use crate::link::Team;
 use crate::link::shm::{Posting, Tally};
 use crate::op::{Call, Message, Request};
 use crate::trace::Trace;
-use crate::vocabulary::Result;
+use crate::types::Result;
 
 /// A collective or a group of them, or else some messages.
 struct Entry {

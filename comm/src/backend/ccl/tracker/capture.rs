@@ -8,7 +8,7 @@ use super::{Trouble, Watch};
 use crate::link::shm::Tally;
 use crate::link::{Suspects, Team};
 use crate::op::{Call, Op};
-use crate::vocabulary::Result;
+use crate::types::Result;
 
 pub(super) struct Capture {
     pub call: Call,

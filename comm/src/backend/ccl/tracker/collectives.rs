@@ -13,7 +13,7 @@ use crate::backend::inquest;
 use crate::link::shm::{Journal, Posting, Tally};
 use crate::link::{Suspects, Team};
 use crate::op::{Call, Request};
-use crate::vocabulary::{Error, ErrorKind, Result};
+use crate::types::{Error, ErrorKind, Result};
 
 pub(super) struct Collectives {
     /// Those that have no room in the journal yet, so that a caller never waits for a peer.

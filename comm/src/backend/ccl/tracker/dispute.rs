@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use super::Trouble;
 use crate::backend::inquest::{self, MAX_INQUEST_BYTES};
 use crate::link::{Note, Notes, Purpose, Team};
-use crate::vocabulary::{Reader, Result, Writer};
+use crate::types::{Reader, Result, Writer};
 
 /// After this the judge does without the lists, and after twice this anyone who has seen the calls.
 const TIME_TO_STATE: Duration = Duration::from_secs(2);

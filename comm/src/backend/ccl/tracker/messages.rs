@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, VecDeque};
 use super::Trouble;
 use crate::link::{Notes, Purpose, Suspects, Team};
 use crate::op::{Call, Data, Direction, Message, Op, weight};
-use crate::vocabulary::Result;
+use crate::types::Result;
 
 // The first word of a note.
 const SENDING: u64 = 0;

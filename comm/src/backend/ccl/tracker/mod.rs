@@ -33,7 +33,7 @@ use crate::link::Team;
 use crate::link::shm::Interrupt;
 use crate::op::{Call, Joint};
 use crate::os::{Backoff, lock};
-use crate::vocabulary::{Error, ErrorKind, Result};
+use crate::types::{Error, ErrorKind, Result};
 use book::Book;
 use capture::Capture;
 

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use crate::device::accel::{Device, Mark};
 use crate::link::Link;
 use crate::os::{Bell, lock};
-use crate::vocabulary::Result;
+use crate::types::Result;
 
 /// The events around one operation.
 #[derive(Clone)]

@@ -10,7 +10,7 @@ use super::collectives::{Difference, compare};
 use crate::link::shm::{Posting, Tally};
 use crate::link::{Note, Notes, Purpose, Team};
 use crate::op::Call;
-use crate::vocabulary::Result;
+use crate::types::Result;
 
 // The first word of a note.
 /// The next collective's posting for the whole island, with the sums of its balances.

@@ -5,7 +5,7 @@ use std::time::Duration;
 use crate::link::{Suspects, Team};
 use crate::op::Call;
 use crate::os::Patience;
-use crate::vocabulary::Result;
+use crate::types::Result;
 
 pub(in crate::backend::ccl) struct Watch {
     pub patience: Patience,

@@ -10,7 +10,7 @@ use super::line::{Closed, Line, Message};
 use crate::bootstrap::setbacks::{check_deadline, lost};
 use crate::link::tcp::{Dial, Dialled, Setback};
 use crate::os::{Patience, await_events};
-use crate::vocabulary::{Error, ErrorKind, Report, Result, other_protocol};
+use crate::types::{Error, ErrorKind, Report, Result, other_protocol};
 
 /// How long rank 0's host may be unknown or down, as while a cluster is still starting it.
 const TIME_TO_APPEAR: Duration = Duration::from_secs(30);

@@ -12,7 +12,7 @@ use super::line::{Closed, Line, Message};
 use crate::bootstrap::setbacks::{check_deadline, claimed_twice, lost, other_size};
 use crate::link::tcp::Door;
 use crate::os::{Patience, await_events};
-use crate::vocabulary::{Error, Report, Result};
+use crate::types::{Error, Report, Result};
 
 const TIME_BETWEEN_ROLLS: Duration = Duration::from_millis(250);
 

@@ -7,7 +7,7 @@ use rustix::event::{PollFd, PollFlags};
 use crate::bootstrap::exchange::CARD_BYTES;
 use crate::link::tcp::Socket;
 use crate::os::ParentOnly;
-use crate::vocabulary::{MAX_RANKS, Reader, Report, Writer};
+use crate::types::{MAX_RANKS, Reader, Report, Writer};
 
 const MAX_MESSAGE_BYTES: usize = MAX_RANKS * CARD_BYTES + 1;
 
@@ -108,5 +108,5 @@ fn messages_survive_the_trip_and_any_damage() {
     ];
     let samples = messages.each_ref().map(Message::encode);
     assert_eq!(samples.each_ref().map(|bytes| Message::decode(bytes).unwrap()), messages);
-    assert!(crate::vocabulary::fuzz(&samples, |bytes| Message::decode(bytes).is_some()) > 5000);
+    assert!(crate::types::fuzz(&samples, |bytes| Message::decode(bytes).is_some()) > 5000);
 }

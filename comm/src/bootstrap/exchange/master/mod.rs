@@ -14,7 +14,7 @@ use crate::bootstrap::Settings;
 use crate::bootstrap::launcher::{TORCHRUN, master_of};
 use crate::link::tcp::{Pass, is_local};
 use crate::os::Environment;
-use crate::vocabulary::{Error, ErrorKind, Result};
+use crate::types::{Error, ErrorKind, Result};
 
 /// torchrun's agent has `MASTER_PORT` itself. Rank 0 then takes the first free one of the next few.
 const PORTS_BESIDE_TORCHRUN: u16 = 8;

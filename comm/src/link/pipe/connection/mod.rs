@@ -16,7 +16,7 @@ use crate::link::blame::Standing;
 use crate::link::shm::Ring;
 use crate::link::tcp::Socket;
 use crate::os::{ParentOnly, lock};
-use crate::vocabulary::{Error, ErrorKind, Report, Result};
+use crate::types::{Error, ErrorKind, Report, Result};
 
 const HEAD_BYTES: usize = 16;
 

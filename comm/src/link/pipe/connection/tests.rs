@@ -61,7 +61,5 @@ fn frames_are_sorted_into_pipes_and_no_bytes_make_a_connection_panic() {
             (Vec::new(), false)
         );
     }
-    assert!(
-        crate::vocabulary::fuzz(&[stream.concat()], |bytes| feed(&link, &listener, bytes).1) > 1000
-    );
+    assert!(crate::types::fuzz(&[stream.concat()], |bytes| feed(&link, &listener, bytes).1) > 1000);
 }

@@ -14,7 +14,7 @@ use super::{Channel, Region};
 use crate::link::blame::Standing;
 use crate::op::Call;
 use crate::os::{Counter, Patience};
-use crate::vocabulary::{Report, Result};
+use crate::types::{Report, Result};
 
 /// Where a channel stands between operations. It is the same on all members.
 pub(crate) struct Cursor {

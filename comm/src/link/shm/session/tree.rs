@@ -8,7 +8,7 @@ use std::iter::once;
 
 use super::Session;
 use crate::op::Call;
-use crate::vocabulary::{Result, Tree};
+use crate::types::{Result, Tree};
 
 /// With up to this many members, all read all. It is also the tree's fan-out.
 pub(in crate::link::shm) const MOST_READ: usize = 16;

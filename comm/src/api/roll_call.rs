@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use super::registry::Registry;
 use super::{CommContext, ContextOptions};
-use crate::vocabulary::{Error, ErrorKind, Place, Reader, Report, Result, Writer, digest_of_text};
+use crate::types::{Error, ErrorKind, Place, Reader, Report, Result, Writer, digest_of_text};
 
 pub(super) struct RollCall<'a> {
     registry: &'a Arc<Registry>,

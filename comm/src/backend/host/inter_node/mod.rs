@@ -18,7 +18,7 @@ use crate::device::host::Memory;
 use crate::link::shm::{Reducer, Session};
 use crate::link::{Head, Purpose, Team, Transfer};
 use crate::op::{Blocks, Call, Collective, Counts, Pairwise, Request, Signature};
-use crate::vocabulary::{ElementType, Error, ErrorKind, ReduceOp, Result};
+use crate::types::{ElementType, Error, ErrorKind, ReduceOp, Result};
 
 type Transfers<'a> = SmallVec<[Transfer<'a>; 6]>;
 
@@ -115,7 +115,7 @@ impl<'c, 's> Crossing<'c, 's> {
     ) -> Result<()> {
         let (piece_bytes, team) = (self.team.piece_bytes(), self.team);
         let mut scratch = team.scratch(piece_bytes)?;
-        for piece in super::island::pieces(0..message.len(), piece_bytes) {
+        for piece in super::intra_node::pieces(0..message.len(), piece_bytes) {
             let packed = scratch.first(piece.len());
             message.visit(piece.clone(), |at, (source, target)| {
                 packed[at..][..target.len()].copy_from_slice(source.unwrap_or(target))

@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::CommContextManager;
 use crate::bootstrap::{Exchange, Given, Job, Settings, send_regrets};
 use crate::os::Environment;
-use crate::vocabulary::{Error, ErrorKind, Result};
+use crate::types::{Error, ErrorKind, Result};
 
 /// Builds a [`CommContextManager`]. Whatever is not set here comes from the environment.
 ///

@@ -12,7 +12,7 @@ use std::ops::Range;
 use super::transfer::{self, Transfer};
 use crate::kernel::LINE;
 use crate::link::shm::{PAYLOAD_BYTES, Region, Session};
-use crate::vocabulary::Result;
+use crate::types::Result;
 
 /// A longer ring only pushes more out of the cache.
 const MOST_PLACES: usize = 8;

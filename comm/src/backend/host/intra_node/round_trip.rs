@@ -9,7 +9,7 @@
 
 use super::transfer::pieces;
 use crate::link::shm::Session;
-use crate::vocabulary::Result;
+use crate::types::Result;
 
 pub(super) trait RoundTrip {
     fn fill(&mut self, session: &Session<'_>, chunk: usize);

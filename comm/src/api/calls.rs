@@ -4,7 +4,7 @@ use super::CommContext;
 use crate::backend::Operation;
 use crate::device::{Buf, BufMut, Operands, Source, Target};
 use crate::op::{Collective, Data, Direction, Message, Op, Request, weight};
-use crate::vocabulary::{Element, Place, ReduceOp, Result, digest};
+use crate::types::{Element, Place, ReduceOp, Result, digest};
 
 #[inline(always)]
 fn data_in<T: Element>(bytes: usize) -> Data {

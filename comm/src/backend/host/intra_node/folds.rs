@@ -7,7 +7,7 @@ use super::deal::{self, Hand, Shape};
 use crate::device::host::Memory;
 use crate::kernel::Kernel;
 use crate::link::shm::{Reducer, Region, Session};
-use crate::vocabulary::Result;
+use crate::types::Result;
 
 /// The root works in place, on its target. The others have a source.
 #[inline(always)]

@@ -4,7 +4,7 @@ use super::CommContext;
 use crate::backend::Operation;
 use crate::device::{Source, Target};
 use crate::op::{Collective, Data, Direction, Op, Request};
-use crate::vocabulary::{Error, Place, ReduceOp};
+use crate::types::{Error, Place, ReduceOp};
 
 pub(super) enum Flaw {
     AverageOfIntegers,

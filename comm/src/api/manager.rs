@@ -10,8 +10,8 @@ use crate::device::DeviceContextPool;
 use crate::device::accel::Device;
 use crate::link::shm::SLOT_BYTES;
 use crate::os::{Environment, ProcessLocal, lock};
+use crate::types::{Error, ErrorKind, Footprint, Place, Result};
 use crate::vendor;
-use crate::vocabulary::{Error, ErrorKind, Footprint, Place, Result};
 
 /// One rank's links to its peers, and its communicator contexts by key. Clones are the same manager.
 ///

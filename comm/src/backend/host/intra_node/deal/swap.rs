@@ -2,10 +2,10 @@
 //! an even one goes out in its writer's lane, and the reader answers with its own next piece.
 
 use super::{Deal, Hand, Ring, part};
-use crate::backend::host::island::round_trip::{self, RoundTrip};
+use crate::backend::host::intra_node::round_trip::{self, RoundTrip};
 use crate::kernel::LINE;
 use crate::link::shm::{Region, Session};
-use crate::vocabulary::Result;
+use crate::types::Result;
 
 impl<H: Hand> Deal<H> {
     #[inline(always)]

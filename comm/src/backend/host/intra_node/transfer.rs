@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use crate::link::shm::{PAYLOAD_BYTES, Session};
-use crate::vocabulary::Result;
+use crate::types::Result;
 
 /// After so many letters the ranks look for free lanes again.
 const LETTERS_BETWEEN_OFFERS: usize = 128;

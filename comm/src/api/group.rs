@@ -6,7 +6,7 @@ use super::flaw::Flaw;
 use super::{CommContext, calls};
 use crate::backend::{Bundle, Operation};
 use crate::device::{Buf, BufMut};
-use crate::vocabulary::{Error, ReduceOp, Result};
+use crate::types::{Error, ReduceOp, Result};
 
 /// Operations that are issued together by [`launch`](Self::launch). Nothing starts before that.
 ///

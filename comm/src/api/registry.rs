@@ -12,7 +12,7 @@ use crate::device::accel::Device;
 use crate::op::Call;
 use crate::os::lock;
 use crate::trace::{Trace, TraceFile};
-use crate::vocabulary::{Error, ErrorKind, Listed, MAX_KEY_BYTES, Place, Result};
+use crate::types::{Error, ErrorKind, Listed, MAX_KEY_BYTES, Place, Result};
 
 pub(super) struct Registry {
     pub job: Arc<Job>,

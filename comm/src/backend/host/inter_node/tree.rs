@@ -5,12 +5,12 @@
 //! Both go in pieces, so all levels work at once.
 
 use super::{Crossing, Transfers, cut};
-use crate::backend::host::island::{broadcast, pieces};
+use crate::backend::host::intra_node::{broadcast, pieces};
 use crate::device::host::Memory;
 use crate::kernel::{Kernel, Partial};
 use crate::link::{Head, Purpose, Transfer};
 use crate::op::Call;
-use crate::vocabulary::{ElementType, ReduceOp, Result, Tree};
+use crate::types::{ElementType, ReduceOp, Result, Tree};
 
 /// With up to this many, going straight takes fewer hops and half the bytes. It decides the order of
 /// a sum, so a change changes results.

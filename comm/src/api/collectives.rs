@@ -5,7 +5,7 @@ use super::{CommContext, Group, calls};
 use crate::backend::Operation;
 use crate::device::{Buf, BufMut};
 use crate::op::Collective;
-use crate::vocabulary::{ReduceOp, Result};
+use crate::types::{ReduceOp, Result};
 
 /// A *block* is one rank's share of a buffer. Blocks lie in rank order. Roots and peers are ranks
 /// in the context, and counts are in elements.

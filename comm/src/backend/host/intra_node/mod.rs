@@ -15,7 +15,7 @@ use crate::device::host::Memory;
 use crate::kernel::Kernel;
 use crate::link::shm::{Reducer, Session};
 use crate::op::{Blocks, Collective, Counts, Pairwise};
-use crate::vocabulary::Result;
+use crate::types::Result;
 
 /// Runs a collective of a context that is one island.
 #[inline]

@@ -7,7 +7,7 @@ use super::registry::Registry;
 use super::roll_call::RollCall;
 use super::{CommContext, ContextOptions, calls};
 use crate::op::Collective;
-use crate::vocabulary::{Error, ErrorKind, Place, Result, digest_of_text};
+use crate::types::{Error, ErrorKind, Place, Result, digest_of_text};
 
 impl CommContext {
     /// Divides the ranks into one new context for each `color`, all under `key`.

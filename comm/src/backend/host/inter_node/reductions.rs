@@ -11,12 +11,12 @@ use smallvec::SmallVec;
 
 use super::tree::tree_of;
 use super::{Agreement, Crossing, Transfers, cut};
-use crate::backend::host::island::{broadcast, copies, folds, pieces};
+use crate::backend::host::intra_node::{broadcast, copies, folds, pieces};
 use crate::device::host::Memory;
 use crate::kernel::{Kernel, LINE, Partial};
 use crate::link::{Head, Scratch, Team, Transfer};
 use crate::op::Data;
-use crate::vocabulary::{ElementType, ReduceOp, Result, Tree};
+use crate::types::{ElementType, ReduceOp, Result, Tree};
 
 /// Up to this much in all, a leader sends its whole chunk to each other, which saves a round.
 const MOST_SENT_WHOLE: usize = 64 << 10;

@@ -14,7 +14,7 @@ use super::transfer::{self, Transfer};
 use crate::backend::host::fused::Operand;
 use crate::kernel::{Kernel, LINE};
 use crate::link::shm::{Channel, Reducer, Region, Session};
-use crate::vocabulary::Result;
+use crate::types::Result;
 
 #[inline]
 pub(in crate::backend::host) fn run(

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::bootstrap::check_timeout;
-use crate::vocabulary::{Error, MAX_RANKS, Place, Result};
+use crate::types::{Error, MAX_RANKS, Place, Result};
 
 /// How [`CommContextManager::create_with`](crate::CommContextManager::create_with) builds a context.
 ///

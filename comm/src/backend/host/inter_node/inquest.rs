@@ -4,7 +4,7 @@ use super::{Agreement, Crossing};
 use crate::backend::inquest::{self, MAX_INQUEST_BYTES};
 use crate::link::{Head, Purpose, Transfer};
 use crate::op::{Call, Request};
-use crate::vocabulary::{Error, ErrorKind, Reader, Result, Writer};
+use crate::types::{Error, ErrorKind, Reader, Result, Writer};
 
 impl Crossing<'_, '_> {
     /// Always fails, with the same `Mismatch` on every rank if nothing else goes wrong.

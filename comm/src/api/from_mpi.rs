@@ -9,7 +9,7 @@ use mpi::traits::{Communicator, CommunicatorCollectives};
 use super::CommContextManager;
 use crate::bootstrap::{DEFAULT_TIMEOUT, Job, Settings, check_deadline};
 use crate::os::{Backoff, Environment, Patience};
-use crate::vocabulary::{Error, Result};
+use crate::types::{Error, Result};
 
 impl CommContextManager {
     /// A job of the processes in `comm`, with their ranks there. All of them make the call.

@@ -9,7 +9,7 @@ use crate::backend::{Backend, Charter};
 use crate::device::Stream;
 use crate::device::host::CpuStream;
 use crate::os::ProcessLocal;
-use crate::vocabulary::{Footprint, Place, Result};
+use crate::types::{Footprint, Place, Result};
 
 /// One rank's handle to a communicator, bound to a stream.
 ///

@@ -6,7 +6,7 @@ use super::deal::{self, Hand, Shape, within};
 use crate::kernel::copy_slice;
 use crate::link::shm::{Region, Session};
 use crate::op::Blocks;
-use crate::vocabulary::Result;
+use crate::types::Result;
 
 /// `place_of` says where each member's block goes in `target`.
 #[inline(always)]

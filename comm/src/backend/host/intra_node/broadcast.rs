@@ -11,7 +11,7 @@ use std::time::Instant;
 use super::route::Route;
 use super::transfer::{self, Transfer};
 use crate::link::shm::Session;
-use crate::vocabulary::Result;
+use crate::types::Result;
 
 #[inline]
 pub(in crate::backend::host) fn run(

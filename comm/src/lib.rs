@@ -44,8 +44,12 @@ mod backend;
 
 mod bootstrap;
 mod device;
-mod link;
+mod team;
+
+mod control;
+
 mod trace;
+mod transport;
 
 mod vendor;
 

@@ -8,8 +8,8 @@ use super::{CommContext, ContextOptions, ManagerBuilder};
 use crate::bootstrap::{Job, Neighbourhood, Settings};
 use crate::device::DeviceContextPool;
 use crate::device::accel::Device;
-use crate::link::shm::SLOT_BYTES;
 use crate::os::{Environment, ProcessLocal, lock};
+use crate::transport::shm::SLOT_BYTES;
 use crate::types::{Error, ErrorKind, Footprint, Place, Result};
 use crate::vendor;
 

@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use super::registry::Registry;
 use super::{CommContext, ContextOptions};
-use crate::types::{Error, ErrorKind, Place, Reader, Report, Result, Writer, digest_of_text};
+use crate::types::{Error, ErrorKind, Place, Report, Result, decode, digest_of_text, encode};
 
 pub(super) struct RollCall<'a> {
     registry: &'a Arc<Registry>,
@@ -18,22 +18,19 @@ pub(super) struct RollCall<'a> {
     options: ContextOptions,
 }
 
-fn tell(pair: &CommContext, bytes: &[u8]) -> Result<()> {
-    let other = 1 - pair.rank();
+fn tell(pair: &CommContext, outcome: Result<&[usize], Report>) -> Result<()> {
+    let (other, bytes) = (1 - pair.rank(), &encode(&outcome));
     pair.group().send(&[bytes.len() as u32], other).send(bytes, other).launch()
 }
 
-fn hear<T>(pair: &CommContext, read: impl FnOnce(&mut Reader<'_>) -> Option<T>) -> Result<T> {
+fn hear(pair: &CommContext) -> Result<Vec<usize>> {
     let (other, mut len) = (1 - pair.rank(), [0u32]);
     pair.recv(&mut len, other)?;
     let mut bytes = vec![0; len[0].min(1 << 20) as usize];
     pair.recv(&mut bytes, other)?;
-    read(&mut Reader(&bytes))
-        .ok_or_else(|| Error::new(ErrorKind::Mismatch, "the roll call is garbled"))
-}
-
-fn write_list(writer: Writer, ranks: &[usize]) -> Writer {
-    writer.list(ranks.iter(), |writer, &rank| writer.small(rank))
+    let heard: Result<_, Report> = decode(&bytes)
+        .ok_or_else(|| Error::new(ErrorKind::Mismatch, "a survivor's list of ranks is garbled"))?;
+    heard.map_err(|report| report.to_error())
 }
 
 impl<'a> RollCall<'a> {
@@ -56,14 +53,9 @@ impl<'a> RollCall<'a> {
         }
         let mut pairs = Vec::new();
         let ruling = self.call(ranks, &mut pairs);
-        let told = match &ruling {
-            Ok(ranks) => write_list(Writer::default().byte(0), ranks),
-            Err(error) => {
-                Report::of(error, self.registry.job.rank, 0).write(Writer::default().byte(1))
-            }
-        };
+        let told = ruling.as_deref().map_err(|error| Report::of(error, self.registry.job.rank, 0));
         // One that has gone since is missed when the others create their context.
-        pairs.iter().for_each(|pair| _ = tell(pair, &told.0));
+        pairs.iter().for_each(|pair| _ = tell(pair, told.clone()));
         ruling
     }
 
@@ -73,11 +65,8 @@ impl<'a> RollCall<'a> {
 
     fn answer(&self, ranks: &[usize]) -> Result<Vec<usize>> {
         let pair = self.meet(ranks[0], self.registry.job.rank)?;
-        tell(&pair, &write_list(Writer::default(), ranks).0)?;
-        hear(&pair, |reader| match reader.byte()? {
-            0 => reader.list(Reader::small).map(Ok),
-            _ => Report::read(reader).map(|report| Err(report.to_error())),
-        })?
+        tell(&pair, Ok(ranks))?;
+        hear(&pair)
     }
 
     fn call(&self, mut ranks: Vec<usize>, pairs: &mut Vec<CommContext>) -> Result<Vec<usize>> {
@@ -88,7 +77,7 @@ impl<'a> RollCall<'a> {
             }
             let heard = self.meet(own, other).and_then(|pair| {
                 pairs.push(pair.clone());
-                hear(&pair, |reader| reader.list(Reader::small))
+                hear(&pair)
             });
             match heard.map(BTreeSet::from_iter) {
                 Ok(theirs) => ranks.retain(|rank| theirs.contains(rank)),

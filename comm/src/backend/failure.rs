@@ -6,8 +6,8 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use super::Charter;
-use crate::link::Team;
 use crate::op::Call;
+use crate::team::Team;
 use crate::trace::Trace;
 use crate::types::{Error, ErrorKind, Result};
 

@@ -4,7 +4,7 @@ mod bundle;
 mod ccl;
 mod failure;
 mod host;
-mod inquest;
+
 mod meeting;
 
 pub(crate) use bundle::{Bundle, Entry};
@@ -16,9 +16,8 @@ use std::time::Duration;
 
 use crate::bootstrap::Job;
 use crate::device::{Operands, Stream};
-use crate::link::Team;
-use crate::link::shm::Cursor;
 use crate::op::Request;
+use crate::team::{Cursor, Team};
 use crate::trace::Trace;
 use crate::types::{Footprint, Place, Result};
 

@@ -7,22 +7,20 @@
 
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::OwnedFd;
-use std::sync::Arc;
 
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 
-use super::notice::Notices;
 use super::exchange::{CARD_BYTES, Exchange, hex};
 use super::meeting::Meeting;
+use super::notice::Notices;
 use super::settings::Transport;
-use super::Job;
-use super::Neighbourhood;
-use super::Settings;
-use crate::link::Link;
-use crate::link::shm::Host;
-use crate::link::tcp::{Door, Interfaces, MAX_ADDRESSES, Network, Peer, Service, sign};
+use super::{Job, Neighbourhood, Settings};
+use crate::control::new_link;
 use crate::op::disagreement;
 use crate::os::random;
+use crate::transport::Service;
+use crate::transport::shm::Host;
+use crate::transport::tcp::{Door, Interfaces, MAX_ADDRESSES, Network, Peer, sign};
 use crate::types::{
     Error, ErrorKind, MAX_LOCAL_RANKS, MAX_RANKS, PROTOCOL, Ranks, Reader, Result, Writer,
     other_protocol,
@@ -198,7 +196,7 @@ pub(super) fn swap(
         .is_some()
         .then(|| Network::new(peers, own.keeps_apart, key, staging_cap))
         .transpose()?;
-    let link = Arc::new(Link::new(host, network));
+    let link = new_link(host, network);
     let service =
         listening.map(|(door, interfaces)| Service::start(&link, door, interfaces)).transpose()?;
     Ok(Job {

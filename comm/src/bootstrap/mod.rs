@@ -25,10 +25,10 @@ pub(crate) use setbacks::check_deadline;
 pub(crate) use settings::DEFAULT_TIMEOUT;
 pub(crate) use settings::{GpuSettings, NcclMode, Settings, check_timeout};
 
-use crate::link::Link;
-use crate::link::shm::Host;
-use crate::link::tcp::Service;
+use crate::control::{Handler, Link, new_link};
 use crate::os::Environment;
+use crate::transport::Service;
+use crate::transport::shm::Host;
 use crate::types::{Error, MAX_LOCAL_RANKS, Result};
 use identity::Identity;
 use meeting::Meeting;
@@ -53,7 +53,7 @@ pub(crate) struct Job {
     pub local: Neighbourhood,
     pub link: Arc<Link>,
     notices: Notices,
-    _service: Option<Service>,
+    _service: Option<Service<Handler>>,
 }
 
 impl Job {
@@ -118,7 +118,7 @@ impl Job {
             rank,
             ranks,
             local,
-            link: Arc::new(Link::new(host, None)),
+            link: new_link(host, None),
             notices: Notices::default(),
             _service: None,
         }

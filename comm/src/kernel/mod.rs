@@ -23,10 +23,7 @@ use smallvec::SmallVec;
 use crate::types::{ElementType, ReduceOp};
 pub(crate) use caches::{Caches, Chunks};
 pub(crate) use memory::{LINE, copy, copy_past_cache, copy_slice, prefetch, prefetch_for_copy};
-use number::{Avg, Compared, Max, Min, Prod};
-use number::Number;
-use number::Operator;
-use number::Sum;
+use number::{Avg, Compared, Max, Min, Number, Operator, Prod, Sum};
 pub(crate) use partial::Partial;
 
 /// One reduction, in raw memory.

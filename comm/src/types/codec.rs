@@ -5,7 +5,7 @@
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-use super::{Error, ErrorKind, MAX_RANKS};
+use super::{Error, ErrorKind, MAX_KEY_BYTES, MAX_RANKS};
 
 /// Of every message between ranks, and of the layout of shared memory.
 pub(crate) const PROTOCOL: u32 = 6;
@@ -54,6 +54,16 @@ pub(crate) fn from_runs<'a, D: Deserializer<'a>>(deserializer: D) -> Result<Vec<
         ranks.extend(usize::from(first)..=last.into());
     }
     Ok(ranks)
+}
+
+/// For `deserialize_with`: a text that is kept, and so may be no longer than a context's key.
+pub(crate) fn short_text<'a, D: Deserializer<'a>>(deserializer: D) -> Result<String, D::Error> {
+    let text = String::deserialize(deserializer)?;
+    if text.len() <= MAX_KEY_BYTES {
+        Ok(text)
+    } else {
+        Err(D::Error::custom("the text is too long"))
+    }
 }
 
 #[derive(Default)]

@@ -14,7 +14,8 @@ mod tree;
 #[cfg(test)]
 pub(crate) use codec::fuzz;
 pub(crate) use codec::{
-    PROTOCOL, Reader, Writer, decode, encode, from_runs, other_protocol, to_runs, truncate,
+    PROTOCOL, Reader, Writer, decode, encode, from_runs, other_protocol, short_text, to_runs,
+    truncate,
 };
 pub(crate) use digest::{digest, digest_of_text};
 pub use element::Element;

@@ -23,8 +23,8 @@ use crate::device::Stream;
 use crate::device::accel::{
     Device, DeviceMemory, DeviceStream, Helper, Keeper, LastLaunch, Mark, Outcomes,
 };
-use crate::link::shm::SLOT_BYTES;
 use crate::os::lock;
+use crate::transport::shm::SLOT_BYTES;
 use crate::types::{Error, Footprint, Result};
 use claims::{Claims, buffers_of};
 use steps::Steps;

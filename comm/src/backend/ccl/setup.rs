@@ -14,8 +14,8 @@ use crate::backend::Charter;
 use crate::backend::meeting::Meeting;
 use crate::device::Stream;
 use crate::device::accel::{Device, DeviceStream};
-use crate::link::Suspects;
 use crate::op::{Call, disagreement};
+use crate::team::Suspects;
 use crate::types::{Error, ErrorKind, Place, Ranks, Result};
 use crate::vendor::Library;
 

@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 
 use super::abort::Handles;
 use super::tracker::{Awaited, Poller, Tracker};
-use crate::link::Link;
+use crate::control::Link;
 use crate::os::lock;
 use crate::types::{Error, Result};
 

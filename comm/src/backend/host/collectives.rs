@@ -3,13 +3,14 @@
 use super::fused::Fused;
 use super::inter_node::Crossing;
 use super::intra_node;
-use crate::backend::{Entry, inquest};
+use super::mismatch::explain;
+use crate::backend::Entry;
 use crate::device::host::Memory;
 use crate::kernel::Kernel;
-use crate::link::Team;
-use crate::link::shm::{Cursor, Reducer, Session};
 use crate::op::{Call, Collective, Counts, Op, Request};
-use crate::types::{Error, Result};
+use crate::team::{Cursor, Session, Team};
+use crate::transport::shm::Reducer;
+use crate::types::Result;
 
 /// What running a team's collectives takes, and what lasts from one to the next.
 pub(in crate::backend) struct Tools {
@@ -101,22 +102,4 @@ impl Tools {
             run_all().map_err(|error| explain(team, session, requests, error))
         })
     }
-}
-
-/// Adds to a disagreement on one island what the signatures do not show.
-#[cold]
-fn explain<'r>(
-    team: &Team,
-    session: &mut Session<'_>,
-    requests: impl Iterator<Item = &'r Request<'r>>,
-    error: Error,
-) -> Error {
-    if !(session.has_disagreed() && session.calls().any(|call| call.has_lists())) {
-        return error;
-    }
-    let statements = inquest::share(team, session, session.call(), requests);
-    statements
-        .ok()
-        .and_then(|statements| inquest::verdict(&team.ranks, &statements))
-        .unwrap_or(error)
 }

@@ -9,10 +9,9 @@ use crate::backend::failure::Failure;
 use crate::backend::{Charter, Entry};
 use crate::bootstrap::Job;
 use crate::device::host::Memory;
-use crate::link::Team;
-use crate::link::shm::{Cursor, Interrupt, Session};
 use crate::op::{Call, Collective, Counts, Op, Request, Signature};
 use crate::os::lock;
+use crate::team::{Cursor, Interrupt, Session, Team};
 use crate::trace::Trace;
 use crate::types::{Error, Result};
 

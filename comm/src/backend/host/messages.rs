@@ -3,8 +3,9 @@
 use crate::backend::Entry;
 use crate::device::host::Memory;
 use crate::kernel::copy_slice;
-use crate::link::{Head, Purpose, Team, Transfer};
 use crate::op::{Call, Data, Direction, Message};
+use crate::team::{Head, Team, Transfer};
+use crate::transport::mux::Purpose;
 use crate::types::Result;
 
 #[inline]

@@ -6,6 +6,7 @@ mod fused;
 mod inter_node;
 mod intra_node;
 mod messages;
+mod mismatch;
 
 use std::sync::{Arc, Mutex, MutexGuard};
 
@@ -14,8 +15,9 @@ pub(super) use collectives::Tools;
 use super::{Backend, Bundle, Charter, Entry, Operation};
 use crate::device::Stream;
 use crate::device::host::{Batch, Memory, Tail};
-use crate::link::shm::{Interrupt, Reducer, SLOT_BYTES};
 use crate::os::lock;
+use crate::team::Interrupt;
+use crate::transport::shm::{Reducer, SLOT_BYTES};
 use crate::types::{Footprint, Place, Result};
 use engine::Engine;
 

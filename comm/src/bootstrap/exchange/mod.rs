@@ -13,9 +13,8 @@ pub(super) use pmi::through_pmi;
 pub(super) use pmix::through_pmix;
 
 use super::Job;
-use crate::link::Team;
-use crate::link::shm::Session;
 use crate::op::Call;
+use crate::team::{Session, Team};
 use crate::types::{Place, Result};
 
 /// An allgather: it takes this rank's card, and returns all ranks', joined in rank order.
@@ -31,7 +30,8 @@ pub(super) fn through_memory(job: &Job, timeout: Duration) -> Result<Exchange<'s
     Ok(Box::new(move |own| {
         let mut all = Vec::new();
         Session::run(&team.channel, &mut cursor, Call::CREATE, |session| {
-            session.share(own).map(|shared| all = shared.concat())
+            team.allgather_bytes(session, own, usize::MAX)
+                .map(|shared| all = shared.unwrap_or_default().concat())
         })?;
         Ok(all)
     }))

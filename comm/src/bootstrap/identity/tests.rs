@@ -1,6 +1,6 @@
-use crate::bootstrap::route::Route;
 use super::*;
 use crate::bootstrap::Settings;
+use crate::bootstrap::route::Route;
 use crate::types::ErrorKind;
 
 const BY_HAND: &str = "RANK=1 WORLD_SIZE=4 MASTER_ADDR=localhost MASTER_PORT=29500";

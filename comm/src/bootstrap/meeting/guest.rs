@@ -3,8 +3,8 @@
 use super::Meeting;
 use super::wire::{Connection, Incoming, Message, await_input};
 use crate::bootstrap::setbacks::lost;
-use crate::link::shm::Credentials;
 use crate::os::Patience;
+use crate::transport::shm::Credentials;
 use crate::types::Result;
 
 /// Returns every rank's credentials, or `None` if the hub left without having let this rank in.

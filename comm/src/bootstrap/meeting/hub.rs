@@ -9,8 +9,8 @@ use rustix::net::{SocketFlags, accept_with};
 use super::wire::{CREDENTIALS_PER_PACKET, Connection, Incoming, Message, await_input};
 use super::{Meeting, is_own_user};
 use crate::bootstrap::setbacks::{claimed_twice, lost, other_size};
-use crate::link::shm::Credentials;
 use crate::os::Patience;
+use crate::transport::shm::Credentials;
 use crate::types::{Error, ErrorKind, Result};
 
 struct Guest {

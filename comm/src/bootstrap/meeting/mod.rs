@@ -20,9 +20,9 @@ use super::Settings;
 use super::exchange::hex;
 use super::setbacks::check_deadline;
 use super::settings::Transport;
-use crate::link::shm::{Credentials, Host};
-use crate::link::tcp::sign;
 use crate::os::{Patience, peer_of};
+use crate::transport::shm::{Credentials, Host};
+use crate::transport::tcp::sign;
 use crate::types::{Error, Result};
 use wire::Connection;
 

@@ -13,8 +13,8 @@ use rustix::net::{
     SendAncillaryMessage, SendFlags,
 };
 
-use crate::link::shm::Credentials;
 use crate::os::{Patience, await_events};
+use crate::transport::shm::Credentials;
 use crate::types::{Error, ErrorKind, PROTOCOL, Reader, Result, Writer, other_protocol};
 
 /// Enough for the longest list of ranks, in numbers and again as text.

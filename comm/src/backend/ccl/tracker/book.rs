@@ -12,9 +12,8 @@ use super::poller::{Awaited, GpuProgress, Marks};
 use super::{Trouble, Watch};
 use crate::backend::ccl::steps::uses_messages;
 use crate::device::accel::{DeviceStream, Mark};
-use crate::link::Team;
-use crate::link::shm::{Posting, Tally};
 use crate::op::{Call, Message, Request};
+use crate::team::{Posting, Tally, Team};
 use crate::trace::Trace;
 use crate::types::Result;
 

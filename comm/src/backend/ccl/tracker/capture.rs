@@ -5,9 +5,8 @@ use std::time::Duration;
 use super::collectives::{Stage, check_peers, local_suspects};
 use super::relay::Relay;
 use super::{Trouble, Watch};
-use crate::link::shm::Tally;
-use crate::link::{Suspects, Team};
 use crate::op::{Call, Op};
+use crate::team::{Suspects, Tally, Team};
 use crate::types::Result;
 
 pub(super) struct Capture {

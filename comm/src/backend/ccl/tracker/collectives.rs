@@ -9,10 +9,9 @@ use std::time::Duration;
 use super::Trouble;
 use super::dispute::Dispute;
 use super::relay::Relay;
-use crate::backend::inquest;
-use crate::link::shm::{Journal, Posting, Tally};
-use crate::link::{Suspects, Team};
+use crate::control::state;
 use crate::op::{Call, Request};
+use crate::team::{Journal, Posting, Suspects, Tally, Team};
 use crate::types::{Error, ErrorKind, Result};
 
 pub(super) struct Collectives {
@@ -148,7 +147,7 @@ impl Collectives {
         requests: impl Iterator<Item = &'r Request<'r>>,
     ) {
         let statement =
-            posting.call.has_lists().then(|| inquest::state(posting.call, requests, team.size()));
+            posting.call.has_lists().then(|| state(posting.call, requests, team.size()));
         self.unchecked.push_back((posting.call, statement));
         if self.unposted.is_empty() && self.posted < self.room {
             self.posted += 1;
@@ -195,9 +194,8 @@ impl Collectives {
         if let Some((call, statement)) =
             self.unchecked.front_mut().filter(|_| is_disputed && self.dispute.is_none())
         {
-            let statement = statement
-                .take()
-                .unwrap_or_else(|| inquest::state(*call, std::iter::empty(), team.size()));
+            let statement =
+                statement.take().unwrap_or_else(|| state(*call, std::iter::empty(), team.size()));
             self.dispute = Some(Box::new(Dispute::open(team, finding, &statement)));
         }
         self.dispute.iter_mut().try_for_each(|dispute| dispute.advance(team))

@@ -6,9 +6,10 @@
 use std::time::{Duration, Instant};
 
 use super::Trouble;
-use crate::backend::inquest::{self, MAX_INQUEST_BYTES};
-use crate::link::{Note, Notes, Purpose, Team};
-use crate::types::{Reader, Result, Writer};
+use crate::control::{MAX_INQUEST_BYTES, verdict};
+use crate::team::{Note, Notes, Team};
+use crate::transport::mux::Purpose;
+use crate::types::{Result, decode, encode};
 
 /// After this the judge does without the lists, and after twice this anyone who has seen the calls.
 const TIME_TO_STATE: Duration = Duration::from_secs(2);
@@ -26,7 +27,7 @@ pub(super) struct Dispute {
 impl Dispute {
     pub fn open(team: &Team, finding: Option<Trouble>, statement: &[u8]) -> Self {
         let judge = if team.spans_islands() { team.chief() } else { 0 };
-        let mut own = Writer::default().bytes(statement).0;
+        let mut own = encode(&statement);
         let line = |member| Notes::new(member, Purpose::Collectives);
         let (mut lines, mut arrived) = (vec![line(judge)], Vec::new());
         if team.own == judge {
@@ -49,7 +50,7 @@ impl Dispute {
         let Some((finding, call)) = &self.finding else { return Ok(()) };
         match statements {
             Ok(Some(statements)) => {
-                Err((inquest::verdict(&team.ranks, &statements).unwrap_or(finding.clone()), *call))
+                Err((verdict(&team.ranks, &statements).unwrap_or(finding.clone()), *call))
             }
             Ok(None) if self.since.elapsed() < TIME_TO_STATE * if is_judge { 1 } else { 2 } => {
                 Ok(())
@@ -67,7 +68,6 @@ impl Dispute {
                 arrived.extend_from_slice(bytemuck::bytes_of(&note));
             }
         }
-        let whole = |mut reader: Reader<'_>| reader.bytes().map(<[u8]>::to_vec);
-        Ok(self.arrived.iter().map(|bytes| whole(Reader(bytes))).collect())
+        Ok(self.arrived.iter().map(|bytes| decode(bytes)).collect())
     }
 }

@@ -4,8 +4,9 @@
 use std::collections::{BTreeMap, VecDeque};
 
 use super::Trouble;
-use crate::link::{Notes, Purpose, Suspects, Team};
 use crate::op::{Call, Data, Direction, Message, Op, weight};
+use crate::team::{Notes, Suspects, Team};
+use crate::transport::mux::Purpose;
 use crate::types::Result;
 
 // The first word of a note.

@@ -5,8 +5,8 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
+use crate::control::Link;
 use crate::device::accel::{Device, Mark};
-use crate::link::Link;
 use crate::os::{Bell, lock};
 use crate::types::Result;
 

@@ -7,9 +7,9 @@
 use std::collections::VecDeque;
 
 use super::collectives::{Difference, compare};
-use crate::link::shm::{Posting, Tally};
-use crate::link::{Note, Notes, Purpose, Team};
 use crate::op::Call;
+use crate::team::{Note, Notes, Posting, Tally, Team};
+use crate::transport::mux::Purpose;
 use crate::types::Result;
 
 // The first word of a note.

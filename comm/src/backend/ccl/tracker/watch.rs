@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use crate::link::{Suspects, Team};
 use crate::op::Call;
 use crate::os::Patience;
+use crate::team::{Suspects, Team};
 use crate::types::Result;
 
 pub(in crate::backend::ccl) struct Watch {

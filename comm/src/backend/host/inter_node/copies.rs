@@ -4,8 +4,8 @@ use super::tree::tree_of;
 use super::{Crossing, Transfers, cut};
 use crate::backend::host::intra_node::{broadcast, copies};
 use crate::kernel::copy_slice;
-use crate::link::{Head, Transfer};
 use crate::op::{Blocks, Pairwise};
+use crate::team::{Head, Transfer};
 use crate::types::Result;
 
 /// Up to this size the root's island sends to all others itself, which saves their hops.

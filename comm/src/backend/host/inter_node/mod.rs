@@ -7,17 +7,19 @@
 //! Many islands go through a `tree` instead.
 
 mod copies;
-mod inquest;
+
 mod reductions;
 mod tree;
 
 use smallvec::SmallVec;
 
 use super::fused::Operand;
+use super::mismatch::compare_calls;
 use crate::device::host::Memory;
-use crate::link::shm::{Reducer, Session};
-use crate::link::{Head, Purpose, Team, Transfer};
 use crate::op::{Blocks, Call, Collective, Counts, Pairwise, Request, Signature};
+use crate::team::{Head, Session, Team, Transfer};
+use crate::transport::mux::Purpose;
+use crate::transport::shm::Reducer;
 use crate::types::{ElementType, Error, ErrorKind, ReduceOp, Result};
 
 type Transfers<'a> = SmallVec<[Transfer<'a>; 6]>;
@@ -174,6 +176,34 @@ impl<'c, 's> Crossing<'c, 's> {
         ))?;
         team.other_islands()
             .try_for_each(|(_, island)| team.check_lateness(island.leader, self.call))
+    }
+
+    /// Always fails, with the same `Mismatch` on every rank if nothing else goes wrong.
+    #[cold]
+    fn hold_inquest<'r>(
+        &mut self,
+        mut requests: impl Iterator<Item = &'r Request<'r>>,
+    ) -> Result<()> {
+        let team = self.team;
+        if self.agreement == Agreement::Missed {
+            // The node is waiting in an exchange. This one tells it.
+            self.session.turn_to(Call::INQUEST);
+            let _ = self.session.exchange();
+        } else if self.agreement == Agreement::None && team.is_leader() {
+            // The other leaders learn of it from a header that no other can equal.
+            self.agreement = Agreement::Island(Call { sequence: team.own as u64, ..Call::INQUEST });
+            let swapped = self.swap(|_| &[], std::iter::repeat_with(|| &mut [][..]));
+            swapped.or_else(|error| {
+                if self.agreement == Agreement::Missed { Ok(()) } else { Err(error) }
+            })?;
+        }
+        let found = compare_calls(team, self.session, self.call, &mut requests)?;
+        if !team.is_leader() {
+            // The leader's failure ends this wait, and has the report.
+            self.session.exchange()?;
+        }
+        let message = "ranks disagree, and their accounts of it cannot be read";
+        Err(found.unwrap_or_else(|| Error::new(ErrorKind::Mismatch, message)))
     }
 
     fn conclude(&mut self, have_agreed: bool) -> Result<()> {

@@ -14,8 +14,9 @@ use super::{Agreement, Crossing, Transfers, cut};
 use crate::backend::host::intra_node::{broadcast, copies, folds, pieces};
 use crate::device::host::Memory;
 use crate::kernel::{Kernel, LINE, Partial};
-use crate::link::{Head, Scratch, Team, Transfer};
 use crate::op::Data;
+use crate::team::{Head, Team, Transfer};
+use crate::transport::Scratch;
 use crate::types::{ElementType, ReduceOp, Result, Tree};
 
 /// Up to this much in all, a leader sends its whole chunk to each other, which saves a round.

@@ -8,8 +8,9 @@ use super::{Crossing, Transfers, cut};
 use crate::backend::host::intra_node::{broadcast, pieces};
 use crate::device::host::Memory;
 use crate::kernel::{Kernel, Partial};
-use crate::link::{Head, Purpose, Transfer};
 use crate::op::Call;
+use crate::team::{Head, Transfer};
+use crate::transport::mux::Purpose;
 use crate::types::{ElementType, ReduceOp, Result, Tree};
 
 /// With up to this many, going straight takes fewer hops and half the bytes. It decides the order of

@@ -13,7 +13,8 @@ use super::round_trip::{self, RoundTrip};
 use super::transfer::{self, Transfer};
 use crate::backend::host::fused::Operand;
 use crate::kernel::{Kernel, LINE};
-use crate::link::shm::{Channel, Reducer, Region, Session};
+use crate::team::{Channel, Session};
+use crate::transport::shm::{Reducer, Region};
 use crate::types::Result;
 
 #[inline]

@@ -10,7 +10,7 @@ use std::time::Instant;
 
 use super::route::Route;
 use super::transfer::{self, Transfer};
-use crate::link::shm::Session;
+use crate::team::Session;
 use crate::types::Result;
 
 #[inline]

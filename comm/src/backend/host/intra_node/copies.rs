@@ -4,8 +4,9 @@ use std::ops::Range;
 
 use super::deal::{self, Hand, Shape, within};
 use crate::kernel::copy_slice;
-use crate::link::shm::{Region, Session};
 use crate::op::Blocks;
+use crate::team::Session;
+use crate::transport::shm::Region;
 use crate::types::Result;
 
 /// `place_of` says where each member's block goes in `target`.

@@ -6,7 +6,8 @@ use std::ops::Range;
 use super::deal::{self, Hand, Shape};
 use crate::device::host::Memory;
 use crate::kernel::Kernel;
-use crate::link::shm::{Reducer, Region, Session};
+use crate::team::Session;
+use crate::transport::shm::{Reducer, Region};
 use crate::types::Result;
 
 /// The root works in place, on its target. The others have a source.

@@ -13,8 +13,9 @@ pub(super) use transfer::pieces;
 
 use crate::device::host::Memory;
 use crate::kernel::Kernel;
-use crate::link::shm::{Reducer, Session};
 use crate::op::{Blocks, Collective, Counts, Pairwise};
+use crate::team::Session;
+use crate::transport::shm::Reducer;
 use crate::types::Result;
 
 /// Runs a collective of a context that is one island.

@@ -8,7 +8,7 @@
 //! needs what its peers did one step ago, so it seldom waits.
 
 use super::transfer::pieces;
-use crate::link::shm::Session;
+use crate::team::Session;
 use crate::types::Result;
 
 pub(super) trait RoundTrip {

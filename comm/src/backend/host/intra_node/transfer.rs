@@ -2,14 +2,15 @@
 
 use std::ops::Range;
 
-use crate::link::shm::{PAYLOAD_BYTES, Session};
+use crate::team::Session;
+use crate::transport::shm::PAYLOAD_BYTES;
 use crate::types::Result;
 
 /// After so many letters the ranks look for free lanes again.
 const LETTERS_BETWEEN_OFFERS: usize = 128;
 
 /// An algorithm in both of its forms.
-pub(super) trait Transfer {
+pub(crate) trait Transfer {
     /// How many of the bytes fit in a letter.
     #[inline]
     fn letter_bytes(&self) -> usize {

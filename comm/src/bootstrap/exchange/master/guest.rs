@@ -8,8 +8,8 @@ use rustix::io::Errno;
 use super::Occasion;
 use super::line::{Closed, Line, Message};
 use crate::bootstrap::setbacks::{check_deadline, lost};
-use crate::link::tcp::{Dial, Dialled, Setback};
 use crate::os::{Patience, await_events};
+use crate::transport::tcp::{Dial, Dialled, Setback};
 use crate::types::{Error, ErrorKind, Report, Result, other_protocol};
 
 /// How long rank 0's host may be unknown or down, as while a cluster is still starting it.

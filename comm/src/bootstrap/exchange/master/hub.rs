@@ -10,8 +10,8 @@ use rustix::event::PollFlags;
 use super::Occasion;
 use super::line::{Closed, Line, Message};
 use crate::bootstrap::setbacks::{check_deadline, claimed_twice, lost, other_size};
-use crate::link::tcp::Door;
 use crate::os::{Patience, await_events};
+use crate::transport::tcp::Door;
 use crate::types::{Error, Report, Result};
 
 const TIME_BETWEEN_ROLLS: Duration = Duration::from_millis(250);

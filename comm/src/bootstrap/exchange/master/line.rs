@@ -5,8 +5,8 @@ use std::net::TcpStream;
 use rustix::event::{PollFd, PollFlags};
 
 use crate::bootstrap::exchange::CARD_BYTES;
-use crate::link::tcp::Socket;
 use crate::os::ParentOnly;
+use crate::transport::tcp::Socket;
 use crate::types::{MAX_RANKS, Reader, Report, Writer};
 
 const MAX_MESSAGE_BYTES: usize = MAX_RANKS * CARD_BYTES + 1;

@@ -12,8 +12,8 @@ use std::ops::RangeInclusive;
 use super::Exchange;
 use crate::bootstrap::Settings;
 use crate::bootstrap::launcher::{TORCHRUN, master_of};
-use crate::link::tcp::{Pass, is_local};
 use crate::os::Environment;
+use crate::transport::tcp::{Pass, is_local};
 use crate::types::{Error, ErrorKind, Result};
 
 /// torchrun's agent has `MASTER_PORT` itself. Rank 0 then takes the first free one of the next few.

@@ -11,7 +11,8 @@ use std::ops::Range;
 
 use super::transfer::{self, Transfer};
 use crate::kernel::LINE;
-use crate::link::shm::{PAYLOAD_BYTES, Region, Session};
+use crate::team::Session;
+use crate::transport::shm::{PAYLOAD_BYTES, Region};
 use crate::types::Result;
 
 /// A longer ring only pushes more out of the cache.

@@ -4,7 +4,8 @@
 use super::{Deal, Hand, Ring, part};
 use crate::backend::host::intra_node::round_trip::{self, RoundTrip};
 use crate::kernel::LINE;
-use crate::link::shm::{Region, Session};
+use crate::team::Session;
+use crate::transport::shm::Region;
 use crate::types::Result;
 
 impl<H: Hand> Deal<H> {

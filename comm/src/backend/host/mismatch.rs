@@ -1,0 +1,35 @@
+//! Finding out who called what, after the ranks have disagreed.
+
+use crate::control::{MAX_INQUEST_BYTES, state, verdict};
+use crate::op::{Call, Request};
+use crate::team::{Session, Team};
+use crate::types::{Error, Result};
+
+/// The `Mismatch` from all members' call records. `None` if they cannot be read, and on a rank that is no
+/// leader if the team spans nodes. The session is under `Call::INQUEST` from here on.
+#[cold]
+pub(super) fn compare_calls<'r>(
+    team: &Team,
+    session: &mut Session<'_>,
+    call: Call,
+    requests: &mut dyn Iterator<Item = &'r Request<'r>>,
+) -> Result<Option<Error>> {
+    session.turn_to(Call::INQUEST);
+    let records =
+        team.allgather_bytes(session, &state(call, requests, team.size()), MAX_INQUEST_BYTES)?;
+    Ok(records.and_then(|records| verdict(&team.ranks, &records)))
+}
+
+/// Adds to a disagreement on one island what the signatures do not show.
+#[cold]
+pub(super) fn explain<'r>(
+    team: &Team,
+    session: &mut Session<'_>,
+    mut requests: impl Iterator<Item = &'r Request<'r>>,
+    error: Error,
+) -> Error {
+    if !(session.has_disagreed() && session.calls().any(|call| call.has_lists())) {
+        return error;
+    }
+    compare_calls(team, session, session.call(), &mut requests).ok().flatten().unwrap_or(error)
+}

@@ -1,0 +1,197 @@
+//! Acting on control messages, and telling other nodes of a context's failure or end.
+
+use std::collections::{HashMap, VecDeque};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
+
+use super::messages::{Control, Invitation};
+use super::testimony::Testimony;
+use crate::os::lock;
+use crate::transport::mux::{Action, Connection, ControlHandler};
+use crate::transport::shm::{Host, Seat};
+use crate::transport::tcp::Network;
+use crate::transport::{Standing, Transport};
+use crate::types::{ErrorKind, Report, encode};
+
+const FAILURES_KEPT: usize = 16;
+/// The most that are kept, from all ranks together.
+const MAX_INVITATIONS: usize = 16_384;
+
+/// A rank's transport, with the control plane's handler on each connection.
+pub(crate) type Link = Transport<Handler>;
+
+pub(crate) fn new_link(host: Host, network: Option<Network>) -> Arc<Link> {
+    let host = Arc::new(host);
+    let handler = Handler {
+        host: host.clone(),
+        shared: Arc::default(),
+        endings: HashMap::new(),
+        first_loss: None,
+        dead_neighbours: Vec::new(),
+    };
+    Arc::new(Link::with_handler(host, network, handler))
+}
+
+/// What one peer has said.
+#[derive(Clone)]
+pub(crate) struct Handler {
+    host: Arc<Host>,
+    pub shared: Arc<ControlState>,
+    /// The open contexts that the peer has left, with its error if it has failed there.
+    endings: HashMap<u64, Option<Report>>,
+    pub first_loss: Option<usize>,
+    /// The peer's local peers whose death it has reported.
+    pub dead_neighbours: Vec<usize>,
+}
+
+/// What the handlers of a rank's connections share.
+#[derive(Default)]
+pub(crate) struct ControlState {
+    /// The open contexts by id, with the failure of those that have failed.
+    contexts: Mutex<HashMap<u64, Option<Report>>>,
+    /// The failures of the last few that are closed, for peers that ask only now.
+    last_failures: Mutex<VecDeque<(u64, Report)>>,
+    /// With the rank that sent each.
+    pub invitations: Mutex<Vec<(usize, Invitation)>>,
+    pub(super) answers: Mutex<HashMap<u64, Vec<Testimony>>>,
+    questions: AtomicU64,
+}
+
+impl ControlState {
+    /// Must come before any member can send in the context. Frames for other ids are dropped.
+    pub fn open(&self, context: u64) {
+        lock(&self.contexts).insert(context, None);
+    }
+
+    /// The number of a new question, whose answers are kept until it is removed from `answers`.
+    pub(super) fn open_question(&self) -> u64 {
+        let question = self.questions.fetch_add(1, Relaxed);
+        lock(&self.answers).insert(question, Vec::new());
+        question
+    }
+
+    fn has_invitation(&self, context: u64) -> bool {
+        lock(&self.invitations).iter().any(|(_, filed)| filed.context == context)
+    }
+
+    fn file_invitation(&self, sender: usize, invitation: Invitation) {
+        let mut invitations = lock(&self.invitations);
+        invitations.retain(|(other, filed)| (*other, &filed.key) != (sender, &invitation.key));
+        if invitations.len() == MAX_INVITATIONS {
+            invitations.remove(0);
+        }
+        invitations.push((sender, invitation));
+    }
+
+    /// A rank that comes late still learns of a mismatch or a loss. After a timeout the sender may
+    /// try again, so then the invitation is simply gone.
+    fn withdraw_invitation(&self, sender: usize, context: u64, report: &Option<Report>) {
+        lock(&self.invitations).retain_mut(|(other, filed)| {
+            if (*other, filed.context) != (sender, context) {
+                return true;
+            }
+            filed.withdrawn = report.clone().or(filed.withdrawn.take());
+            filed.withdrawn.as_ref().is_some_and(|report| report.kind != ErrorKind::Timeout)
+        });
+    }
+}
+
+impl ControlHandler for Handler {
+    fn on_frame(&mut self, peer: usize, frame: &[u8]) -> Action {
+        let Some(message) = Control::decode(frame) else { return Action::Disconnect };
+        match message {
+            Control::Invite(invitation) => self.shared.file_invitation(peer, invitation),
+            Control::Notice { context, report } => {
+                self.shared.withdraw_invitation(peer, context, &report);
+                if let Some(Report { kind: ErrorKind::PeerLost, culprits, .. }) = &report {
+                    self.first_loss = self.first_loss.or(culprits.first().copied());
+                }
+                if !lock(&self.shared.contexts).contains_key(&context) {
+                    self.endings.remove(&context);
+                    return Action::CloseStreams(context);
+                }
+                self.endings.entry(context).or_insert(report);
+            }
+            Control::Death { rank } if self.dead_neighbours.contains(&rank) => {}
+            Control::Death { rank } => self.dead_neighbours.push(rank),
+            Control::Ask { question, about, key, freshness } => {
+                let mut found =
+                    Testimony::starting_at(&self.host, about, &key, freshness).into_iter();
+                let testimonies = Box::new(std::array::from_fn(|_| found.next()));
+                return Action::Reply(encode(&Control::Answer { question, testimonies }));
+            }
+            Control::Answer { question, testimonies } => {
+                if let Some(answers) = lock(&self.shared.answers).get_mut(&question) {
+                    answers.extend(testimonies.into_iter().flatten());
+                }
+            }
+        }
+        Action::Nothing
+    }
+
+    /// A peer that sends in a context that has failed or is closed is told so.
+    fn on_new_stream(&self, context: u64) -> (bool, Option<Vec<u8>>) {
+        // In this order: an invitation goes only once its context is open.
+        let is_invited = self.shared.has_invitation(context);
+        let state =
+            lock(&self.shared.contexts).get(&context).cloned().or(is_invited.then_some(None));
+        let is_open = state.is_some();
+        let report = match state {
+            Some(None) => return (true, None),
+            Some(failure) => failure,
+            None => lock(&self.shared.last_failures)
+                .iter()
+                .find(|(id, _)| *id == context)
+                .map(|(_, report)| report.clone()),
+        };
+        (is_open, Some(encode(&Control::Notice { context, report })))
+    }
+
+    /// A rank that had failed may only have been waiting for its leader, so it is not blamed.
+    fn death_notice(&self, rank: usize) -> Option<Vec<u8>> {
+        let mut seats = Seat::all_of(&self.host, self.host.index_of(rank)?);
+        let had_failed = seats.any(|(seat, _)| seat.slot(&self.host).has_report());
+        (!had_failed).then(|| encode(&Control::Death { rank }))
+    }
+}
+
+/// The status in `context` of a rank on another node, as of the last read.
+pub(crate) fn standing_in(connection: &Connection<Handler>, context: Option<u64>) -> Standing {
+    match context.and_then(|context| connection.handler.endings.get(&context)) {
+        Some(Some(report)) => Standing::Failed(report.clone()),
+        Some(None) => Standing::Left,
+        None => connection.standing(),
+    }
+}
+
+/// Drops all that the connection has of a context. Returns whether the peer may be waiting in it.
+pub(crate) fn forget_context(connection: &mut Connection<Handler>, context: u64) -> bool {
+    let had_streams = connection.close_streams(context);
+    connection.handler.endings.remove(&context).is_none() && had_streams
+}
+
+/// Tells all connected ranks on other nodes. The rest hear of it when they send.
+pub(crate) fn fail_context(link: &Link, context: u64, report: &Report) {
+    lock(&link.handler.shared.contexts).insert(context, Some(report.clone()));
+    let notice = encode(&Control::Notice { context, report: Some(report.clone()) });
+    link.connections().for_each(|mut connection| connection.tell_if_connected(&notice));
+}
+
+pub(crate) fn close_context(link: &Link, context: u64) {
+    let shared = &link.handler.shared;
+    let mut contexts = lock(&shared.contexts);
+    let failure = contexts.remove(&context).flatten();
+    let has_failed = failure.is_some();
+    if let Some(report) = failure.filter(|_| link.network.is_some()) {
+        let mut last = lock(&shared.last_failures);
+        last.truncate(FAILURES_KEPT - 1);
+        last.push_front((context, report));
+    }
+    drop(contexts);
+    for mut connection in link.connections() {
+        if forget_context(&mut connection, context) && !has_failed {
+            connection.tell_if_connected(&encode(&Control::Notice { context, report: None }));
+        }
+    }
+}

@@ -1,0 +1,136 @@
+//! Finding out, after the ranks have disagreed, who called what.
+//!
+//! A signature has only digests of counts and of a group's list. So all ranks, which know of the
+//! disagreement from the same exchange, now share a *statement* with the whole of their call.
+
+use std::collections::BTreeSet;
+
+use crate::op::{Call, OwnedRequest, Request, Signature};
+use crate::types::{Error, ErrorKind, decode, encode};
+
+/// For all ranks' statements together. What does not fit is left out of the message.
+pub(crate) const MAX_INQUEST_BYTES: usize = 32 << 20;
+
+struct Statement {
+    call: Call,
+    requests: Vec<OwnedRequest>,
+}
+
+/// The statement of one of this many `members`.
+pub(crate) fn state<'r>(
+    call: Call,
+    requests: impl Iterator<Item = &'r Request<'r>>,
+    members: usize,
+) -> Vec<u8> {
+    let (mut bytes, limit) = (0, MAX_INQUEST_BYTES / members / 2);
+    let fits = |request: &&Request<'_>| {
+        bytes += 26 + 10 * (request.counts[0].len() + request.counts[1].len());
+        bytes <= limit
+    };
+    let told = requests.filter(|request| !request.op.is_message()).take_while(fits);
+    let told: Vec<_> =
+        told.map(|request| (Signature::Op(request.op).encode(), request.counts)).collect();
+    encode(&(call.words(), told))
+}
+
+impl Statement {
+    fn read(bytes: &[u8]) -> Option<Self> {
+        let (call, requests): (_, Vec<_>) = decode(bytes)?;
+        let request =
+            |(op, counts)| Some(OwnedRequest { op: Signature::decode(op)?.op()?, counts });
+        let requests = requests.into_iter().map(request).collect::<Option<_>>()?;
+        Some(Self { call: Call::from_words(call), requests })
+    }
+
+    /// What must be equal on all ranks at this place in a group.
+    fn entry(&self, place: usize) -> Option<Call> {
+        self.requests.get(place).map(|request| Call::of(0, request.op).split_balance().0)
+    }
+}
+
+/// The error for the members' statements, in order. `None` if one of them cannot be read.
+pub(crate) fn verdict(ranks: &[usize], statements: &[Vec<u8>]) -> Option<Error> {
+    let statements: Vec<_> =
+        statements.iter().map(|bytes| Statement::read(bytes)).collect::<Option<_>>()?;
+    let calls: Vec<_> =
+        ranks.iter().copied().zip(statements.iter().map(|statement| statement.call)).collect();
+    let longest = statements.iter().map(|statement| statement.requests.len()).max()?;
+    if Call::joined(calls.iter().map(|(_, call)| *call)).is_some() {
+        let unpaired = (0..longest).find_map(|place| unpaired_counts(ranks, &statements, place));
+        return Some(
+            unpaired.unwrap_or_else(|| Call::mismatch(&calls, |index| calls[index].1.what())),
+        );
+    }
+
+    let groups = statements.iter().filter(|statement| statement.call.is_group());
+    let differs = |&place: &usize| {
+        groups
+            .clone()
+            .zip(groups.clone().skip(1))
+            .any(|(one, next)| one.entry(place) != next.entry(place))
+    };
+    let place = (0..longest).find(differs).unwrap_or(0);
+    Some(Call::mismatch(&calls, |index| {
+        match (&statements[index], statements[index].requests.get(place)) {
+            (Statement { call, requests }, _) if requests.is_empty() => call.what(),
+            // As a call that was skipped, which runs as a barrier.
+            (Statement { call, .. }, _) if call.op().is_none() && !call.is_group() => call.what(),
+            (statement, _) if !statement.call.is_group() => {
+                statement.requests[0].lend().to_string()
+            }
+            (_, Some(request)) => {
+                format!("a group whose collective {} is {}", place + 1, request.lend())
+            }
+            (_, None) => format!("a group of only {place} collectives"),
+        }
+    }))
+}
+
+/// The error if the counts of the `alltoallv` at `place` do not pair up.
+fn unpaired_counts(ranks: &[usize], statements: &[Statement], place: usize) -> Option<Error> {
+    const MOST_SHOWN: usize = 4;
+    let request = |member: usize| statements[member].requests.get(place);
+    let counts = |from: usize, to: usize| {
+        Some((*request(from)?.counts[0].get(to)?, *request(to)?.counts[1].get(from)?))
+    };
+    let pairs = (0..ranks.len()).flat_map(|from| (0..ranks.len()).map(move |to| (from, to)));
+    let mut open: Vec<_> = pairs
+        .filter(|&(from, to)| counts(from, to).is_some_and(|(sent, expected)| sent != expected))
+        .collect();
+
+    let mut message = "ranks disagree on the counts".to_owned();
+    for &(from, to) in open.iter().take(MOST_SHOWN) {
+        let ((sent, expected), from, to) = (counts(from, to)?, ranks[from], ranks[to]);
+        message += &format!("\n  rank {from} sends {sent} to rank {to}, which expects {expected}");
+    }
+    // Few ranks without which the rest agree: again and again the one in the most disputes.
+    let mut culprits = BTreeSet::new();
+    while !open.is_empty() {
+        let mut disputes = vec![0; ranks.len()];
+        open.iter().flat_map(|&(from, to)| [from, to]).for_each(|member| disputes[member] += 1);
+        let worst = (0..ranks.len()).max_by_key(|&member| (disputes[member], ranks[member]))?;
+        open.retain(|&(from, to)| from != worst && to != worst);
+        culprits.insert(worst);
+    }
+    for &member in culprits.iter().take(MOST_SHOWN) {
+        message += &format!("\n  rank {}: {}", ranks[member], request(member)?.lend());
+    }
+    let culprits: Vec<_> = culprits.into_iter().map(|member| ranks[member]).collect();
+    (!culprits.is_empty()).then(|| Error::blaming(ErrorKind::Mismatch, culprits, message))
+}
+
+#[test]
+fn no_statement_makes_the_verdict_panic() {
+    let element = crate::types::ElementType::F32;
+    let op = crate::op::Op::Collective(crate::op::Collective::Alltoallv { element, balance: 1 });
+    let request = Request { op, counts: [&[1, 2], &[1, 3]] };
+    let list = Signature::Group { list: 7, balance: 2 };
+    let samples = [
+        state(Call::of(4, op), [request].iter(), 2),
+        state(Call::new(4, list), [request; 2].iter(), 2),
+    ];
+    let judge = |bytes: &[u8]| {
+        samples.iter().all(|other| verdict(&[0, 1], &[other.clone(), bytes.to_vec()]).is_some())
+    };
+    assert!(crate::types::fuzz(&samples, judge) > 5000);
+}

@@ -1,0 +1,86 @@
+//! The messages between two ranks that belong to no pipe. They only ever cross the network.
+
+use std::time::Duration;
+
+use super::terms::Terms;
+use super::testimony::{LONGEST_ANSWER, Testimony};
+use crate::types::{ErrorKind, MAX_RANKS, Report, decode, encode, short_text};
+use serde::{Deserialize, Serialize};
+
+/// From a context's lowest rank to the leaders of its other islands.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Invitation {
+    #[serde(deserialize_with = "short_text")]
+    pub key: String,
+    pub terms: Terms,
+    pub context: u64,
+    /// Why the sender has given up since.
+    #[serde(skip)]
+    pub withdrawn: Option<Report>,
+}
+
+#[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Control {
+    Invite(Invitation),
+    /// The sender has failed in the context or, without a report, left it.
+    Notice {
+        context: u64,
+        report: Option<Report>,
+    },
+    Ask {
+        question: u64,
+        /// The receiver, or one of its neighbours.
+        about: usize,
+        key: String,
+        freshness: Duration,
+    },
+    Answer {
+        question: u64,
+        /// An array, since each entry can stand for many ranks and so their number needs a bound.
+        testimonies: Box<[Option<Testimony>; LONGEST_ANSWER]>,
+    },
+    /// A neighbour of the sender has exited or died.
+    Death {
+        rank: usize,
+    },
+}
+
+impl Control {
+    /// `None` for bytes that are no message, or go beyond its limits.
+    pub(super) fn decode(bytes: &[u8]) -> Option<Self> {
+        decode(bytes).filter(|message| match message {
+            Self::Death { rank } => *rank < MAX_RANKS,
+            Self::Ask { freshness, .. } => freshness.as_secs() <= u32::MAX.into(),
+            Self::Invite(_) | Self::Notice { .. } | Self::Answer { .. } => true,
+        })
+    }
+}
+
+#[test]
+fn control_messages_survive_the_trip_and_any_damage() {
+    let error = crate::Error::blaming(ErrorKind::Timeout, vec![3, 4, 65_535], "waited for them");
+    let terms = Terms::new(crate::Place::Cpu, &[0, 5]);
+    let testimony = Testimony {
+        rank: 9,
+        here: vec![1, 2],
+        elsewhere: vec![7],
+        doing: "ü".into(),
+        has_gpu_order_wait: true,
+    };
+    let messages = [
+        Control::Invite(Invitation { key: "k".into(), terms, context: 7, withdrawn: None }),
+        Control::Notice { context: 1, report: None },
+        Control::Notice { context: 2, report: Some(Report::of(&error, 1, 8)) },
+        Control::Death { rank: 65_535 },
+        Control::Ask { question: 3, about: 9, key: "dp".into(), freshness: Duration::from_secs(2) },
+        Control::Answer {
+            question: 3,
+            testimonies: Box::new(std::array::from_fn(|index| {
+                (index < 3).then(|| testimony.clone())
+            })),
+        },
+    ];
+    let samples = messages.each_ref().map(encode);
+    assert_eq!(samples.each_ref().map(|bytes| Control::decode(bytes).unwrap()), messages);
+    assert!(crate::types::fuzz(&samples, |bytes| Control::decode(bytes).is_some()) > 5000);
+}

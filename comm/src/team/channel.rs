@@ -1,0 +1,253 @@
+//! The slots of one context's members, and the verdict when one of them is missing.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use crate::control::{Link, check_standings, close_context, fail_context, keep_vigil};
+use crate::kernel::Chunks;
+use crate::op::Call;
+use crate::os::Patience;
+use crate::transport::Standing;
+use crate::transport::shm::{Host, Phase, Seat, Slot, recount};
+use crate::types::{Error, ErrorKind, Report, Result};
+
+/// With up to this many members, all read all. It is also the tree's fan-out.
+pub(super) const MOST_READ: usize = 16;
+
+/// Why this rank stops waiting on a channel.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Interrupt {
+    /// The context is going away. To the peers, this rank has simply left.
+    Abandon,
+    /// The deadline of `remove` has passed, so that of a waiting operation has too.
+    Overdue,
+    /// The user has called `abort`.
+    Abort,
+}
+
+/// One rank's view of one context on its island. *Members* are numbered by their place in `seats`.
+pub(crate) struct Channel {
+    pub link: Arc<Link>,
+    /// The transport's, one pointer nearer.
+    host: Arc<Host>,
+    pub seats: Box<[Seat]>,
+    /// This rank's number as a member.
+    pub(super) own: usize,
+    /// The context has no members elsewhere.
+    pub(super) is_whole: bool,
+    pub timeout: Duration,
+    /// That of the context's pipes, once they are open.
+    pub id: OnceLock<u64>,
+    interrupt: OnceLock<Interrupt>,
+}
+
+impl Channel {
+    pub(super) fn new(
+        link: Arc<Link>,
+        seats: Box<[Seat]>,
+        own: usize,
+        is_whole: bool,
+        timeout: Duration,
+    ) -> Self {
+        Self {
+            host: link.host.clone(),
+            link,
+            seats,
+            own,
+            is_whole,
+            timeout,
+            id: OnceLock::new(),
+            interrupt: OnceLock::new(),
+        }
+    }
+
+    pub fn open_pipes(&self, id: u64) {
+        if self.id.set(id).is_ok() {
+            self.link.handler.shared.open(id);
+        }
+    }
+
+    /// An id that no context of the job has, if this rank's own is not to be this context's.
+    pub fn spare_id(&self) -> u64 {
+        self.seats[self.own].id(self.host())
+    }
+
+    #[inline]
+    pub(super) fn host(&self) -> &Host {
+        &self.host
+    }
+
+    /// A member's world rank.
+    pub fn rank_of(&self, member: usize) -> usize {
+        self.seats[member].rank(self.host())
+    }
+
+    /// This rank's number among the members.
+    #[inline]
+    pub fn own(&self) -> usize {
+        self.own
+    }
+
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.seats.len()
+    }
+
+    /// Whether it has too many members for each to read all the others' letters.
+    #[inline]
+    pub fn is_wide(&self) -> bool {
+        self.size() > MOST_READ
+    }
+
+    /// The numbers of the other members.
+    #[inline]
+    pub fn peers(&self) -> impl Iterator<Item = usize> + Clone + use<> {
+        let own = self.own;
+        (0..self.size()).filter(move |&member| member != own)
+    }
+
+    /// How much of a lane an operation may use.
+    #[inline]
+    pub fn lane_bytes(&self) -> usize {
+        self.host().staging.usable_bytes
+    }
+
+    #[inline]
+    pub fn chunks(&self) -> &Chunks {
+        &self.host().chunks
+    }
+
+    pub fn heap_bytes(&self) -> usize {
+        size_of_val(&*self.seats)
+    }
+
+    #[inline]
+    pub(super) fn slot(&self, member: usize) -> &Slot {
+        self.seats[member].slot(self.host())
+    }
+
+    /// Makes the running session, and any later one, end with `Aborted` instead of waiting.
+    pub fn interrupt(&self, reason: Interrupt) {
+        if self.interrupt.set(reason).is_ok() {
+            self.ring_every_bell();
+            self.host().post_bell().ring();
+        }
+    }
+
+    #[inline]
+    pub fn check_interrupt(&self) -> Result<()> {
+        if self.interrupt.get().is_some() { Err(self.interrupted()) } else { Ok(()) }
+    }
+
+    /// As `check_interrupt`, but an overdue wait gets one more look, to name the ranks at fault.
+    pub fn check_interrupt_or_run_out(&self, patience: &mut Patience) -> Result<()> {
+        if self.interrupt.get() != Some(&Interrupt::Overdue) {
+            return self.check_interrupt();
+        }
+        patience.run_out();
+        Ok(())
+    }
+
+    /// The end of an operation that was interrupted, or had not started by then.
+    #[cold]
+    pub fn interrupted(&self) -> Error {
+        if self.interrupt.get() == Some(&Interrupt::Abort) {
+            let rank = self.link.rank;
+            return Error::blaming(
+                ErrorKind::Aborted,
+                vec![rank],
+                format!("rank {rank} aborted the context"),
+            );
+        }
+        Error::new(ErrorKind::Aborted, "abandoned, as the context was removed or dropped")
+    }
+
+    /// Tells the peers that this rank has stopped, and why. No session may run afterwards.
+    pub fn fail(&self, error: &Error, sequence: u64) {
+        let host = self.host();
+        if let (ErrorKind::PeerLost, [lost, ..]) = (error.kind(), error.ranks()) {
+            let _ = host.own.header().first_loss.compare_exchange(0, lost + 1, Relaxed, Relaxed);
+        }
+        if error.kind() == ErrorKind::Timeout {
+            host.own.header().last_timeout.publish(error.ranks().iter().copied());
+        }
+        let is_abandoned = self.interrupt.get().is_some()
+            && error.kind() == ErrorKind::Aborted
+            && error.ranks().is_empty();
+        if !is_abandoned {
+            let report = Report::of(error, self.link.rank, sequence);
+            self.seats[self.own].record(host, &report);
+            self.id.get().inspect(|&&id| fail_context(&self.link, id, &report));
+        }
+        self.seats[self.own].enter(host, Phase::Failed);
+        self.ring_every_bell();
+    }
+
+    /// Leaves the context. To be called once, with no session running or to come.
+    pub fn close(&self) {
+        self.id.get().inspect(|&&id| close_context(&self.link, id));
+        self.host().slots.retire(self.host(), self.seats[self.own], &self.seats);
+        self.host().reclaim();
+    }
+
+    /// A sleeper lies on the bell of whichever member it awaits.
+    fn ring_every_bell(&self) {
+        (0..self.size()).for_each(|member| self.slot(member).bell.ring());
+    }
+
+    /// Fails if one of `needed` is gone or has failed.
+    pub fn check_standing(&self, needed: impl Iterator<Item = usize>) -> Result<()> {
+        self.check_standings(
+            needed.map(|member| (self.rank_of(member), self.seats[member].standing(self.host()))),
+        )
+    }
+
+    pub fn check_standings(
+        &self,
+        mut standings: impl Iterator<Item = (usize, Standing)>,
+    ) -> Result<()> {
+        check_standings(&self.link, &mut standings, "removed or dropped the context")
+    }
+
+    /// One look at the deadline of a wait for the `awaited` world ranks.
+    pub fn keep_vigil(
+        &self,
+        call: Call,
+        patience: &mut Patience,
+        mut awaited: impl Iterator<Item = usize>,
+    ) -> Result<()> {
+        keep_vigil(&self.link, self.seats[self.own], call, patience, &mut awaited)
+    }
+
+    pub fn end_vigil(&self) {
+        self.slot(self.own).vigil.end();
+    }
+
+    #[inline]
+    pub fn record_call(&self, call: Call) {
+        self.slot(self.own).recorder.record(call);
+        let (latest, index) =
+            (&self.host().own.header().latest_slot.0, self.seats[self.own].index());
+        if latest.load(Relaxed) != index {
+            latest.store(index, Relaxed);
+        }
+    }
+
+    /// Adds to a failure the last calls of this rank, and of the first neighbours that are at fault.
+    #[cold]
+    pub fn quote_recorders(&self, error: &Error) -> Error {
+        const MOST_QUOTED: usize = 2;
+        let culprits = self.peers().filter(|&peer| error.ranks().contains(&self.rank_of(peer)));
+        let quote = |member: usize| {
+            let calls = self.slot(member).recorder.calls();
+            let is_its_own = self.seats[member].phase(self.host()).is_some();
+            (is_its_own && !calls.is_empty()).then(|| {
+                format!("\n  last calls of rank {}: {}", self.rank_of(member), recount(&calls))
+            })
+        };
+        error.with_remark(
+            culprits.take(MOST_QUOTED).chain([self.own]).filter_map(quote).collect::<String>(),
+        )
+    }
+}

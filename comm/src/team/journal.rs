@@ -1,0 +1,154 @@
+//! A channel for a context whose data goes another way, as through NCCL.
+//!
+//! Such a rank does not wait for its peers in each collective. It writes its calls, numbered from 1,
+//! into a ring in its slot, and publishes *tallies* of how far it has come. Peers read both when
+//! they get round to it. The ring lies in the payloads of the letters, which only `create` uses.
+
+use std::time::Duration;
+
+use super::channel::Channel;
+use crate::op::Call;
+use crate::os::Counter;
+use crate::transport::Standing;
+use crate::transport::shm::{PAYLOAD_BYTES, Region};
+use crate::types::Result;
+
+/// A call, and a balance beside it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Posting {
+    pub call: Call,
+    pub balance: u64,
+}
+
+impl Posting {
+    #[inline]
+    pub fn words(self) -> [u64; 4] {
+        let [sequence, tag, count] = self.call.words();
+        [sequence, tag, count, self.balance]
+    }
+
+    #[inline]
+    pub fn from_words([sequence, tag, count, balance]: [u64; 4]) -> Self {
+        Self { call: Call::from_words([sequence, tag, count]), balance }
+    }
+}
+
+const POSTING_BYTES: usize = size_of::<[u64; 4]>();
+const POSTINGS_PER_LETTER: u64 = (PAYLOAD_BYTES / POSTING_BYTES) as u64;
+
+/// The last collective of which something is true.
+#[derive(Clone, Copy)]
+pub(crate) enum Tally {
+    /// Its call is in the ring.
+    Posted,
+    /// The rank has read the others' calls.
+    Checked,
+    /// Its stream has reached it.
+    Started,
+    /// Its kernel has ended, before the rank has failed.
+    Ended,
+    /// It has ended well, and the rank no longer matters to it.
+    Finished,
+    /// From a leader: the calls on all islands agree.
+    Cleared,
+    /// From a leader: and it has ended on all of them.
+    Confirmed,
+    /// From a leader: the calls differ in their lists, and the judge is waiting for statements.
+    Disputed,
+    /// Those that are captured in a graph, which are counted apart from the others.
+    Captured,
+    /// 1 while the rank's driver does not answer, so that `Started` may be behind.
+    DriverBlocked,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Journal<'a>(pub &'a Channel);
+
+impl<'a> Journal<'a> {
+    /// How many calls a member can post before the oldest is read.
+    pub const RING: u64 = 2 * POSTINGS_PER_LETTER;
+
+    #[inline]
+    fn counter(self, member: usize, tally: Tally) -> &'a Counter {
+        &self.0.slot(member).progress.tallies[tally as usize]
+    }
+
+    #[inline]
+    pub fn read(self, member: usize, tally: Tally) -> u64 {
+        self.counter(member, tally).lead_over(0) as u64
+    }
+
+    #[inline]
+    pub fn publish(self, tally: Tally, collective: u64) {
+        self.counter(self.0.own, tally).publish(collective);
+    }
+
+    /// Shows that this process is not stopped.
+    pub fn beat(self) {
+        self.0.host().beat();
+    }
+
+    /// Wakes those of a member's threads that sleep until there is news.
+    pub fn wake(self, member: usize) {
+        self.0.host().segments[self.0.seats[member].owner()].header().post_bell.0.ring();
+    }
+
+    pub fn has_beaten(self, member: usize, freshness: Duration) -> bool {
+        self.0.host().has_beaten(self.0.seats[member].owner(), freshness)
+    }
+
+    /// The least tally among all members.
+    pub fn of_all(self, tally: Tally) -> u64 {
+        (0..self.0.size()).map(|member| self.read(member, tally)).min().unwrap_or(0)
+    }
+
+    #[inline]
+    fn entry(self, member: usize, collective: u64) -> Region<'a> {
+        let letter = self.0.slot(member).mailbox.letter(collective / POSTINGS_PER_LETTER);
+        letter.payload().at((collective % POSTINGS_PER_LETTER) as usize * POSTING_BYTES)
+    }
+
+    /// Posts the next collective, for which there must be room.
+    #[inline]
+    pub fn post(self, collective: u64, posting: Posting) {
+        self.entry(self.0.own, collective).write(bytemuck::bytes_of(&posting.words()));
+        self.publish(Tally::Posted, collective);
+    }
+
+    /// What each member has posted, for a collective that this rank has not checked yet.
+    pub fn postings(self, collective: u64) -> impl Iterator<Item = Posting> + Clone + 'a {
+        (0..self.0.size()).map(move |member| {
+            let mut words = [0; 4];
+            self.entry(member, collective).read(bytemuck::bytes_of_mut(&mut words));
+            Posting::from_words(words)
+        })
+    }
+
+    /// The last collective that no peer has broken off. One that aborts its kernel can let ours end,
+    /// with wrong data. It says so here first, so this is to be asked after ours has ended.
+    pub fn unbroken(self) -> u64 {
+        let (seats, host) = (&self.0.seats, self.0.host());
+        let has_quit = |&peer: &usize| {
+            !seats[peer].is_open(host)
+                && matches!(seats[peer].standing(host), Standing::Failed(_) | Standing::Left)
+        };
+        self.0
+            .peers()
+            .filter(has_quit)
+            .map(|peer| self.read(peer, Tally::Finished))
+            .min()
+            .unwrap_or(u64::MAX)
+    }
+
+    /// Fails if a peer has gone without finishing `collective`.
+    pub fn check_peers(self, collective: u64) -> Result<()> {
+        let gone = self.0.peers().filter(|&peer| self.0.seats[peer].has_stopped(self.0.host()));
+        self.0.check_standing(gone.filter(|&peer| self.read(peer, Tally::Finished) < collective))
+    }
+
+    /// Whether a peer that is still there has yet to finish `collective`.
+    pub fn is_awaited(self, collective: u64) -> bool {
+        let is_there = |peer: usize| !self.0.seats[peer].has_stopped(self.0.host());
+        self.0.peers().any(|peer| is_there(peer) && self.read(peer, Tally::Finished) < collective)
+    }
+}

@@ -1,0 +1,156 @@
+//! One rank's links for one context.
+//!
+//! *Members* are numbered by their rank in the context. Those on this rank's island share a
+//! [`Channel`]. Each island has a *leader*, its lowest world rank, which speaks for it in
+//! collectives. The leader that is lowest of all is the *chief*.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use super::channel::Channel;
+use crate::control::{Link, standing_in};
+use crate::transport::mux::{Key, Purpose};
+use crate::transport::shm::Seat;
+use crate::transport::{Scratch, Standing};
+use crate::types::Result;
+
+/// The members that share memory.
+pub(crate) struct Island {
+    /// In ascending order.
+    pub members: Vec<usize>,
+    pub leader: usize,
+    /// The hosts are numbered in the order of their first members. Islands can be on one host if the
+    /// job keeps all ranks apart.
+    pub host: usize,
+}
+
+pub(crate) struct Team {
+    pub channel: Channel,
+    /// The world rank of each member.
+    pub ranks: Arc<[usize]>,
+    /// This rank's number as a member.
+    pub own: usize,
+    /// In the order of their first members. Empty if there is only one.
+    pub islands: Box<[Island]>,
+    pub own_island: usize,
+}
+
+/// The islands of these world ranks, if there are several.
+pub(super) fn islands_of(link: &Link, ranks: &[usize]) -> Box<[Island]> {
+    let Some(network) = &link.network else { return Box::default() };
+    let (mut islands, mut places, mut hosts) = (Vec::new(), HashMap::new(), HashMap::new());
+    for (member, &rank) in ranks.iter().enumerate() {
+        let host = network.peers[rank].host;
+        let place =
+            *places.entry(if network.keeps_apart { rank } else { host }).or_insert_with(|| {
+                let next = hosts.len();
+                islands.push(Island {
+                    members: Vec::new(),
+                    leader: member,
+                    host: *hosts.entry(host).or_insert(next),
+                });
+                islands.len() - 1
+            });
+        let island = &mut islands[place];
+        island.members.push(member);
+        if rank < ranks[island.leader] {
+            island.leader = member;
+        }
+    }
+    if islands.len() == 1 { Box::default() } else { islands.into() }
+}
+
+impl Team {
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.ranks.len()
+    }
+
+    #[inline]
+    pub fn spans_islands(&self) -> bool {
+        !self.islands.is_empty()
+    }
+
+    // The next five are for a team that spans islands.
+
+    pub fn island(&self) -> &Island {
+        &self.islands[self.own_island]
+    }
+
+    pub fn is_leader(&self) -> bool {
+        self.island().leader == self.own
+    }
+
+    /// The number of this island's leader in the channel.
+    pub fn leaders_seat(&self) -> usize {
+        self.island().members.partition_point(|&member| member < self.island().leader)
+    }
+
+    /// The other islands with their numbers, from the next one on, so that not all call the same first.
+    pub fn other_islands(&self) -> impl Iterator<Item = (usize, &Island)> + Clone {
+        let places = (self.own_island + 1..self.islands.len()).chain(0..self.own_island);
+        places.map(|place| (place, &self.islands[place]))
+    }
+
+    pub fn chief(&self) -> usize {
+        chief_of(&self.islands, &self.ranks)
+    }
+
+    /// The size of the pieces in which data crosses the network. It is the same on all ranks.
+    pub fn piece_bytes(&self) -> usize {
+        self.channel.link.scratch.piece_bytes
+    }
+
+    pub fn scratch(&self, bytes: usize) -> Result<Scratch<'_>> {
+        self.channel.link.scratch.borrow(bytes)
+    }
+
+    pub fn heap_bytes(&self) -> usize {
+        let islands = self
+            .islands
+            .iter()
+            .map(|island| size_of::<Island>() + size_of_val(&island.members[..]));
+        self.channel.heap_bytes() + islands.sum::<usize>()
+    }
+
+    /// A number that all members have, and no other context of the job.
+    #[inline]
+    pub fn id(&self) -> u64 {
+        *self.channel.id.get().expect("a team's pipes are open")
+    }
+
+    #[inline]
+    pub fn key(&self, purpose: Purpose) -> Key {
+        Key::new(self.id(), purpose)
+    }
+
+    /// As of the last read from its connection, if it is on another island.
+    pub(super) fn standing(&self, member: usize) -> Standing {
+        let Channel { link, id, .. } = &self.channel;
+        match self.seat_of(member) {
+            Some(seat) => seat.standing(&link.host),
+            None => standing_in(&link.connection(self.ranks[member]), id.get().copied()),
+        }
+    }
+
+    /// `None` if the member is on another island.
+    #[inline]
+    pub fn seat_of(&self, member: usize) -> Option<Seat> {
+        let place = if self.spans_islands() {
+            self.island().members.binary_search(&member).ok()?
+        } else {
+            member
+        };
+        Some(self.channel.seats[place])
+    }
+
+    /// Fails if one of these members is gone or has failed.
+    pub fn check_standing(&self, needed: impl Iterator<Item = usize>) -> Result<()> {
+        self.channel
+            .check_standings(needed.map(|member| (self.ranks[member], self.standing(member))))
+    }
+}
+
+pub(super) fn chief_of(islands: &[Island], ranks: &[usize]) -> usize {
+    islands.iter().map(|island| island.leader).min_by_key(|&leader| ranks[leader]).unwrap_or(0)
+}

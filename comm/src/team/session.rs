@@ -1,0 +1,333 @@
+//! One operation on a channel: the steps from which the algorithms are built.
+//!
+//! An operation starts with an *exchange*, in which all members post a letter and compare their
+//! calls. The letters carry a little data, or the offer of a lane. Work in lanes is then paced by
+//! *marks*: rising numbers, from 1 in each operation, that a member publishes and others await.
+
+use super::channel::Channel;
+use crate::op::Call;
+use crate::os::{Counter, Patience};
+use crate::transport::Standing;
+use crate::transport::shm::{HEAD_BYTES, Lane, Letter, Region};
+use crate::types::{Report, Result};
+
+/// Where a channel stands between operations. It is the same on all members.
+pub(crate) struct Cursor {
+    /// The last exchange.
+    pub step: u64,
+    /// The progress from which the next operation's marks count.
+    origin: u64,
+}
+
+impl Default for Cursor {
+    fn default() -> Self {
+        Self { step: Counter::ORIGIN, origin: Counter::ORIGIN }
+    }
+}
+
+pub(crate) struct Session<'a> {
+    pub channel: &'a Channel,
+    pub cursor: &'a mut Cursor,
+    pub call: Call,
+    lane: Option<Lane>,
+    /// The calls in the last exchange did not agree. All members have seen that.
+    has_disagreed: bool,
+}
+
+impl<'a> Session<'a> {
+    /// Runs one operation. If it fails, so has the channel, and the peers are told.
+    #[inline]
+    pub fn run(
+        channel: &'a Channel,
+        cursor: &'a mut Cursor,
+        call: Call,
+        algorithm: impl FnOnce(&mut Self) -> Result<()>,
+    ) -> Result<()> {
+        channel.record_call(call);
+        let mut session = Self { channel, cursor, call, lane: None, has_disagreed: false };
+        let outcome = algorithm(&mut session);
+        match &outcome {
+            Ok(()) => session.give_back_lane(),
+            Err(error) => {
+                if let Some(lane) = session.lane {
+                    channel.host().staging.set_aside(lane, &channel.seats);
+                }
+                channel.fail(error, call.sequence);
+            }
+        }
+        outcome
+    }
+
+    #[inline]
+    pub fn channel(&self) -> &'a Channel {
+        self.channel
+    }
+
+    #[inline]
+    pub fn call(&self) -> Call {
+        self.call
+    }
+
+    /// The members' calls in the last exchange.
+    pub fn calls(&self) -> impl Iterator<Item = Call> + Clone {
+        (0..self.channel.size()).map(|member| self.letter(member, self.cursor.step).call.load())
+    }
+
+    /// The call that stands for all members' in the last exchange, in which they have agreed.
+    pub fn joined_call(&self) -> Call {
+        if self.channel.is_wide() {
+            self.summary_of(0)
+        } else {
+            Call::joined(self.calls()).expect("the members have agreed")
+        }
+    }
+
+    pub fn has_disagreed(&self) -> bool {
+        self.has_disagreed
+    }
+
+    /// Goes on under another call, as after a disagreement.
+    pub fn turn_to(&mut self, call: Call) {
+        self.call = call;
+    }
+
+    pub fn has_next_letter_from(&self, member: usize) -> bool {
+        self.channel.slot(member).mailbox.has_posted(self.cursor.step.wrapping_add(1))
+    }
+
+    /// The payload of this rank's next letter.
+    #[inline]
+    pub fn outgoing(&self) -> Region<'a> {
+        self.letter(self.channel.own, self.cursor.step.wrapping_add(1)).payload()
+    }
+
+    /// Puts `data` in this rank's next letter.
+    #[inline(always)]
+    pub fn enclose(&self, data: &[u8]) {
+        let payload = self.outgoing();
+        // The peers poll the head's line and so keep taking it away. Written last, just before the
+        // stamp, it has to be won back only once.
+        let (head, rest) = data.split_at(data.len().min(HEAD_BYTES));
+        if !rest.is_empty() {
+            payload.at(HEAD_BYTES).write(rest);
+        }
+        payload.write(head);
+    }
+
+    /// The payload that `member` sent in the last exchange.
+    #[inline]
+    pub fn incoming(&self, member: usize) -> Region<'a> {
+        self.letter(member, self.cursor.step).payload()
+    }
+
+    #[inline]
+    fn letter(&self, member: usize, step: u64) -> &'a Letter {
+        self.channel.slot(member).mailbox.letter(step)
+    }
+
+    /// Posts this rank's letter, waits for all the others, and checks that they agree.
+    #[inline]
+    pub fn exchange(&mut self) -> Result<()> {
+        self.exchange_expecting(|_| 0)
+    }
+
+    /// As `exchange`, and starts to fetch the data, `bytes_from` each member, as its letter arrives.
+    #[inline]
+    pub fn exchange_expecting(&mut self, bytes_from: impl Fn(usize) -> usize) -> Result<()> {
+        let channel = self.channel;
+        channel.check_interrupt()?;
+        let step = self.cursor.step.wrapping_add(1);
+        self.cursor.step = step;
+
+        let slot = channel.slot(channel.own);
+        slot.mailbox.letter(step).call.store(self.call);
+        slot.mailbox.post(step);
+        if channel.is_wide() {
+            return self.exchange_through_tree();
+        }
+        // A look at a letter that is about to be written makes its writer fetch the line again.
+        std::hint::spin_loop();
+        let all_posted = channel.peers().all(|peer| {
+            let mailbox = &channel.slot(peer).mailbox;
+            let posted = channel.host().glance(|| mailbox.has_posted(step));
+            let rest = bytes_from(peer).saturating_sub(HEAD_BYTES);
+            if posted {
+                mailbox.letter(step).payload().at(HEAD_BYTES).prefetch::<false>(rest);
+            }
+            posted
+        });
+        if all_posted {
+            // Nobody reads our other letter now. Its lines come back while the caller goes on.
+            let likely = (0..channel.size()).map(&bytes_from).max().unwrap_or(0);
+            let next = slot.mailbox.letter(step.wrapping_add(1)).payload();
+            next.prefetch::<true>(1);
+            next.at(HEAD_BYTES).prefetch::<true>(likely.saturating_sub(HEAD_BYTES));
+        }
+        // Only now, because its fence would keep the reads above from overlapping with the post.
+        slot.bell.ring();
+        if !all_posted {
+            let posted = |member| channel.slot(member).mailbox.has_posted(step);
+            // Nobody can finish while a letter is missing, so all members are needed until then.
+            self.wait(channel.peers(), posted, channel.peers())?;
+        }
+
+        let (call, mut balance) = self.call.split_balance();
+        let in_order = |member| {
+            let (theirs, share) = self.letter(member, step).call.load().split_balance();
+            balance = balance.wrapping_add(share);
+            theirs == call && channel.seats[member].is_open(channel.host())
+        };
+        if channel.peers().all(in_order) && balance == 0 { Ok(()) } else { self.examine_letters() }
+    }
+
+    /// Some letter differs from ours, if only in its balance, or its sender is not plainly open.
+    #[inline(never)]
+    pub fn examine_letters(&mut self) -> Result<()> {
+        let (channel, host) = (self.channel, self.channel.host());
+        // Only in `create` can a slot have changed hands or been wiped. Its letter is then not for us.
+        if self.call == Call::CREATE {
+            let is_wiped =
+                |peer| self.letter(peer, self.cursor.step).call.load().signature == [0; 2];
+            channel.check_standing(
+                channel
+                    .peers()
+                    .filter(|&peer| channel.seats[peer].phase(host).is_none() || is_wiped(peer)),
+            )?;
+        }
+        // Part of a context cannot judge the balance.
+        if !(if channel.is_whole {
+            Call::agree(self.calls())
+        } else {
+            Call::joined(self.calls()).is_some()
+        }) {
+            self.has_disagreed = true;
+            let calls: Vec<_> = self
+                .calls()
+                .enumerate()
+                .map(|(member, call)| (channel.rank_of(member), call))
+                .collect();
+            return Err(Call::mismatch(&calls, |index| calls[index].1.what()));
+        }
+        // The letters are in order. But if a peer has given up on this operation, we are late.
+        let late = channel.peers().find_map(|peer| self.has_given_up(peer));
+        late.map_or(Ok(()), |report| Err(report.to_error()))
+    }
+
+    /// Why `member` has, if it has failed in this very operation.
+    #[inline(never)]
+    pub fn has_given_up(&self, member: usize) -> Option<Report> {
+        match self.channel.seats[member].standing(self.channel.host()) {
+            Standing::Failed(report) if report.sequence == self.call.sequence => Some(report),
+            _ => None,
+        }
+    }
+
+    /// Borrows a lane if one is free, and says in the next letter whether and where.
+    #[inline]
+    pub fn offer_lane(&mut self) -> Option<Region<'a>> {
+        let host = self.channel.host();
+        if self.lane.is_none() {
+            self.lane = host.staging.borrow(&host.own);
+        }
+        let offset = self.lane.as_ref().map_or(0, |lane| host.staging.offset(lane));
+        self.enclose(&offset.to_ne_bytes());
+        host.own.lane(offset, self.channel.lane_bytes())
+    }
+
+    /// The lane that `member` offered in the last exchange.
+    #[inline]
+    pub fn lane_of(&self, member: usize) -> Option<Region<'a>> {
+        let segment = &self.channel.host().segments[self.channel.seats[member].owner()];
+        segment.lane(self.incoming(member).number(), self.channel.lane_bytes())
+    }
+
+    /// Returns the lane, which no peer may be using.
+    #[inline]
+    pub fn give_back_lane(&mut self) {
+        if let Some(lane) = self.lane.take() {
+            self.channel.host().staging.give_back(lane);
+        }
+    }
+
+    #[inline]
+    pub fn publish(&self, mark: usize) {
+        let slot = self.channel.slot(self.channel.own);
+        slot.progress.mark.publish(self.progress_at(mark));
+        slot.bell.ring();
+    }
+
+    /// Waits until all of `members` have published `mark` or a later one.
+    #[inline]
+    pub fn await_mark(
+        &self,
+        members: impl Iterator<Item = usize> + Clone,
+        mark: usize,
+    ) -> Result<()> {
+        self.channel.check_interrupt()?;
+        let progress = self.progress_at(mark);
+        let reached = |member| self.channel.slot(member).progress.mark.has_reached(progress);
+        if members.clone().all(|member| self.channel.host().glance(|| reached(member))) {
+            return Ok(());
+        }
+        self.wait(members.clone(), reached, members.filter(|&member| !reached(member)))
+    }
+
+    /// Ends the use of marks. All members name the same `last`, which none of them has passed.
+    #[inline]
+    pub fn finish_marks(&mut self, last: usize) {
+        self.cursor.origin = self.progress_at(last);
+    }
+
+    #[inline]
+    fn progress_at(&self, mark: usize) -> u64 {
+        self.cursor.origin.wrapping_add(mark as u64)
+    }
+
+    /// Waits until all of `members` have `arrived`. It fails if one that is `needed` has gone, and
+    /// at the deadline.
+    #[inline(never)]
+    pub fn wait(
+        &self,
+        members: impl Iterator<Item = usize> + Clone,
+        arrived: impl Fn(usize) -> bool + Copy,
+        needed: impl Iterator<Item = usize> + Clone,
+    ) -> Result<()> {
+        let channel = self.channel;
+        let mut remaining = members.clone();
+        let mut awaited = remaining.next();
+        let mut first_absent = || {
+            while arrived(awaited?) {
+                awaited = remaining.next();
+            }
+            Some(&channel.slot(awaited?).bell)
+        };
+        let mut has_kept_vigil = false;
+        let outcome =
+            channel.host().await_bells(channel.timeout, &mut first_absent, &mut |patience| {
+                channel.check_interrupt_or_run_out(patience)?;
+                // Asked again for those that have gone: a member may do its part and leave meanwhile.
+                let gone = |&member: &usize| channel.seats[member].has_stopped(channel.host());
+                let gone: Vec<_> = needed.clone().filter(gone).collect();
+                channel.check_standing(needed.clone().filter(|member| gone.contains(member)))?;
+                has_kept_vigil = true;
+                // In a tree, those that have not posted may be out of this rank's sight. Only a long wait
+                // looks for them, as that reads a line from each.
+                let looks_around = channel.is_wide() && patience.waited() >= Patience::TICK;
+                let is_silent = |member| !channel.slot(member).mailbox.has_posted(self.cursor.step);
+                let silent = channel.peers().filter(|&member| looks_around && is_silent(member));
+                let have_all_posted = silent.clone().next().is_none();
+                let absent = silent
+                    .chain(members.clone().filter(|&member| have_all_posted && !arrived(member)));
+                channel.keep_vigil(
+                    self.call,
+                    patience,
+                    absent.map(|member| channel.rank_of(member)),
+                )
+            });
+        // After an error it stands, so that this rank does not seem idle until it has said why.
+        if has_kept_vigil && outcome.is_ok() {
+            channel.end_vigil();
+        }
+        outcome
+    }
+}

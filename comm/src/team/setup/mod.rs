@@ -1,0 +1,4 @@
+//! Creating a team: `search` finds the members on one node, and `join` connects the nodes.
+
+mod join;
+mod search;

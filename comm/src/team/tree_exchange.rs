@@ -1,0 +1,63 @@
+//! The exchange of a channel with many members.
+//!
+//! If each read all the others' letters, the cache lines that travel would grow with the square of
+//! their number. So each reads the *summaries* of its children in a tree, and publishes one call that
+//! stands for its whole branch. The root's summary tells everyone that all letters are there.
+
+use std::iter::once;
+
+use super::channel::MOST_READ;
+use super::session::Session;
+use crate::op::Call;
+use crate::types::{Result, Tree};
+
+impl Session<'_> {
+    /// The call that stands for the branch of `member`, in the last exchange.
+    pub(super) fn summary_of(&self, member: usize) -> Call {
+        self.channel.slot(member).progress.summary.load()
+    }
+
+    fn await_summaries(&self, members: impl Iterator<Item = usize> + Clone) -> Result<()> {
+        let channel = self.channel;
+        let has_summed =
+            |member| channel.slot(member).progress.summed.has_reached(self.cursor.step);
+        // Without an early end, so that all the lines are fetched at once.
+        if channel
+            .host()
+            .glance(|| members.clone().fold(true, |all, member| all & has_summed(member)))
+        {
+            return Ok(());
+        }
+        self.wait(members, has_summed, channel.peers())
+    }
+
+    /// Goes on from where this rank has posted its letter. One summary is enough for each member: its
+    /// parent has read it before the root's comes, and all have read that before the next.
+    #[inline(never)]
+    pub(super) fn exchange_through_tree(&mut self) -> Result<()> {
+        let (channel, own) = (self.channel, self.channel.own());
+        let children = Tree { nodes: channel.size(), fan_out: MOST_READ }.children(own);
+        self.await_summaries(children.clone())?;
+        let joined = Call::joined(
+            once(self.call).chain(children.clone().map(|child| self.summary_of(child))),
+        );
+
+        // Other latecomers read only the root's summary, and may do so before the root has failed.
+        let is_open = |member: usize| channel.seats[member].is_open(channel.host());
+        let is_late =
+            children.clone().any(|child| !is_open(child) && self.has_given_up(child).is_some());
+
+        let slot = channel.slot(own);
+        slot.progress.summary.store(joined.filter(|_| !is_late).unwrap_or(Call::DISCORD));
+        slot.progress.summed.publish(self.cursor.step);
+        slot.bell.ring();
+        self.await_summaries(once(0))?;
+
+        let are_open = children.chain([0]).all(is_open);
+        if are_open && self.summary_of(0).split_balance() == (self.call.split_balance().0, 0) {
+            Ok(())
+        } else {
+            self.examine_letters()
+        }
+    }
+}

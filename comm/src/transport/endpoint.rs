@@ -1,0 +1,105 @@
+//! One rank's shared memory, network and connection table.
+
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
+use std::time::Duration;
+
+use super::mux::{Connection, ControlHandler};
+use super::scratch::ScratchPool;
+use super::shm::Host;
+use super::tcp::Network;
+use crate::os::{Backoff, lock};
+use crate::types::Footprint;
+
+/// How long the last words may take to be confirmed.
+const FAREWELL: Duration = Duration::from_secs(1);
+
+/// A rank's manager and its contexts share it.
+pub(crate) struct Transport<H> {
+    pub rank: usize,
+    pub world_size: usize,
+    pub host: Arc<Host>,
+    /// `None` if the job is one node.
+    pub network: Option<Arc<Network>>,
+    pub scratch: ScratchPool,
+    /// What each new connection's handler is cloned from.
+    pub handler: H,
+    /// By world rank. A connection's lock is taken before any of its handler's.
+    connections: Box<[OnceLock<Box<Mutex<Connection<H>>>>]>,
+}
+
+impl<H: ControlHandler> Transport<H> {
+    pub fn with_handler(host: Arc<Host>, network: Option<Network>, handler: H) -> Self {
+        let world_size = network.as_ref().map_or(host.ranks.len(), |network| network.peers.len());
+        let scratch = ScratchPool::new(network.as_ref().map_or(0, |network| network.staging_cap));
+        let connections = (0..world_size).map(|_| OnceLock::new()).collect();
+        Self {
+            rank: host.rank(),
+            world_size,
+            host,
+            network: network.map(Arc::new),
+            scratch,
+            handler,
+            connections,
+        }
+    }
+
+    /// The connection to another rank. It connects when it is first needed.
+    #[inline]
+    pub fn connection(&self, rank: usize) -> MutexGuard<'_, Connection<H>> {
+        lock(self.connections[rank].get_or_init(|| {
+            let (host, network) = (self.host.clone(), self.network.clone());
+            Box::new(Mutex::new(Connection::new(rank, host, network, self.handler.clone())))
+        }))
+    }
+
+    /// The connections that have been used.
+    pub fn connections(&self) -> impl Iterator<Item = MutexGuard<'_, Connection<H>>> {
+        self.connections.iter().filter_map(OnceLock::get).map(|connection| lock(connection))
+    }
+
+    /// Tells those who wait in `create` that this rank will join no further context.
+    pub fn depart(&self) {
+        self.host.depart();
+    }
+
+    /// Sleeps until there is news on a pipe, or a neighbour rings, unless `has_news`.
+    pub fn await_news(&self, has_news: impl FnOnce() -> bool, limit: Duration) {
+        let sleep = || self.host.post_bell().sleep_unless(has_news, limit);
+        match &self.network {
+            Some(network) => network.with_service_reading(sleep),
+            None => sleep(),
+        }
+    }
+
+    /// The shared memory that this rank owns, and its staging for the network.
+    pub fn footprint(&self) -> Footprint {
+        Footprint::on_host(self.host.bytes() + self.scratch.bytes())
+    }
+
+    /// A number that all ranks of the job have, and no other job's. It is no secret.
+    pub fn job_id(&self) -> u64 {
+        self.network.as_ref().map_or_else(|| self.host.nonce(), |network| network.tag())
+    }
+
+    pub fn describe(&self) -> String {
+        let Some(network) = &self.network else { return "shared memory".to_owned() };
+        let addresses: Vec<_> =
+            network.peers[self.rank].addresses.iter().map(ToString::to_string).collect();
+        let near = if network.keeps_apart { "" } else { "shared memory, and " };
+        format!("{near}TCP at {}", addresses.join(", "))
+    }
+
+    /// Waits a little for the other hosts' kernels to confirm all that was sent.
+    pub fn settle_network(&self) {
+        Backoff::until(FAREWELL, || {
+            self.host.beat();
+            self.connections().all(|mut connection| {
+                let is_settled = connection.socket().is_none_or(|socket| socket.is_settled());
+                if !is_settled {
+                    connection.drain();
+                }
+                is_settled
+            })
+        });
+    }
+}

@@ -1,0 +1,319 @@
+//! The frames between this rank and one other. Nothing here waits.
+//!
+//! A frame starts with its pipe's key (8 bytes), its length (4) and the receiver's new credit (4).
+
+use std::collections::BTreeMap;
+use std::net::TcpStream;
+
+use super::Key;
+use super::flow::Flow;
+use super::handler::{Action, ControlHandler, MAX_CONTROL_BYTES};
+use super::wire::Wire;
+use crate::os::ParentOnly;
+use crate::transport::shm::{Host, Ring};
+use crate::transport::status::Standing;
+use crate::transport::tcp::{Network, Socket};
+use crate::types::{Error, ErrorKind, Result};
+use std::sync::Arc;
+
+const HEAD_BYTES: usize = 16;
+
+/// The most that `send` may put in front of a body.
+const MAX_PREFIX_BYTES: usize = 24;
+
+pub(crate) struct Connection<H> {
+    peer: usize,
+    pub(super) host: Arc<Host>,
+    network: Option<Arc<Network>>,
+    pub handler: H,
+    pub(super) wire: Wire,
+    pub(super) flows: BTreeMap<Key, Flow>,
+    head: [u8; HEAD_BYTES],
+    head_len: usize,
+    /// The frame that is arriving, and how much of it is still to come.
+    pub(super) arriving: (Key, usize),
+    control: Vec<u8>,
+    /// Why the connection cannot be made, or has been given up.
+    fault: Option<Error>,
+    is_requested: bool,
+    /// A caller has read it since the service's last look.
+    pub is_attended: bool,
+}
+
+impl<H: ControlHandler> Connection<H> {
+    pub fn new(peer: usize, host: Arc<Host>, network: Option<Arc<Network>>, handler: H) -> Self {
+        let ring = host.index_of(peer).map(|index| Ring::new(&host, index));
+        Self {
+            peer,
+            host,
+            network,
+            handler,
+            wire: ring.map_or_else(|| Wire::Tcp(Socket::default()), Wire::Ring),
+            flows: BTreeMap::new(),
+            head: [0; HEAD_BYTES],
+            head_len: 0,
+            arriving: (Key::CONTROL, 0),
+            control: Vec::new(),
+
+            fault: None,
+            is_requested: false,
+            is_attended: false,
+        }
+    }
+
+    /// Sends `prefix` whole and some of `body`, or nothing. Returns how much of both it has sent.
+    #[inline]
+    pub fn send(&mut self, key: Key, prefix: &[u8], body: &[u8]) -> Result<usize> {
+        self.request();
+        let sent = self.put(key, prefix, body)?;
+        if sent > 0 {
+            return Ok(sent);
+        }
+        // Credit may be waiting behind other frames, except those that this caller is about to take.
+        self.is_attended = true;
+        let is_receiving = self.flows.get(&key).is_some_and(|flow| flow.ahead > 0);
+        self.read_until(if is_receiving { key } else { Key::CONTROL }, &mut []);
+        self.put(key, prefix, body)
+    }
+
+    #[inline]
+    fn put(&mut self, key: Key, prefix: &[u8], body: &[u8]) -> Result<usize> {
+        let flow = self.flows.entry(key).or_insert_with_key(Flow::new);
+        let Some(credit) = flow.credit().checked_sub(prefix.len()) else { return Ok(0) };
+        if credit == 0 && !body.is_empty() {
+            return Ok(0);
+        }
+        let Some(room) = self.wire.room(&self.host, body.len().min(credit), body.len())? else {
+            return Ok(0);
+        };
+        let bytes = prefix.len() + room;
+        let mut head = [0; HEAD_BYTES + MAX_PREFIX_BYTES];
+        head[..HEAD_BYTES].copy_from_slice(&frame_head(key, bytes, flow.grant()));
+        head[HEAD_BYTES..][..prefix.len()].copy_from_slice(prefix);
+        let mark = self.wire.write(&self.host, &head[..HEAD_BYTES + prefix.len()], &body[..room]);
+        if bytes > 0 {
+            flow.note_sent(bytes);
+            flow.wire_mark = mark;
+        }
+        Ok(bytes)
+    }
+
+    /// Whether all that was sent on the pipe would arrive even if this process ended now.
+    #[inline]
+    pub fn has_delivered(&mut self, key: Key) -> bool {
+        let Wire::Tcp(socket) = &mut self.wire else { return true };
+        self.flows.get(&key).is_none_or(|flow| socket.has_sent(flow.wire_mark))
+    }
+
+    /// Says that the next `bytes` are wanted, so that the peer may send them.
+    #[inline]
+    pub fn expect(&mut self, key: Key, bytes: usize) {
+        self.flows.entry(key).or_insert_with_key(Flow::new).expect(bytes);
+    }
+
+    /// Fills `into` as far as bytes have arrived. Returns how far.
+    #[inline]
+    pub fn receive(&mut self, key: Key, into: &mut [u8]) -> Result<usize> {
+        self.request();
+        self.is_attended = true;
+        let flow = self.flows.entry(key).or_insert_with_key(Flow::new);
+        flow.expect(into.len());
+        let unpacked = flow.unpack(into);
+        if flow.owes_credit() || !flow.is_known && matches!(self.wire, Wire::Tcp(_)) {
+            self.put(key, &[], &[])?;
+        }
+        if unpacked == into.len() {
+            return Ok(unpacked);
+        }
+        let read = self.read_until(key, &mut into[unpacked..]);
+        Ok(unpacked + read)
+    }
+
+    /// Reads until `into` is full of the pipe's bytes, or one of its frames has ended with more to
+    /// come, or nothing more has arrived. Other frames are put aside. Returns the bytes in `into`.
+    #[inline]
+    fn read_until(&mut self, key: Key, into: &mut [u8]) -> usize {
+        while self.arriving.1 > 0 || self.begin_frame() {
+            let (arriving, left) = self.arriving;
+            if left == 0 {
+            } else if arriving == key && key != Key::CONTROL {
+                let len = left.min(into.len());
+                let rest = into.len() - len;
+                let read = self.wire.read(&self.host, &mut into[..len], rest);
+                self.arriving.1 -= read;
+                self.flows.entry(key).and_modify(|flow| flow.note_consumed(read));
+                return read;
+            } else if !self.put_aside() {
+                break;
+            }
+        }
+        0
+    }
+
+    /// Returns whether a frame's head has arrived whole.
+    #[inline]
+    fn begin_frame(&mut self) -> bool {
+        self.head_len += self.wire.read(&self.host, &mut self.head[self.head_len..], 0);
+        if self.head_len < HEAD_BYTES || self.fault.is_some() {
+            return false;
+        }
+        self.head_len = 0;
+        let head = u128::from_le_bytes(self.head);
+        let (key, bytes, limit) =
+            (Key(head as u64), (head >> 64) as u32 as usize, (head >> 96) as u32);
+        self.arriving = (key, bytes);
+        let is_proper = match self.flows.get_mut(&key) {
+            Some(flow) => flow.admit(bytes, limit),
+            None if key == Key::CONTROL => (1..=MAX_CONTROL_BYTES).contains(&bytes),
+            None => self.begin_pipe(key).is_none_or(|flow| flow.admit(bytes, limit)),
+        };
+        if !is_proper {
+            self.refuse_junk();
+        } else if bytes == 0 {
+            // The credit may be for a thread that sleeps.
+            self.host.post_bell().ring();
+        }
+        is_proper
+    }
+
+    /// `None` if the handler refuses the stream.
+    #[cold]
+    fn begin_pipe(&mut self, key: Key) -> Option<&mut Flow> {
+        let (is_accepted, reply) = self.handler.on_new_stream(key.context());
+        if let Some(reply) = reply {
+            self.tell_if_connected(&reply);
+        }
+        is_accepted.then(|| self.flows.entry(key).or_insert_with_key(Flow::new))
+    }
+
+    /// Takes more of the arriving frame off the wire. Returns whether there was any.
+    fn put_aside(&mut self) -> bool {
+        let (key, left) = self.arriving;
+        let mut buffer = [0; 16 << 10];
+        let buffer = &mut buffer[..left.min(16 << 10)];
+        let read = self.wire.read(&self.host, buffer, 0);
+        self.arriving.1 -= read;
+        if key == Key::CONTROL {
+            self.control.extend_from_slice(&buffer[..read]);
+            if read == left {
+                match self.handler.on_frame(self.peer, &std::mem::take(&mut self.control)) {
+                    Action::Nothing => {}
+                    Action::Reply(reply) => self.tell(&reply),
+                    Action::CloseStreams(context) => _ = self.close_streams(context),
+                    Action::Disconnect => self.refuse_junk(),
+                }
+            }
+        } else if let Some(flow) = self.flows.get_mut(&key) {
+            flow.inbox.extend(&buffer[..read]);
+        }
+        if read > 0 {
+            self.host.post_bell().ring();
+        }
+        read > 0
+    }
+
+    #[cold]
+    fn refuse_junk(&mut self) {
+        let message = format!("rank {} sent bytes that are not leancomm's protocol", self.peer);
+        self.give_up(Error::blaming(ErrorKind::Io, vec![self.peer], message));
+    }
+
+    /// Sends what is waiting, and puts aside all that has arrived.
+    pub fn drain(&mut self) {
+        self.request();
+        self.socket().map(Socket::flush);
+        self.read_until(Key::CONTROL, &mut []);
+    }
+
+    /// As `drain`, but only if that is known to find something.
+    #[inline]
+    pub fn drain_what_is_read(&mut self) {
+        if self.socket().is_some_and(|socket| socket.has_read_ahead()) {
+            self.read_until(Key::CONTROL, &mut []);
+        }
+    }
+
+    /// Queues a message for a rank across the network.
+    pub fn tell(&mut self, message: &[u8]) {
+        self.request();
+        if let Some(socket) = self.socket() {
+            socket.write(&frame_head(Key::CONTROL, message.len(), 0), message);
+        }
+    }
+
+    pub fn tell_if_connected(&mut self, message: &[u8]) {
+        if self.is_requested {
+            self.tell(message);
+        }
+    }
+
+    /// Drops a context's streams. Returns whether it had any.
+    pub fn close_streams(&mut self, context: u64) -> bool {
+        let before = self.flows.len();
+        self.flows.retain(|key, _| key.context() != context);
+        self.flows.len() < before
+    }
+
+    /// For a rank on another node, as of the last read.
+    pub fn standing(&self) -> Standing {
+        match (&self.fault, &self.wire) {
+            (Some(error), _) => Standing::Unreachable(error.clone()),
+            (_, Wire::Tcp(socket)) if socket.has_ended() => Standing::Dead,
+            _ => Standing::Active,
+        }
+    }
+
+    /// Where the peer is, for a message.
+    pub fn address(&mut self) -> String {
+        let known = self.socket().and_then(|socket| socket.stream()?.peer_addr().ok());
+        let listed = self.network.iter().flat_map(|network| &network.peers[self.peer].addresses);
+        let addresses: Vec<_> = listed
+            .filter(|&&listed| known.is_none_or(|known| known.ip() == listed.ip()))
+            .map(ToString::to_string)
+            .collect();
+        known
+            .filter(|_| addresses.is_empty())
+            .map_or(addresses.join(" or "), |known| known.to_string())
+    }
+
+    #[inline]
+    pub fn socket(&mut self) -> Option<&mut Socket> {
+        match &mut self.wire {
+            Wire::Tcp(socket) => Some(socket),
+            Wire::Ring(_) => None,
+        }
+    }
+
+    #[inline]
+    fn request(&mut self) {
+        if !self.is_requested && matches!(self.wire, Wire::Tcp(_)) {
+            self.is_requested = true;
+            if let Some(network) = &self.network {
+                network.request(self.peer);
+            }
+        }
+    }
+
+    /// Whether it has no socket yet, and could take one.
+    pub fn is_vacant(&mut self) -> bool {
+        self.socket().is_some_and(|socket| socket.stream().is_none() && !socket.has_ended())
+    }
+
+    pub fn connect(&mut self, stream: ParentOnly<TcpStream>) {
+        self.is_requested = true;
+        if let Some(socket) = self.socket() {
+            socket.attach(stream);
+        }
+    }
+
+    pub fn give_up(&mut self, error: Error) {
+        self.fault = Some(error);
+        self.arriving.1 = 0;
+        self.socket().into_iter().for_each(Socket::end);
+    }
+}
+
+#[inline]
+pub(crate) fn frame_head(key: Key, bytes: usize, limit: u32) -> [u8; HEAD_BYTES] {
+    (u128::from(key.0) | (bytes as u128) << 64 | u128::from(limit) << 96).to_le_bytes()
+}

@@ -1,0 +1,236 @@
+//! The thread that makes a rank's connections, and reads those that no caller is reading.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::mem::MaybeUninit;
+use std::net::TcpStream;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
+use rustix::event::{PollFd, PollFlags, Timespec};
+use rustix::io::Errno;
+
+use super::endpoint::Transport;
+use super::mux::ControlHandler;
+use super::tcp::{Dial, Dialled, Door, Interfaces, Network, Setback, is_local};
+use crate::os::{ParentOnly, Patience, await_events, lock, warn};
+use crate::types::{Error, ErrorKind, Result};
+
+/// How long silent addresses count for once another has said that nobody listens, and how long to
+/// wait for the call that the peer says it is making.
+const GRACE: Duration = Duration::from_secs(2);
+
+/// Dropping it ends the thread.
+pub(crate) struct Service<H: ControlHandler> {
+    link: Arc<Transport<H>>,
+    is_stopping: Arc<AtomicBool>,
+    thread: Option<JoinHandle<()>>,
+}
+
+impl<H: ControlHandler> Service<H> {
+    /// For a link that has a network.
+    pub fn start(link: &Arc<Transport<H>>, door: Door, interfaces: Interfaces) -> Result<Self> {
+        let sockets = epoll::create(CreateFlags::CLOEXEC)
+            .map_err(|errno| Error::io("watch sockets", errno))?;
+        let is_stopping = Arc::new(AtomicBool::new(false));
+        let (shared, stop) = (link.clone(), is_stopping.clone());
+        let serve = move || {
+            let mut desk = Desk {
+                link: &shared,
+                network: shared.network.as_ref().expect("the link has a network"),
+                door,
+                interfaces,
+                sockets,
+                dials: BTreeMap::new(),
+                expected: BTreeMap::new(),
+                unread: BTreeSet::new(),
+                ended: BTreeSet::new(),
+                mourned: Vec::new(),
+            };
+            while !stop.load(SeqCst) {
+                desk.wait();
+                desk.answer_the_door();
+                desk.make_calls();
+                desk.read_sockets();
+                desk.tell_of_deaths();
+            }
+        };
+        let thread = std::thread::Builder::new().name("leancomm-net".to_owned()).spawn(serve);
+        let thread = thread.map_err(|cause| Error::io("start the network's thread", cause))?;
+        Ok(Self { link: link.clone(), is_stopping, thread: Some(thread) })
+    }
+}
+
+impl<H: ControlHandler> Drop for Service<H> {
+    fn drop(&mut self) {
+        self.link.settle_network();
+        self.is_stopping.store(true, SeqCst);
+        if let Some(network) = &self.link.network {
+            network.wake();
+        }
+        self.thread.take().map(JoinHandle::join);
+    }
+}
+
+struct Desk<'a, H> {
+    link: &'a Transport<H>,
+    network: &'a Network,
+    door: Door,
+    interfaces: Interfaces,
+    /// An epoll of all connected sockets.
+    sockets: OwnedFd,
+    dials: BTreeMap<usize, Dial>,
+    /// The ranks that have said that they are calling this one, and when.
+    expected: BTreeMap<usize, Instant>,
+    /// The ranks whose sockets have had news since this thread last read them.
+    unread: BTreeSet<usize>,
+    /// The neighbours that have ended, and those of them that the connected ranks are told of.
+    ended: BTreeSet<usize>,
+    mourned: Vec<Vec<u8>>,
+}
+
+impl<H: ControlHandler> Desk<'_, H> {
+    fn is_relied_on(&self) -> bool {
+        self.network.sleepers.load(SeqCst) > 0
+    }
+
+    /// While callers are polling, news must not wake this thread: it would take their core.
+    fn wait(&self) {
+        let own = [Some(&self.network.waker), self.is_relied_on().then_some(&self.sockets)];
+        let own = own.into_iter().flatten().map(|source| PollFd::new(source, PollFlags::IN));
+        let calls = self.dials.values().flat_map(Dial::events);
+        await_events(
+            &mut own.chain(self.door.events()).chain(calls).collect::<Vec<_>>(),
+            Patience::TICK,
+        );
+        let _ = rustix::io::read(&self.network.waker, &mut [0; 8]);
+    }
+
+    fn answer_the_door(&mut self) {
+        let (link, was_jammed, mut welcomed) =
+            (self.link, self.door.jam.is_some(), BTreeSet::new());
+        let admitted = self.door.admit(&self.network.pass, link.rank, |rank| {
+            // When two calls cross, that of the lower rank stands.
+            let own_call_stands =
+                link.rank < rank && self.dials.get(&rank).is_some_and(Dial::has_said_hello);
+            let is_peer = rank < link.world_size && rank != link.rank;
+            is_peer
+                && !own_call_stands
+                && link.connection(rank).is_vacant()
+                && welcomed.insert(rank)
+        });
+        admitted.into_iter().for_each(|(rank, stream)| self.connect(rank, stream));
+        if let Some(cause) = self.door.jam.as_ref().filter(|_| !was_jammed) {
+            warn(&format!(
+                "rank {} cannot take a peer's connection: {cause}; raise `ulimit -n`",
+                link.rank
+            ));
+        }
+    }
+
+    fn make_calls(&mut self) {
+        let mut wanted = std::mem::take(&mut *lock(&self.network.requests));
+        self.expected.retain(|&rank, since| {
+            wanted.extend((since.elapsed() >= GRACE).then_some(rank));
+            wanted.last() != Some(&rank)
+        });
+        for rank in wanted.into_iter().filter(|&rank| self.link.connection(rank).is_vacant()) {
+            let addresses = self.interfaces.to_try(&self.network.peers[rank].addresses);
+            self.dials.insert(rank, Dial::new(self.link.rank, rank, addresses));
+        }
+        for (rank, mut dial) in std::mem::take(&mut self.dials) {
+            match dial.advance(&self.network.pass) {
+                Dialled::Connected(stream) => self.connect(rank, stream),
+                Dialled::Superfluous => _ = self.expected.insert(rank, Instant::now()),
+                Dialled::NotYet => match hopeless(rank, &dial, self.network) {
+                    Some(error) => self.give_up(rank, error),
+                    None => _ = self.dials.insert(rank, dial),
+                },
+            }
+        }
+    }
+
+    fn connect(&mut self, rank: usize, stream: ParentOnly<TcpStream>) {
+        self.dials.remove(&rank);
+        self.expected.remove(&rank);
+        let news = EventFlags::IN | EventFlags::OUT | EventFlags::ET;
+        match epoll::add(&self.sockets, &stream, EventData::new_u64(rank as u64), news) {
+            Ok(()) => {
+                let mut connection = self.link.connection(rank);
+                connection.connect(stream);
+                self.mourned.iter().for_each(|notice| connection.tell(notice));
+            }
+            Err(errno) => self.give_up(rank, Error::io("watch a socket", errno)),
+        }
+        self.link.host.post_bell().ring();
+    }
+
+    /// Other hosts wait for this one's leader, which may be busy and so not see a death itself.
+    fn tell_of_deaths(&mut self) {
+        self.link.host.refresh_deaths_now_and_then();
+        let ended = self.link.host.dead_ranks().filter(|&rank| self.ended.insert(rank));
+        for notice in ended.filter_map(|rank| self.link.handler.death_notice(rank)) {
+            for mut connection in self.link.connections() {
+                if connection.socket().is_some_and(|socket| socket.stream().is_some()) {
+                    connection.tell(&notice);
+                }
+            }
+            self.mourned.push(notice);
+        }
+    }
+
+    fn give_up(&self, rank: usize, error: Error) {
+        self.link.connection(rank).give_up(error);
+        self.link.host.post_bell().ring();
+    }
+
+    fn read_sockets(&mut self) {
+        let mut events = [MaybeUninit::uninit(); 256];
+        if let Ok((news, _)) = epoll::wait(&self.sockets, &mut events, Some(&Timespec::default())) {
+            self.unread.extend(news.iter().map(|event| { event.data }.u64() as usize));
+        }
+        let is_relied_on = self.is_relied_on();
+        self.unread.retain(|&rank| {
+            let mut connection = self.link.connection(rank);
+            // A caller that is at it reads straight into its own buffer.
+            let can_wait = std::mem::take(&mut connection.is_attended) && !is_relied_on;
+            if !can_wait {
+                connection.drain();
+                self.link.host.post_bell().ring();
+            }
+            can_wait
+        });
+    }
+}
+
+/// The error, once there is no point in calling any longer.
+fn hopeless(rank: usize, dial: &Dial, network: &Network) -> Option<Error> {
+    let is_gone = |(address, setback): &(std::net::SocketAddr, Setback)| {
+        // At an address that this host has too, it may be this host that refuses.
+        let is_ambiguous = network.peers[rank].addresses.len() > 1
+            && !address.ip().is_loopback()
+            && is_local(address.ip());
+        (setback.is(Errno::CONNREFUSED) || setback.is(Errno::CONNRESET)) && !is_ambiguous
+    };
+    let is_gone = dial.setbacks.iter().any(is_gone);
+    if !(dial.is_exhausted() || is_gone && dial.last_start.elapsed() >= GRACE) {
+        return None;
+    }
+    let account = dial.account();
+    Some(if dial.setbacks.iter().any(|(_, setback)| setback.is(Errno::MFILE)) {
+        Error::io(&format!("connect to rank {rank}"), Errno::MFILE)
+    } else if is_gone {
+        let message = format!(
+            "rank {rank} exited or died while still needed, or a firewall refuses for it ({account})"
+        );
+        Error::blaming(ErrorKind::PeerLost, vec![rank], message)
+    } else {
+        let message =
+            format!("cannot reach rank {rank} ({account}); LEANCOMM_IFNAME chooses the interface");
+        Error::blaming(ErrorKind::Unavailable, vec![rank], message)
+    })
+}

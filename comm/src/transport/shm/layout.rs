@@ -1,0 +1,235 @@
+//! What lies where in a segment: a header, the slots, the rings, then the lanes.
+//!
+//! Everything here is valid as zeroed memory. Fields that change often are kept off the cache
+//! lines of those that peers read in every operation. A change to this file needs a new
+//! `PROTOCOL`.
+
+use std::cell::UnsafeCell;
+use std::mem::offset_of;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU16, AtomicU32, AtomicU64, AtomicUsize};
+
+use super::region::Region;
+use crate::kernel::LINE;
+use crate::op::Call;
+use crate::os::{Bell, Counter, Mailbox};
+use crate::types::{MAX_KEY_BYTES, MAX_LOCAL_RANKS, Report};
+use std::ops::Range;
+
+/// The most contexts that a rank may hold at a time.
+pub(super) const MAX_CONTEXTS: usize = 4096;
+
+/// The data that one letter carries.
+pub(crate) const PAYLOAD_BYTES: usize = 1184;
+
+/// The part of a payload that shares a cache line with the stamp.
+pub(crate) const HEAD_BYTES: usize = LINE - size_of::<Counter>() - offset_of!(Letter, payload);
+
+pub(crate) const SLOT_BYTES: usize = size_of::<Slot>();
+
+/// The parts start at multiples of the largest common page size.
+pub(super) const SLOTS_OFFSET: usize = size_of::<Header>().next_multiple_of(64 << 10);
+pub(super) const RINGS_OFFSET: usize = SLOTS_OFFSET + MAX_CONTEXTS * SLOT_BYTES;
+pub(super) const RINGS_BYTES: usize = MAX_LOCAL_RANKS * 2 * RING_HEAD_BYTES;
+pub(super) const LANES_OFFSET: usize = RINGS_OFFSET + RINGS_BYTES;
+
+pub(super) const CELLS: usize = 62;
+pub(super) const CELL_BYTES: usize = LINE - size_of::<Counter>();
+pub(super) const RING_HEAD_BYTES: usize = size_of::<RingHead>();
+
+const _: () =
+    assert!(SLOT_BYTES == 4096 && RING_HEAD_BYTES == 4096 && LANES_OFFSET.is_multiple_of(64 << 10));
+
+/// Two cache lines, since processors fetch them in pairs.
+#[repr(C, align(128))]
+pub(crate) struct Apart<T>(pub T);
+
+#[repr(C)]
+pub(crate) struct Header {
+    pub lane_bytes: AtomicUsize,
+    /// These two are as this rank sees its processor. A sandbox or an emulator may show it another.
+    pub cache_bytes: AtomicUsize,
+    pub smallest_piece: AtomicUsize,
+    /// A random number. The first rank's tells this job from others.
+    pub nonce: AtomicU64,
+    /// No slot from this index on is in use.
+    pub slots_end: AtomicUsize,
+    /// Rung when a slot starts to invite, and on departure.
+    pub invitation_bell: Bell,
+    /// The rank will join no further context.
+    pub departed: AtomicBool,
+    /// One more than the first rank that this one has lost; 0 before that.
+    pub first_loss: AtomicUsize,
+    /// One more than the number of the core where the rank last waited; 0 before that.
+    pub core: Apart<AtomicUsize>,
+    /// When the rank was last seen to run. It is kept up only in long waits, and by the watchdog.
+    pub heartbeat: Apart<AtomicU64>,
+    /// The slot of the context in which the rank has made its latest call.
+    pub latest_slot: Apart<AtomicUsize>,
+    /// Rung for any news on the rank's pipes.
+    pub post_bell: Apart<Bell>,
+    /// Whom the rank has last given up waiting for, in any context, and when.
+    pub last_timeout: Vigil,
+    /// When an operation of the rank's was last seen to wait for another context's, only because
+    /// its GPU runs them in one order.
+    pub gpu_order_wait: AtomicU64,
+    /// A bit for each peer to which the rank's ring has memory.
+    pub open_rings: [AtomicU64; MAX_LOCAL_RANKS / 64],
+    /// The [`State`] of each slot. It lies here so that the slot's own pages can be given back.
+    pub directory: [AtomicU32; MAX_CONTEXTS],
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Phase {
+    /// Free, or its context was removed. Only the owner knows which.
+    Closed,
+    /// In `create`, and to be found by its key.
+    Inviting,
+    Open,
+    /// The owner has stopped for good and recorded why.
+    Failed,
+}
+
+/// A slot's phase, and a generation that counts the contexts that have had the slot.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct State(pub u32);
+
+impl State {
+    pub fn phase(self) -> Phase {
+        [Phase::Closed, Phase::Inviting, Phase::Open, Phase::Failed][self.0 as usize % 4]
+    }
+
+    #[inline]
+    pub fn in_phase(self, phase: Phase) -> Self {
+        Self(self.0 & !3 | phase as u32)
+    }
+
+    /// Generations count down from 0, so that the first one already wraps.
+    pub fn next_generation(self) -> Self {
+        Self(self.0.wrapping_sub(4))
+    }
+}
+
+/// One rank's part of one context. Only the owner writes it, apart from the bell.
+#[repr(C)]
+pub(crate) struct Slot {
+    pub mailbox: Mailbox<Letter>,
+    pub progress: Progress,
+    /// Rung after each post, each step of progress and each change of phase.
+    pub bell: Bell,
+    pub recorder: Recorder,
+    pub(super) key: Text<{ MAX_KEY_BYTES / 8 }>,
+    /// Why the owner stopped, so that its peers blame the same ranks and not the owner.
+    pub(super) fault: Text<{ Report::MAX_BYTES / 8 }>,
+    pub vigil: Vigil,
+}
+
+#[repr(C, align(128))]
+pub(crate) struct Progress {
+    /// How far the owner is within an operation that uses lanes.
+    pub mark: Counter,
+    /// In a wide channel: the last exchange for which the owner has summed up its branch, and how.
+    pub summed: Counter,
+    pub summary: AtomicCall,
+    /// For a context whose data goes another way: see `journal`.
+    pub tallies: [Counter; 10],
+}
+
+/// Whatever publishes it orders these accesses.
+#[repr(transparent)]
+pub(crate) struct AtomicCall([AtomicU64; 3]);
+
+impl AtomicCall {
+    #[inline(always)]
+    pub fn store(&self, call: Call) {
+        self.0.iter().zip(call.words()).for_each(|(place, word)| place.store(word, Relaxed));
+    }
+
+    #[inline(always)]
+    pub fn load(&self) -> Call {
+        Call::from_words(self.0.each_ref().map(|word| word.load(Relaxed)))
+    }
+}
+
+/// The owner's last calls in the context: see `recorder`.
+#[repr(C)]
+pub(crate) struct Recorder {
+    pub count: AtomicU64,
+    pub calls: [AtomicCall; 8],
+}
+
+#[repr(C)]
+pub(crate) struct Letter {
+    pub call: AtomicCall,
+    pub payload: UnsafeCell<[u8; PAYLOAD_BYTES]>,
+}
+
+/// Bytes that a peer may be reading as the slot changes hands.
+#[repr(C)]
+pub(super) struct Text<const WORDS: usize> {
+    pub len: AtomicUsize,
+    pub words: [AtomicU64; WORDS],
+}
+
+/// Whom the owner has been waiting for, if it has for long.
+#[repr(C)]
+pub(crate) struct Vigil {
+    /// When that was last published, or 0 once it has ended.
+    pub(super) published: AtomicU64,
+    pub(super) count: AtomicUsize,
+    /// The first of the world ranks.
+    pub(super) awaited: [AtomicU16; 72],
+}
+
+/// The start of a ring. Its bulk follows.
+#[repr(C)]
+pub(crate) struct RingHead {
+    /// The cells and the bytes of bulk that the reader is done with. Only the reader writes them.
+    pub taken: Apart<[Counter; 2]>,
+    pub cells: [Cell; CELLS],
+}
+
+#[repr(C, align(64))]
+pub(crate) struct Cell {
+    /// The number of the record.
+    pub stamp: Counter,
+    pub bytes: UnsafeCell<[u8; CELL_BYTES]>,
+}
+
+/// Enough for a pipeline of pieces that stay in a core's cache. More would not be faster.
+const LARGEST_LANE: usize = 512 << 10;
+
+const MOST_LANES: usize = 56;
+
+pub(super) const SPARE_LANES: usize = 8;
+
+/// How a cap on staging is cut into lanes.
+#[derive(Clone, Copy)]
+pub(crate) struct Plan {
+    pub lane_bytes: usize,
+    pub lanes: usize,
+}
+
+impl Plan {
+    pub fn within(cap: usize) -> Self {
+        let page = rustix::param::page_size();
+        let lane_bytes = cap.min(LARGEST_LANE) / page * page;
+        Self { lane_bytes, lanes: cap.checked_div(lane_bytes).unwrap_or(0).min(MOST_LANES) }
+    }
+
+    pub fn segment_bytes(self) -> usize {
+        LANES_OFFSET + (self.lanes + SPARE_LANES) * self.lane_bytes
+    }
+
+    pub fn range(self, index: u32) -> Range<usize> {
+        let start = LANES_OFFSET + index as usize * self.lane_bytes;
+        start..start + self.lane_bytes
+    }
+}
+
+impl Letter {
+    #[inline]
+    pub fn payload(&self) -> Region<'_> {
+        Region::of_cell(&self.payload)
+    }
+}

@@ -1,0 +1,31 @@
+//! The link between the ranks of one island: shared memory.
+//!
+//! Each rank owns one *segment*, which all the others map. In it lie a *slot* for each of the
+//! rank's contexts, a *ring* to each peer, and a few *lanes* of staging, which one operation at a
+//! time may borrow. The slots of one context's members form a [`Channel`], and an operation on it
+//! is a [`Session`].
+
+mod host;
+mod layout;
+mod life;
+mod recorder;
+mod region;
+mod ring;
+mod seat;
+mod segment;
+mod segments;
+mod shuttle;
+mod slots;
+mod staging;
+mod status;
+mod waiter;
+
+pub(crate) use host::{Credentials, Host};
+pub(crate) use layout::{HEAD_BYTES, Letter, PAYLOAD_BYTES, Phase, SLOT_BYTES, Slot};
+pub(crate) use recorder::recount;
+pub(crate) use region::{Reducer, Region};
+pub(crate) use ring::Ring;
+pub(crate) use seat::Seat;
+pub(crate) use segments::Segments;
+pub(crate) use staging::Lane;
+pub(crate) use waiter::Wait;

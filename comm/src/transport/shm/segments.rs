@@ -1,0 +1,56 @@
+//! The segments of all ranks on a node, as one of them has mapped them.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::life::Deaths;
+use super::segment::{OwnSegment, Segment};
+use crate::os::Bell;
+
+/// A rank's *index* is its position in `ranks`.
+pub(crate) struct Segments {
+    /// The world ranks, in ascending order.
+    pub ranks: Arc<[usize]>,
+    pub index: usize,
+    pub own: OwnSegment,
+    /// By index, this rank's included.
+    pub segments: Arc<[Arc<Segment>]>,
+    pub deaths: Deaths,
+}
+
+impl Segments {
+    pub fn rank(&self) -> usize {
+        self.ranks[self.index]
+    }
+    pub fn index_of(&self, rank: usize) -> Option<usize> {
+        self.ranks.binary_search(&rank).ok()
+    }
+    /// Rung for any news on this rank's pipes.
+    #[inline]
+    pub fn post_bell(&self) -> &Bell {
+        &self.own.header().post_bell.0
+    }
+    pub fn refresh_deaths(&self) {
+        self.deaths.refresh();
+    }
+    #[inline]
+    pub fn refresh_deaths_now_and_then(&self) {
+        self.deaths.refresh_now_and_then();
+    }
+    pub fn first_loss_of(&self, index: usize) -> Option<usize> {
+        self.segments[index].header().first_loss.load(Relaxed).checked_sub(1)
+    }
+    /// The neighbours that have died, as of the last refresh.
+    pub fn dead_ranks(&self) -> impl Iterator<Item = usize> {
+        (0..self.ranks.len())
+            .filter(|&index| self.deaths.has_died(index))
+            .map(|index| self.ranks[index])
+    }
+    /// A number that only this island's ranks have.
+    pub fn nonce(&self) -> u64 {
+        self.segments[0].header().nonce.load(Relaxed)
+    }
+    pub fn depart(&self) {
+        self.own.depart();
+    }
+}

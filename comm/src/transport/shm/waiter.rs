@@ -1,0 +1,114 @@
+//! How a rank waits for its peers: it spins briefly, then sleeps.
+
+use std::hint::spin_loop;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use super::host::Host;
+use crate::os::{Bell, Patience};
+use crate::types::Result;
+
+/// Polls between two looks at the clock.
+const POLLS: usize = 128;
+
+/// Longer than a wake-up takes. Otherwise two ranks can fall into waking each other in turn.
+pub(crate) const SPIN: Duration = Duration::from_micros(200);
+
+/// One wait for peers.
+pub(crate) trait Wait {
+    /// Checks without waiting. Once it is `true` it stays so.
+    fn is_over(&mut self) -> bool;
+
+    /// Runs before each sleep, with the deaths refreshed, and ends the wait by failing.
+    fn inspect(&mut self, patience: &mut Patience) -> Result<()>;
+
+    /// Sleeps for a tick at most, unless the wait is over. It has lasted for `waited`.
+    fn sleep(&mut self, waited: Duration);
+}
+
+struct BellWait<'w, 'a> {
+    absent: &'w mut dyn FnMut() -> Option<&'a Bell>,
+    inspect: &'w mut dyn FnMut(&mut Patience) -> Result<()>,
+}
+
+impl Wait for BellWait<'_, '_> {
+    fn is_over(&mut self) -> bool {
+        (self.absent)().is_none()
+    }
+
+    fn inspect(&mut self, patience: &mut Patience) -> Result<()> {
+        (self.inspect)(patience)
+    }
+
+    fn sleep(&mut self, _: Duration) {
+        let Some(bell) = (self.absent)() else { return };
+        let moved_on = || (self.absent)().is_none_or(|next| !std::ptr::eq(next, bell));
+        bell.sleep_unless(moved_on, Patience::TICK);
+    }
+}
+
+impl Host {
+    /// Spins for a few microseconds at most, with no system call. Returns whether it is `ready`.
+    #[inline]
+    pub fn glance(&self, mut ready: impl FnMut() -> bool) -> bool {
+        let mut polls = if self.is_crowded.load(Relaxed) { 0 } else { POLLS };
+        while !ready() {
+            if polls == 0 {
+                return false;
+            }
+            polls -= 1;
+            spin_loop();
+        }
+        true
+    }
+
+    /// Waits until `absent` names no doorbell: that of a local peer that is still awaited.
+    pub fn await_bells<'a>(
+        &self,
+        timeout: Duration,
+        absent: &mut dyn FnMut() -> Option<&'a Bell>,
+        inspect: &mut dyn FnMut(&mut Patience) -> Result<()>,
+    ) -> Result<()> {
+        self.wait(timeout, false, &mut BellWait { absent, inspect })
+    }
+
+    /// Spins briefly and then sleeps. `polls_sockets` says that each check costs system calls.
+    #[inline]
+    pub fn wait(&self, timeout: Duration, polls_sockets: bool, wait: &mut impl Wait) -> Result<()> {
+        let start = Instant::now();
+        while start.elapsed() < SPIN {
+            // A peer on another node may be on this very core, and cannot say so.
+            if self.shares_its_core() || polls_sockets && start.elapsed() > SPIN / 10 {
+                std::thread::yield_now();
+            }
+            if if polls_sockets { wait.is_over() } else { self.glance(|| wait.is_over()) } {
+                return Ok(());
+            }
+        }
+        let mut patience = Patience::new(timeout);
+        while !wait.is_over() {
+            self.deaths.refresh();
+            if let Err(error) = wait.inspect(&mut patience) {
+                // A peer may have done its part just before it left.
+                return if wait.is_over() { Ok(()) } else { Err(error) };
+            }
+            wait.sleep(patience.waited());
+        }
+        Ok(())
+    }
+
+    /// Publishes this rank's core and looks for another rank on it. This catches more ranks than
+    /// cores, ranks bound to one core, and a scheduler that has put two together.
+    fn shares_its_core(&self) -> bool {
+        let core = rustix::thread::sched_getcpu() + 1;
+        let published = &self.own.header().core.0;
+        if published.load(Relaxed) != core {
+            published.store(core, Relaxed);
+        }
+        let cores = self.segments.iter().map(|segment| segment.header().core.0.load(Relaxed));
+        let crowded =
+            cores.enumerate().any(|(index, theirs)| index != self.index && theirs == core);
+        self.is_crowded.store(crowded, Relaxed);
+        crowded
+    }
+}

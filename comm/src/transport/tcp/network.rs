@@ -1,0 +1,81 @@
+//! The peers' addresses, and what callers share with the progress thread.
+
+use std::net::SocketAddr;
+use std::os::fd::OwnedFd;
+use std::sync::Mutex;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::SeqCst;
+
+use rustix::event::{EventfdFlags, eventfd};
+
+use super::admission::{Pass, sign};
+use crate::os::lock;
+use crate::types::{Error, Result};
+
+pub(crate) struct Peer {
+    /// The lowest rank on its host.
+    pub host: usize,
+    pub addresses: Vec<SocketAddr>,
+}
+
+/// What callers and the service share.
+pub(crate) struct Network {
+    /// By world rank, this one included.
+    pub peers: Vec<Peer>,
+    /// Every rank is an island of its own, whatever its host.
+    pub keeps_apart: bool,
+    /// The least of all ranks' caps.
+    pub staging_cap: usize,
+    pub pass: Pass,
+    /// Wakes the service.
+    pub waker: OwnedFd,
+    /// The ranks to connect to.
+    pub requests: Mutex<Vec<usize>>,
+    /// The callers that rely on the service to read for them.
+    pub sleepers: AtomicUsize,
+}
+
+impl Network {
+    /// `key` is known to this job's ranks alone.
+    pub fn new(
+        peers: Vec<Peer>,
+        keeps_apart: bool,
+        key: [u8; 32],
+        staging_cap: usize,
+    ) -> Result<Self> {
+        let waker = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)
+            .map_err(|errno| Error::io("create an eventfd", errno))?;
+        let pass = Pass::new(&key, &sign(&key, &[b"job"]));
+        Ok(Self {
+            peers,
+            keeps_apart,
+            staging_cap,
+            pass,
+            waker,
+            requests: Mutex::default(),
+            sleepers: AtomicUsize::new(0),
+        })
+    }
+
+    pub fn tag(&self) -> u64 {
+        u64::from_le_bytes(self.pass.tag)
+    }
+
+    pub fn wake(&self) {
+        let _ = rustix::io::write(&self.waker, &1u64.to_ne_bytes());
+    }
+
+    pub fn request(&self, rank: usize) {
+        lock(&self.requests).push(rank);
+        self.wake();
+    }
+
+    /// Has the service read all sockets at once, and ring the post bell, during `sleep`.
+    pub fn with_service_reading(&self, sleep: impl FnOnce()) {
+        if self.sleepers.fetch_add(1, SeqCst) == 0 {
+            self.wake();
+        }
+        sleep();
+        self.sleepers.fetch_sub(1, SeqCst);
+    }
+}

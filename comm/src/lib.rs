@@ -55,7 +55,6 @@ mod vendor;
 
 mod op;
 
-mod kernel;
 mod os;
 mod types;
 

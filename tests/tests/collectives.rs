@@ -19,9 +19,8 @@ struct Case {
 
 /// The same cases on every rank. There is no shrinking, which would take the ranks out of step.
 fn cases(largest: usize) -> impl FnMut() -> Case {
-    let near_an_edge =
-        (prop::sample::select(vec![32, 1184, 4096, 8192, 65_536, 131_072]), -9..9isize)
-            .prop_map(|(edge, distance): (usize, _)| edge.saturating_add_signed(distance));
+    let near_an_edge = (5..18u32, -9..9isize)
+        .prop_map(|(power, distance)| 2usize.pow(power).saturating_add_signed(distance));
     let bytes = prop_oneof![1 => Just(0), 4 => 0..300usize, 4 => 0..12_000usize, 4 => near_an_edge, 2 => 0..largest];
     let case = (bytes, 0..17usize, any::<u64>());
     let mut runner = TestRunner::deterministic();

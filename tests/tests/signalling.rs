@@ -93,18 +93,22 @@ fn model<const N: usize>(preemptions: usize, rank: fn(usize, &[Slot; N])) {
     });
 }
 
-/// In the order of the library's exchange: post, glance, ring, wait, read.
+/// The library's exchange, with a spin of one check.
 fn exchange<const N: usize>(own: usize, slots: &[Slot; N], step: u64) {
     let (tag, step) = (10 * step, Counter::ORIGIN + step);
-    slots[own].mailbox.letter(step).set(tag + own as u64);
-    slots[own].mailbox.post(step);
     let peers = || slots.iter().enumerate().filter(|&(peer, _)| peer != own);
-    let all_posted = peers().all(|(_, slot)| slot.mailbox.has_posted(step));
-    slots[own].bell.ring();
-    for (peer, slot) in peers() {
-        if !all_posted {
-            slot.wait(|slot| slot.mailbox.has_posted(step));
+    let absent =
+        || peers().find(|(_, slot)| !slot.mailbox.has_posted(step)).map(|(_, slot)| &slot.bell);
+    let wait = || {
+        while absent().is_some() {
+            Bell::sleep_on_first(&mut { absent }, Duration::MAX);
         }
+        Ok::<_, ()>(())
+    };
+    let Slot { mailbox, bell, .. } = &slots[own];
+    mailbox.letter(step).set(tag + own as u64);
+    mailbox.exchange(step, bell, || absent().is_none(), wait).unwrap();
+    for (peer, slot) in peers() {
         assert_eq!(slot.mailbox.letter(step).get(), tag + peer as u64);
     }
 }

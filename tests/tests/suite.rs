@@ -30,6 +30,31 @@ fn with_tcp_between_all_ranks() {
     }
 }
 
+/// Wherever it can run, whatever the size. The bits must not change.
+#[test]
+fn with_each_algorithm_forced() {
+    let within_a_node =
+        ["inline", "sharded-inline", "staged"].map(|name| (name, ["aa", "aaaaa", "aabb"]));
+    let between_nodes =
+        ["direct", "scatter-gather", "chain", "tree"].map(|name| (name, ["abc", "abcb", "abcde"]));
+    for (algorithm, layouts) in within_a_node.into_iter().chain(between_nodes) {
+        for layout in layouts {
+            run(Job::of(layout.len()).on(layout).env("_LEANCOMM_ALGORITHM", algorithm), 3, 100_000);
+        }
+    }
+}
+
+/// So it meets the limits of inline messages without knowing them.
+#[test]
+fn at_every_small_size() {
+    Job::of(3).run(|manager| {
+        let mut program = Program::new(&world(&manager), 1, 1).unwrap();
+        for bytes in (0..1400).step_by(4) {
+            (0..KINDS).for_each(|kind| program.step_of_size(kind, bytes).unwrap());
+        }
+    });
+}
+
 #[test]
 fn with_tiny_staging_or_none() {
     for (layout, staging) in [

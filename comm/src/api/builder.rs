@@ -117,3 +117,25 @@ impl fmt::Debug for ManagerBuilder<'_> {
             .finish_non_exhaustive()
     }
 }
+
+impl CommContextManager {
+    /// Meets the ranks that the launcher has started. It blocks until all of them have made the
+    /// call. A process that was started alone is a world of one.
+    ///
+    /// Across hosts under Open MPI or `srun --mpi=pmix` it changes the process's environment, as
+    /// `MPI_Init` does. So call it before other threads may be reading that.
+    ///
+    /// # Errors
+    ///
+    /// `InvalidArgument` for a bad variable, `Mismatch` if the ranks' claims do not fit together,
+    /// `Timeout` or `PeerLost` for ranks that never come or die, and `Unavailable` or `Io` if they
+    /// cannot be linked.
+    pub fn from_env() -> Result<Self> {
+        Self::builder().build()
+    }
+
+    /// As [`from_env`](Self::from_env), with settings from the program.
+    pub fn builder<'a>() -> ManagerBuilder<'a> {
+        ManagerBuilder::default()
+    }
+}

@@ -1,7 +1,7 @@
 //! The operations of a context.
 
 use super::flaw::Flaw;
-use super::{CommContext, Group, calls};
+use super::{CommContext, calls};
 use crate::backend::Operation;
 use crate::device::{Buf, BufMut};
 use crate::op::Collective;
@@ -244,14 +244,9 @@ impl CommContext {
         self.collective(&mut Ok(calls::meeting(Collective::Barrier)))
     }
 
-    /// An empty group of operations on this handle's stream.
-    #[inline]
-    pub fn group(&self) -> Group<'_> {
-        Group::new(self)
-    }
+    /// The one entry for all collectives, whatever their types. It takes a reference, as moving an
+    /// operation about costs more than checking it.
 
-    /// By reference, as moving an operation about costs more than checking it.
-    #[inline(always)]
     pub(super) fn collective(&self, operation: &mut Result<Operation<'_>>) -> Result<()> {
         let backend = self.backend()?;
         let error = match operation {
@@ -267,7 +262,6 @@ impl CommContext {
         Err(error)
     }
 
-    #[inline(always)]
     fn message(&self, operation: &mut Result<Operation<'_>>) -> Result<()> {
         let (backend, operation) =
             (self.backend()?, operation.as_mut().map_err(|error| error.clone())?);

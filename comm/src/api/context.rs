@@ -51,13 +51,13 @@ pub struct CommContext {
 pub(super) struct Origin {
     key: Arc<str>,
     /// Weak, because the registry holds the context.
-    pub registry: Weak<Registry>,
+    pub registry: Weak<Registry<CommContext>>,
     pub options: ContextOptions,
 }
 
 impl CommContext {
     pub(super) fn new(
-        registry: &Arc<Registry>,
+        registry: &Arc<Registry<CommContext>>,
         charter: Charter<'_>,
         options: &ContextOptions,
         backend: Arc<dyn Backend>,

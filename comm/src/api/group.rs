@@ -190,7 +190,6 @@ impl<'a> Group<'a> {
     /// memory makes it block, and otherwise it is queued.
     ///
     /// If any operation is refused, none runs.
-    #[inline]
     pub fn launch(mut self) -> Result<()> {
         let (comm, backend) = (self.comm, self.comm.backend()?);
         let Draft { bundle, has_collective, has_message, refusal } = &mut *self.draft;
@@ -209,7 +208,6 @@ impl<'a> Group<'a> {
         if bundle.entries.is_empty() { Ok(()) } else { backend.issue_group(bundle, comm.stream()) }
     }
 
-    #[inline(always)]
     fn add(&mut self, is_collective: bool, operation: Result<Operation<'a>>) {
         let Draft { bundle, has_collective, has_message, refusal } = &mut *self.draft;
         *if is_collective { has_collective } else { has_message } = true;
@@ -232,5 +230,13 @@ impl fmt::Debug for Group<'_> {
             .field("key", &self.comm.key())
             .field("operations", &self.draft.bundle.entries.len())
             .finish_non_exhaustive()
+    }
+}
+
+impl CommContext {
+    /// An empty group of operations on this handle's stream.
+    #[inline]
+    pub fn group(&self) -> Group<'_> {
+        Group::new(self)
     }
 }

@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use super::registry::Registry;
-use super::{CommContext, ContextOptions, ManagerBuilder};
+use super::{CommContext, ContextOptions};
 use crate::bootstrap::{Job, Neighbourhood, Settings};
 use crate::device::DeviceContextPool;
 use crate::device::accel::Device;
@@ -34,7 +34,7 @@ use crate::vendor;
 /// ```
 #[derive(Clone)]
 pub struct CommContextManager {
-    registry: ProcessLocal<Arc<Registry>>,
+    registry: ProcessLocal<Arc<Registry<CommContext>>>,
     pool: DeviceContextPool,
     rank: usize,
     world_size: usize,
@@ -42,26 +42,6 @@ pub struct CommContextManager {
 }
 
 impl CommContextManager {
-    /// Meets the ranks that the launcher has started. It blocks until all of them have made the
-    /// call. A process that was started alone is a world of one.
-    ///
-    /// Across hosts under Open MPI or `srun --mpi=pmix` it changes the process's environment, as
-    /// `MPI_Init` does. So call it before other threads may be reading that.
-    ///
-    /// # Errors
-    ///
-    /// `InvalidArgument` for a bad variable, `Mismatch` if the ranks' claims do not fit together,
-    /// `Timeout` or `PeerLost` for ranks that never come or die, and `Unavailable` or `Io` if they
-    /// cannot be linked.
-    pub fn from_env() -> Result<Self> {
-        Self::builder().build()
-    }
-
-    /// As [`from_env`](Self::from_env), with settings from the program.
-    pub fn builder<'a>() -> ManagerBuilder<'a> {
-        ManagerBuilder::default()
-    }
-
     /// A job of 1 to 1024 ranks within this process, in rank order. Give each a thread.
     pub fn local(ranks: usize) -> Result<Vec<Self>> {
         let settings = Settings::read(&Environment::current(), None, None)?;

@@ -4,6 +4,7 @@ mod builder;
 mod calls;
 mod collectives;
 mod context;
+mod create;
 mod flaw;
 #[cfg(feature = "mpi")]
 mod from_mpi;

@@ -161,7 +161,7 @@ impl CommContext {
         self.origin().options.clone().ranks(ranks)
     }
 
-    fn registry(&self) -> Result<Arc<Registry>> {
+    fn registry(&self) -> Result<Arc<Registry<CommContext>>> {
         self.backend()?;
         let gone = || {
             Error::invalid(format!(

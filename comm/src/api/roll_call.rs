@@ -12,7 +12,7 @@ use super::{CommContext, ContextOptions};
 use crate::types::{Error, ErrorKind, Place, Report, Result, decode, digest_of_text, encode};
 
 pub(super) struct RollCall<'a> {
-    registry: &'a Arc<Registry>,
+    registry: &'a Arc<Registry<CommContext>>,
     /// For the contexts of two.
     key: String,
     options: ContextOptions,
@@ -38,7 +38,11 @@ impl<'a> RollCall<'a> {
     pub const MOST_RANKS: usize = 2048;
 
     /// For the new context `key`, which has these options.
-    pub fn new(registry: &'a Arc<Registry>, key: &str, options: &ContextOptions) -> Self {
+    pub fn new(
+        registry: &'a Arc<Registry<CommContext>>,
+        key: &str,
+        options: &ContextOptions,
+    ) -> Self {
         let key = format!("roll call {:016x} for {key:.48}", digest_of_text(key));
         Self { registry, key, options: ContextOptions { place: Place::Cpu, ..options.clone() } }
     }

@@ -5,13 +5,13 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use super::Charter;
+use super::interface::Charter;
 use crate::op::Call;
 use crate::team::Team;
 use crate::trace::Trace;
 use crate::types::{Error, ErrorKind, Result};
 
-pub(super) struct Failure {
+pub(crate) struct Failure {
     key: Arc<str>,
     trace: Trace,
     error: OnceLock<Error>,

@@ -1,80 +1,14 @@
 //! The seam between the front and whatever carries operations out.
 
-mod bundle;
 mod ccl;
 mod failure;
 mod host;
+mod interface;
+mod operation;
 
 mod meeting;
 
-pub(crate) use bundle::{Bundle, Entry};
 pub(crate) use ccl::{CclBackend, CclOptions, Watchdog};
 pub(crate) use host::HostBackend;
-
-use std::sync::Arc;
-use std::time::Duration;
-
-use crate::bootstrap::Job;
-use crate::device::{Operands, Stream};
-use crate::op::Request;
-use crate::team::{Cursor, Team};
-use crate::trace::Trace;
-use crate::types::{Footprint, Place, Result};
-
-/// One call, with its arguments checked.
-pub(crate) struct Operation<'a> {
-    pub request: Request<'a>,
-    pub operands: Operands<'a>,
-}
-
-/// What a new context is to be, on any place.
-pub(crate) struct Charter<'a> {
-    pub job: &'a Arc<Job>,
-    pub key: &'a Arc<str>,
-    /// The members' world ranks, of which this rank is one.
-    pub ranks: Arc<[usize]>,
-    pub timeout: Duration,
-    /// The number before that of the first collective.
-    pub first_sequence: u64,
-    pub follows_roll_call: bool,
-    pub trace: Trace,
-}
-
-impl Charter<'_> {
-    fn join(&self, place: Place) -> Result<(Team, Cursor)> {
-        Team::join(
-            &self.job.link,
-            self.key,
-            self.ranks.clone(),
-            place,
-            self.timeout,
-            self.follows_roll_call,
-        )
-        .inspect(|(team, _)| self.trace.met(team.id()))
-        .inspect_err(|error| self.job.tell_launcher(error))
-    }
-}
-
-/// One rank's communicator on one place. Dropping it abandons unfinished work, and neither
-/// panics nor waits for peers.
-pub(crate) trait Backend: Send + Sync {
-    /// Runs or queues the operation on `stream`. A collective gets the next number.
-    fn issue(&self, operation: &mut Operation<'_>, stream: &Stream) -> Result<()>;
-
-    /// As `issue`. The collectives get one number together, and come before the messages.
-    fn issue_group(&self, bundle: &mut Bundle<'_>, stream: &Stream) -> Result<()>;
-
-    /// Uses up a number for a collective that the front has refused.
-    fn skip(&self);
-
-    /// Waits for the work on `stream`, and returns its failure or the communicator's.
-    fn synchronize(&self, stream: &Stream) -> Result<()>;
-
-    /// Refuses further operations, drains the queued ones within the deadline, and leaves.
-    fn close(&self) -> Result<()>;
-
-    /// Fails the communicator, frees those who wait on it, and tells the peers.
-    fn abort(&self);
-
-    fn footprint(&self) -> Footprint;
-}
+pub(crate) use interface::{Backend, Charter};
+pub(crate) use operation::{Bundle, Entry, Operation};

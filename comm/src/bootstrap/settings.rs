@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
+use crate::op::Algorithm;
 use crate::os::Environment;
 use crate::types::{Error, MAX_MEMORY_BYTES, Result};
 
@@ -63,6 +64,8 @@ pub(crate) struct Settings {
     pub gpu: GpuSettings,
     /// Lets tests start the numbers of operations near their wrap.
     pub first_sequence: u64,
+    /// Lets tests force an algorithm wherever it can run. All ranks need the same.
+    pub forced_algorithm: Option<Algorithm>,
 }
 
 impl Settings {
@@ -107,6 +110,11 @@ impl Settings {
             workspace_bytes: size("LEANCOMM_WORKSPACE_BYTES")?.unwrap_or(0),
             trace_folder: env.path("LEANCOMM_TRACE")?,
             gpu: GpuSettings::read(env)?,
+            forced_algorithm: env.parse(
+                "_LEANCOMM_ALGORITHM",
+                "an algorithm",
+                Algorithm::from_name,
+            )?,
             first_sequence: env.number("_LEANCOMM_SEQUENCE")?.unwrap_or(0) as u64,
         })
     }

@@ -1,7 +1,7 @@
 //! What collectives accept as a buffer.
 
 use super::accel::DeviceOperand;
-use super::host::Storage;
+use super::host::{Batch, Memory, Storage, Writing};
 use crate::types::{Element, Place, Result};
 
 /// A buffer that an operation can read: `[T]`, `[T; N]`, `Vec<T>`, `Box<[T]>`,
@@ -84,6 +84,34 @@ pub(crate) struct Operands<'a> {
     pub target: Option<Target<'a>>,
     /// Whether the target's old contents are an input.
     pub reads_target: bool,
+}
+
+impl Operands<'_> {
+    #[inline]
+    pub fn has_borrowed(&self) -> bool {
+        matches!(self.source, Some(Source::Borrowed(_)))
+            || matches!(self.target, Some(Target::Borrowed(_)))
+    }
+
+    /// Adds the owned host buffers to `batch`, as those of this `operation`. Returns the borrowed ones.
+    #[inline(always)]
+    pub fn split<'a>(&'a mut self, operation: usize, batch: &mut Batch<'a>) -> Memory<'a> {
+        let mut borrowed = Memory::default();
+        match &self.source {
+            None => {}
+            Some(Source::Borrowed(bytes)) => borrowed.0 = Some(bytes),
+            Some(Source::Owned(storage)) => batch.add_source(operation, storage),
+            Some(Source::Device(_)) => unreachable!("the API layer checks places"),
+        }
+        let writing = if self.reads_target { Writing::Update } else { Writing::Overwrite };
+        match &mut self.target {
+            None => {}
+            Some(Target::Borrowed(bytes)) => borrowed.1 = bytes,
+            Some(Target::Owned(storage)) => batch.add_target(operation, storage, writing),
+            Some(Target::Device(_)) => unreachable!("the API layer checks places"),
+        }
+        borrowed
+    }
 }
 
 macro_rules! borrowed_buffers {

@@ -2,7 +2,8 @@
 
 use std::ops::Range;
 
-use super::{Counts, Data};
+use super::Counts;
+use super::data::Data;
 use crate::types::ElementType;
 
 /// How a buffer is cut into one *block* for each rank, in rank order.

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::Data;
+use super::data::Data;
 use crate::types::{ElementType, ReduceOp};
 
 /// The elements for each rank in the source and in the target. Empty where they are equal.

@@ -2,14 +2,18 @@
 //!
 //! Every match on a [`Collective`] is exhaustive, so the compiler lists what a new one needs.
 
+mod algorithm;
 mod blocks;
 mod call;
+mod data;
 mod kinds;
 mod request;
 mod signature;
 
+pub(crate) use algorithm::Algorithm;
 pub(crate) use blocks::{Blocks, Pairwise};
 pub(crate) use call::{Call, disagreement};
+pub(crate) use data::Data;
 pub(crate) use kinds::{Collective, Counts, Direction, Message, Op};
 pub(crate) use request::{Joint, OwnedRequest, Request, weight};
-pub(crate) use signature::{Data, Signature};
+pub(crate) use signature::Signature;

@@ -73,6 +73,23 @@ impl<Letter> Mailbox<Letter> {
         self.envelope(step).stamp.publish(step);
     }
 
+    /// This rank's part of one exchange, once it has written its message for `step`. `spin` checks
+    /// briefly whether all peers have posted, and `wait` sleeps until they have.
+    #[inline(always)]
+    pub fn exchange<E>(
+        &self,
+        step: u64,
+        bell: &Bell,
+        spin: impl FnOnce() -> bool,
+        wait: impl FnOnce() -> Result<(), E>,
+    ) -> Result<(), E> {
+        self.post(step);
+        let all_posted = spin();
+        // Only now, because its fence would keep the reads above from overlapping with the post.
+        bell.ring();
+        if all_posted { Ok(()) } else { wait() }
+    }
+
     #[inline]
     pub fn has_posted(&self, step: u64) -> bool {
         self.envelope(step).stamp.has_reached(step)
@@ -115,6 +132,13 @@ impl Bell {
         fence(SeqCst);
         if !ready() {
             futex::wait(&self.0, word, limit);
+        }
+    }
+
+    /// Sleeps on the doorbell that `absent` names, that of the first peer that is still awaited.
+    pub fn sleep_on_first<'a>(absent: &mut dyn FnMut() -> Option<&'a Self>, limit: Duration) {
+        if let Some(bell) = absent() {
+            bell.sleep_unless(|| absent().is_none_or(|next| !std::ptr::eq(next, bell)), limit);
         }
     }
 }

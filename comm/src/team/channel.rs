@@ -5,12 +5,12 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use crate::control::{Link, check_standings, close_context, fail_context, keep_vigil};
-use crate::kernel::Chunks;
-use crate::op::Call;
+use crate::op::{Algorithm, Call};
 use crate::os::Patience;
 use crate::transport::Standing;
 use crate::transport::shm::{Host, Phase, Seat, Slot, recount};
 use crate::types::{Error, ErrorKind, Report, Result};
+use leancomm_kernels::Chunks;
 
 /// With up to this many members, all read all. It is also the tree's fan-out.
 pub(super) const MOST_READ: usize = 16;
@@ -37,6 +37,8 @@ pub(crate) struct Channel {
     /// The context has no members elsewhere.
     pub(super) is_whole: bool,
     pub timeout: Duration,
+    /// For tests. It is the same on all members.
+    pub forced_algorithm: Option<Algorithm>,
     /// That of the context's pipes, once they are open.
     pub id: OnceLock<u64>,
     interrupt: OnceLock<Interrupt>,
@@ -57,6 +59,7 @@ impl Channel {
             own,
             is_whole,
             timeout,
+            forced_algorithm: None,
             id: OnceLock::new(),
             interrupt: OnceLock::new(),
         }

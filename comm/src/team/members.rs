@@ -92,6 +92,11 @@ impl Team {
         places.map(|place| (place, &self.islands[place]))
     }
 
+    /// How many hosts the nodes are on.
+    pub fn hosts(&self) -> usize {
+        self.islands.iter().map(|island| island.host + 1).max().unwrap_or(1)
+    }
+
     pub fn chief(&self) -> usize {
         chief_of(&self.islands, &self.ranks)
     }

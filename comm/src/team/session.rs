@@ -141,36 +141,35 @@ impl<'a> Session<'a> {
 
         let slot = channel.slot(channel.own);
         slot.mailbox.letter(step).call.store(self.call);
-        slot.mailbox.post(step);
         if channel.is_wide() {
+            slot.mailbox.post(step);
             return self.exchange_through_tree();
         }
-        // A look at a letter that is about to be written makes its writer fetch the line again.
-        std::hint::spin_loop();
-        let all_posted = channel.peers().all(|peer| {
-            let mailbox = &channel.slot(peer).mailbox;
-            let posted = channel.host().glance(|| mailbox.has_posted(step));
-            let rest = bytes_from(peer).saturating_sub(HEAD_BYTES);
-            if posted {
-                mailbox.letter(step).payload().at(HEAD_BYTES).prefetch::<false>(rest);
+        let spin = || {
+            // A look at a letter that is about to be written makes its writer fetch the line again.
+            std::hint::spin_loop();
+            let all_posted = channel.peers().all(|peer| {
+                let mailbox = &channel.slot(peer).mailbox;
+                let posted = channel.host().glance(|| mailbox.has_posted(step));
+                let rest = bytes_from(peer).saturating_sub(HEAD_BYTES);
+                if posted {
+                    mailbox.letter(step).payload().at(HEAD_BYTES).prefetch::<false>(rest);
+                }
+                posted
+            });
+            if all_posted {
+                // Nobody reads our other letter now. Its lines come back while the caller goes on.
+                let likely = (0..channel.size()).map(&bytes_from).max().unwrap_or(0);
+                let next = slot.mailbox.letter(step.wrapping_add(1)).payload();
+                next.prefetch::<true>(1);
+                next.at(HEAD_BYTES).prefetch::<true>(likely.saturating_sub(HEAD_BYTES));
             }
-            posted
-        });
-        if all_posted {
-            // Nobody reads our other letter now. Its lines come back while the caller goes on.
-            let likely = (0..channel.size()).map(&bytes_from).max().unwrap_or(0);
-            let next = slot.mailbox.letter(step.wrapping_add(1)).payload();
-            next.prefetch::<true>(1);
-            next.at(HEAD_BYTES).prefetch::<true>(likely.saturating_sub(HEAD_BYTES));
-        }
-        // Only now, because its fence would keep the reads above from overlapping with the post.
-        slot.bell.ring();
-        if !all_posted {
-            let posted = |member| channel.slot(member).mailbox.has_posted(step);
-            // Nobody can finish while a letter is missing, so all members are needed until then.
-            self.wait(channel.peers(), posted, channel.peers())?;
-        }
-
+            all_posted
+        };
+        let posted = |member| channel.slot(member).mailbox.has_posted(step);
+        // Nobody can finish while a message is missing, so all members are needed until then.
+        let wait = || self.wait(channel.peers(), posted, channel.peers());
+        slot.mailbox.exchange(step, &slot.bell, spin, wait)?;
         let (call, mut balance) = self.call.split_balance();
         let in_order = |member| {
             let (theirs, share) = self.letter(member, step).call.load().split_balance();

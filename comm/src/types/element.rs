@@ -1,8 +1,7 @@
 //! The element types.
 
-use std::fmt;
-
 use half::{bf16, f16};
+use leancomm_kernels::ElementType;
 
 /// A type that buffers can hold: `f16`, `bf16`, `f32`, `f64`, `i8`, `u8`, `i32`, `u32`, `i64` or
 /// `u64`. The trait is sealed.
@@ -15,48 +14,14 @@ pub trait Sealed {
 }
 
 macro_rules! element_types {
-    ($($variant:ident: $ty:ident),*) => {
-        /// An [`Element`] type as a value.
-        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-        pub enum ElementType {
-            $($variant),*
+    ($($variant:ident: $ty:ident),*) => {$(
+        impl Sealed for $ty {
+            const LEANCOMM_TYPE: ElementType = ElementType::$variant;
         }
-
-        impl ElementType {
-            pub(crate) const ALL: &[Self] = &[$(Self::$variant),*];
-
-            #[inline]
-            pub(crate) fn bytes(self) -> usize {
-                match self {
-                    $(Self::$variant => size_of::<$ty>()),*
-                }
-            }
-        }
-
-        impl fmt::Display for ElementType {
-            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                f.write_str(match self {
-                    $(Self::$variant => stringify!($ty)),*
-                })
-            }
-        }
-
-        $(
-            impl Sealed for $ty {
-                const LEANCOMM_TYPE: ElementType = ElementType::$variant;
-            }
-            impl Element for $ty {}
-        )*
-    };
+        impl Element for $ty {}
+    )*};
 }
 
 element_types!(
     F16: f16, Bf16: bf16, F32: f32, F64: f64, I8: i8, U8: u8, I32: i32, U32: u32, I64: i64, U64: u64
 );
-
-impl ElementType {
-    #[inline]
-    pub(crate) fn is_float(self) -> bool {
-        matches!(self, Self::F16 | Self::Bf16 | Self::F32 | Self::F64)
-    }
-}

@@ -19,9 +19,9 @@ pub(crate) use codec::{
 };
 pub(crate) use digest::{digest, digest_of_text};
 pub use element::Element;
-pub(crate) use element::ElementType;
 pub use error::{Error, ErrorKind, Result};
 pub use footprint::Footprint;
+pub(crate) use leancomm_kernels::ElementType;
 pub use place::Place;
 pub(crate) use ranks::{Listed, Ranks};
 pub use reduce_op::ReduceOp;

@@ -24,6 +24,18 @@ pub enum ReduceOp {
 
 impl ReduceOp {
     pub(crate) const ALL: [Self; 5] = [Self::Sum, Self::Prod, Self::Min, Self::Max, Self::Avg];
+
+    #[inline]
+    pub(crate) fn kind(self) -> leancomm_kernels::ReduceKind {
+        use leancomm_kernels::ReduceKind;
+        match self {
+            Self::Sum => ReduceKind::Sum,
+            Self::Prod => ReduceKind::Prod,
+            Self::Min => ReduceKind::Min,
+            Self::Max => ReduceKind::Max,
+            Self::Avg => ReduceKind::Avg,
+        }
+    }
 }
 
 impl fmt::Display for ReduceOp {

@@ -9,6 +9,10 @@ pub(crate) struct Tree {
 }
 
 impl Tree {
+    pub fn binary(nodes: usize) -> Self {
+        Self { nodes, fan_out: 2 }
+    }
+
     #[inline]
     pub fn parent(self, node: usize) -> Option<usize> {
         node.checked_sub(1).map(|before| before / self.fan_out)

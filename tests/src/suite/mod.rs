@@ -15,9 +15,6 @@ pub use reference::{OPS, Reference};
 pub use trial::KINDS;
 use trial::{Setting, Trial, prepare};
 
-/// Sizes at which an algorithm changes its way.
-const EDGES: [usize; 9] = [24, 32, 1184, 4096, 8192, 16_384, 32_768, 65_536, 262_144];
-
 /// A seeded program on one context. All its ranks make the same calls on it.
 pub struct Program {
     /// The context, on its own stream and on another.
@@ -59,17 +56,18 @@ impl Program {
             0 => 0,
             1..5 => rng.usize(..300),
             5..9 => rng.usize(..12_000),
-            9..13 => (rng.choice(EDGES).unwrap() / rng.usize(1..4))
+            // Buffers and pieces end at powers of two.
+            9..13 => ((1usize << rng.usize(5..19)) / rng.usize(1..4))
                 .saturating_add_signed(rng.isize(-9..9)),
             _ => rng.usize(..largest),
         };
-        let setting = Setting {
-            comm: &self.handles[0],
-            hosts: &self.hosts,
-            kind,
-            bytes: bytes % largest,
-            seed: rng.u64(..),
-        };
+        self.trial_of_size(kind, bytes % largest, own_choice)
+    }
+
+    fn trial_of_size(&mut self, kind: usize, bytes: usize, own_choice: u64) -> Box<dyn Trial> {
+        let rng = &mut self.rng;
+        let setting =
+            Setting { comm: &self.handles[0], hosts: &self.hosts, kind, bytes, seed: rng.u64(..) };
         macro_rules! as_one_of {
             ($($ty:ty),*) => {
                 rng.choice([$(match (setting.comm.place(), own_choice % 2) {
@@ -105,6 +103,13 @@ impl Program {
         }
         trials.iter_mut().fold(comm.group(), |group, trial| trial.add_to(group)).launch()?;
         trials.into_iter().try_for_each(|trial| trial.verify())
+    }
+
+    /// As `step`, for one operation with about this many `bytes` in a block.
+    pub fn step_of_size(&mut self, kind: usize, bytes: usize) -> leancomm::Result<()> {
+        let mut trial = self.trial_of_size(kind, bytes, 0);
+        trial.call(&self.handles[0])?;
+        trial.verify()
     }
 
     /// Runs every kind of operation, and some groups, `rounds` times.

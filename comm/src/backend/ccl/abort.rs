@@ -31,14 +31,14 @@ const TIME_TO_LEAVE: Duration = Duration::from_secs(5);
 const STUCK_EXIT_CODE: i32 = 124;
 
 #[derive(Default)]
-pub(super) struct Handle {
+pub(crate) struct Handle {
     /// Null before its creation and after its abort. NCCL's own thread writes a child's.
     raw: AtomicPtr<c_void>,
     /// Keeps to NCCL's rule of one thread at a time.
     turn: Mutex<()>,
 }
 
-pub(super) struct HandleGuard<'a> {
+pub(crate) struct HandleGuard<'a> {
     raw: &'a AtomicPtr<c_void>,
     _turn: MutexGuard<'a, ()>,
 }
@@ -71,7 +71,7 @@ impl HandleGuard<'_> {
     }
 }
 
-pub(super) struct Handles {
+pub(crate) struct Handles {
     pub library: &'static dyn Library,
     /// Non-blocking. Without a child, it takes the calls itself.
     pub parent: Handle,

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use crate::backend::Operation;
+use crate::backend::operation::Operation;
 use crate::device::accel::{Claim, DeviceOperand, DeviceStream, Keeper, Mark, Outcomes};
 use crate::device::{Source, Target};
 use crate::types::{Error, Result};

@@ -9,18 +9,24 @@
 use std::ffi::CString;
 use std::sync::Arc;
 
-use super::CclOptions;
 use super::abort::Handles;
-use crate::bootstrap::NcclMode;
+use crate::bootstrap::{GpuSettings, NcclMode};
 use crate::device::accel::{Device, DeviceStream};
 use crate::os::Backoff;
 use crate::types::{Error, ErrorKind, Result};
 use crate::vendor::{CallState, Config, Launch, Library, RawComm, Step};
 
+#[derive(Clone, Copy)]
+pub(crate) struct CclOptions {
+    pub max_ctas: Option<u32>,
+    pub is_concurrent: bool,
+    pub settings: GpuSettings,
+}
+
 /// Ends a wait for the library by failing.
 pub(super) type GoOn<'a> = &'a mut (dyn FnMut() -> Result<()> + Send);
 
-pub(super) struct Communicator {
+pub(crate) struct Communicator {
     pub handles: Arc<Handles>,
     device: &'static Device,
     config: Config,

@@ -6,11 +6,12 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
+use super::Watchdog;
 use super::abort::Handles;
-use super::communicator::{Communicator, GoOn};
+use super::communicator::{CclOptions, Communicator, GoOn};
+use super::issue::CclBackend;
 use super::tracker::{Stage, Tracker, Watch, attribute, check_peers, local_suspects};
-use super::{CclBackend, CclOptions, Watchdog};
-use crate::backend::Charter;
+use crate::backend::interface::Charter;
 use crate::backend::meeting::Meeting;
 use crate::device::Stream;
 use crate::device::accel::{Device, DeviceStream};
@@ -68,6 +69,7 @@ impl CclBackend {
         let backend = Self {
             device,
             seat,
+            device_order: device.launch_order(),
             outcomes: tracker.clone(),
             tracker,
             own_order,

@@ -4,8 +4,12 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{CclBackend, CclOptions, Watchdog};
-use crate::backend::{Backend, Charter, Operation};
+use super::Watchdog;
+use super::communicator::CclOptions;
+use super::issue::CclBackend;
+use crate::backend::Backend;
+use crate::backend::interface::Charter;
+use crate::backend::operation::Operation;
 use crate::bootstrap::{Job, Settings};
 use crate::device::accel::Device;
 use crate::device::{Operands, Stream};
@@ -38,6 +42,7 @@ fn ranks<const N: usize>(timeout: Duration) -> [Rank; N] {
             timeout: if job.rank == 0 { timeout } else { PATIENT },
             first_sequence: 0,
             follows_roll_call: false,
+            forced_algorithm: None,
             trace: Trace::create(None, key, device.place(), &job.ranks),
         };
         let watchdog = Watchdog::new(&job.link);

@@ -6,11 +6,11 @@ use super::intra_node;
 use super::mismatch::explain;
 use crate::backend::Entry;
 use crate::device::host::Memory;
-use crate::kernel::Kernel;
 use crate::op::{Call, Collective, Counts, Op, Request};
 use crate::team::{Cursor, Session, Team};
 use crate::transport::shm::Reducer;
 use crate::types::Result;
+use leancomm_kernels::Kernel;
 
 /// What running a team's collectives takes, and what lasts from one to the next.
 pub(in crate::backend) struct Tools {
@@ -91,7 +91,7 @@ impl Tools {
                     intra_node::allreduce::run(
                         session,
                         reducer,
-                        Kernel::best(element, op),
+                        Kernel::best(element, op.kind()),
                         message,
                     )?;
                 }

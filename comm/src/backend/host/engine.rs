@@ -5,10 +5,11 @@ use std::sync::{Arc, Mutex};
 
 use super::collectives::Tools;
 use super::messages;
+use crate::backend::Entry;
 use crate::backend::failure::Failure;
-use crate::backend::{Charter, Entry};
+use crate::backend::interface::Charter;
 use crate::bootstrap::Job;
-use crate::device::host::Memory;
+use crate::device::host::{Access, Memory};
 use crate::op::{Call, Collective, Counts, Op, Request, Signature};
 use crate::os::lock;
 use crate::team::{Cursor, Interrupt, Session, Team};
@@ -65,16 +66,16 @@ impl Engine {
         }
     }
 
-    /// Runs the collectives, for which `joint` stands, and then the messages. `inputs` says whether
-    /// one of them is spoilt.
-    #[inline]
-    pub fn run_group(
+    /// Runs the collectives, for which `joint` stands, and then the messages.
+    pub fn run_group<'a>(
         &self,
         sequence: u64,
         joint: Option<Call>,
-        entries: &mut [Entry<'_>],
-        inputs: Result<()>,
+        mut entries: Vec<Entry<'a>>,
+        access: Access<'a>,
     ) -> Result<()> {
+        let entries = &mut entries[..];
+        let inputs = access.lend(entries, |entry| &mut entry.1);
         let inputs = match (joint, inputs) {
             (None, inputs) => inputs,
             (Some(_), Err(spoilt)) => self.skip(sequence, spoilt),

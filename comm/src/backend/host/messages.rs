@@ -2,11 +2,11 @@
 
 use crate::backend::Entry;
 use crate::device::host::Memory;
-use crate::kernel::copy_slice;
 use crate::op::{Call, Data, Direction, Message};
 use crate::team::{Head, Team, Transfer};
 use crate::transport::mux::Purpose;
 use crate::types::Result;
+use leancomm_kernels::copy_slice;
 
 #[inline]
 fn transfer<'a>(

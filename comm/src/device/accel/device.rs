@@ -1,83 +1,27 @@
 //! One accelerator, as the whole process sees it.
 
 use std::marker::PhantomData;
-use std::sync::{Mutex, OnceLock};
+use std::sync::Mutex;
 
-use super::mark::SpareEvents;
-use super::{DeviceStream, Mark};
 use crate::os::lock;
 use crate::types::{Place, Result};
-use crate::vendor::{self, CaptureMode, Driver, RawContext, Vendor};
-
-/// The streams that a GPU makes for our own use, each on first need.
-#[derive(Clone, Copy)]
-pub(crate) enum Helper {
-    /// For copies to and from the host. It never waits for another stream.
-    Copies,
-    /// The driver may make it wait for a free, in order to reuse that memory.
-    Allocations,
-    Frees,
-    /// Stands in for a per-thread default stream.
-    Bridge,
-    /// The same in a graph's capture, which takes over any stream that joins it.
-    CaptureBridge,
-}
-
-pub(crate) struct LastLaunch {
-    pub done: Mark,
-    /// Tells the contexts apart.
-    pub context: usize,
-}
+use crate::vendor::{CaptureMode, Driver, EventKind, RawContext, RawEvent, Vendor};
+use std::sync::Arc;
 
 /// It is kept for good.
 pub(crate) struct Device {
     pub vendor: &'static Vendor,
     pub(super) driver: &'static dyn Driver,
-    ordinal: usize,
+    pub(super) ordinal: usize,
     place: Place,
     pub uuid: u128,
     pub context: RawContext,
     pub(super) has_memory_pools: bool,
     pub(super) spare_events: SpareEvents,
-    /// Held while a collective library's work is issued, with the last that is not concurrent. NCCL
-    /// can deadlock unless the work of all communicators on a device has one order.
-    pub launch_order: Mutex<Option<LastLaunch>>,
-    helpers: [OnceLock<DeviceStream>; 5],
-    /// The device that was opened after this one.
-    next: OnceLock<Box<Device>>,
 }
 
 impl Device {
-    #[inline]
-    pub fn at(place: Place) -> Result<&'static Self> {
-        let (vendor, ordinal) = vendor::of(place)?;
-        Self::of(vendor, ordinal)
-    }
-
-    /// Only the first call for a device takes a lock.
-    pub fn of(vendor: &'static Vendor, ordinal: usize) -> Result<&'static Self> {
-        static FIRST: OnceLock<Box<Device>> = OnceLock::new();
-        static OPENING: Mutex<()> = Mutex::new(());
-        let find = || {
-            let mut entry = &FIRST;
-            while let Some(device) = entry.get() {
-                if device.ordinal == ordinal && std::ptr::eq(device.vendor, vendor) {
-                    return Ok(&**device);
-                }
-                entry = &device.next;
-            }
-            Err(entry)
-        };
-        find().or_else(|_| {
-            let _one_at_a_time = lock(&OPENING);
-            find().or_else(|end| {
-                let device = Box::new(Self::open(vendor, ordinal)?);
-                Ok(end.get_or_init(|| device))
-            })
-        })
-    }
-
-    fn open(vendor: &'static Vendor, ordinal: usize) -> Result<Self> {
+    pub(super) fn open(vendor: &'static Vendor, ordinal: usize) -> Result<Self> {
         let (driver, info) = (vendor.driver, vendor.driver.open(ordinal)?);
         Ok(Self {
             vendor,
@@ -88,9 +32,6 @@ impl Device {
             context: info.context,
             has_memory_pools: info.has_memory_pools,
             spare_events: SpareEvents::default(),
-            launch_order: Mutex::default(),
-            helpers: Default::default(),
-            next: OnceLock::new(),
         })
     }
 
@@ -116,15 +57,6 @@ impl Device {
     pub fn beside_captures(&self) -> Result<BesideCaptures> {
         Ok(BesideCaptures(self.driver, self.driver.relax_capture_mode()?, PhantomData))
     }
-
-    pub fn helper(&'static self, helper: Helper) -> Result<&'static DeviceStream> {
-        let entry = &self.helpers[helper as usize];
-        if let Some(stream) = entry.get() {
-            return Ok(stream);
-        }
-        let stream = DeviceStream::create(self, true)?;
-        Ok(entry.get_or_init(|| stream))
-    }
 }
 
 /// The context to go back to, if it is another.
@@ -146,5 +78,34 @@ pub(crate) struct BesideCaptures(&'static dyn Driver, CaptureMode, PhantomData<*
 impl Drop for BesideCaptures {
     fn drop(&mut self) {
         self.0.restore_capture_mode(self.1);
+    }
+}
+
+/// By kind.
+pub(super) type SpareEvents = [Mutex<Vec<Arc<PooledEvent>>>; 2];
+
+/// It is never destroyed, so that dropping a mark never calls the driver, which may block.
+pub(super) struct PooledEvent {
+    pub raw: RawEvent,
+    pub device: &'static Device,
+    pub kind: EventKind,
+}
+
+impl PooledEvent {
+    #[cold]
+    pub fn create(device: &'static Device, kind: EventKind) -> Result<Arc<Self>> {
+        Ok(Arc::new(Self { raw: device.driver.create_event(kind)?, device, kind }))
+    }
+
+    #[inline]
+    pub fn keep_as_spare(self: Arc<Self>) {
+        lock(&self.device.spare_events[self.kind as usize]).push(self);
+    }
+}
+
+/// Reached only if the last two marks go at the same moment, or recording has failed.
+impl Drop for PooledEvent {
+    fn drop(&mut self) {
+        Arc::new(Self { ..*self }).keep_as_spare();
     }
 }

@@ -1,72 +1,33 @@
 //! Points in an accelerator's stream: events that are reused, so that a warm call creates none.
 
 use std::mem::ManuallyDrop;
-use std::sync::atomic::Ordering::{AcqRel, Acquire};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Acquire;
 use std::sync::atomic::fence;
-use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use super::{Device, DeviceStream};
-use crate::os::{Backoff, lock};
+use super::Device;
+use super::device::PooledEvent;
+use crate::os::Backoff;
 use crate::types::Result;
 use crate::vendor::{EventKind, RawEvent};
 
 /// After this, the time that the driver takes to wake a thread is a small part of the wait.
 const SPIN: Duration = Duration::from_millis(10);
 
-/// By kind.
-pub(super) type SpareEvents = [Mutex<Vec<Arc<PooledEvent>>>; 2];
-
-/// It is never destroyed, so that dropping a mark never calls the driver, which may block.
-pub(super) struct PooledEvent {
-    raw: RawEvent,
-    device: &'static Device,
-    kind: EventKind,
-}
-
-impl PooledEvent {
-    #[cold]
-    fn create(device: &'static Device, kind: EventKind) -> Result<Arc<Self>> {
-        Ok(Arc::new(Self { raw: device.driver.create_event(kind)?, device, kind }))
-    }
-
-    #[inline]
-    fn keep_as_spare(self: Arc<Self>) {
-        lock(&self.device.spare_events[self.kind as usize]).push(self);
-    }
-}
-
-/// Reached only if the last two marks go at the same moment, or recording has failed.
-impl Drop for PooledEvent {
-    fn drop(&mut self) {
-        Arc::new(Self { ..*self }).keep_as_spare();
-    }
-}
-
 /// All the work that a stream had at one time.
 #[derive(Clone)]
 pub(crate) struct Mark {
-    event: ManuallyDrop<Arc<PooledEvent>>,
+    pub(super) event: ManuallyDrop<Arc<PooledEvent>>,
     /// The id of that stream.
     pub(super) stream: Option<u64>,
     /// How many marks the stream had before and after this one was recorded. Other threads may have
     /// recorded theirs in between.
-    earlier: u64,
-    number: u64,
+    pub(super) earlier: u64,
+    pub(super) number: u64,
 }
 
 impl Mark {
-    #[inline]
-    pub(super) fn record(stream: &DeviceStream, kind: EventKind) -> Result<Self> {
-        let spare = lock(&stream.device.spare_events[kind as usize]).pop();
-        let event = spare.map_or_else(|| PooledEvent::create(stream.device, kind), Ok)?;
-        let earlier = stream.marks.load(Acquire);
-        // SAFETY: both handles are alive.
-        unsafe { stream.device.driver.record(event.raw, stream.raw())? };
-        let number = stream.marks.fetch_add(1, AcqRel) + 1;
-        Ok(Self { event: ManuallyDrop::new(event), stream: stream.id, earlier, number })
-    }
-
     #[inline]
     pub(super) fn raw(&self) -> RawEvent {
         self.event.raw

@@ -3,7 +3,8 @@
 use std::mem::ManuallyDrop;
 use std::sync::Mutex;
 
-use super::{Causes, Device, DeviceStream, Helper, Mark};
+use super::registry::Helper;
+use super::{Causes, Device, DeviceStream, Mark};
 use crate::os::lock;
 use crate::types::{Error, MAX_MEMORY_BYTES, Result};
 use crate::vendor::Copying;

@@ -13,11 +13,13 @@ mod device;
 mod mark;
 mod memory;
 mod operand;
+mod registry;
 mod stream;
 
 pub(crate) use causes::{Causes, Outcomes};
-pub(crate) use device::{Device, Helper, LastLaunch};
+pub(crate) use device::Device;
 pub(crate) use mark::Mark;
 pub(crate) use memory::{DeviceMemory, Owner};
 pub(crate) use operand::{Claim, DeviceOperand, Keeper, Loan};
+pub(crate) use registry::{Helper, LastLaunch};
 pub(crate) use stream::{DeviceEvent, DeviceStream};

@@ -5,18 +5,21 @@ use std::sync::Mutex;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
+use super::device::PooledEvent;
 use super::{Causes, Device, Mark};
 use crate::os::lock;
 use crate::types::{Error, Result};
 use crate::vendor::{Copying, EventKind, RawStream};
+use std::mem::ManuallyDrop;
+use std::sync::atomic::Ordering::{AcqRel, Acquire};
 
 pub(crate) struct DeviceStream {
     pub device: &'static Device,
     raw: RawStream,
     /// Unlike a handle, it is never reused. `None` where we cannot tell one stream from another.
-    pub(super) id: Option<u64>,
+    id: Option<u64>,
     /// How many marks have been recorded on it.
-    pub(super) marks: AtomicU64,
+    marks: AtomicU64,
     /// What no sync has reported on yet.
     pub causes: Mutex<Causes>,
     is_ours: bool,
@@ -102,8 +105,19 @@ impl DeviceStream {
     }
 
     #[inline]
+    fn record_mark(&self, kind: EventKind) -> Result<Mark> {
+        let spare = lock(&self.device.spare_events[kind as usize]).pop();
+        let event = spare.map_or_else(|| PooledEvent::create(self.device, kind), Ok)?;
+        let earlier = self.marks.load(Acquire);
+        // SAFETY: both handles are alive.
+        unsafe { self.device.driver.record(event.raw, self.raw())? };
+        let number = self.marks.fetch_add(1, AcqRel) + 1;
+        Ok(Mark { event: ManuallyDrop::new(event), stream: self.id, earlier, number })
+    }
+
+    #[inline]
     pub fn mark(&self) -> Result<Mark> {
-        Mark::record(self, EventKind::Polled)
+        self.record_mark(EventKind::Polled)
     }
 
     /// The mark after work that has just been queued. If there can be none, it waits for that work,
@@ -167,7 +181,7 @@ impl DeviceStream {
     pub fn record(&self) -> Result<DeviceEvent> {
         let _entered = self.device.enter()?;
         let causes = lock(&self.causes).clone();
-        Ok(DeviceEvent { mark: Mark::record(self, EventKind::BlockingSync)?, causes })
+        Ok(DeviceEvent { mark: self.record_mark(EventKind::BlockingSync)?, causes })
     }
 
     pub fn wait_event(&self, event: &DeviceEvent) -> Result<()> {
@@ -183,7 +197,7 @@ impl DeviceStream {
         if self.is_capturing()? {
             return Err(Error::invalid("a stream cannot be synced while it captures a graph"));
         }
-        Mark::record(self, EventKind::BlockingSync)?.wait()?; // edge: a stream's sync
+        self.record_mark(EventKind::BlockingSync)?.wait()?; // edge: a stream's sync
         causes.settle().inspect_err(|_| lock(&self.causes).forget_failures())
     }
 }

@@ -6,13 +6,12 @@
 
 mod batch;
 mod failures;
-mod operands;
+
 mod queue;
 mod storage;
 mod timeline;
 
-pub(crate) use batch::Batch;
-pub(crate) use operands::{Memory, launch_on};
+pub(crate) use batch::{Access, Batch, Memory, Writing, launch_on};
 pub(crate) use queue::{CpuEvent, CpuStream};
 pub(crate) use storage::Storage;
 pub(crate) use timeline::Tail;

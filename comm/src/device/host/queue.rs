@@ -19,7 +19,7 @@ pub(super) type Dependencies = SmallVec<[Mark; 3]>;
 /// How long the thread looks for more work before it sleeps.
 const LINGER: Duration = Duration::from_micros(200);
 
-type Work = Box<dyn FnOnce() -> Result<()> + Send>;
+pub(super) type Work = Box<dyn FnOnce() -> Result<()> + Send>;
 
 /// Dropping it lets the thread finish the queue and end.
 #[derive(Default)]
@@ -59,12 +59,8 @@ struct Job {
 
 impl CpuStream {
     /// Queues `work` behind all that is on this stream and on the `tails`.
-    pub(super) fn enqueue(
-        &self,
-        tails: &mut Tails<'_>,
-        work: impl FnOnce() -> Result<()> + Send + 'static,
-    ) -> Result<()> {
-        let (work, mut dependencies) = (Box::new(work), Dependencies::new());
+    pub(super) fn enqueue(&self, tails: &mut Tails<'_>, work: Work) -> Result<()> {
+        let mut dependencies = Dependencies::new();
         let mut queue = self.0.queue_with_worker()?;
         let ticket = self.issue(&mut queue, tails, &mut dependencies);
         self.0.hand_over(queue, Job { ticket, dependencies, work });
@@ -117,7 +113,7 @@ impl CpuStream {
             return Ok(());
         }
         let (mut after, event) = (Tail::at(event.mark.clone()), event.clone());
-        self.enqueue(&mut [Some(&mut after)], move || event.outcome())
+        self.enqueue(&mut [Some(&mut after)], Box::new(move || event.outcome()))
     }
 
     /// Waits for all work so far. Its first failure is reported, and then forgotten.

@@ -14,8 +14,8 @@ use super::segments::Segments;
 use super::slots::Slots;
 use super::staging::Staging;
 use super::{layout, life};
-use crate::kernel::{Caches, Chunks};
 use crate::types::Result;
+use leancomm_kernels::{Caches, Chunks};
 
 /// What a rank hands to the others on its host: its segment, and the notice of its death.
 pub(crate) type Credentials = [OwnedFd; 2];

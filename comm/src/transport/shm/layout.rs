@@ -10,10 +10,10 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU16, AtomicU32, AtomicU64, AtomicUsize};
 
 use super::region::Region;
-use crate::kernel::LINE;
 use crate::op::Call;
 use crate::os::{Bell, Counter, Mailbox};
 use crate::types::{MAX_KEY_BYTES, MAX_LOCAL_RANKS, Report};
+use leancomm_kernels::LINE;
 use std::ops::Range;
 
 /// The most contexts that a rank may hold at a time.

@@ -6,7 +6,7 @@ use std::cell::UnsafeCell;
 use std::marker::PhantomData;
 use std::ptr;
 
-use crate::kernel::{Kernel, Reduction, copy, copy_past_cache, prefetch, prefetch_for_copy};
+use leancomm_kernels::{Kernel, Reduction, copy, copy_past_cache, prefetch, prefetch_for_copy};
 
 /// Some bytes of a segment: part of a lane, a ring or a letter.
 ///

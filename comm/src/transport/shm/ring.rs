@@ -10,9 +10,9 @@ use super::host::Host;
 use super::layout::{CELL_BYTES, CELLS, RingHead};
 use super::region::Region;
 use super::shuttle::{Berth, Shuttles};
-use crate::kernel::LINE;
 use crate::os::Counter;
 use crate::types::Result;
+use leancomm_kernels::LINE;
 
 /// A cell starts with the length of its bulk and its berth, in 3 bytes, and that of its own bytes, in 1.
 const LENGTHS: usize = 4;

@@ -22,9 +22,9 @@ use super::layout::{
     SLOTS_OFFSET, Slot,
 };
 use super::region::Region;
-use crate::kernel::Caches;
 use crate::os::random;
 use crate::types::{Error, Result};
+use leancomm_kernels::Caches;
 
 /// A mapping of some rank's segment.
 pub(crate) struct Segment {

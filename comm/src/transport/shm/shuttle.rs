@@ -5,7 +5,7 @@
 //! holds one may put the start of a message in it, and the receiver then holds it. Traffic that goes
 //! one way only soon has none, and takes the ring.
 
-use crate::kernel::LINE;
+use leancomm_kernels::LINE;
 
 /// A shorter message is fetched together with its cell, from a place that its reader can foresee.
 const SHORTEST: usize = 4 * LINE + 1;

@@ -41,9 +41,7 @@ impl Wait for BellWait<'_, '_> {
     }
 
     fn sleep(&mut self, _: Duration) {
-        let Some(bell) = (self.absent)() else { return };
-        let moved_on = || (self.absent)().is_none_or(|next| !std::ptr::eq(next, bell));
-        bell.sleep_unless(moved_on, Patience::TICK);
+        Bell::sleep_on_first(self.absent, Patience::TICK);
     }
 }
 

@@ -5,11 +5,12 @@ use std::time::Instant;
 
 use smallvec::SmallVec;
 
+use super::Watch;
 use super::capture::Capture;
 use super::collectives::Collectives;
 use super::messages::{Messages, NumberedMessage};
 use super::poller::{Awaited, GpuProgress, Marks};
-use super::{Trouble, Watch};
+use super::watch::Trouble;
 use crate::backend::ccl::steps::uses_messages;
 use crate::device::accel::{DeviceStream, Mark};
 use crate::op::{Call, Message, Request};

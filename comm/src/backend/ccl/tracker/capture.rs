@@ -2,9 +2,10 @@
 
 use std::time::Duration;
 
+use super::Watch;
 use super::collectives::{Stage, check_peers, local_suspects};
 use super::relay::Relay;
-use super::{Trouble, Watch};
+use super::watch::Trouble;
 use crate::op::{Call, Op};
 use crate::team::{Suspects, Tally, Team};
 use crate::types::Result;

@@ -6,13 +6,14 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use super::Trouble;
+use super::compare::{Difference, compare};
 use super::dispute::Dispute;
 use super::relay::Relay;
+use super::watch::Trouble;
 use crate::control::state;
 use crate::op::{Call, Request};
 use crate::team::{Journal, Posting, Suspects, Tally, Team};
-use crate::types::{Error, ErrorKind, Result};
+use crate::types::Result;
 
 pub(super) struct Collectives {
     /// Those that have no room in the journal yet, so that a caller never waits for a peer.
@@ -30,42 +31,6 @@ pub(super) struct Collectives {
     unchecked: VecDeque<(Call, Option<Vec<u8>>)>,
     forgotten: u64,
     dispute: Option<Box<Dispute>>,
-}
-
-/// A collective in which the ranks differ.
-pub(super) struct Difference {
-    pub trouble: Trouble,
-    /// The signatures do not show how.
-    pub needs_inquest: bool,
-}
-
-impl From<Trouble> for Difference {
-    fn from(trouble: Trouble) -> Self {
-        Self { trouble, needs_inquest: false }
-    }
-}
-
-/// Compares the postings of all members, in order.
-pub(super) fn compare(
-    team: &Team,
-    postings: impl Iterator<Item = Posting> + Clone,
-) -> Result<(), Difference> {
-    let calls = postings.clone().map(|posting| posting.call);
-    let own = || calls.clone().nth(team.own).expect("this rank is a member");
-    if !Call::agree(calls.clone()) {
-        let calls: Vec<_> = team.ranks.iter().copied().zip(calls.clone()).collect();
-        let trouble = (Call::mismatch(&calls, |index| calls[index].1.what()), own());
-        return Err(Difference {
-            trouble,
-            needs_inquest: calls.iter().any(|(_, call)| call.has_lists()),
-        });
-    }
-    if postings.fold(0u64, |sum, posting| sum.wrapping_add(posting.balance)) != 0 {
-        let message = "ranks disagree: a message has its send on one side of this collective and its recv on the other, \
-                       and NCCL would mix the two up";
-        return Err((Error::new(ErrorKind::Mismatch, message), own()).into());
-    }
-    Ok(())
 }
 
 /// Fails if a rank has gone that `collective` needs, as far as this one can see.

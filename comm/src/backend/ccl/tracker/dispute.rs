@@ -5,7 +5,7 @@
 
 use std::time::{Duration, Instant};
 
-use super::Trouble;
+use super::watch::Trouble;
 use crate::control::{MAX_INQUEST_BYTES, verdict};
 use crate::team::{Note, Notes, Team};
 use crate::transport::mux::Purpose;

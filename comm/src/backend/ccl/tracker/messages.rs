@@ -3,7 +3,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use super::Trouble;
+use super::watch::Trouble;
 use crate::op::{Call, Data, Direction, Message, Op, weight};
 use crate::team::{Notes, Suspects, Team};
 use crate::transport::mux::Purpose;

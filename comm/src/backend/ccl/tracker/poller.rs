@@ -12,7 +12,7 @@ use crate::types::Result;
 
 /// The events around one operation.
 #[derive(Clone)]
-pub(in crate::backend::ccl) struct Marks {
+pub(crate) struct Marks {
     /// After another context's work, if only the GPU's one order puts the operation behind it.
     pub other_context: Option<Mark>,
     /// Done when the stream has reached the operation.
@@ -73,7 +73,7 @@ impl GpuProgress {
 
 /// What ranks on other hosts need this one to notice promptly.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(in crate::backend::ccl) enum Awaited {
+pub(crate) enum Awaited {
     Nothing,
     Kernel,
     /// From the peers, about a kernel that has ended here.
@@ -81,7 +81,7 @@ pub(in crate::backend::ccl) enum Awaited {
 }
 
 /// What a manager's contexts share with its poller's thread.
-pub(in crate::backend::ccl) struct Poller {
+pub(crate) struct Poller {
     link: Weak<Link>,
     bell: Bell,
     is_wanted: AtomicBool,

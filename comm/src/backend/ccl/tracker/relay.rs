@@ -6,7 +6,7 @@
 
 use std::collections::VecDeque;
 
-use super::collectives::{Difference, compare};
+use super::compare::{Difference, compare};
 use crate::op::Call;
 use crate::team::{Note, Notes, Posting, Tally, Team};
 use crate::transport::mux::Purpose;

@@ -5,7 +5,10 @@ use std::time::Duration;
 use crate::op::Call;
 use crate::os::Patience;
 use crate::team::{Suspects, Team};
-use crate::types::Result;
+use crate::types::{Error, Result};
+
+/// A failure, and the call that it belongs to.
+pub(super) type Trouble = (Error, Call);
 
 pub(in crate::backend::ccl) struct Watch {
     pub patience: Patience,

@@ -4,23 +4,13 @@
 //! tree it has three neighbours. Data *climbs* to the root, joined on the way, and then *spreads*.
 //! Both go in pieces, so all levels work at once.
 
-use super::{Crossing, Transfers, cut};
-use crate::backend::host::intra_node::{broadcast, pieces};
-use crate::device::host::Memory;
-use crate::kernel::{Kernel, Partial};
+use super::hierarchy::{Crossing, Transfers, cut};
+use crate::backend::host::intra_node::pieces;
 use crate::op::Call;
 use crate::team::{Head, Transfer};
 use crate::transport::mux::Purpose;
-use crate::types::{ElementType, ReduceOp, Result, Tree};
-
-/// With up to this many, going straight takes fewer hops and half the bytes. It decides the order of
-/// a sum, so a change changes results.
-const MOST_DIRECT: usize = 24;
-
-/// The tree for this many islands or hosts, if they are too many to go straight.
-pub(super) fn tree_of(nodes: usize) -> Option<Tree> {
-    (nodes > MOST_DIRECT).then_some(Tree { nodes, fan_out: 2 })
-}
+use crate::types::{Result, Tree};
+use leancomm_kernels::Kernel;
 
 impl Crossing<'_, '_> {
     fn leader_of(&self, place: usize) -> usize {
@@ -58,7 +48,7 @@ impl Crossing<'_, '_> {
     }
 
     /// On a leader: folds its children's pieces into `piece`, in order, and passes that on.
-    fn climb(&self, tree: Tree, kernel: Kernel, piece: &mut [u8]) -> Result<()> {
+    pub(super) fn climb(&self, tree: Tree, kernel: Kernel, piece: &mut [u8]) -> Result<()> {
         let (children, len) = (tree.children(self.team.own_island), piece.len());
         let mut scratch = self.team.scratch(children.len() * len)?;
         let theirs = scratch.first(children.len() * len);
@@ -90,44 +80,5 @@ impl Crossing<'_, '_> {
                 .map(|next| Transfer::to(self.leader_of(next), Head::default(), piece))
                 .collect::<Transfers<'_>>(),
         )
-    }
-
-    /// Where each island is a host of its own.
-    pub(super) fn allreduce_through_tree(
-        &mut self,
-        tree: Tree,
-        partial: Partial,
-        (source, target): Memory<'_>,
-    ) -> Result<()> {
-        self.agree()?;
-        let (team, growth) = (self.team, partial.growth());
-        let chunk_bytes = team.piece_bytes() / 2 / growth;
-        let mut scratch = team.scratch(chunk_bytes * growth)?;
-        for chunk in pieces(0..target.len(), chunk_bytes) {
-            let sum = scratch.first(chunk.len() * growth);
-            partial.begin(&source.unwrap_or(target)[chunk.clone()], sum);
-            self.reduce_on_leader(partial.kernel, sum)?;
-            if team.is_leader() {
-                self.climb(tree, partial.kernel, sum)?;
-            }
-            if team.is_leader() && team.own_island == 0 {
-                partial.finish(sum, &mut target[chunk]);
-            }
-        }
-        for piece in target.chunks_mut(team.piece_bytes()) {
-            if team.is_leader() {
-                self.spread(tree, 0, piece)?;
-            }
-            broadcast::run(self.session, team.leaders_seat(), piece)?;
-        }
-        Ok(())
-    }
-
-    /// On a leader whose `target` has zeros in place of the other islands' blocks: fills those in.
-    pub(super) fn merge_through_tree(&self, tree: Tree, target: &mut [u8]) -> Result<()> {
-        let (kernel, piece_bytes) =
-            (Kernel::best(ElementType::U8, ReduceOp::Max), self.team.piece_bytes() / 2);
-        target.chunks_mut(piece_bytes).try_for_each(|piece| self.climb(tree, kernel, piece))?;
-        target.chunks_mut(piece_bytes).try_for_each(|piece| self.spread(tree, 0, piece))
     }
 }

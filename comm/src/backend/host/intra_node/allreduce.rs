@@ -12,10 +12,12 @@ use std::ops::Range;
 use super::round_trip::{self, RoundTrip};
 use super::transfer::{self, Transfer};
 use crate::backend::host::fused::Operand;
-use crate::kernel::{Kernel, LINE};
+use crate::backend::host::select::{Choice, select};
+use crate::op::Algorithm;
 use crate::team::{Channel, Session};
 use crate::transport::shm::{Reducer, Region};
 use crate::types::Result;
+use leancomm_kernels::{Kernel, LINE};
 
 #[inline]
 pub(in crate::backend::host) fn run(
@@ -48,7 +50,7 @@ impl<M: Operand> Transfer for Allreduce<'_, M> {
             _ => session.outgoing().at(at).write(source.unwrap_or(target)),
         });
         session.exchange_expecting(|_| range.len())?;
-        if session.channel().is_wide() {
+        if select(session.channel(), Choice::InlineAllreduce) == Algorithm::ShardedInline {
             return self.share_letters_out(session, range);
         }
         self.reduce(range, |peer| session.incoming(peer), false);

@@ -3,11 +3,11 @@
 use std::ops::Range;
 
 use super::deal::{self, Hand, Shape, within};
-use crate::kernel::copy_slice;
-use crate::op::Blocks;
+use crate::op::Pairwise;
 use crate::team::Session;
 use crate::transport::shm::Region;
 use crate::types::Result;
+use leancomm_kernels::copy_slice;
 
 /// `place_of` says where each member's block goes in `target`.
 #[inline(always)]
@@ -19,69 +19,36 @@ pub(in crate::backend::host) fn allgather(
 ) -> Result<()> {
     let longest =
         (0..session.channel().size()).map(|member| place_of(member).len()).max().unwrap_or(0);
-    let shape = Shape { writer: None, reader: None, has_one_part: true, longest };
+    let shape = Shape { has_one_part: true, ..Shape::alltoall(longest) };
     run(session, shape, (source, |_| 0..source.len()), (target, place_of))
 }
 
+/// Alltoall, gather and scatter, whose blocks go from one writer to one reader each.
 #[inline(always)]
-pub(super) fn alltoall(
+pub(in crate::backend::host) fn pairwise(
     session: &mut Session<'_>,
+    shape: Shape,
+    Pairwise { sent, received, .. }: &Pairwise<'_>,
     source: &[u8],
     target: &mut [u8],
-    bytes: usize,
 ) -> Result<()> {
-    let block = |member: usize| member * bytes..(member + 1) * bytes;
-    let shape = Shape { writer: None, reader: None, has_one_part: false, longest: bytes };
-    run(session, shape, (source, block), (target, block))
+    run(session, shape, (source, |member| sent.at(member)), (target, |member| received.at(member)))
 }
 
+/// As `pairwise`, where each member knows only the lengths of its own blocks.
 #[inline(always)]
 pub(super) fn alltoallv(
     session: &mut Session<'_>,
-    (source, sent): (&[u8], &Blocks<'_>),
-    (target, received): (&mut [u8], &Blocks<'_>),
-) -> Result<()> {
-    let longest =
-        (0..session.channel().size()).map(|member| sent.at(member).len()).max().unwrap_or(0);
-    let shape = Shape { writer: None, reader: None, has_one_part: false, longest };
-    let copies = Copies::new(
-        session,
-        shape,
-        (source, |member| sent.at(member)),
-        (target, |member| received.at(member)),
-    );
-    deal::run_uneven(session, shape, copies)
-}
-
-#[inline(always)]
-pub(super) fn gather(
-    session: &mut Session<'_>,
-    root: usize,
+    Pairwise { sent, received, .. }: &Pairwise<'_>,
     source: &[u8],
     target: &mut [u8],
 ) -> Result<()> {
-    let bytes = source.len();
-    let shape = Shape { writer: None, reader: Some(root), has_one_part: true, longest: bytes };
-    run(
-        session,
-        shape,
-        (source, |_| 0..bytes),
-        (target, |member| member * bytes..(member + 1) * bytes),
-    )
-}
-
-/// `source` counts only on the root. No block is longer than `longest`.
-#[inline(always)]
-pub(in crate::backend::host) fn scatter(
-    session: &mut Session<'_>,
-    root: usize,
-    source: (&[u8], impl Fn(usize) -> Range<usize>),
-    target: &mut [u8],
-    longest: usize,
-) -> Result<()> {
-    let (shape, whole) =
-        (Shape { writer: Some(root), reader: None, has_one_part: false, longest }, 0..target.len());
-    run(session, shape, source, (target, move |_| whole.clone()))
+    let longest =
+        (0..session.channel().size()).map(|member| sent.at(member).len()).max().unwrap_or(0);
+    let shape = Shape::alltoall(longest);
+    let (source, target) =
+        ((source, |member| sent.at(member)), (target, |member| received.at(member)));
+    deal::run_uneven(session, shape, &mut Copies::new(session, shape, source, target))
 }
 
 #[inline(always)]
@@ -138,7 +105,7 @@ impl<P: Fn(usize) -> Range<usize>, Q: Fn(usize) -> Range<usize>> Hand for Copies
     }
 
     #[inline(always)]
-    fn take_from_others<'r>(&mut self, piece: Range<usize>, from: impl Fn(usize) -> Region<'r>) {
+    fn take_from_others<'r>(&mut self, piece: Range<usize>, from: &dyn Fn(usize) -> Region<'r>) {
         let is_huge = self.is_huge();
         for writer in self.writers.clone().filter(|&writer| writer != self.own) {
             let block = &mut self.target[(self.place_of)(writer)];

@@ -5,10 +5,10 @@ use std::ops::Range;
 
 use super::deal::{self, Hand, Shape};
 use crate::device::host::Memory;
-use crate::kernel::Kernel;
 use crate::team::Session;
 use crate::transport::shm::{Reducer, Region};
 use crate::types::Result;
+use leancomm_kernels::Kernel;
 
 /// The root works in place, on its target. The others have a source.
 #[inline(always)]
@@ -23,7 +23,7 @@ pub(in crate::backend::host) fn reduce(
         return Ok(());
     }
     let longest = source.map_or(target.len(), <[u8]>::len);
-    let shape = Shape { writer: None, reader: Some(root), has_one_part: true, longest };
+    let shape = Shape::gather(root, longest);
     deal::run(
         session,
         shape,
@@ -44,7 +44,7 @@ pub(super) fn reduce_scatter(
         return Ok(());
     }
     let (own, longest) = (session.channel().own(), target.len());
-    let shape = Shape { writer: None, reader: None, has_one_part: false, longest };
+    let shape = Shape::alltoall(longest);
     deal::run(
         session,
         shape,
@@ -70,7 +70,7 @@ impl Hand for Folds<'_> {
     }
 
     #[inline(always)]
-    fn take_from_others<'r>(&mut self, piece: Range<usize>, from: impl Fn(usize) -> Region<'r>) {
+    fn take_from_others<'r>(&mut self, piece: Range<usize>, from: &dyn Fn(usize) -> Region<'r>) {
         let own = self.source.map(|source| &source[self.own * self.stride..][piece.clone()]);
         self.reducer.reduce(self.kernel, (own, &mut self.target[piece]), from, false);
     }

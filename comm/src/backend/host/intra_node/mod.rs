@@ -9,14 +9,15 @@ mod round_trip;
 mod route;
 mod transfer;
 
+pub(crate) use deal::Shape;
 pub(super) use transfer::pieces;
 
 use crate::device::host::Memory;
-use crate::kernel::Kernel;
 use crate::op::{Blocks, Collective, Counts, Pairwise};
 use crate::team::Session;
 use crate::transport::shm::Reducer;
 use crate::types::Result;
+use leancomm_kernels::Kernel;
 
 /// Runs a collective of a context that is one island.
 #[inline]
@@ -28,7 +29,7 @@ pub(super) fn run(
     memory: Memory<'_>,
 ) -> Result<()> {
     if let Collective::Allreduce { data, op } = *collective {
-        allreduce::run(session, reducer, Kernel::best(data.element, op), memory)
+        allreduce::run(session, reducer, Kernel::best(data.element, op.kind()), memory)
     } else if let Collective::Broadcast { root, .. } = *collective {
         broadcast::run(session, root, memory.1)
     } else {
@@ -46,34 +47,54 @@ fn run_by_blocks(
     memory: Memory<'_>,
 ) -> Result<()> {
     let (source, target) = (memory.0.unwrap_or_default(), memory.1);
-    let at = |bytes: usize| move |member: usize| member * bytes..(member + 1) * bytes;
+    let own = session.channel().own();
     match *collective {
         Collective::Reduce { data, op, root } => folds::reduce(
             session,
             reducer,
-            Kernel::best(data.element, op),
+            Kernel::best(data.element, op.kind()),
             root,
             (memory.0, target),
         ),
-        Collective::ReduceScatter { block, op } => {
-            folds::reduce_scatter(session, reducer, Kernel::best(block.element, op), source, target)
-        }
+        Collective::ReduceScatter { block, op } => folds::reduce_scatter(
+            session,
+            reducer,
+            Kernel::best(block.element, op.kind()),
+            source,
+            target,
+        ),
         Collective::Allgather { block } => {
-            copies::allgather(session, source, target, at(block.bytes()))
+            let blocks = Blocks::Even(block.bytes());
+            copies::allgather(session, source, target, |member| blocks.at(member))
         }
         Collective::Allgatherv { total, .. } => {
             let blocks = Blocks::of(counts[1], total.element.bytes());
             copies::allgather(session, source, target, |member| blocks.at(member))
         }
-        Collective::Alltoall { block } => copies::alltoall(session, source, target, block.bytes()),
+        Collective::Alltoall { block } => copies::pairwise(
+            session,
+            Shape::alltoall(block.bytes()),
+            &Pairwise::alltoall(block),
+            source,
+            target,
+        ),
         Collective::Alltoallv { element, .. } => {
-            let Pairwise { sent, received, .. } = Pairwise::alltoallv(element, *counts);
-            copies::alltoallv(session, (source, &sent), (target, &received))
+            copies::alltoallv(session, &Pairwise::alltoallv(element, *counts), source, target)
         }
-        Collective::Gather { root, .. } => copies::gather(session, root, source, target),
-        Collective::Scatter { block, root } => {
-            copies::scatter(session, root, (source, at(block.bytes())), target, block.bytes())
-        }
+        Collective::Gather { block, root } => copies::pairwise(
+            session,
+            Shape::gather(root, block.bytes()),
+            &Pairwise::gather(block, root, own),
+            source,
+            target,
+        ),
+        Collective::Scatter { block, root } => copies::pairwise(
+            session,
+            Shape::scatter(root, block.bytes()),
+            &Pairwise::scatter(block, root, own),
+            source,
+            target,
+        ),
         Collective::Barrier | Collective::Split { .. } => session.exchange(),
         Collective::Allreduce { .. } | Collective::Broadcast { .. } => {
             unreachable!("`run` has these")

@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use crate::backend::host::select::{Choice, select};
+use crate::op::Algorithm;
 use crate::team::Session;
 use crate::transport::shm::PAYLOAD_BYTES;
 use crate::types::Result;
@@ -33,19 +35,32 @@ pub(super) fn run(
     mut transfer: impl Transfer,
     bytes: usize,
 ) -> Result<()> {
-    if bytes <= transfer.letter_bytes() {
+    if is_short(session, bytes, transfer.letter_bytes()) {
         transfer.by_letter(session, 0..bytes)
     } else {
-        run_long(session, transfer, bytes)
+        // Moved first, so that a short message's state can stay in registers.
+        run_long(session, &mut { transfer }, bytes)
     }
 }
 
-/// Apart, so that a short message's state can stay in registers.
+/// Whether one inline message is to carry it all.
+#[inline(always)]
+pub(super) fn is_short(session: &Session<'_>, bytes: usize, inline_bytes: usize) -> bool {
+    bytes <= inline_bytes
+        && select(session.channel(), Choice::IntraNode { bytes, inline_bytes }) == Algorithm::Inline
+}
+
 #[inline(never)]
-fn run_long(session: &mut Session<'_>, mut transfer: impl Transfer, bytes: usize) -> Result<()> {
+pub(super) fn run_long(
+    session: &mut Session<'_>,
+    transfer: &mut dyn Transfer,
+    bytes: usize,
+) -> Result<()> {
     let letter_bytes = transfer.letter_bytes();
+    let algorithm =
+        select(session.channel(), Choice::IntraNode { bytes, inline_bytes: letter_bytes });
     for stretch in pieces(0..bytes, LETTERS_BETWEEN_OFFERS * letter_bytes) {
-        if transfer.by_lanes(session, stretch.start)? {
+        if algorithm == Algorithm::Staged && transfer.by_lanes(session, stretch.start)? {
             break;
         }
         session.give_back_lane();

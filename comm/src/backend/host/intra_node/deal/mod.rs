@@ -10,10 +10,12 @@ mod swap;
 use std::ops::Range;
 
 use super::transfer::{self, Transfer};
-use crate::kernel::LINE;
+use crate::backend::host::select::{Choice, select};
+use crate::op::Algorithm;
 use crate::team::Session;
 use crate::transport::shm::{PAYLOAD_BYTES, Region};
 use crate::types::Result;
+use leancomm_kernels::LINE;
 
 /// A longer ring only pushes more out of the cache.
 const MOST_PLACES: usize = 8;
@@ -26,7 +28,7 @@ const PARTS_PER_LETTER: usize = PAYLOAD_BYTES / 8;
 
 /// Who deals to whom. It is the same on all members.
 #[derive(Clone, Copy)]
-pub(super) struct Shape {
+pub(crate) struct Shape {
     /// `None` stands for all members.
     pub writer: Option<usize>,
     pub reader: Option<usize>,
@@ -35,19 +37,36 @@ pub(super) struct Shape {
     pub longest: usize,
 }
 
+impl Shape {
+    #[inline]
+    pub fn alltoall(longest: usize) -> Self {
+        Self { writer: None, reader: None, has_one_part: false, longest }
+    }
+
+    #[inline]
+    pub fn gather(root: usize, longest: usize) -> Self {
+        Self { reader: Some(root), has_one_part: true, ..Self::alltoall(longest) }
+    }
+
+    #[inline]
+    pub fn scatter(root: usize, longest: usize) -> Self {
+        Self { writer: Some(root), ..Self::alltoall(longest) }
+    }
+}
+
 /// One member's data.
 pub(super) trait Hand {
     /// On a writer: its part for `reader`.
     fn part_for(&self, reader: usize) -> &[u8];
 
     /// On a reader: takes a piece from each other writer.
-    fn take_from_others<'r>(&mut self, piece: Range<usize>, from: impl Fn(usize) -> Region<'r>);
+    fn take_from_others<'r>(&mut self, piece: Range<usize>, from: &dyn Fn(usize) -> Region<'r>);
 
     /// On a reader: takes a piece of its own part, if it has one and has not taken it with the others.
     fn take_own(&mut self, _piece: Range<usize>) {}
 
     #[inline(always)]
-    fn take<'r>(&mut self, piece: Range<usize>, from: impl Fn(usize) -> Region<'r>) {
+    fn take<'r>(&mut self, piece: Range<usize>, from: &dyn Fn(usize) -> Region<'r>) {
         self.take_from_others(piece.clone(), from);
         self.take_own(piece);
     }
@@ -59,12 +78,26 @@ pub(super) fn within(piece: &Range<usize>, len: usize) -> Range<usize> {
     piece.start.min(len)..piece.end.min(len)
 }
 
+/// Only the path of one inline message is compiled for each kind of `hand`.
 #[inline(always)]
-pub(super) fn run(session: &mut Session<'_>, shape: Shape, hand: impl Hand) -> Result<()> {
-    match Deal::new(session, shape, hand) {
-        Some(deal) => transfer::run(session, deal, shape.longest),
-        None => Ok(()),
+pub(super) fn run(session: &mut Session<'_>, shape: Shape, mut hand: impl Hand) -> Result<()> {
+    let mut deal = Deal::new(session, shape, &mut hand);
+    if deal.size > 1
+        && deal.parts <= PARTS_PER_LETTER
+        && transfer::is_short(session, shape.longest, deal.inline_bytes())
+    {
+        return deal.by_one_letter(session, 0..shape.longest);
     }
+    run_long(session, shape, &mut { hand })
+}
+
+#[inline(never)]
+fn run_long(session: &mut Session<'_>, shape: Shape, hand: &mut dyn Hand) -> Result<()> {
+    if session.channel().size() == 1 {
+        hand.take(0..shape.longest, &|_| unreachable!("there is no other member"));
+        return Ok(());
+    }
+    transfer::run(session, Deal::new(session, shape, hand), shape.longest)
 }
 
 /// As `run`, where all deal to all, and each knows only its own longest part.
@@ -72,45 +105,56 @@ pub(super) fn run(session: &mut Session<'_>, shape: Shape, hand: impl Hand) -> R
 /// All must take the same steps, so each tells that length in its first letter. It also starts as
 /// if the others' were like it, which saves an exchange if they are.
 #[inline(always)]
-pub(super) fn run_uneven(session: &mut Session<'_>, shape: Shape, hand: impl Hand) -> Result<()> {
+pub(super) fn run_uneven(
+    session: &mut Session<'_>,
+    shape: Shape,
+    hand: &mut impl Hand,
+) -> Result<()> {
     /// After a lane's offer comes the length, and then the parts if they fit.
     const LENGTH: usize = 8;
     const PARTS: usize = 16;
-    let Some(mut deal) = Deal::new(session, shape, hand) else { return Ok(()) };
+    if session.channel().size() == 1 {
+        return run_long(session, shape, hand);
+    }
+    let mut deal = Deal::new(session, shape, hand);
     let (own, parts) = (shape.longest, deal.parts);
-    let fits = |longest: usize| longest * parts <= PAYLOAD_BYTES - PARTS;
+    let inline_bytes = (PAYLOAD_BYTES - PARTS) / parts;
+    let fits = |session: &Session<'_>, longest| transfer::is_short(session, longest, inline_bytes);
     let (mut ring, mut lane) = (None, None);
-    if fits(own) {
+    if fits(session, own) {
         deal.give(&(0..own), |part, bytes| session.outgoing().at(PARTS + part * own).write(bytes));
         session.enclose(bytemuck::bytes_of(&[0, own]));
     } else {
-        ring = deal.ring(session, 0, session.channel().chunks().largest / 2);
+        let is_staged = select(session.channel(), Choice::IntraNode { bytes: own, inline_bytes })
+            == Algorithm::Staged;
+        ring = deal.ring(session, 0, session.channel().chunks().largest / 2).filter(|_| is_staged);
         lane = ring.and_then(|ring| deal.begin(session, &ring));
         session
             .enclose(bytemuck::bytes_of(&[lane.map_or(0, |_| session.outgoing().number()), own]));
     }
-    let expected = if parts == 1 && fits(own) { PARTS + own } else { 0 };
+    let expected = if parts == 1 && fits(session, own) { PARTS + own } else { 0 };
     session.exchange_expecting(|_| expected)?;
 
     let length_from = |member| session.incoming(member).at(LENGTH).number();
     let longest = deal.others(None).map(length_from).fold(own, usize::max);
     deal.shape.longest = longest;
-    if fits(longest) {
+    if fits(session, longest) {
         let own = deal.own;
-        deal.hand.take(0..longest, |writer| {
+        deal.hand.take(0..longest, &|writer| {
             session.incoming(writer).at(PARTS + part(parts, writer, own) * length_from(writer))
         });
         return Ok(());
     }
+    let mut deal = Deal::new(session, deal.shape, hand as &mut dyn Hand);
     match ring.zip(lane).filter(|_| deal.have_all_offered(session)) {
         Some((ring, lane)) => deal.swap(session, &ring, lane),
         None => transfer::run(session, deal, longest),
     }
 }
 
-struct Deal<H> {
+struct Deal<'h, H: ?Sized> {
     shape: Shape,
-    hand: H,
+    hand: &'h mut H,
     own: usize,
     size: usize,
     parts: usize,
@@ -155,16 +199,11 @@ fn read(piece: usize) -> usize {
     2 * piece + 4
 }
 
-impl<H: Hand> Deal<H> {
-    /// `None` if there is no other member, and all is done.
+impl<'h, H: Hand + ?Sized> Deal<'h, H> {
     #[inline(always)]
-    fn new(session: &Session<'_>, shape: Shape, mut hand: H) -> Option<Self> {
+    fn new(session: &Session<'_>, shape: Shape, hand: &'h mut H) -> Self {
         let (own, size) = (session.channel().own(), session.channel().size());
-        if size == 1 {
-            hand.take(0..shape.longest, |_| unreachable!("there is no other member"));
-            return None;
-        }
-        Some(Self { shape, hand, own, size, parts: if shape.has_one_part { 1 } else { size - 1 } })
+        Self { shape, hand, own, size, parts: if shape.has_one_part { 1 } else { size - 1 } }
     }
 
     #[inline(always)]
@@ -196,38 +235,13 @@ impl<H: Hand> Deal<H> {
         }
     }
 
-    /// With more parts than a letter has room for, the readers take turns.
     #[inline(always)]
-    fn by_several_letters(&mut self, session: &mut Session<'_>, piece: Range<usize>) -> Result<()> {
-        let place = |reader: usize| reader % PARTS_PER_LETTER * 8;
-        for readers in transfer::pieces(0..self.size, PARTS_PER_LETTER) {
-            for reader in
-                readers.clone().filter(|&reader| reader != self.own && self.writes(self.own))
-            {
-                let part = self.hand.part_for(reader);
-                session.outgoing().at(place(reader)).write(&part[within(&piece, part.len())]);
-            }
-            session.exchange()?;
-            if readers.contains(&self.own) {
-                let offset = place(self.own);
-                self.hand.take(piece.clone(), |writer| session.incoming(writer).at(offset));
-            }
-        }
-        Ok(())
-    }
-}
-
-impl<H: Hand> Transfer for Deal<H> {
-    #[inline(always)]
-    fn letter_bytes(&self) -> usize {
+    fn inline_bytes(&self) -> usize {
         if self.parts == 1 { PAYLOAD_BYTES } else { (PARTS_PER_LETTER / self.parts).max(1) * 8 }
     }
 
     #[inline(always)]
-    fn by_letter(&mut self, session: &mut Session<'_>, piece: Range<usize>) -> Result<()> {
-        if self.parts > PARTS_PER_LETTER {
-            return self.by_several_letters(session, piece);
-        }
+    fn by_one_letter(&mut self, session: &mut Session<'_>, piece: Range<usize>) -> Result<()> {
         let stride = piece.len();
         if self.writes(self.own) {
             self.give(&piece, |part, bytes| match part {
@@ -240,17 +254,51 @@ impl<H: Hand> Transfer for Deal<H> {
         session.exchange_expecting(|member| if is_for_us(member) { stride } else { 0 })?;
         if self.reads() {
             let (own, parts) = (self.own, self.parts);
-            self.hand.take(piece, |writer| {
+            self.hand.take(piece, &|writer| {
                 session.incoming(writer).at(part(parts, writer, own) * stride)
             });
         }
         Ok(())
     }
 
+    /// With more parts than a letter has room for, the readers take turns.
+
+    fn by_several_letters(&mut self, session: &mut Session<'_>, piece: Range<usize>) -> Result<()> {
+        let place = |reader: usize| reader % PARTS_PER_LETTER * 8;
+        for readers in transfer::pieces(0..self.size, PARTS_PER_LETTER) {
+            for reader in
+                readers.clone().filter(|&reader| reader != self.own && self.writes(self.own))
+            {
+                let part = self.hand.part_for(reader);
+                session.outgoing().at(place(reader)).write(&part[within(&piece, part.len())]);
+            }
+            session.exchange()?;
+            if readers.contains(&self.own) {
+                let offset = place(self.own);
+                self.hand.take(piece.clone(), &|writer| session.incoming(writer).at(offset));
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Transfer for Deal<'_, dyn Hand + '_> {
+    fn letter_bytes(&self) -> usize {
+        self.inline_bytes()
+    }
+
+    fn by_letter(&mut self, session: &mut Session<'_>, piece: Range<usize>) -> Result<()> {
+        if self.parts > PARTS_PER_LETTER {
+            self.by_several_letters(session, piece)
+        } else {
+            self.by_one_letter(session, piece)
+        }
+    }
+
     fn by_lanes(&mut self, session: &mut Session<'_>, start: usize) -> Result<bool> {
         let (chunks, bytes) = (session.channel().chunks(), self.shape.longest - start);
         let best_piece = if self.is_swap() {
-            swap::piece_for(bytes, chunks.largest)
+            even_pieces(bytes, chunks.largest)
         } else {
             chunks.piece_for(bytes)
         };
@@ -272,7 +320,12 @@ impl<H: Hand> Transfer for Deal<H> {
     }
 }
 
-impl<H: Hand> Deal<H> {
+impl<'h, H: Hand + ?Sized> Deal<'h, H> {
+    #[inline(always)]
+    fn is_swap(&self) -> bool {
+        self.shape.writer.is_none() && self.shape.reader.is_none() && self.parts == self.size - 1
+    }
+
     /// `None` if a lane is too small for this many parts.
     #[inline(always)]
     fn ring(&self, session: &Session<'_>, start: usize, best_piece: usize) -> Option<Ring> {
@@ -327,7 +380,7 @@ impl<H: Hand> Deal<H> {
                     session.await_mark(writers.clone(), written(piece))?;
                 }
                 let bytes = ring.bytes_of(piece, longest);
-                self.hand.take_from_others(bytes.clone(), |writer| {
+                self.hand.take_from_others(bytes.clone(), &|writer| {
                     let lane = session.lane_of(writer).expect("all writers have offered a lane");
                     let place = lane.at(ring.offset(piece, part(ring.parts, writer, own)));
                     place.prepare::<false>(bytes.len());
@@ -351,4 +404,10 @@ impl<H: Hand> Deal<H> {
         session.finish_marks(read(last));
         Ok(())
     }
+}
+
+/// The size that cuts `bytes` into an even number of equal pieces.
+#[inline(always)]
+fn even_pieces(bytes: usize, largest: usize) -> usize {
+    bytes.div_ceil(2 * bytes.div_ceil(2 * largest)).next_multiple_of(LINE)
 }

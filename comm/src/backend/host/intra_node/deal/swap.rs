@@ -3,17 +3,11 @@
 
 use super::{Deal, Hand, Ring, part};
 use crate::backend::host::intra_node::round_trip::{self, RoundTrip};
-use crate::kernel::LINE;
 use crate::team::Session;
 use crate::transport::shm::Region;
 use crate::types::Result;
 
-impl<H: Hand> Deal<H> {
-    #[inline(always)]
-    pub(super) fn is_swap(&self) -> bool {
-        self.shape.writer.is_none() && self.shape.reader.is_none() && self.parts == self.size - 1
-    }
-
+impl Deal<'_, dyn Hand + '_> {
     /// Goes on from where all have written their first piece.
     pub(super) fn swap(
         &mut self,
@@ -26,19 +20,13 @@ impl<H: Hand> Deal<H> {
     }
 }
 
-/// The size that cuts `bytes` into an even number of equal pieces.
-#[inline(always)]
-pub(super) fn piece_for(bytes: usize, largest: usize) -> usize {
-    bytes.div_ceil(2 * bytes.div_ceil(2 * largest)).next_multiple_of(LINE)
-}
-
-struct Swap<'a, H> {
-    deal: &'a mut Deal<H>,
+struct Swap<'a, 'd, 'h> {
+    deal: &'a mut Deal<'d, dyn Hand + 'h>,
     ring: &'a Ring,
     lane: Region<'a>,
 }
 
-impl<H: Hand> RoundTrip for Swap<'_, H> {
+impl RoundTrip for Swap<'_, '_, '_> {
     fn fill(&mut self, _: &Session<'_>, chunk: usize) {
         let piece = self.ring.bytes_of(2 * chunk, self.deal.shape.longest);
         self.deal.give(&piece, |part, bytes| {
@@ -54,7 +42,7 @@ impl<H: Hand> RoundTrip for Swap<'_, H> {
         };
         let [piece, next] = [0, 1].map(|step| ring.bytes_of(2 * chunk + step, longest));
         self.deal.others(None).for_each(|peer| place_at(peer).prefetch::<true>(piece.len()));
-        self.deal.hand.take_from_others(piece, place_at);
+        self.deal.hand.take_from_others(piece, &place_at);
         // Parts are numbered without this rank.
         self.deal.give(&next, |part, bytes| place_at(part + usize::from(part >= own)).write(bytes));
     }
@@ -68,7 +56,7 @@ impl<H: Hand> RoundTrip for Swap<'_, H> {
     fn drain(&mut self, _: &Session<'_>, chunk: usize) {
         let (ring, own) = (self.ring, self.deal.own);
         let piece = ring.bytes_of(2 * chunk + 1, self.deal.shape.longest);
-        self.deal.hand.take_from_others(piece.clone(), |peer| {
+        self.deal.hand.take_from_others(piece.clone(), &|peer| {
             let place = self.lane.at(ring.offset(chunk % 2, part(ring.parts, own, peer)));
             place.prefetch::<true>(piece.len());
             place

@@ -3,14 +3,25 @@
 //! A *tile* is a fixed number of elements, few enough to stay in registers while the same tile of
 //! every input is folded into it. So each input is read once and each output written once.
 
-use super::Reduction;
 use super::number::{Accumulator, Number, Operator, each};
+
+/// One reduction, in raw memory.
+#[derive(Clone, Copy)]
+pub struct Reduction<'a> {
+    /// One input for each rank, in rank order.
+    pub inputs: &'a [*mut u8],
+    /// Where the result goes. It may be one of the inputs.
+    pub output: *mut u8,
+    pub bytes: usize,
+    /// If set, the result also overwrites every input except the one with this index.
+    pub write_back_except: Option<usize>,
+}
 
 /// Reduces in tiles of `WIDTH` elements, or more if they are bytes, and what remains in narrower ones.
 ///
 /// # Safety
 ///
-/// As [`Kernel::run`](super::Kernel::run).
+/// As [`Kernel::run`](crate::Kernel::run).
 #[inline(always)]
 pub(super) unsafe fn reduce<N: Number, O: Operator, const WIDTH: usize>(reduction: &Reduction<'_>) {
     // SAFETY: the caller's promise.

@@ -1,56 +1,17 @@
-//! Vector kernels.
-//!
-//! There is one reduction loop, in `tiles`, over the arithmetic in `number`. It is compiled once for each
-//! instruction set, and the best that this processor has is chosen at run time.
-
-#![allow(unsafe_code)]
-
-mod caches;
-mod memory;
-mod number;
-mod partial;
-#[cfg(test)]
-mod tests;
-mod tiles;
-#[cfg(target_arch = "x86_64")]
-mod x86;
-
-use std::sync::LazyLock;
+//! A kernel for each instruction set, element type and operation.
 
 use half::{bf16, f16};
 use smallvec::SmallVec;
 
-use crate::types::{ElementType, ReduceOp};
-pub(crate) use caches::{Caches, Chunks};
-pub(crate) use memory::{LINE, copy, copy_past_cache, copy_slice, prefetch, prefetch_for_copy};
-use number::{Avg, Compared, Max, Min, Number, Operator, Prod, Sum};
-pub(crate) use partial::Partial;
-
-/// One reduction, in raw memory.
-#[derive(Clone, Copy)]
-pub(crate) struct Reduction<'a> {
-    /// One input for each rank, in rank order.
-    pub inputs: &'a [*mut u8],
-    /// Where the result goes. It may be one of the inputs.
-    pub output: *mut u8,
-    pub bytes: usize,
-    /// If set, the result also overwrites every input except the one with this index.
-    pub write_back_except: Option<usize>,
-}
+use crate::element::{ElementType, ReduceKind};
+use crate::number::{Avg, Compared, Max, Min, Number, Operator, Prod, Sum};
+use crate::tiles::{self, Reduction};
 
 /// The kernel for one element type and reduce op.
 #[derive(Clone, Copy)]
-pub(crate) struct Kernel(unsafe fn(&Reduction<'_>));
+pub struct Kernel(unsafe fn(&Reduction<'_>));
 
 impl Kernel {
-    /// The fastest kernel that this processor can run.
-    #[inline]
-    pub fn best(element: ElementType, op: ReduceOp) -> Self {
-        static BEST: LazyLock<Selector> =
-            LazyLock::new(|| supported().last().map_or(select::<Portable>, |set| set.1));
-        BEST(element, op)
-    }
-
     /// # Safety
     ///
     /// There is at least one input. The inputs and the output are valid for `bytes` bytes, for
@@ -61,9 +22,7 @@ impl Kernel {
         // vouches for the memory.
         unsafe { self.0(reduction) }
     }
-}
 
-impl Kernel {
     /// Reduces `inputs` of the same length into `output`. `None` stands for `output` itself.
     pub fn fold<'a>(self, inputs: impl Iterator<Item = Option<&'a [u8]>>, output: &mut [u8]) {
         let (bytes, output) = (output.len(), output.as_mut_ptr());
@@ -78,7 +37,7 @@ impl Kernel {
     }
 }
 
-trait InstructionSet {
+pub(crate) trait InstructionSet {
     /// The 16-bit types, with the conversions that this set has.
     type F16: Number;
     type Bf16: Number;
@@ -90,7 +49,7 @@ trait InstructionSet {
 }
 
 /// What every processor of the target has: SSE2 on x86-64, NEON on aarch64.
-struct Portable;
+pub(crate) struct Portable;
 
 impl InstructionSet for Portable {
     type F16 = f16;
@@ -102,20 +61,11 @@ impl InstructionSet for Portable {
     }
 }
 
-type Selector = fn(ElementType, ReduceOp) -> Kernel;
-
-/// The instruction sets that this processor has, by name, slowest first.
-fn supported() -> impl Iterator<Item = (&'static str, Selector)> {
-    let portable = std::iter::once(("portable", select::<Portable> as Selector));
-    #[cfg(target_arch = "x86_64")]
-    return portable.chain(x86::supported());
-    #[cfg(not(target_arch = "x86_64"))]
-    portable
-}
+pub(crate) type Selector = fn(ElementType, ReduceKind) -> Kernel;
 
 /// Each arm is compiled once for each instruction set, so there is none that cannot be called, and
 /// types share an arm where their bits come out the same.
-fn select<I: InstructionSet>(element: ElementType, op: ReduceOp) -> Kernel {
+pub(crate) fn select<I: InstructionSet>(element: ElementType, op: ReduceKind) -> Kernel {
     match element {
         ElementType::F16 => select_float::<I, I::F16, Compared<0x7c00>>(op),
         ElementType::Bf16 => select_float::<I, I::Bf16, Compared<0x7f80>>(op),
@@ -131,23 +81,23 @@ fn select<I: InstructionSet>(element: ElementType, op: ReduceOp) -> Kernel {
 }
 
 /// The elements are computed with as `N`, and compared as `C`.
-fn select_float<I: InstructionSet, N: Number, C: Number>(op: ReduceOp) -> Kernel {
+fn select_float<I: InstructionSet, N: Number, C: Number>(op: ReduceKind) -> Kernel {
     Kernel(match op {
-        ReduceOp::Sum => I::reduce::<N, Sum>,
-        ReduceOp::Prod => I::reduce::<N, Prod>,
-        ReduceOp::Min => I::reduce::<C, Min>,
-        ReduceOp::Max => I::reduce::<C, Max>,
-        ReduceOp::Avg => I::reduce::<N, Avg>,
+        ReduceKind::Sum => I::reduce::<N, Sum>,
+        ReduceKind::Prod => I::reduce::<N, Prod>,
+        ReduceKind::Min => I::reduce::<C, Min>,
+        ReduceKind::Max => I::reduce::<C, Max>,
+        ReduceKind::Avg => I::reduce::<N, Avg>,
     })
 }
 
 /// As `select_float`. Sums and products wrap, so their sign makes no difference.
-fn select_integer<I: InstructionSet, N: Number, C: Number>(op: ReduceOp) -> Kernel {
+fn select_integer<I: InstructionSet, N: Number, C: Number>(op: ReduceKind) -> Kernel {
     Kernel(match op {
-        ReduceOp::Sum => I::reduce::<N, Sum>,
-        ReduceOp::Prod => I::reduce::<N, Prod>,
-        ReduceOp::Min => I::reduce::<C, Min>,
-        ReduceOp::Max => I::reduce::<C, Max>,
-        ReduceOp::Avg => unreachable!("the front refuses to average integers"),
+        ReduceKind::Sum => I::reduce::<N, Sum>,
+        ReduceKind::Prod => I::reduce::<N, Prod>,
+        ReduceKind::Min => I::reduce::<C, Min>,
+        ReduceKind::Max => I::reduce::<C, Max>,
+        ReduceKind::Avg => unreachable!("leancomm refuses to average integers"),
     })
 }

@@ -1,6 +1,13 @@
 //! Each kernel against a plain loop over the ranks, bit for bit.
 
-use super::*;
+use half::{bf16, f16};
+
+use crate::detect::supported;
+use crate::kernel::Selector;
+use crate::*;
+
+const KINDS: [ReduceKind; 5] =
+    [ReduceKind::Sum, ReduceKind::Prod, ReduceKind::Min, ReduceKind::Max, ReduceKind::Avg];
 
 /// Random bytes, rich in those that make zeros, infinities, NaNs and subnormals.
 fn awkward_bytes(rng: &mut fastrand::Rng, len: usize) -> Vec<u8> {
@@ -27,15 +34,15 @@ fn outcome(
 }
 
 /// One element's result, by the manual's rules, from each rank's bytes.
-fn reference(element: ElementType, op: ReduceOp, inputs: &[&[u8]]) -> Vec<u8> {
+fn reference(element: ElementType, op: ReduceKind, inputs: &[&[u8]]) -> Vec<u8> {
     macro_rules! integer {
         ($ty:ty) => {{
             let values = inputs.iter().map(|&bytes| bytemuck::pod_read_unaligned::<$ty>(bytes));
             let result = values.reduce(|one, next| match op {
-                ReduceOp::Sum | ReduceOp::Avg => one.wrapping_add(next),
-                ReduceOp::Prod => one.wrapping_mul(next),
-                ReduceOp::Min => one.min(next),
-                ReduceOp::Max => one.max(next),
+                ReduceKind::Sum | ReduceKind::Avg => one.wrapping_add(next),
+                ReduceKind::Prod => one.wrapping_mul(next),
+                ReduceKind::Min => one.min(next),
+                ReduceKind::Max => one.max(next),
             });
             result.unwrap().to_ne_bytes().to_vec()
         }};
@@ -46,14 +53,14 @@ fn reference(element: ElementType, op: ReduceOp, inputs: &[&[u8]]) -> Vec<u8> {
                 .iter()
                 .map(|&bytes| <$wide>::from(bytemuck::pod_read_unaligned::<$ty>(bytes)));
             let result = values.reduce(|one, next| match op {
-                ReduceOp::Sum | ReduceOp::Avg => one + next,
-                ReduceOp::Prod => one * next,
+                ReduceKind::Sum | ReduceKind::Avg => one + next,
+                ReduceKind::Prod => one * next,
                 _ if one.is_nan() || next.is_nan() => <$wide>::NAN,
-                ReduceOp::Min => std::cmp::min_by(one, next, <$wide>::total_cmp),
-                ReduceOp::Max => std::cmp::max_by(one, next, <$wide>::total_cmp),
+                ReduceKind::Min => std::cmp::min_by(one, next, <$wide>::total_cmp),
+                ReduceKind::Max => std::cmp::max_by(one, next, <$wide>::total_cmp),
             });
             let result =
-                result.unwrap() / if op == ReduceOp::Avg { inputs.len() as $wide } else { 1.0 };
+                result.unwrap() / if op == ReduceKind::Avg { inputs.len() as $wide } else { 1.0 };
             $narrow(if result.is_nan() { <$wide>::NAN } else { result }).to_ne_bytes().to_vec()
         }};
     }
@@ -74,8 +81,7 @@ fn reference(element: ElementType, op: ReduceOp, inputs: &[&[u8]]) -> Vec<u8> {
 fn assert_matches_reference(name: &str, selector: Selector) {
     let mut rng = fastrand::Rng::with_seed(7);
     for &element in ElementType::ALL {
-        for op in ReduceOp::ALL.into_iter().filter(|&op| op != ReduceOp::Avg || element.is_float())
-        {
+        for op in KINDS.into_iter().filter(|&op| op != ReduceKind::Avg || element.is_float()) {
             for count in (0..=150).chain([4099]) {
                 let (ranks, offset) = (rng.usize(1..=8), rng.usize(..64));
                 let len = offset + count * element.bytes();
@@ -95,7 +101,7 @@ fn assert_matches_reference(name: &str, selector: Selector) {
                 }
                 assert!(
                     outcome(selector(element, op), &inputs, offset, spared) == expected,
-                    "{name}: {op} of {count} x {element} over {ranks} ranks"
+                    "{name}: {op:?} of {count} x {element} over {ranks} ranks"
                 );
             }
         }
@@ -124,7 +130,7 @@ fn sixteen_bit_sums_round_as_half_does() {
 
     for (name, selector) in supported() {
         let sums = |element| {
-            let output = &outcome(selector(element, ReduceOp::Sum), &inputs, 0, None)[2];
+            let output = &outcome(selector(element, ReduceKind::Sum), &inputs, 0, None)[2];
             bytemuck::pod_collect_to_vec::<u8, u16>(output)
         };
         let (halves, brains) = (sums(ElementType::F16), sums(ElementType::Bf16));

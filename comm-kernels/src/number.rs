@@ -19,7 +19,7 @@ pub(super) trait Accumulator: Copy + Default {
     fn greatest(self, other: Self) -> Self;
     /// Only floating point is averaged.
     fn averaged<const N: usize>(_sums: [Self; N], _ranks: usize) -> [Self; N] {
-        unreachable!("the front refuses to average integers")
+        unreachable!("leancomm refuses to average integers")
     }
     /// Gives every NaN the same bits. Which NaN an instruction yields depends on the order of
     /// its operands, which the compiler may choose differently for each tile width.

@@ -1,12 +1,18 @@
-//! A group's operations, in a form that is cheap to build: a group may have hundreds of small ones.
+//! A call with its buffers, and a group of them.
 
-use super::Operation;
 use crate::device::host::Memory;
 use crate::device::{Operands, Source, Target};
 use crate::op::{Joint, Request};
 
+/// One call, with its arguments checked.
+pub(crate) struct Operation<'a> {
+    pub request: Request<'a>,
+    pub operands: Operands<'a>,
+}
+
 pub(crate) type Entry<'a> = (Request<'a>, Memory<'a>);
 
+/// A group's operations, in a form that is cheap to build: a group may have hundreds of small ones.
 #[derive(Default)]
 pub(crate) struct Bundle<'a> {
     /// One for each operation, with its memory if all of that is borrowed from the host.

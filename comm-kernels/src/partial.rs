@@ -4,11 +4,11 @@ use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
 use super::Kernel;
-use crate::types::{ElementType, ReduceOp};
+use crate::element::{ElementType, ReduceKind};
 
 /// The form in which a reduction's partial results are kept. Its buffers are aligned.
 #[derive(Clone, Copy)]
-pub(crate) struct Partial {
+pub struct Partial {
     element: ElementType,
     pub kept_as: ElementType,
     /// Joins partial results.
@@ -19,12 +19,12 @@ pub(crate) struct Partial {
 
 impl Partial {
     /// For a reduction over `ranks` ranks. If it has only one stage, `kernel` does all the work.
-    pub fn new(element: ElementType, op: ReduceOp, ranks: usize, has_stages: bool) -> Self {
-        let rounds = !matches!(op, ReduceOp::Min | ReduceOp::Max);
+    pub fn new(element: ElementType, op: ReduceKind, ranks: usize, has_stages: bool) -> Self {
+        let rounds = !matches!(op, ReduceKind::Min | ReduceKind::Max);
         let is_narrow = matches!(element, ElementType::F16 | ElementType::Bf16);
         let kept_as = if has_stages && rounds && is_narrow { ElementType::F32 } else { element };
-        let divisor = (has_stages && op == ReduceOp::Avg).then_some(ranks);
-        let kernel = Kernel::best(kept_as, divisor.map_or(op, |_| ReduceOp::Sum));
+        let divisor = (has_stages && op == ReduceKind::Avg).then_some(ranks);
+        let kernel = Kernel::best(kept_as, divisor.map_or(op, |_| ReduceKind::Sum));
         Self { element, kept_as, kernel, divisor }
     }
 

@@ -2,7 +2,7 @@
 
 use std::sync::LazyLock;
 
-pub(crate) const LINE: usize = 64;
+use crate::element::LINE;
 
 /// Below this, all ways to copy are alike.
 const LONG_COPY: usize = 2048;
@@ -14,7 +14,7 @@ const LONG_COPY: usize = 2048;
 /// addresses differ by a few bytes modulo a page, which is just where a large `Vec` and a lane lie.
 static COPIES_BY_LOOP: LazyLock<bool> = LazyLock::new(|| {
     #[cfg(target_arch = "x86_64")]
-    return super::x86::is_zen_before_5() && is_x86_feature_detected!("avx2");
+    return crate::x86_copy::is_zen_before_5() && is_x86_feature_detected!("avx2");
     #[cfg(not(target_arch = "x86_64"))]
     false
 });
@@ -27,7 +27,7 @@ pub(super) fn smallest_piece() -> usize {
 
 /// Starts to fetch lines that are about to be copied, where that helps.
 #[inline]
-pub(crate) fn prefetch_for_copy<const FOR_WRITING: bool>(start: *const u8, bytes: usize) {
+pub fn prefetch_for_copy<const FOR_WRITING: bool>(start: *const u8, bytes: usize) {
     if bytes <= LONG_COPY || *COPIES_BY_LOOP {
         prefetch::<FOR_WRITING>(start, bytes.min(LONG_COPY));
     }
@@ -39,7 +39,7 @@ pub(crate) fn prefetch_for_copy<const FOR_WRITING: bool>(start: *const u8, bytes
 ///
 /// As `ptr::copy_nonoverlapping`.
 #[inline]
-pub(crate) unsafe fn copy(from: *const u8, to: *mut u8, bytes: usize) {
+pub unsafe fn copy(from: *const u8, to: *mut u8, bytes: usize) {
     /// Copies the first and the last `N` bytes, which may overlap.
     #[inline(always)]
     unsafe fn both_ends<const N: usize>(from: *const u8, to: *mut u8, bytes: usize) {
@@ -61,7 +61,7 @@ pub(crate) unsafe fn copy(from: *const u8, to: *mut u8, bytes: usize) {
     #[cfg(target_arch = "x86_64")]
     if bytes >= LONG_COPY && *COPIES_BY_LOOP {
         // SAFETY: the caller's promise, and the two conditions above.
-        return unsafe { super::x86::copy(from, to, bytes) };
+        return unsafe { crate::x86_copy::copy(from, to, bytes) };
     }
     // SAFETY: the caller's promise.
     unsafe { std::ptr::copy_nonoverlapping(from, to, bytes) }
@@ -73,11 +73,11 @@ pub(crate) unsafe fn copy(from: *const u8, to: *mut u8, bytes: usize) {
 ///
 /// As `ptr::copy_nonoverlapping`.
 #[inline]
-pub(crate) unsafe fn copy_past_cache(from: *const u8, to: *mut u8, bytes: usize) {
+pub unsafe fn copy_past_cache(from: *const u8, to: *mut u8, bytes: usize) {
     #[cfg(target_arch = "x86_64")]
     if bytes >= LONG_COPY && is_x86_feature_detected!("avx2") {
         // SAFETY: the caller's promise, and the two conditions above.
-        return unsafe { super::x86::copy_past_cache(from, to, bytes) };
+        return unsafe { crate::x86_copy::copy_past_cache(from, to, bytes) };
     }
     // SAFETY: the caller's promise.
     unsafe { copy(from, to, bytes) }
@@ -85,7 +85,7 @@ pub(crate) unsafe fn copy_past_cache(from: *const u8, to: *mut u8, bytes: usize)
 
 /// As `copy_from_slice`, with the two above.
 #[inline]
-pub(crate) fn copy_slice(from: &[u8], to: &mut [u8], goes_past_cache: bool) {
+pub fn copy_slice(from: &[u8], to: &mut [u8], goes_past_cache: bool) {
     assert_eq!(from.len(), to.len());
     let (bytes, from, to) = (from.len(), from.as_ptr(), to.as_mut_ptr());
     // SAFETY: the lengths are equal, and the borrows keep the two apart.
@@ -97,7 +97,7 @@ pub(crate) fn copy_slice(from: &[u8], to: &mut [u8], goes_past_cache: bool) {
 /// Starts to fetch the lines of `bytes` bytes, all at once. If they are `FOR_WRITING`, they are
 /// taken from the other core in the same trip.
 #[inline]
-pub(crate) fn prefetch<const FOR_WRITING: bool>(start: *const u8, bytes: usize) {
+pub fn prefetch<const FOR_WRITING: bool>(start: *const u8, bytes: usize) {
     for line in (0..bytes).step_by(LINE).map(|offset| start.wrapping_add(offset)) {
         macro_rules! hint {
             ($instruction:literal) => {

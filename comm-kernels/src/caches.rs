@@ -7,7 +7,7 @@ use super::memory::smallest_piece;
 
 /// As the kernel describes the first processor.
 #[derive(Clone, Copy)]
-pub(crate) struct Caches {
+pub struct Caches {
     /// The largest that a core has to itself.
     pub own_bytes: usize,
     /// The least that is worth a copy of its own between cores.
@@ -59,7 +59,7 @@ impl Caches {
 
 /// How the ranks of one island cut their messages.
 #[derive(Clone, Copy)]
-pub(crate) struct Chunks {
+pub struct Chunks {
     /// Several of them, and the user's bytes with them, stay in a core's own cache.
     pub largest: usize,
     smallest: usize,

@@ -1,0 +1,71 @@
+//! Creating a context under a reserved key.
+
+use std::sync::Arc;
+
+use super::context::CommContext;
+use super::options::ContextOptions;
+use super::registry::{Registry, Reservation};
+use crate::backend::{Backend, CclBackend, CclOptions, Charter, HostBackend};
+use crate::device::Stream;
+use crate::device::accel::Device;
+use crate::op::Call;
+use crate::os::lock;
+use crate::trace::Trace;
+use crate::types::{Place, Result};
+
+impl Reservation<'_, CommContext> {
+    /// Creates the context, and keeps it under the key.
+    pub fn fill(self, options: &ContextOptions) -> Result<CommContext> {
+        self.build(options).map(|context| self.keep(context))
+    }
+
+    pub fn keep(self, context: CommContext) -> CommContext {
+        lock(&self.registry.contexts).insert(self.key.clone(), Some(context.clone()));
+        context
+    }
+
+    /// Creates a context under the key, which the manager does not keep.
+    pub fn build(&self, options: &ContextOptions) -> Result<CommContext> {
+        self.meet(options).map_err(|error| error.within(Call::CREATE.scope(&self.key)))
+    }
+
+    fn meet(&self, options: &ContextOptions) -> Result<CommContext> {
+        let Registry { job, timeout, first_sequence, trace, .. } = &**self.registry;
+        options.check()?;
+        let timeout = options.timeout.unwrap_or(*timeout);
+        options.ranks.iter().try_for_each(|ranks| self.registry.check_ranks(ranks))?;
+        let ranks = options.ranks.as_ref().unwrap_or(&job.ranks).clone();
+        let trace = Trace::create(trace.as_ref(), &self.key, options.place, &ranks);
+        let charter = Charter {
+            job,
+            key: &self.key,
+            ranks,
+            timeout,
+            first_sequence: *first_sequence,
+            follows_roll_call: self.follows_roll_call,
+            trace,
+            forced_algorithm: self.registry.forced_algorithm,
+        };
+        let (backend, stream) =
+            self.backend(&charter, options).inspect_err(|error| charter.trace.fail(error))?;
+        charter.trace.end();
+        Ok(CommContext::new(self.registry, charter, options, backend, stream))
+    }
+
+    /// With the context's own stream.
+    fn backend(
+        &self,
+        charter: &Charter<'_>,
+        options: &ContextOptions,
+    ) -> Result<(Arc<dyn Backend>, Stream)> {
+        if options.place == Place::Cpu {
+            return Ok((Arc::new(HostBackend::create(charter)?), Stream::new(Place::Cpu)?));
+        }
+        let Registry { gpu_settings: settings, watchdog, .. } = &**self.registry;
+        let ContextOptions { place, max_ctas, is_concurrent, .. } = *options;
+        let options = CclOptions { max_ctas, is_concurrent, settings: *settings };
+        let (backend, stream) =
+            CclBackend::create(charter, place, Device::at(place), options, watchdog)?;
+        Ok((Arc::new(backend), stream))
+    }
+}

@@ -1,0 +1,395 @@
+//! The tracker as callers and the watchdog use it: its lock, and the context's failure and end.
+
+use super::super::abort::Handles;
+use super::super::communicator::Communicator;
+use super::book::Book;
+use super::capture::Capture;
+use super::poller::{Awaited, Marks, Poller};
+use super::watch::Trouble;
+use crate::backend::failure::Failure;
+use crate::backend::interface::Charter;
+use crate::backend::operation::Operation;
+use crate::bootstrap::Job;
+use crate::device::accel::{Device, DeviceStream, Mark, Outcomes};
+use crate::op::{Call, Joint};
+use crate::os::{Backoff, lock};
+use crate::team::{Interrupt, Team};
+use crate::types::{Error, ErrorKind, Result};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+/// Often enough to keep the journal's ring from filling, and seldom enough to cost nothing.
+const CALLS_BETWEEN_ADVANCES: u64 = 32;
+
+/// How long dropping waits for peers to take what this rank's kernels have already sent.
+const FAREWELL: Duration = Duration::from_secs(1);
+
+/// How long bad news waits for the GPU to say whether the operation has ended before it.
+const TIME_TO_ANSWER: Duration = Duration::from_millis(250);
+
+/// A query that takes this long is held up by another thread's call of the driver.
+const DRIVER_IS_BLOCKED: Duration = Duration::from_millis(500);
+
+pub(crate) struct Tracker {
+    rank: usize,
+    device: &'static Device,
+    timeout: Duration,
+    /// `None` in a context of one rank.
+    pub communicator: Option<Communicator>,
+    poller: Arc<Poller>,
+    /// `None` once the context has ended, so that streams and buffers keep no link alive.
+    open: Mutex<Option<(Book, Arc<Job>)>>,
+    sequence: AtomicU64,
+    /// The book's, for reading without its lock.
+    finished: AtomicU64,
+    pub failure: Failure,
+    is_removed: AtomicBool,
+}
+
+/// Finds the rank at fault for a failure of NCCL or the driver. That is this rank, unless a peer
+/// has gone or disagrees: NCCL can stumble over that a moment before we see it.
+pub(crate) fn attribute(
+    error: Error,
+    rank: usize,
+    mut check_peers: impl FnMut() -> Result<()>,
+) -> Error {
+    if error.kind() != ErrorKind::Backend {
+        return error;
+    }
+    Backoff::until(Duration::from_millis(100), || check_peers().is_err());
+    check_peers().err().unwrap_or(Error::blaming(error.kind(), vec![rank], error.to_string()))
+}
+
+impl Tracker {
+    pub fn new(
+        charter: &Charter<'_>,
+        device: &'static Device,
+        team: Team,
+        communicator: Option<Communicator>,
+        poller: Arc<Poller>,
+    ) -> Self {
+        Self {
+            rank: charter.job.rank,
+            device,
+            timeout: team.channel.timeout,
+            communicator,
+            poller,
+            open: Mutex::new(Some((Book::new(team, charter.trace.clone()), charter.job.clone()))),
+            sequence: AtomicU64::new(charter.first_sequence),
+            finished: AtomicU64::new(0),
+            failure: Failure::new(charter),
+            is_removed: AtomicBool::new(false),
+        }
+    }
+
+    /// Whether another operation may be issued.
+    #[inline]
+    pub fn admit(&self) -> Result<()> {
+        if self.is_removed.load(Relaxed) {
+            Err(self.failure.removed())
+        } else {
+            self.failure.check()
+        }
+    }
+
+    pub fn skip(&self) {
+        self.sequence.fetch_add(1, Relaxed);
+    }
+
+    /// Runs `step` on the book, unless the context has failed or ended. Its trouble is the failure.
+    #[inline]
+    fn with_book<T>(&self, step: impl FnOnce(&mut Book) -> Result<T, Trouble>) -> Result<T> {
+        let mut open = lock(&self.open);
+        self.failure.check()?;
+        let (book, job) = open.as_mut().ok_or_else(|| self.failure.removed())?;
+        let outcome = step(book);
+        self.finished.store(book.finished, Release);
+        outcome.map_err(|trouble| self.fail(book, job, trouble))
+    }
+
+    /// In this order: peers and local readers must know before the abort lets any kernel end.
+    #[cold]
+    fn fail(&self, book: &mut Book, job: &Job, (error, call): Trouble) -> Error {
+        let error =
+            attribute(error, self.rank, || book.check_peers().and_then(|()| book.compare_calls()));
+        let is_a_symptom = error.kind() == ErrorKind::Timeout || error.kind() == ErrorKind::Backend;
+        let (error, call) = book.finding().filter(|_| is_a_symptom).unwrap_or((error, call));
+        book.team.channel.fail(&error, call.sequence);
+        job.tell_launcher(&error);
+        let error = self.failure.set(&book.team, call, error);
+        book.await_last_words();
+        self.abort_communicator(&error); // edge: the abort
+        error
+    }
+
+    fn abort_communicator(&self, reason: &Error) {
+        if let Some(communicator) = &self.communicator {
+            communicator.handles.abort(reason);
+        }
+    }
+
+    /// The call that some collectives, or else some messages, would be if they came next.
+    #[inline]
+    fn next_call(&self, operations: &[Operation<'_>]) -> Call {
+        let sequence = self.sequence.load(Relaxed).wrapping_add(1);
+        let mut joint = Joint::default();
+        operations.iter().for_each(|operation| joint.add(operation.request.op));
+        joint.call(sequence).unwrap_or_else(|| Call::of(sequence, operations[0].request.op))
+    }
+
+    /// Enters some collectives, or else some messages, before they are launched, so that their
+    /// deadline covers the launch too. Returns their number.
+    #[inline]
+    pub fn enter(
+        &self,
+        operations: &[Operation<'_>],
+        stream: &DeviceStream,
+        marks: Marks,
+    ) -> Result<u64> {
+        let requests = operations.iter().map(|operation| &operation.request);
+        let mut call = self.next_call(operations);
+        self.with_book(|book| {
+            if operations[0].request.op.is_message() {
+                book.trace.begin(call, requests.clone());
+                let messages = requests.filter_map(|request| request.op.message().copied());
+                book.enter_messages(call, messages, stream, marks)
+                    .map_err(|error| (error, call))?;
+            } else {
+                call.sequence = self.sequence.fetch_add(1, Relaxed).wrapping_add(1);
+                book.trace.begin(call, requests.clone());
+                book.enter_collective(call, requests, stream, marks);
+            }
+            Ok(book.last())
+        })
+    }
+
+    /// Waits until the peers' calls are known to agree with the last one entered.
+    #[cold]
+    pub fn await_check(&self) -> Result<()> {
+        self.wait(|| self.with_book(|book| book.advance().map(|()| book.is_last_checked())))
+    }
+
+    /// A failure that comes to light here is for a later call to return.
+    #[inline]
+    pub fn launched(&self, operation: u64, done: Mark) {
+        if let Ok(true) = self.with_book(|book| Ok(book.launched(done))) {
+            self.poller.wake();
+        }
+        if operation.is_multiple_of(CALLS_BETWEEN_ADVANCES) {
+            let _ = self.catch_up();
+        }
+    }
+
+    /// Runs the call of NCCL that puts `operations` in a graph, under the watchdog.
+    pub fn while_capturing(
+        &self,
+        operations: &[Operation<'_>],
+        launch: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
+        let call = self.next_call(operations);
+        let ops = operations.iter().map(|operation| operation.request.op);
+        self.with_book(|book| {
+            book.capture = Some(Capture::begin(&book.team, call, ops)); // edge: a captured call's deadline
+            Ok(())
+        })?;
+        let launched = launch();
+        self.with_book(|book| {
+            launched.map_err(|error| (error, call))?;
+            if let Some(capture) = book.capture.take() {
+                capture.end(&book.team);
+            }
+            Ok(())
+        })
+    }
+
+    /// The last open operation on `stream`, or 0.
+    pub fn last_on(&self, stream: &DeviceStream) -> u64 {
+        self.with_book(|book| Ok(book.last_on(stream))).unwrap_or(0)
+    }
+
+    /// Returns the context's failure, with all that can be known without waiting for a peer.
+    pub fn catch_up(&self) -> Result<()> {
+        let _ = self.advance(|_| (), |_| ());
+        self.failure.check()
+    }
+
+    /// Asks the GPU, without the book's lock, and then moves the book on and `read`s it. An abort
+    /// ends kernels too, but the book is closed by then.
+    ///
+    /// `in_driver` is told when this thread goes into the driver, and when it comes out.
+    fn advance<T>(&self, in_driver: impl Fn(bool), read: impl FnOnce(&Book) -> T) -> Result<T> {
+        let (known, last) = self.with_book(|book| Ok((book.progress, book.last())))?;
+        let marks = |number| {
+            in_driver(false);
+            let marks = self.with_book(|book| Ok(book.marks(number))).ok().flatten();
+            in_driver(true);
+            marks
+        };
+        in_driver(true);
+        let progress =
+            (known.ended < last).then(|| known.query(self.device, last, marks)).transpose();
+        in_driver(false);
+        self.with_book(|book| {
+            if let Some(progress) = progress.map_err(|error| (error, self.first_call(book)))? {
+                book.note(progress);
+            }
+            book.advance().map(|()| read(book))
+        })
+    }
+
+    /// The poller's look. The number changes whenever anything has moved.
+    pub fn poll(&self) -> Result<(Awaited, u64)> {
+        self.advance(
+            |is_in| self.poller.set_in_driver(is_in),
+            |book| (book.awaited(), book.moves()),
+        )
+    }
+
+    /// Polls until `ready` or a failure, and sleeps on the peers' news. The watchdog keeps the deadline.
+    fn wait(&self, ready: impl Fn() -> Result<bool>) -> Result<()> {
+        let mut backoff = Backoff::default();
+        while !ready()? {
+            backoff.pause_with(|limit| self.poller.await_news(|| ready().unwrap_or(true), limit));
+        }
+        Ok(())
+    }
+
+    /// Fails the context over the operation that is being issued. Returns the context's failure.
+    #[cold]
+    pub fn fail_here(&self, error: Error) -> Error {
+        let failed = self.with_book(|book| Err::<(), _>((error.clone(), self.last_call(book))));
+        failed.err().unwrap_or(error)
+    }
+
+    fn last_call(&self, book: &Book) -> Call {
+        book.last_open().unwrap_or(Call::between(self.sequence.load(Relaxed)))
+    }
+
+    fn first_call(&self, book: &Book) -> Call {
+        book.first_call().unwrap_or(Call::between(self.sequence.load(Relaxed)))
+    }
+
+    /// The watchdog's look, which never waits for the driver. Returns whether bad news is pending.
+    pub fn inspect(&self) -> Result<bool> {
+        self.with_book(|book| {
+            self.examine(book)?;
+            book.check_deadline().map(|()| book.bad_news.is_some())
+        })
+    }
+
+    fn examine(&self, book: &mut Book) -> Result<(), Trouble> {
+        book.team.journal().beat();
+        let (operation, earlier_news) = (book.finished + 1, book.bad_news.take());
+        let Some(call) = book.first_call() else { return book.advance() };
+        if book.has_work_on_the_gpu() {
+            self.poller.wake();
+        }
+        let waited = self.poller.time_in_driver().min(book.progress.asked.elapsed());
+        book.note_driver(book.has_work_on_the_gpu() && waited > DRIVER_IS_BLOCKED); // edge: a blocked driver
+
+        // Bad news is gathered first, and counts only if the operation is still open after it.
+        let mut news = book.check_peers();
+        if let Some(communicator) = &self.communicator {
+            news = news.and_then(|()| communicator.health()); // edge: asynchronous errors
+        }
+        book.advance()?;
+        let Some(error) = news.err().filter(|_| book.finished < operation) else { return Ok(()) };
+        let since = earlier_news
+            .filter(|&(earlier, _)| earlier == operation)
+            .map_or_else(Instant::now, |(_, since)| since);
+        book.bad_news = Some((operation, since));
+        // A captured call that needs no peer returns by itself in that time.
+        if book.capture.is_none() && book.has_answer_since(since)
+            || since.elapsed() > TIME_TO_ANSWER
+        {
+            return Err((error, call));
+        }
+        Ok(())
+    }
+
+    /// Has the poller ask the GPU, for a caller that the driver must not hold up beyond `limit`.
+    fn refresh(&self, limit: Duration) {
+        let since = Instant::now();
+        self.poller.wake();
+        Backoff::until(limit, || {
+            self.with_book(|book| Ok(book.has_answer_since(since))).unwrap_or(true)
+        });
+    }
+
+    pub fn abort(&self) {
+        self.refresh(TIME_TO_ANSWER);
+        let _ = self.with_book(|book| {
+            book.advance()?;
+            book.team.channel.interrupt(Interrupt::Abort);
+            Err::<(), _>((book.team.channel.interrupted(), self.first_call(book)))
+        });
+    }
+
+    /// Polls the book until `ready` or a failure, for `limit` at most. Returns whether either came.
+    fn await_book(&self, limit: Duration, ready: impl Fn(&Book) -> bool) -> bool {
+        Backoff::until(limit, || {
+            self.poller.wake();
+            self.with_book(|book| book.advance().map(|()| ready(book))).unwrap_or(true)
+        })
+    }
+
+    pub fn drain_and_close(&self) -> Result<()> {
+        self.is_removed.store(true, Relaxed);
+        let drained = self.await_book(self.timeout, |book| book.first_open().is_none());
+        if drained {
+            self.await_book(self.timeout, |book| !book.is_awaited());
+        } else {
+            let _ = self.with_book(|book| self.examine(book).and_then(|()| book.run_out()));
+        }
+        let outcome = self.failure.on_removal(self.rank, Ok(drained), self.timeout);
+        Handles::linger(self.end().cloned().as_slice());
+        outcome
+    }
+
+    /// As `end`, once the peers have had a moment to take what is theirs.
+    pub fn abandon(&self) -> Option<&Arc<Handles>> {
+        self.refresh(FAREWELL);
+        let is_clear = |book: &Book| book.first_open().is_none() && !book.is_awaited();
+        self.await_book(FAREWELL, |book| book.has_work_on_the_gpu() || is_clear(book));
+        self.end()
+    }
+
+    /// Returns the handles that NCCL is now freeing, unless the context had ended before.
+    fn end(&self) -> Option<&Arc<Handles>> {
+        let mut open = lock(&self.open);
+        let (book, _) = open.take()?;
+        if let Some(call) = book.first_call() {
+            book.team.channel.interrupt(Interrupt::Abandon);
+            self.failure.set(&book.team, call, book.team.channel.interrupted());
+        }
+        book.team.channel.close();
+        book.trace.close();
+        book.await_last_words();
+        self.abort_communicator(
+            &self.failure.check().err().unwrap_or_else(|| self.failure.removed()),
+        );
+        Some(&self.communicator.as_ref()?.handles)
+    }
+
+    pub fn heap_bytes(&self) -> usize {
+        size_of::<Self>() + lock(&self.open).as_ref().map_or(0, |(book, _)| book.heap_bytes())
+    }
+}
+
+impl Outcomes for Tracker {
+    #[inline]
+    fn known(&self, operation: u64) -> Option<Result<()>> {
+        // Read first: once there is a failure, no more operations finish.
+        let failure = self.failure.check().err();
+        if operation <= self.finished.load(Acquire) { Some(Ok(())) } else { failure.map(Err) }
+    }
+
+    fn settle(&self, operation: u64) -> Result<()> {
+        if self.known(operation).is_none() {
+            let _ = self.wait(|| self.advance(|_| (), |book| book.finished >= operation));
+        }
+        self.known(operation).unwrap_or_else(|| Err(self.failure.removed()))
+    }
+}

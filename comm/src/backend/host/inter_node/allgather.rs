@@ -1,0 +1,66 @@
+//! Allgather between nodes: direct, or merged along a tree.
+//!
+//! Direct, a leader sends one message to each other leader. In the tree it has three neighbours,
+//! but sends each the whole result.
+
+use super::hierarchy::{Crossing, Transfers, cut};
+use crate::backend::host::intra_node::{broadcast, copies};
+use crate::backend::host::select::{Choice, select};
+use crate::op::{Algorithm, Blocks};
+use crate::team::{Head, Transfer};
+use crate::types::{ElementType, ReduceOp, Result, Tree};
+use leancomm_kernels::Kernel;
+
+impl Crossing<'_, '_> {
+    /// Each island gathers its own blocks, the leaders swap those, and each spreads what it got.
+    pub(super) fn allgather(
+        &mut self,
+        source: &[u8],
+        target: &mut [u8],
+        blocks: &Blocks<'_>,
+    ) -> Result<()> {
+        self.agree()?;
+        let (team, members) = (self.team, &self.team.island().members);
+        copies::allgather(self.session, source, target, |seat| blocks.at(members[seat]))?;
+
+        let starts = std::iter::once(0).chain(members.iter().map(|&member| blocks.at(member).end));
+        let ends = members.iter().map(|&member| blocks.at(member).start).chain([target.len()]);
+        let gaps = starts.zip(ends).filter(|(start, end)| start < end);
+        let (nodes, bytes) = (team.islands.len(), target.len());
+        if team.is_leader()
+            && select(&team.channel, Choice::Allgather { nodes, bytes }) == Algorithm::Tree
+        {
+            gaps.clone().for_each(|(start, end)| target[start..end].fill(0));
+            self.merge_through_tree(Tree::binary(nodes), target)?;
+        } else if team.is_leader() {
+            let mut by_member: Vec<_> =
+                cut(target, (0..team.size()).map(|member| blocks.at(member))).collect();
+            let own: Vec<&[u8]> =
+                members.iter().map(|&member| &*std::mem::take(&mut by_member[member])).collect();
+            let mut transfers = Transfers::new();
+            for (_, island) in team.other_islands() {
+                transfers.extend(
+                    own.iter().map(|block| Transfer::to(island.leader, Head::default(), block)),
+                );
+                let theirs =
+                    island.members.iter().map(|&member| std::mem::take(&mut by_member[member]));
+                transfers.extend(
+                    theirs.map(|block| Transfer::from(island.leader, Head::default(), block)),
+                );
+            }
+            self.transfer(&mut transfers)?;
+        }
+        for (start, end) in gaps {
+            broadcast::run(self.session, team.leaders_seat(), &mut target[start..end])?;
+        }
+        Ok(())
+    }
+
+    /// On a leader whose `target` has zeros in place of the other islands' blocks: fills those in.
+    fn merge_through_tree(&self, tree: Tree, target: &mut [u8]) -> Result<()> {
+        let (kernel, piece_bytes) =
+            (Kernel::best(ElementType::U8, ReduceOp::Max.kind()), self.team.piece_bytes() / 2);
+        target.chunks_mut(piece_bytes).try_for_each(|piece| self.climb(tree, kernel, piece))?;
+        target.chunks_mut(piece_bytes).try_for_each(|piece| self.spread(tree, 0, piece))
+    }
+}

@@ -1,0 +1,37 @@
+//! Alltoall, gather and scatter between nodes: a pairwise exchange among all members.
+
+use super::hierarchy::{Crossing, Transfers, cut};
+use crate::op::Pairwise;
+use crate::team::{Head, Transfer};
+use crate::types::Result;
+use leancomm_kernels::copy_slice;
+
+impl Crossing<'_, '_> {
+    /// Where each byte has one receiver, it goes straight there.
+    pub(super) fn pairwise(
+        &mut self,
+        Pairwise { sent, received, .. }: &Pairwise<'_>,
+        source: &[u8],
+        target: &mut [u8],
+    ) -> Result<()> {
+        self.agree()?;
+        let (own, size) = (self.team.own, self.team.size());
+        let receivers = (own + 1..size).chain(0..own);
+        let mut transfers: Transfers<'_> = receivers
+            .map(|member| Transfer::to(member, Head::default(), &source[sent.at(member)]))
+            .collect();
+        for (member, block) in cut(target, (0..size).map(|member| received.at(member))).enumerate()
+        {
+            if member == own {
+                copy_slice(
+                    &source[sent.at(own)],
+                    block,
+                    block.len() >= self.team.channel.chunks().huge_bytes,
+                );
+            } else {
+                transfers.push(Transfer::from(member, Head::default(), block));
+            }
+        }
+        self.transfer(&mut transfers)
+    }
+}

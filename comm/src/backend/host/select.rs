@@ -1,0 +1,98 @@
+//! The choice of an algorithm. No other file of this back end has a threshold for that.
+//!
+//! All members make the same choice, and no choice changes a result's bits.
+
+use crate::op::Algorithm;
+use crate::team::Channel;
+use crate::types::Tree;
+
+/// With up to this many nodes, going straight takes fewer hops and half the bytes. It decides the
+/// order of a sum, so a change changes results.
+const MOST_DIRECT: usize = 24;
+/// Up to this size the root's node sends to all others itself, which saves their hops.
+const LARGEST_DIRECT_BROADCAST: usize = 32 << 10;
+/// Up to this much from each node, a message from each costs more than the tree's extra bytes.
+const LARGEST_TREE_ALLGATHER: usize = 8 << 10;
+/// Up to this much in all, a leader sends its whole chunk to each other, which saves a round.
+const LARGEST_DIRECT_ALLREDUCE: usize = 64 << 10;
+
+/// A step of a collective that has more than one algorithm.
+#[derive(Clone, Copy)]
+pub(super) enum Choice {
+    /// Within a node, where an inline message holds `inline_bytes`.
+    IntraNode {
+        bytes: usize,
+        inline_bytes: usize,
+    },
+    /// Within a node, for an allreduce whose data goes inline.
+    InlineAllreduce,
+    /// The leaders compare their calls.
+    Agreement {
+        nodes: usize,
+    },
+    Broadcast {
+        nodes: usize,
+        bytes: usize,
+    },
+    Allgather {
+        nodes: usize,
+        bytes: usize,
+    },
+    Allreduce {
+        nodes: usize,
+        hosts: usize,
+    },
+    /// One chunk of an allreduce that takes no tree. `room` is for what a leader collects.
+    AllreduceChunk {
+        nodes: usize,
+        bytes: usize,
+        room: usize,
+    },
+}
+
+#[inline(always)]
+pub(super) fn select(channel: &Channel, choice: Choice) -> Algorithm {
+    use Algorithm::*;
+    let (best, possible): (_, &[_]) = match choice {
+        Choice::IntraNode { bytes: 0, .. } => (Inline, &[]),
+        Choice::IntraNode { bytes, inline_bytes } => {
+            (if bytes <= inline_bytes { Inline } else { Staged }, &[Inline, Staged])
+        }
+        Choice::InlineAllreduce => {
+            (if channel.is_wide() { ShardedInline } else { Inline }, &[Inline, ShardedInline])
+        }
+        Choice::Agreement { nodes } => {
+            (if nodes > MOST_DIRECT { Tree } else { Direct }, &[Direct, Tree])
+        }
+        Choice::Broadcast { nodes, bytes } => {
+            let among_few = if bytes <= LARGEST_DIRECT_BROADCAST { Direct } else { Chain };
+            (if nodes > MOST_DIRECT { Tree } else { among_few }, &[Direct, Chain, Tree])
+        }
+        Choice::Allgather { nodes, bytes } => {
+            let is_small = bytes <= nodes * LARGEST_TREE_ALLGATHER;
+            (if nodes > MOST_DIRECT && is_small { Tree } else { Direct }, &[Direct, Tree])
+        }
+        // The tree gives the right order of a sum only where each node is a host, and where the
+        // hosts are many, or so few that a binary tree is flat.
+        Choice::Allreduce { nodes, hosts } => match nodes {
+            _ if nodes != hosts => (ScatterGather, &[]),
+            ..=3 => (ScatterGather, &[Tree]),
+            4..=MOST_DIRECT => (ScatterGather, &[]),
+            _ => (Tree, &[ScatterGather]),
+        },
+        Choice::AllreduceChunk { nodes, bytes, room } if nodes * bytes > room => {
+            (ScatterGather, &[])
+        }
+        Choice::AllreduceChunk { nodes, bytes, .. } => {
+            let is_small = (nodes - 1) * bytes <= LARGEST_DIRECT_ALLREDUCE;
+            (if is_small { Direct } else { ScatterGather }, &[Direct, ScatterGather])
+        }
+    };
+    channel.forced_algorithm.filter(|forced| possible.contains(forced)).unwrap_or(best)
+}
+
+/// The tree in whose order the hosts' partial results are reduced, whatever the algorithm. `None`
+/// stands for rank order.
+pub(super) fn reduction_tree(hosts: usize) -> Option<Tree> {
+    (hosts > MOST_DIRECT).then(|| Tree::binary(hosts))
+}

@@ -1,0 +1,64 @@
+//! What every back end offers, and what it is created from.
+
+use super::operation::{Bundle, Operation};
+use crate::bootstrap::Job;
+use crate::device::Stream;
+use crate::op::Algorithm;
+use crate::team::{Cursor, Team};
+use crate::trace::Trace;
+use crate::types::{Footprint, Place, Result};
+use std::sync::Arc;
+use std::time::Duration;
+
+/// What a new context is to be, on any place.
+pub(crate) struct Charter<'a> {
+    pub job: &'a Arc<Job>,
+    pub key: &'a Arc<str>,
+    /// The members' world ranks, of which this rank is one.
+    pub ranks: Arc<[usize]>,
+    pub timeout: Duration,
+    /// The number before that of the first collective.
+    pub first_sequence: u64,
+    pub follows_roll_call: bool,
+    pub forced_algorithm: Option<Algorithm>,
+    pub trace: Trace,
+}
+
+impl Charter<'_> {
+    pub(super) fn join(&self, place: Place) -> Result<(Team, Cursor)> {
+        Team::join(
+            &self.job.link,
+            self.key,
+            self.ranks.clone(),
+            place,
+            self.timeout,
+            self.follows_roll_call,
+        )
+        .inspect(|(team, _)| self.trace.met(team.id()))
+        .inspect_err(|error| self.job.tell_launcher(error))
+    }
+}
+
+/// One rank's communicator on one place. Dropping it abandons unfinished work, and neither
+/// panics nor waits for peers.
+pub(crate) trait Backend: Send + Sync {
+    /// Runs or queues the operation on `stream`. A collective gets the next number.
+    fn issue(&self, operation: &mut Operation<'_>, stream: &Stream) -> Result<()>;
+
+    /// As `issue`. The collectives get one number together, and come before the messages.
+    fn issue_group(&self, bundle: &mut Bundle<'_>, stream: &Stream) -> Result<()>;
+
+    /// Uses up a number for a collective that the front has refused.
+    fn skip(&self);
+
+    /// Waits for the work on `stream`, and returns its failure or the communicator's.
+    fn synchronize(&self, stream: &Stream) -> Result<()>;
+
+    /// Refuses further operations, drains the queued ones within the deadline, and leaves.
+    fn close(&self) -> Result<()>;
+
+    /// Fails the communicator, frees those who wait on it, and tells the peers.
+    fn abort(&self);
+
+    fn footprint(&self) -> Footprint;
+}

@@ -1,0 +1,100 @@
+//! The devices that this process has opened, and the streams that all its users of one share.
+
+use std::sync::{Mutex, OnceLock};
+
+use super::device::Device;
+use super::mark::Mark;
+use super::stream::DeviceStream;
+use crate::os::lock;
+use crate::types::{Place, Result};
+use crate::vendor::{self, Vendor};
+
+/// The streams that a GPU makes for our own use, each on first need.
+#[derive(Clone, Copy)]
+pub(crate) enum Helper {
+    /// For copies to and from the host. It never waits for another stream.
+    Copies,
+    /// The driver may make it wait for a free, in order to reuse that memory.
+    Allocations,
+    Frees,
+    /// Stands in for a per-thread default stream.
+    Bridge,
+    /// The same in a graph's capture, which takes over any stream that joins it.
+    CaptureBridge,
+}
+
+pub(crate) struct LastLaunch {
+    pub done: Mark,
+    /// Tells the contexts apart.
+    pub context: usize,
+}
+
+struct OpenDevice {
+    device: Device,
+    /// Held while a collective library's work is issued, with the last that is not concurrent. NCCL
+    /// can deadlock unless the work of all communicators on a device has one order.
+    launch_order: Mutex<Option<LastLaunch>>,
+    helpers: [OnceLock<DeviceStream>; 5],
+    /// The device that was opened after this one.
+    next: OnceLock<Box<OpenDevice>>,
+}
+
+impl OpenDevice {
+    /// Only the first call for a device takes a lock.
+    fn of(vendor: &'static Vendor, ordinal: usize) -> Result<&'static Self> {
+        static FIRST: OnceLock<Box<OpenDevice>> = OnceLock::new();
+        static OPENING: Mutex<()> = Mutex::new(());
+        let find = || {
+            let mut entry = &FIRST;
+            while let Some(open) = entry.get() {
+                if open.device.ordinal == ordinal && std::ptr::eq(open.device.vendor, vendor) {
+                    return Ok(&**open);
+                }
+                entry = &open.next;
+            }
+            Err(entry)
+        };
+        find().or_else(|_| {
+            let _one_at_a_time = lock(&OPENING);
+            find().or_else(|end| {
+                let device = Device::open(vendor, ordinal)?;
+                let open = Self {
+                    device,
+                    launch_order: Mutex::default(),
+                    helpers: Default::default(),
+                    next: OnceLock::new(),
+                };
+                Ok(end.get_or_init(|| Box::new(open)))
+            })
+        })
+    }
+}
+
+impl Device {
+    #[inline]
+    pub fn at(place: Place) -> Result<&'static Self> {
+        let (vendor, ordinal) = vendor::of(place)?;
+        Self::of(vendor, ordinal)
+    }
+
+    pub fn of(vendor: &'static Vendor, ordinal: usize) -> Result<&'static Self> {
+        Ok(&OpenDevice::of(vendor, ordinal)?.device)
+    }
+
+    pub fn launch_order(&self) -> &'static Mutex<Option<LastLaunch>> {
+        &self.entry().launch_order
+    }
+
+    fn entry(&self) -> &'static OpenDevice {
+        OpenDevice::of(self.vendor, self.ordinal).expect("the device is open")
+    }
+
+    pub fn helper(&'static self, helper: Helper) -> Result<&'static DeviceStream> {
+        let entry = &self.entry().helpers[helper as usize];
+        if let Some(stream) = entry.get() {
+            return Ok(stream);
+        }
+        let stream = DeviceStream::create(self, true)?;
+        Ok(entry.get_or_init(|| stream))
+    }
+}

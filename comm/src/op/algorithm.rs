@@ -1,0 +1,34 @@
+//! The names of the CPU's algorithms. `backend/host/select.rs` chooses among them.
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Algorithm {
+    /// Within a node: the data goes in inline messages.
+    Inline,
+    /// The same for an allreduce, where each of a few ranks reduces one shard of all the messages.
+    ShardedInline,
+    /// Within a node: the data goes through staging buffers.
+    Staged,
+    /// Between nodes: each leader sends its data straight to those that need it.
+    Direct,
+    /// Between nodes: a reduce-scatter, and then an allgather.
+    ScatterGather,
+    /// Between nodes: a pipeline along a chain of the leaders.
+    Chain,
+    /// Between nodes: along a binary tree of the leaders.
+    Tree,
+}
+
+impl Algorithm {
+    pub fn from_name(name: &str) -> Option<Self> {
+        Some(match name {
+            "inline" => Self::Inline,
+            "sharded-inline" => Self::ShardedInline,
+            "staged" => Self::Staged,
+            "direct" => Self::Direct,
+            "scatter-gather" => Self::ScatterGather,
+            "chain" => Self::Chain,
+            "tree" => Self::Tree,
+            _ => return None,
+        })
+    }
+}

@@ -41,7 +41,7 @@ impl Team {
             for (&member, bytes) in
                 island.members.iter().zip(decode::<Vec<_>>(&bytes).unwrap_or_default())
             {
-                all[member] = bytes;
+                all[member.0] = bytes;
             }
         }
         Ok(Some(all))
@@ -50,7 +50,7 @@ impl Team {
     /// Every leader's bytes, by node.
     fn between_leaders(&self, call: Call, own: &[u8], lengths: &[usize]) -> Result<Vec<Vec<u8>>> {
         let mut all: Vec<_> = lengths.iter().map(|&len| vec![0; len]).collect();
-        all[self.own_island] = own.to_vec();
+        all[self.own_island.0] = own.to_vec();
         let mut transfers = Vec::new();
         for (island, into) in
             self.islands.iter().zip(&mut all).filter(|(island, _)| island.leader != self.own)
@@ -67,12 +67,12 @@ fn within_node(session: &mut Session<'_>, own: &[u8]) -> Result<Vec<Vec<u8>>> {
     session.enclose(&own.len().to_ne_bytes());
     session.exchange()?;
     let room_for = |member| vec![0; session.incoming(member).number()];
-    let mut all: Vec<_> = (0..session.channel().size()).map(room_for).collect();
+    let mut all: Vec<_> = session.channel().members().map(room_for).collect();
     for start in (0..all.iter().map(Vec::len).max().unwrap_or(0)).step_by(PAYLOAD_BYTES) {
         let piece = |len: usize| start.min(len)..len.min(start + PAYLOAD_BYTES);
         session.enclose(&own[piece(own.len())]);
         session.exchange()?;
-        for (member, bytes) in all.iter_mut().enumerate() {
+        for (member, bytes) in session.channel().members().zip(&mut all) {
             let piece = piece(bytes.len());
             session.incoming(member).read(&mut bytes[piece]);
         }

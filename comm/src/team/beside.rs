@@ -10,13 +10,13 @@ use crate::op::Call;
 use crate::os::{Patience, Verdict};
 use crate::transport::Standing;
 use crate::transport::mux::Purpose;
-use crate::types::{Ranks, Result};
+use crate::types::{ContextRank, Ranks, Result};
 
 pub(crate) type Note = [u64; 5];
 
 /// The notes to and from one member.
 pub(crate) struct Notes {
-    pub member: usize,
+    pub member: ContextRank,
     purpose: Purpose,
     unsent: Vec<u8>,
     arriving: Note,
@@ -24,7 +24,7 @@ pub(crate) struct Notes {
 }
 
 impl Notes {
-    pub fn new(member: usize, purpose: Purpose) -> Self {
+    pub fn new(member: ContextRank, purpose: Purpose) -> Self {
         Self { member, purpose, unsent: Vec::new(), arriving: Note::default(), arrived_bytes: 0 }
     }
 
@@ -63,10 +63,10 @@ impl Notes {
 }
 
 /// The members that an operation is waiting for, and what to say about them if they wait for nobody.
-pub(crate) struct Suspects(pub Vec<usize>, pub &'static str);
+pub(crate) struct Suspects(pub Vec<ContextRank>, pub &'static str);
 
 impl Team {
-    pub fn is_on_island(&self, member: usize) -> bool {
+    pub fn is_on_island(&self, member: ContextRank) -> bool {
         self.seat_of(member).is_some()
     }
 
@@ -79,12 +79,12 @@ impl Team {
         self.channel.link.host.refresh_deaths();
     }
 
-    pub fn is_active(&self, member: usize) -> bool {
+    pub fn is_active(&self, member: ContextRank) -> bool {
         matches!(self.standing(member), Standing::Active)
     }
 
     /// Whether the member has failed or left, and so may have aborted its kernels.
-    pub fn has_quit(&self, member: usize) -> bool {
+    pub fn has_quit(&self, member: ContextRank) -> bool {
         matches!(self.standing(member), Standing::Failed(_) | Standing::Left)
     }
 

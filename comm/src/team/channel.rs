@@ -9,7 +9,7 @@ use crate::op::{Algorithm, Call};
 use crate::os::Patience;
 use crate::transport::Standing;
 use crate::transport::shm::{Host, Phase, Seat, Slot, recount};
-use crate::types::{Error, ErrorKind, Report, Result};
+use crate::types::{Error, ErrorKind, LocalRank, Report, Result, Table};
 use leancomm_kernels::Chunks;
 
 /// With up to this many members, all read all. It is also the tree's fan-out.
@@ -31,9 +31,9 @@ pub(crate) struct Channel {
     pub link: Arc<Link>,
     /// The transport's, one pointer nearer.
     host: Arc<Host>,
-    pub seats: Box<[Seat]>,
+    pub seats: Table<LocalRank, Seat>,
     /// This rank's number as a member.
-    pub(super) own: usize,
+    pub(super) own: LocalRank,
     /// The context has no members elsewhere.
     pub(super) is_whole: bool,
     pub timeout: Duration,
@@ -47,8 +47,8 @@ pub(crate) struct Channel {
 impl Channel {
     pub(super) fn new(
         link: Arc<Link>,
-        seats: Box<[Seat]>,
-        own: usize,
+        seats: Table<LocalRank, Seat>,
+        own: LocalRank,
         is_whole: bool,
         timeout: Duration,
     ) -> Self {
@@ -82,13 +82,13 @@ impl Channel {
     }
 
     /// A member's world rank.
-    pub fn rank_of(&self, member: usize) -> usize {
+    pub fn rank_of(&self, member: LocalRank) -> usize {
         self.seats[member].rank(self.host())
     }
 
     /// This rank's number among the members.
     #[inline]
-    pub fn own(&self) -> usize {
+    pub fn own(&self) -> LocalRank {
         self.own
     }
 
@@ -103,11 +103,16 @@ impl Channel {
         self.size() > MOST_READ
     }
 
+    #[inline]
+    pub fn members(&self) -> impl ExactSizeIterator<Item = LocalRank> + Clone + use<> {
+        (0..self.size()).map(LocalRank)
+    }
+
     /// The numbers of the other members.
     #[inline]
-    pub fn peers(&self) -> impl Iterator<Item = usize> + Clone + use<> {
+    pub fn peers(&self) -> impl Iterator<Item = LocalRank> + Clone + use<> {
         let own = self.own;
-        (0..self.size()).filter(move |&member| member != own)
+        self.members().filter(move |&member| member != own)
     }
 
     /// How much of a lane an operation may use.
@@ -126,7 +131,7 @@ impl Channel {
     }
 
     #[inline]
-    pub(super) fn slot(&self, member: usize) -> &Slot {
+    pub(super) fn slot(&self, member: LocalRank) -> &Slot {
         self.seats[member].slot(self.host())
     }
 
@@ -196,11 +201,11 @@ impl Channel {
 
     /// A sleeper lies on the bell of whichever member it awaits.
     fn ring_every_bell(&self) {
-        (0..self.size()).for_each(|member| self.slot(member).bell.ring());
+        self.members().for_each(|member| self.slot(member).bell.ring());
     }
 
     /// Fails if one of `needed` is gone or has failed.
-    pub fn check_standing(&self, needed: impl Iterator<Item = usize>) -> Result<()> {
+    pub fn check_standing(&self, needed: impl Iterator<Item = LocalRank>) -> Result<()> {
         self.check_standings(
             needed.map(|member| (self.rank_of(member), self.seats[member].standing(self.host()))),
         )
@@ -242,7 +247,7 @@ impl Channel {
     pub fn quote_recorders(&self, error: &Error) -> Error {
         const MOST_QUOTED: usize = 2;
         let culprits = self.peers().filter(|&peer| error.ranks().contains(&self.rank_of(peer)));
-        let quote = |member: usize| {
+        let quote = |member: LocalRank| {
             let calls = self.slot(member).recorder.calls();
             let is_its_own = self.seats[member].phase(self.host()).is_some();
             (is_its_own && !calls.is_empty()).then(|| {

@@ -11,7 +11,7 @@ use crate::op::Call;
 use crate::os::Counter;
 use crate::transport::Standing;
 use crate::transport::shm::{PAYLOAD_BYTES, Region};
-use crate::types::Result;
+use crate::types::{LocalRank, Result};
 
 /// A call, and a balance beside it.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -69,12 +69,12 @@ impl<'a> Journal<'a> {
     pub const RING: u64 = 2 * POSTINGS_PER_LETTER;
 
     #[inline]
-    fn counter(self, member: usize, tally: Tally) -> &'a Counter {
+    fn counter(self, member: LocalRank, tally: Tally) -> &'a Counter {
         &self.0.slot(member).progress.tallies[tally as usize]
     }
 
     #[inline]
-    pub fn read(self, member: usize, tally: Tally) -> u64 {
+    pub fn read(self, member: LocalRank, tally: Tally) -> u64 {
         self.counter(member, tally).lead_over(0) as u64
     }
 
@@ -89,21 +89,21 @@ impl<'a> Journal<'a> {
     }
 
     /// Wakes those of a member's threads that sleep until there is news.
-    pub fn wake(self, member: usize) {
+    pub fn wake(self, member: LocalRank) {
         self.0.host().segments[self.0.seats[member].owner()].header().post_bell.0.ring();
     }
 
-    pub fn has_beaten(self, member: usize, freshness: Duration) -> bool {
+    pub fn has_beaten(self, member: LocalRank, freshness: Duration) -> bool {
         self.0.host().has_beaten(self.0.seats[member].owner(), freshness)
     }
 
     /// The least tally among all members.
     pub fn of_all(self, tally: Tally) -> u64 {
-        (0..self.0.size()).map(|member| self.read(member, tally)).min().unwrap_or(0)
+        self.0.members().map(|member| self.read(member, tally)).min().unwrap_or(0)
     }
 
     #[inline]
-    fn entry(self, member: usize, collective: u64) -> Region<'a> {
+    fn entry(self, member: LocalRank, collective: u64) -> Region<'a> {
         let letter = self.0.slot(member).mailbox.letter(collective / POSTINGS_PER_LETTER);
         letter.payload().at((collective % POSTINGS_PER_LETTER) as usize * POSTING_BYTES)
     }
@@ -117,7 +117,7 @@ impl<'a> Journal<'a> {
 
     /// What each member has posted, for a collective that this rank has not checked yet.
     pub fn postings(self, collective: u64) -> impl Iterator<Item = Posting> + Clone + 'a {
-        (0..self.0.size()).map(move |member| {
+        self.0.members().map(move |member| {
             let mut words = [0; 4];
             self.entry(member, collective).read(bytemuck::bytes_of_mut(&mut words));
             Posting::from_words(words)
@@ -128,7 +128,7 @@ impl<'a> Journal<'a> {
     /// with wrong data. It says so here first, so this is to be asked after ours has ended.
     pub fn unbroken(self) -> u64 {
         let (seats, host) = (&self.0.seats, self.0.host());
-        let has_quit = |&peer: &usize| {
+        let has_quit = |&peer: &LocalRank| {
             !seats[peer].is_open(host)
                 && matches!(seats[peer].standing(host), Standing::Failed(_) | Standing::Left)
         };
@@ -148,7 +148,7 @@ impl<'a> Journal<'a> {
 
     /// Whether a peer that is still there has yet to finish `collective`.
     pub fn is_awaited(self, collective: u64) -> bool {
-        let is_there = |peer: usize| !self.0.seats[peer].has_stopped(self.0.host());
+        let is_there = |peer: LocalRank| !self.0.seats[peer].has_stopped(self.0.host());
         self.0.peers().any(|peer| is_there(peer) && self.read(peer, Tally::Finished) < collective)
     }
 }

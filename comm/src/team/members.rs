@@ -5,20 +5,19 @@
 //! collectives. The leader that is lowest of all is the *chief*.
 
 use std::collections::HashMap;
-use std::sync::Arc;
 
 use super::channel::Channel;
 use crate::control::{Link, standing_in};
 use crate::transport::mux::{Key, Purpose};
 use crate::transport::shm::Seat;
 use crate::transport::{Scratch, Standing};
-use crate::types::Result;
+use crate::types::{ContextRank, LocalRank, NodeIndex, Result, Table};
 
 /// The members that share memory.
 pub(crate) struct Island {
     /// In ascending order.
-    pub members: Vec<usize>,
-    pub leader: usize,
+    pub members: Vec<ContextRank>,
+    pub leader: ContextRank,
     /// The hosts are numbered in the order of their first members. Islands can be on one host if the
     /// job keeps all ranks apart.
     pub host: usize,
@@ -27,20 +26,23 @@ pub(crate) struct Island {
 pub(crate) struct Team {
     pub channel: Channel,
     /// The world rank of each member.
-    pub ranks: Arc<[usize]>,
+    pub ranks: Table<ContextRank, usize>,
     /// This rank's number as a member.
-    pub own: usize,
+    pub own: ContextRank,
     /// In the order of their first members. Empty if there is only one.
-    pub islands: Box<[Island]>,
-    pub own_island: usize,
+    pub islands: Table<NodeIndex, Island>,
+    pub own_island: NodeIndex,
 }
 
 /// The islands of these world ranks, if there are several.
-pub(super) fn islands_of(link: &Link, ranks: &[usize]) -> Box<[Island]> {
-    let Some(network) = &link.network else { return Box::default() };
+pub(super) fn islands_of(
+    link: &Link,
+    ranks: &Table<ContextRank, usize>,
+) -> Table<NodeIndex, Island> {
+    let Some(network) = &link.network else { return Table::new([]) };
     let (mut islands, mut places, mut hosts) = (Vec::new(), HashMap::new(), HashMap::new());
     for (member, &rank) in ranks.iter().enumerate() {
-        let host = network.peers[rank].host;
+        let (member, host) = (ContextRank(member), network.peers[rank].host);
         let place =
             *places.entry(if network.keeps_apart { rank } else { host }).or_insert_with(|| {
                 let next = hosts.len();
@@ -57,7 +59,7 @@ pub(super) fn islands_of(link: &Link, ranks: &[usize]) -> Box<[Island]> {
             island.leader = member;
         }
     }
-    if islands.len() == 1 { Box::default() } else { islands.into() }
+    Table::new(if islands.len() == 1 { Vec::new() } else { islands })
 }
 
 impl Team {
@@ -71,6 +73,14 @@ impl Team {
         !self.islands.is_empty()
     }
 
+    pub fn members(&self) -> impl Iterator<Item = ContextRank> + Clone + use<> {
+        (0..self.size()).map(ContextRank)
+    }
+
+    pub fn nodes(&self) -> impl Iterator<Item = NodeIndex> + Clone + use<> {
+        (0..self.islands.len()).map(NodeIndex)
+    }
+
     // The next five are for a team that spans islands.
 
     pub fn island(&self) -> &Island {
@@ -82,13 +92,14 @@ impl Team {
     }
 
     /// The number of this island's leader in the channel.
-    pub fn leaders_seat(&self) -> usize {
-        self.island().members.partition_point(|&member| member < self.island().leader)
+    pub fn leaders_seat(&self) -> LocalRank {
+        LocalRank(self.island().members.partition_point(|&member| member < self.island().leader))
     }
 
     /// The other islands with their numbers, from the next one on, so that not all call the same first.
-    pub fn other_islands(&self) -> impl Iterator<Item = (usize, &Island)> + Clone {
-        let places = (self.own_island + 1..self.islands.len()).chain(0..self.own_island);
+    pub fn other_islands(&self) -> impl Iterator<Item = (NodeIndex, &Island)> + Clone {
+        let places =
+            (self.own_island.0 + 1..self.islands.len()).chain(0..self.own_island.0).map(NodeIndex);
         places.map(|place| (place, &self.islands[place]))
     }
 
@@ -97,7 +108,7 @@ impl Team {
         self.islands.iter().map(|island| island.host + 1).max().unwrap_or(1)
     }
 
-    pub fn chief(&self) -> usize {
+    pub fn chief(&self) -> ContextRank {
         chief_of(&self.islands, &self.ranks)
     }
 
@@ -130,7 +141,7 @@ impl Team {
     }
 
     /// As of the last read from its connection, if it is on another island.
-    pub(super) fn standing(&self, member: usize) -> Standing {
+    pub(super) fn standing(&self, member: ContextRank) -> Standing {
         let Channel { link, id, .. } = &self.channel;
         match self.seat_of(member) {
             Some(seat) => seat.standing(&link.host),
@@ -140,22 +151,36 @@ impl Team {
 
     /// `None` if the member is on another island.
     #[inline]
-    pub fn seat_of(&self, member: usize) -> Option<Seat> {
-        let place = if self.spans_islands() {
-            self.island().members.binary_search(&member).ok()?
+    pub fn seat_of(&self, member: ContextRank) -> Option<Seat> {
+        Some(self.channel.seats[self.local_rank_of(member)?])
+    }
+
+    /// `None` if the member is on another node.
+    #[inline]
+    pub fn local_rank_of(&self, member: ContextRank) -> Option<LocalRank> {
+        if self.spans_islands() {
+            self.island().members.binary_search(&member).ok()
         } else {
-            member
-        };
-        Some(self.channel.seats[place])
+            Some(member.0)
+        }
+        .map(LocalRank)
+    }
+
+    pub fn context_rank_of(&self, local: LocalRank) -> ContextRank {
+        if self.spans_islands() { self.island().members[local.0] } else { ContextRank(local.0) }
     }
 
     /// Fails if one of these members is gone or has failed.
-    pub fn check_standing(&self, needed: impl Iterator<Item = usize>) -> Result<()> {
+    pub fn check_standing(&self, needed: impl Iterator<Item = ContextRank>) -> Result<()> {
         self.channel
             .check_standings(needed.map(|member| (self.ranks[member], self.standing(member))))
     }
 }
 
-pub(super) fn chief_of(islands: &[Island], ranks: &[usize]) -> usize {
-    islands.iter().map(|island| island.leader).min_by_key(|&leader| ranks[leader]).unwrap_or(0)
+pub(super) fn chief_of(islands: &[Island], ranks: &Table<ContextRank, usize>) -> ContextRank {
+    islands
+        .iter()
+        .map(|island| island.leader)
+        .min_by_key(|&leader| ranks[leader])
+        .unwrap_or(ContextRank(0))
 }

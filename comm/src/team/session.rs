@@ -9,7 +9,7 @@ use crate::op::Call;
 use crate::os::{Counter, Patience};
 use crate::transport::Standing;
 use crate::transport::shm::{HEAD_BYTES, Lane, Letter, Region};
-use crate::types::{Report, Result};
+use crate::types::{LocalRank, Report, Result};
 
 /// Where a channel stands between operations. It is the same on all members.
 pub(crate) struct Cursor {
@@ -70,13 +70,13 @@ impl<'a> Session<'a> {
 
     /// The members' calls in the last exchange.
     pub fn calls(&self) -> impl Iterator<Item = Call> + Clone {
-        (0..self.channel.size()).map(|member| self.letter(member, self.cursor.step).call.load())
+        self.channel.members().map(|member| self.letter(member, self.cursor.step).call.load())
     }
 
     /// The call that stands for all members' in the last exchange, in which they have agreed.
     pub fn joined_call(&self) -> Call {
         if self.channel.is_wide() {
-            self.summary_of(0)
+            self.summary_of(LocalRank(0))
         } else {
             Call::joined(self.calls()).expect("the members have agreed")
         }
@@ -91,7 +91,7 @@ impl<'a> Session<'a> {
         self.call = call;
     }
 
-    pub fn has_next_letter_from(&self, member: usize) -> bool {
+    pub fn has_next_letter_from(&self, member: LocalRank) -> bool {
         self.channel.slot(member).mailbox.has_posted(self.cursor.step.wrapping_add(1))
     }
 
@@ -116,12 +116,12 @@ impl<'a> Session<'a> {
 
     /// The payload that `member` sent in the last exchange.
     #[inline]
-    pub fn incoming(&self, member: usize) -> Region<'a> {
+    pub fn incoming(&self, member: LocalRank) -> Region<'a> {
         self.letter(member, self.cursor.step).payload()
     }
 
     #[inline]
-    fn letter(&self, member: usize, step: u64) -> &'a Letter {
+    fn letter(&self, member: LocalRank, step: u64) -> &'a Letter {
         self.channel.slot(member).mailbox.letter(step)
     }
 
@@ -133,7 +133,7 @@ impl<'a> Session<'a> {
 
     /// As `exchange`, and starts to fetch the data, `bytes_from` each member, as its letter arrives.
     #[inline]
-    pub fn exchange_expecting(&mut self, bytes_from: impl Fn(usize) -> usize) -> Result<()> {
+    pub fn exchange_expecting(&mut self, bytes_from: impl Fn(LocalRank) -> usize) -> Result<()> {
         let channel = self.channel;
         channel.check_interrupt()?;
         let step = self.cursor.step.wrapping_add(1);
@@ -159,7 +159,7 @@ impl<'a> Session<'a> {
             });
             if all_posted {
                 // Nobody reads our other letter now. Its lines come back while the caller goes on.
-                let likely = (0..channel.size()).map(&bytes_from).max().unwrap_or(0);
+                let likely = channel.members().map(&bytes_from).max().unwrap_or(0);
                 let next = slot.mailbox.letter(step.wrapping_add(1)).payload();
                 next.prefetch::<true>(1);
                 next.at(HEAD_BYTES).prefetch::<true>(likely.saturating_sub(HEAD_BYTES));
@@ -200,9 +200,9 @@ impl<'a> Session<'a> {
             Call::joined(self.calls()).is_some()
         }) {
             self.has_disagreed = true;
-            let calls: Vec<_> = self
-                .calls()
-                .enumerate()
+            let calls: Vec<_> = channel
+                .members()
+                .zip(self.calls())
                 .map(|(member, call)| (channel.rank_of(member), call))
                 .collect();
             return Err(Call::mismatch(&calls, |index| calls[index].1.what()));
@@ -214,7 +214,7 @@ impl<'a> Session<'a> {
 
     /// Why `member` has, if it has failed in this very operation.
     #[inline(never)]
-    pub fn has_given_up(&self, member: usize) -> Option<Report> {
+    pub fn has_given_up(&self, member: LocalRank) -> Option<Report> {
         match self.channel.seats[member].standing(self.channel.host()) {
             Standing::Failed(report) if report.sequence == self.call.sequence => Some(report),
             _ => None,
@@ -235,7 +235,7 @@ impl<'a> Session<'a> {
 
     /// The lane that `member` offered in the last exchange.
     #[inline]
-    pub fn lane_of(&self, member: usize) -> Option<Region<'a>> {
+    pub fn lane_of(&self, member: LocalRank) -> Option<Region<'a>> {
         let segment = &self.channel.host().segments[self.channel.seats[member].owner()];
         segment.lane(self.incoming(member).number(), self.channel.lane_bytes())
     }
@@ -259,7 +259,7 @@ impl<'a> Session<'a> {
     #[inline]
     pub fn await_mark(
         &self,
-        members: impl Iterator<Item = usize> + Clone,
+        members: impl Iterator<Item = LocalRank> + Clone,
         mark: usize,
     ) -> Result<()> {
         self.channel.check_interrupt()?;
@@ -287,9 +287,9 @@ impl<'a> Session<'a> {
     #[inline(never)]
     pub fn wait(
         &self,
-        members: impl Iterator<Item = usize> + Clone,
-        arrived: impl Fn(usize) -> bool + Copy,
-        needed: impl Iterator<Item = usize> + Clone,
+        members: impl Iterator<Item = LocalRank> + Clone,
+        arrived: impl Fn(LocalRank) -> bool + Copy,
+        needed: impl Iterator<Item = LocalRank> + Clone,
     ) -> Result<()> {
         let channel = self.channel;
         let mut remaining = members.clone();
@@ -305,7 +305,7 @@ impl<'a> Session<'a> {
             channel.host().await_bells(channel.timeout, &mut first_absent, &mut |patience| {
                 channel.check_interrupt_or_run_out(patience)?;
                 // Asked again for those that have gone: a member may do its part and leave meanwhile.
-                let gone = |&member: &usize| channel.seats[member].has_stopped(channel.host());
+                let gone = |&member: &LocalRank| channel.seats[member].has_stopped(channel.host());
                 let gone: Vec<_> = needed.clone().filter(gone).collect();
                 channel.check_standing(needed.clone().filter(|member| gone.contains(member)))?;
                 has_kept_vigil = true;

@@ -8,7 +8,7 @@ use crate::os::Patience;
 use crate::transport::Standing;
 use crate::transport::mux::{Key, Purpose};
 use crate::transport::shm::Wait;
-use crate::types::Result;
+use crate::types::{ContextRank, Result};
 
 /// Up to three words in front of a body, which must be as the receiver expects.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -33,7 +33,7 @@ enum Body<'a> {
 
 /// Bytes for or from one other member.
 pub(crate) struct Transfer<'a> {
-    pub member: usize,
+    pub member: ContextRank,
     pub head: Head,
     /// The head that has arrived. If it differs, the body is left alone.
     pub heard: Head,
@@ -45,18 +45,18 @@ pub(crate) struct Transfer<'a> {
 
 impl<'a> Transfer<'a> {
     #[inline]
-    pub fn to(member: usize, head: Head, body: &'a [u8]) -> Self {
+    pub fn to(member: ContextRank, head: Head, body: &'a [u8]) -> Self {
         Self::new(member, head, Body::Out(body), body.len())
     }
 
     #[inline]
-    pub fn from(member: usize, head: Head, body: &'a mut [u8]) -> Self {
+    pub fn from(member: ContextRank, head: Head, body: &'a mut [u8]) -> Self {
         let len = body.len();
         Self::new(member, head, Body::In(body), len)
     }
 
     #[inline]
-    fn new(member: usize, head: Head, body: Body<'a>, len: usize) -> Self {
+    fn new(member: ContextRank, head: Head, body: Body<'a>, len: usize) -> Self {
         Self { member, head, heard: head, body, moved: 0, is_done: head.bytes + len == 0 }
     }
 
@@ -144,7 +144,7 @@ impl Team {
 
     /// Sends a message whole to an active member on this island, if its ring has room for that.
     #[inline]
-    pub fn send_at_once(&self, member: usize, head: u64, body: &[u8]) -> bool {
+    pub fn send_at_once(&self, member: ContextRank, head: u64, body: &[u8]) -> bool {
         let link = &*self.channel.link;
         self.refresh_deaths_now_and_then();
         self.seat_of(member).is_some_and(|seat| seat.is_active(&link.host))
@@ -158,7 +158,7 @@ impl Team {
 
     /// Receives a message that such a member has sent whole, or does in the next microseconds.
     #[inline]
-    pub fn receive_at_once(&self, member: usize, head: u64, body: &mut [u8]) -> bool {
+    pub fn receive_at_once(&self, member: ContextRank, head: u64, body: &mut [u8]) -> bool {
         let link = &*self.channel.link;
         self.channel.check_interrupt().is_ok()
             && link.connection(self.ranks[member]).receive_whole(
@@ -174,7 +174,7 @@ impl Team {
     }
 
     /// Fails if a member has died beside one of these leaders, which has yet to begin the operation.
-    fn check_islands_behind(&self, leaders: impl Iterator<Item = usize>) -> Result<()> {
+    fn check_islands_behind(&self, leaders: impl Iterator<Item = ContextRank>) -> Result<()> {
         let mut dead = Vec::new();
         for leader in leaders {
             let connection = self.channel.link.connection(self.ranks[leader]);
@@ -186,7 +186,7 @@ impl Team {
     }
 
     /// Fails if `member` is known to have given up on this very operation, so that this rank is late.
-    pub fn check_lateness(&self, member: usize, call: Call) -> Result<()> {
+    pub fn check_lateness(&self, member: ContextRank, call: Call) -> Result<()> {
         let link = &self.channel.link;
         link.connection(self.ranks[member]).drain_what_is_read();
         match self.standing(member) {
@@ -333,7 +333,7 @@ impl Wait for Traffic<'_, '_> {
             .filter(move |&member| last.replace(member) != Some(member));
         let island = team
             .islands
-            .get(team.own_island)
+            .get(team.own_island.0)
             .filter(|_| needs_island)
             .map_or(&[][..], |island| &island.members);
         team.check_standing(awaited.clone().chain(island.iter().copied()))?;

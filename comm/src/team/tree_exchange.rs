@@ -9,15 +9,17 @@ use std::iter::once;
 use super::channel::MOST_READ;
 use super::session::Session;
 use crate::op::Call;
-use crate::types::{Result, Tree};
+use crate::types::{LocalRank, Result, Tree};
+
+const ROOT: LocalRank = LocalRank(0);
 
 impl Session<'_> {
     /// The call that stands for the branch of `member`, in the last exchange.
-    pub(super) fn summary_of(&self, member: usize) -> Call {
+    pub(super) fn summary_of(&self, member: LocalRank) -> Call {
         self.channel.slot(member).progress.summary.load()
     }
 
-    fn await_summaries(&self, members: impl Iterator<Item = usize> + Clone) -> Result<()> {
+    fn await_summaries(&self, members: impl Iterator<Item = LocalRank> + Clone) -> Result<()> {
         let channel = self.channel;
         let has_summed =
             |member| channel.slot(member).progress.summed.has_reached(self.cursor.step);
@@ -36,14 +38,15 @@ impl Session<'_> {
     #[inline(never)]
     pub(super) fn exchange_through_tree(&mut self) -> Result<()> {
         let (channel, own) = (self.channel, self.channel.own());
-        let children = Tree { nodes: channel.size(), fan_out: MOST_READ }.children(own);
+        let children =
+            Tree { nodes: channel.size(), fan_out: MOST_READ }.children(own.0).map(LocalRank);
         self.await_summaries(children.clone())?;
         let joined = Call::joined(
             once(self.call).chain(children.clone().map(|child| self.summary_of(child))),
         );
 
         // Other latecomers read only the root's summary, and may do so before the root has failed.
-        let is_open = |member: usize| channel.seats[member].is_open(channel.host());
+        let is_open = |member: LocalRank| channel.seats[member].is_open(channel.host());
         let is_late =
             children.clone().any(|child| !is_open(child) && self.has_given_up(child).is_some());
 
@@ -51,10 +54,10 @@ impl Session<'_> {
         slot.progress.summary.store(joined.filter(|_| !is_late).unwrap_or(Call::DISCORD));
         slot.progress.summed.publish(self.cursor.step);
         slot.bell.ring();
-        self.await_summaries(once(0))?;
+        self.await_summaries(once(ROOT))?;
 
-        let are_open = children.chain([0]).all(is_open);
-        if are_open && self.summary_of(0).split_balance() == (self.call.split_balance().0, 0) {
+        let are_open = children.chain([ROOT]).all(is_open);
+        if are_open && self.summary_of(ROOT).split_balance() == (self.call.split_balance().0, 0) {
             Ok(())
         } else {
             self.examine_letters()

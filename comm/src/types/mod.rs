@@ -5,11 +5,14 @@ mod digest;
 mod element;
 mod error;
 mod footprint;
+mod numbering;
 mod place;
 mod ranks;
 mod reduce_op;
 mod report;
 mod tree;
+
+pub(crate) use numbering::{ContextRank, LocalRank, NodeIndex, SegmentIndex, Table};
 
 #[cfg(test)]
 pub(crate) use codec::fuzz;

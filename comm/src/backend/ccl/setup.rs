@@ -62,7 +62,7 @@ impl CclBackend {
                 meeting.team.channel.close();
             })?;
 
-        let (device, seat) = (stream.device, (meeting.team.own, meeting.team.size()));
+        let (device, seat) = (stream.device, (meeting.team.own.0, meeting.team.size()));
         let own_order = (communicator.is_none() || options.is_concurrent).then(Mutex::default);
         let poller = watchdog.poller.clone();
         let tracker = Arc::new(Tracker::new(charter, device, meeting.team, communicator, poller));
@@ -99,7 +99,7 @@ impl Meeting {
         self.check_claims(&claims, library)?;
         self.check_concurrency(options.is_concurrent)?;
 
-        let own = self.team.own;
+        let own = self.team.own.0;
         let ids = self.share(if own == 0 { library.unique_id() } else { Ok(Vec::new()) })?;
         let mut communicator =
             self.watched(|_| Communicator::new(library, stream.device, key, options))?;
@@ -137,7 +137,7 @@ impl Meeting {
     }
 
     fn connect(&mut self, communicator: &mut Communicator, id: &[u8]) -> Result<()> {
-        let (own, size) = (self.team.own, self.team.size());
+        let (own, size) = (self.team.own.0, self.team.size());
         self.watched(|go_on| communicator.connect(id, (own, size), go_on))?;
         let can_block = communicator.can_be_blocking();
         if self.share(Ok(vec![can_block.into()]))?.iter().all(|answer| answer == &[1]) {

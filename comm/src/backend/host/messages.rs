@@ -5,7 +5,7 @@ use crate::device::host::Memory;
 use crate::op::{Call, Data, Direction, Message};
 use crate::team::{Head, Team, Transfer};
 use crate::transport::mux::Purpose;
-use crate::types::Result;
+use crate::types::{ContextRank, Result};
 use leancomm_kernels::copy_slice;
 
 #[inline]
@@ -15,8 +15,8 @@ fn transfer<'a>(
 ) -> Transfer<'a> {
     let head = Head::of([data.encode()]);
     match direction {
-        Direction::Send => Transfer::to(peer, head, source.unwrap_or_default()),
-        Direction::Recv => Transfer::from(peer, head, target),
+        Direction::Send => Transfer::to(ContextRank(peer), head, source.unwrap_or_default()),
+        Direction::Recv => Transfer::from(ContextRank(peer), head, target),
     }
 }
 
@@ -28,8 +28,10 @@ fn shortcut(
     (source, target): &mut Memory<'_>,
 ) -> bool {
     match direction {
-        Direction::Send => team.send_at_once(peer, data.encode(), source.unwrap_or_default()),
-        Direction::Recv => team.receive_at_once(peer, data.encode(), target),
+        Direction::Send => {
+            team.send_at_once(ContextRank(peer), data.encode(), source.unwrap_or_default())
+        }
+        Direction::Recv => team.receive_at_once(ContextRank(peer), data.encode(), target),
     }
 }
 
@@ -58,8 +60,8 @@ pub(super) fn run_all(team: &Team, call: Call, entries: &mut [Entry<'_>]) -> Res
                 continue;
             };
             match direction {
-                Direction::Send if message.peer == team.own => sources.extend(memory.0),
-                Direction::Recv if message.peer == team.own => {
+                Direction::Send if message.peer == team.own.0 => sources.extend(memory.0),
+                Direction::Recv if message.peer == team.own.0 => {
                     targets.push(std::mem::take(&mut memory.1))
                 }
                 // None may overtake another that has to wait.

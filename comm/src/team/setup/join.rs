@@ -21,7 +21,9 @@ use crate::team::session::{Cursor, Session};
 use crate::team::traffic::{Head, Transfer};
 use crate::transport::Standing;
 use crate::transport::mux::Purpose;
-use crate::types::{Error, ErrorKind, Place, Report, Result, encode};
+use crate::types::{
+    ContextRank, Error, ErrorKind, NodeIndex, Place, Report, Result, Table, encode,
+};
 
 const TIME_TO_KNOCK: Duration = Duration::from_millis(50);
 const READY: u8 = 1;
@@ -37,16 +39,20 @@ impl Team {
         timeout: Duration,
         summoned: bool,
     ) -> Result<(Self, Cursor)> {
+        let listed = ranks;
+        let ranks = Table::new(listed.clone());
         let own = ranks
             .iter()
             .position(|&rank| rank == link.rank)
-            .expect("the front has checked the list");
+            .map(ContextRank)
+            .expect("the API layer has checked the list");
         let (islands, terms) = (islands_of(link, &ranks), Terms::new(place, &ranks));
-        let Some(own_island) = islands.iter().position(|island| island.members.contains(&own))
+        let Some(own_island) =
+            islands.iter().position(|island| island.members.contains(&own)).map(NodeIndex)
         else {
             let (channel, cursor) =
                 Search::begin(link, key, &ranks, &terms, timeout)?.finish(true, &|| Ok(()))?;
-            return Ok((Self { channel, ranks, own, islands, own_island: 0 }, cursor));
+            return Ok((Self { channel, ranks, own, islands, own_island: NodeIndex(0) }, cursor));
         };
 
         let neighbours: Vec<_> =
@@ -84,7 +90,7 @@ impl Team {
         let is_awaited = islands[own_island].leader == own && errand.chief != link.rank;
         let (channel, mut cursor) = found.inspect_err(|error| errand.decline(error, is_awaited))?;
 
-        let team = Self { channel, ranks: ranks.clone(), own, islands, own_island };
+        let team = Self { channel, ranks: Table::new(listed), own, islands, own_island };
         if let Err(error) = Session::run(&team.channel, &mut cursor, Call::CREATE, |session| {
             team.link_islands(session, &errand)
         }) {
@@ -166,7 +172,7 @@ impl Team {
         outcome
     }
 
-    fn await_answers(&self, errand: &Errand<'_>, mut silent: Vec<usize>) -> Result<()> {
+    fn await_answers(&self, errand: &Errand<'_>, mut silent: Vec<ContextRank>) -> Result<()> {
         let (link, key) = (errand.link, self.key(Purpose::Asides));
         self.poll(|| {
             silent.retain(|&leader| {
@@ -179,7 +185,7 @@ impl Team {
     }
 
     /// Waits until no member is `awaited` any longer, with all of this island still needed.
-    fn poll(&self, mut awaited: impl FnMut() -> Result<Vec<usize>>) -> Result<()> {
+    fn poll(&self, mut awaited: impl FnMut() -> Result<Vec<ContextRank>>) -> Result<()> {
         let (mut backoff, mut patience) = (Backoff::default(), Patience::new(self.channel.timeout));
         while let members @ [_, ..] = &awaited()?[..] {
             self.channel.link.host.refresh_deaths();

@@ -21,7 +21,10 @@ use crate::team::channel::Channel;
 use crate::team::session::{Cursor, Session};
 use crate::transport::Standing;
 use crate::transport::shm::{Host, Phase, Seat};
-use crate::types::{Error, ErrorKind, MAX_LOCAL_RANKS, Report, Result, decode, encode};
+use crate::types::{
+    Error, ErrorKind, LocalRank, MAX_LOCAL_RANKS, Report, Result, SegmentIndex, Table, decode,
+    encode,
+};
 
 /// How long a rank whose creation has failed stays, for others that are just arriving.
 pub(crate) const TIME_TO_NOTICE: Duration = Duration::from_secs(1);
@@ -40,12 +43,12 @@ pub(crate) struct Search<'a> {
     terms: &'a Terms,
     timeout: Duration,
     /// The members' indices on the island.
-    owners: Vec<usize>,
+    owners: Vec<SegmentIndex>,
     own: Seat,
     id: Option<u64>,
     seats: RefCell<Vec<Option<Seat>>>,
     /// Members that came, and gave up on somebody else. They may try again.
-    gave_up: RefCell<BTreeSet<usize>>,
+    gave_up: RefCell<BTreeSet<SegmentIndex>>,
 }
 
 impl<'a> Search<'a> {
@@ -60,7 +63,7 @@ impl<'a> Search<'a> {
         let host = &link.host;
         let owners: Vec<_> = ranks.iter().filter_map(|&rank| host.index_of(rank)).collect();
         let mut listed = vec![0u8; MAX_LOCAL_RANKS / 8];
-        owners.iter().for_each(|owner| listed[owner / 8] |= 1 << (owner % 8));
+        owners.iter().for_each(|owner| listed[owner.0 / 8] |= 1 << (owner.0 % 8));
         host.reclaim();
         let own = host.slots.claim(host, key, &encode(&(listed, terms)))?;
         let seats = owners.iter().map(|&owner| (owner == host.index).then_some(own)).collect();
@@ -102,10 +105,16 @@ impl<'a> Search<'a> {
             _ => error,
         });
 
-        let seats: Box<[Seat]> = self.seats.borrow().iter().flatten().copied().collect();
+        let seats: Vec<Seat> = self.seats.borrow().iter().flatten().copied().collect();
         let own = seats.iter().take_while(|&&seat| seat != self.own).count();
         let first_id = seats[0].id(host);
-        let channel = Channel::new(self.link.clone(), seats, own, is_whole, self.timeout);
+        let channel = Channel::new(
+            self.link.clone(),
+            Table::new(seats),
+            LocalRank(own),
+            is_whole,
+            self.timeout,
+        );
         channel.end_vigil();
         self.id
             .or((is_whole && found.is_ok()).then_some(first_id))
@@ -128,7 +137,7 @@ impl<'a> Search<'a> {
     }
 
     /// The indices of the members whose invitations are missing after another look.
-    fn absent(&self) -> impl Iterator<Item = usize> + Clone {
+    fn absent(&self) -> impl Iterator<Item = SegmentIndex> + Clone {
         self.owners.iter().enumerate().filter_map(|(member, &owner)| {
             let seat = &mut self.seats.borrow_mut()[member];
             if seat.take_if(|seat| seat.phase(self.host()) != Some(Phase::Inviting)).is_some() {
@@ -144,7 +153,7 @@ impl<'a> Search<'a> {
         })
     }
 
-    fn invitation_of(&self, owner: usize) -> Option<Invitation> {
+    fn invitation_of(&self, owner: SegmentIndex) -> Option<Invitation> {
         let host = self.host();
         let mut inviting = Seat::all_of(host, owner).filter(|(_, phase)| *phase == Phase::Inviting);
         let (seat, _) = inviting.find(|(seat, _)| seat.key(host) == self.key)?;
@@ -152,7 +161,7 @@ impl<'a> Search<'a> {
         // All that counts only if the slot did not change hands while it was read.
         seat.phase(host).filter(|&phase| phase == Phase::Inviting)?;
         let (listed, terms): (&[u8], _) = decode(&bytes)?;
-        let lists_us = listed.get(host.index / 8)? >> (host.index % 8) & 1 == 1;
+        let lists_us = listed.get(host.index.0 / 8)? >> (host.index.0 % 8) & 1 == 1;
         Some(Invitation { seat, terms, lists_us, is_in_conflict })
     }
 
@@ -176,10 +185,10 @@ impl<'a> Search<'a> {
         go_on()?;
 
         // In this order: a member may invite and depart between the two looks.
-        let departed = |&owner: &usize| host.segments[owner].header().departed.load(Acquire);
+        let departed = |&owner: &SegmentIndex| host.segments[owner].header().departed.load(Acquire);
         let departed: Vec<_> = self.owners.iter().copied().filter(departed).collect();
-        let mut absent: Vec<usize> = self.absent().collect();
-        let standing = |&owner: &usize| match owner {
+        let mut absent: Vec<_> = self.absent().collect();
+        let standing = |&owner: &SegmentIndex| match owner {
             _ if host.deaths.has_died(owner) => (host.ranks[owner], Standing::Dead),
             _ if departed.contains(&owner) && absent.contains(&owner) => {
                 (host.ranks[owner], Standing::Left)
@@ -188,7 +197,7 @@ impl<'a> Search<'a> {
         };
         check_standings(self.link, &mut self.owners.iter().map(standing), "dropped the manager")?;
 
-        let never_came = |owner: &usize| !self.gave_up.borrow().contains(owner);
+        let never_came = |owner: &SegmentIndex| !self.gave_up.borrow().contains(owner);
         if absent.iter().any(never_came) {
             absent.retain(never_came);
         }

@@ -14,7 +14,7 @@ use super::segments::Segments;
 use super::slots::Slots;
 use super::staging::Staging;
 use super::{layout, life};
-use crate::types::Result;
+use crate::types::{Result, SegmentIndex, Table};
 use leancomm_kernels::{Caches, Chunks};
 
 /// What a rank hands to the others on its host: its segment, and the notice of its death.
@@ -88,7 +88,13 @@ impl Host {
         }
         let chunks = Chunks::new(caches, ranks.len());
         Self {
-            mapped: Segments { ranks, index, own, segments, deaths },
+            mapped: Segments {
+                ranks: Table::new(ranks),
+                index: SegmentIndex(index),
+                own,
+                segments: Table::new(segments),
+                deaths,
+            },
             slots: Slots::default(),
             staging,
             chunks,

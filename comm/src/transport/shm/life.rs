@@ -11,7 +11,7 @@ use rustix::pipe::{PipeFlags, pipe_with};
 use rustix::process::{PidfdFlags, getpid, pidfd_open};
 use rustix::time::{ClockId, clock_gettime};
 
-use crate::types::{Error, Result};
+use crate::types::{Error, Result, SegmentIndex};
 
 /// A descriptor to keep, if any, and a *notice*: one that becomes ready when this process ends.
 ///
@@ -80,8 +80,8 @@ impl Deaths {
 
     /// As of the last refresh.
     #[inline]
-    pub fn has_died(&self, rank: usize) -> bool {
-        self.dead.get(rank).is_some_and(|dead| dead.load(Acquire))
+    pub fn has_died(&self, index: SegmentIndex) -> bool {
+        self.dead.get(index.0).is_some_and(|dead| dead.load(Acquire))
     }
 }
 
@@ -90,8 +90,8 @@ fn a_pipe_serves_where_there_is_no_pidfd() {
     let (kept, notice) = pipe_lifeline().unwrap();
     let deaths = Deaths::watch(vec![lifeline().unwrap().1, notice], None).unwrap();
     deaths.refresh();
-    assert!(!deaths.has_died(1));
+    assert!(!deaths.has_died(SegmentIndex(1)));
     drop(kept);
     deaths.refresh();
-    assert!(deaths.has_died(1) && !deaths.has_died(0));
+    assert!(deaths.has_died(SegmentIndex(1)) && !deaths.has_died(SegmentIndex(0)));
 }

@@ -2,6 +2,7 @@
 
 #![allow(unsafe_code)]
 
+use crate::types::LocalRank;
 use std::cell::UnsafeCell;
 use std::marker::PhantomData;
 use std::ptr;
@@ -99,14 +100,14 @@ impl<'a> Region<'a> {
 /// so that a call allocates nothing.
 pub(crate) struct Reducer {
     inputs: Box<[*mut u8]>,
-    own: usize,
+    own: LocalRank,
 }
 
 // SAFETY: the pointers are scratch. Each call sets all of them before it uses any.
 unsafe impl Send for Reducer {}
 
 impl Reducer {
-    pub fn new(own: usize, members: usize) -> Self {
+    pub fn new(own: LocalRank, members: usize) -> Self {
         Self { inputs: vec![ptr::null_mut(); members].into(), own }
     }
 
@@ -121,21 +122,21 @@ impl Reducer {
         &mut self,
         kernel: Kernel,
         (source, target): (Option<&[u8]>, &mut [u8]),
-        region_of: impl Fn(usize) -> Region<'a>,
+        region_of: impl Fn(LocalRank) -> Region<'a>,
         write_back: bool,
     ) {
         let (bytes, output) = (target.len(), target.as_mut_ptr());
         assert!(source.is_none_or(|source| source.len() == bytes));
         for (member, input) in self.inputs.iter_mut().enumerate() {
-            *input = if member == self.own {
+            *input = if member == self.own.0 {
                 source.map_or(output, |source| source.as_ptr().cast_mut())
             } else {
-                let region = region_of(member);
+                let region = region_of(LocalRank(member));
                 assert!(bytes <= region.len);
                 region.start
             };
         }
-        let write_back_except = write_back.then_some(self.own);
+        let write_back_except = write_back.then_some(self.own.0);
         // SAFETY: all lengths are checked above. The regions lie in different ranks' segments,
         // and `source` is spared from writing.
         unsafe { kernel.run(&Reduction { inputs: &self.inputs, output, bytes, write_back_except }) }

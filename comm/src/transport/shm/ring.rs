@@ -11,7 +11,7 @@ use super::layout::{CELL_BYTES, CELLS, RingHead};
 use super::region::Region;
 use super::shuttle::{Berth, Shuttles};
 use crate::os::Counter;
-use crate::types::Result;
+use crate::types::{Result, SegmentIndex};
 use leancomm_kernels::LINE;
 
 /// A cell starts with the length of its bulk and its berth, in 3 bytes, and that of its own bytes, in 1.
@@ -40,8 +40,7 @@ impl Position {
 
 /// This rank's state of both rings with one peer.
 pub(crate) struct Ring {
-    /// The peer's index.
-    peer: usize,
+    peer: SegmentIndex,
     bulk_bytes: usize,
     is_open: [bool; 2],
     /// The next cell in each direction. Their number does not divide that at which positions wrap.
@@ -67,7 +66,7 @@ const OUT: usize = 0;
 const IN: usize = 1;
 
 impl Ring {
-    pub fn new(host: &Host, peer: usize) -> Self {
+    pub fn new(host: &Host, peer: SegmentIndex) -> Self {
         let start = Position::START;
         Self {
             peer,
@@ -122,7 +121,7 @@ impl Ring {
         let (ring, Position { cells, bulk }) = (self.outgoing(host).0, Position::START);
         ring.cells.iter().for_each(|cell| cell.stamp.publish(cells));
         ring.taken.0.iter().zip([cells, bulk]).for_each(|(counter, start)| counter.publish(start));
-        host.own.header().open_rings[self.peer / 64].fetch_or(1 << (self.peer % 64), Release);
+        host.own.header().open_rings[self.peer.0 / 64].fetch_or(1 << (self.peer.0 % 64), Release);
         self.is_open[OUT] = true;
         Ok(())
     }
@@ -213,9 +212,10 @@ impl Ring {
     fn begin_record(&mut self, host: &Host) -> bool {
         let segment = &host.segments[self.peer];
         if !self.is_open[IN] {
-            self.is_open[IN] =
-                segment.header().open_rings[host.index / 64].load(Acquire) >> (host.index % 64) & 1
-                    == 1;
+            self.is_open[IN] = segment.header().open_rings[host.index.0 / 64].load(Acquire)
+                >> (host.index.0 % 64)
+                & 1
+                == 1;
             if !self.is_open[IN] {
                 return false;
             }

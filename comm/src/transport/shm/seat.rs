@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 use super::layout::{Phase, Slot, State};
 use super::segments::Segments;
 use crate::transport::status::Standing;
-use crate::types::Report;
+use crate::types::{Report, SegmentIndex};
 
 /// Names a slot for as long as one context has it.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -18,12 +18,12 @@ pub(crate) struct Seat {
 }
 
 impl Seat {
-    pub(super) fn new(owner: usize, index: usize, state: State) -> Self {
-        Self { owner: owner as u16, index: index as u16, open: state.in_phase(Phase::Open) }
+    pub(super) fn new(owner: SegmentIndex, index: usize, state: State) -> Self {
+        Self { owner: owner.0 as u16, index: index as u16, open: state.in_phase(Phase::Open) }
     }
 
     /// The slots that the rank with this index has in use, as they are now.
-    pub fn all_of(host: &Segments, owner: usize) -> impl Iterator<Item = (Self, Phase)> {
+    pub fn all_of(host: &Segments, owner: SegmentIndex) -> impl Iterator<Item = (Self, Phase)> {
         let header = host.segments[owner].header();
         let directory = header.directory.iter().take(header.slots_end.load(Acquire));
         directory.enumerate().map(move |(index, state)| {
@@ -33,8 +33,8 @@ impl Seat {
     }
 
     #[inline]
-    pub fn owner(self) -> usize {
-        self.owner.into()
+    pub fn owner(self) -> SegmentIndex {
+        SegmentIndex(self.owner.into())
     }
 
     /// The owner's world rank.

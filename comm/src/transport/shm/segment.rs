@@ -23,7 +23,7 @@ use super::layout::{
 };
 use super::region::Region;
 use crate::os::random;
-use crate::types::{Error, Result};
+use crate::types::{Error, Result, SegmentIndex};
 use leancomm_kernels::Caches;
 
 /// A mapping of some rank's segment.
@@ -68,7 +68,7 @@ impl Segment {
 
     /// The ring to the rank with this index, and its bulk.
     #[inline]
-    pub fn ring(&self, reader: usize, bulk_bytes: usize) -> (&RingHead, Region<'_>) {
+    pub fn ring(&self, reader: SegmentIndex, bulk_bytes: usize) -> (&RingHead, Region<'_>) {
         let start = ring_range(reader, bulk_bytes).start;
         // SAFETY: the ring is aligned and within the mapping, its head consists of atomics and
         // cells, and no reference ever points into a bulk, whose size all ranks agree on.
@@ -103,9 +103,9 @@ pub(super) fn slot_range(index: usize) -> Range<usize> {
 }
 
 #[inline]
-fn ring_range(reader: usize, bulk_bytes: usize) -> Range<usize> {
+fn ring_range(reader: SegmentIndex, bulk_bytes: usize) -> Range<usize> {
     let bytes = RING_HEAD_BYTES + bulk_bytes;
-    let start = RINGS_OFFSET + reader * bytes;
+    let start = RINGS_OFFSET + reader.0 * bytes;
     assert!(start + bytes <= LANES_OFFSET && bulk_bytes.is_multiple_of(RING_HEAD_BYTES));
     start..start + bytes
 }
@@ -154,7 +154,7 @@ impl OwnSegment {
         commit(&self.memory, range)
     }
 
-    pub fn commit_ring(&self, reader: usize, bulk_bytes: usize) -> Result<()> {
+    pub fn commit_ring(&self, reader: SegmentIndex, bulk_bytes: usize) -> Result<()> {
         self.commit(ring_range(reader, bulk_bytes))
     }
 

@@ -6,15 +6,15 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::life::Deaths;
 use super::segment::{OwnSegment, Segment};
 use crate::os::Bell;
+use crate::types::{SegmentIndex, Table};
 
-/// A rank's *index* is its position in `ranks`.
 pub(crate) struct Segments {
     /// The world ranks, in ascending order.
-    pub ranks: Arc<[usize]>,
-    pub index: usize,
+    pub ranks: Table<SegmentIndex, usize>,
+    pub index: SegmentIndex,
     pub own: OwnSegment,
     /// By index, this rank's included.
-    pub segments: Arc<[Arc<Segment>]>,
+    pub segments: Table<SegmentIndex, Arc<Segment>>,
     pub deaths: Deaths,
 }
 
@@ -22,8 +22,8 @@ impl Segments {
     pub fn rank(&self) -> usize {
         self.ranks[self.index]
     }
-    pub fn index_of(&self, rank: usize) -> Option<usize> {
-        self.ranks.binary_search(&rank).ok()
+    pub fn index_of(&self, rank: usize) -> Option<SegmentIndex> {
+        self.ranks.binary_search(&rank).ok().map(SegmentIndex)
     }
     /// Rung for any news on this rank's pipes.
     #[inline]
@@ -37,18 +37,19 @@ impl Segments {
     pub fn refresh_deaths_now_and_then(&self) {
         self.deaths.refresh_now_and_then();
     }
-    pub fn first_loss_of(&self, index: usize) -> Option<usize> {
+    pub fn first_loss_of(&self, index: SegmentIndex) -> Option<usize> {
         self.segments[index].header().first_loss.load(Relaxed).checked_sub(1)
     }
     /// The neighbours that have died, as of the last refresh.
     pub fn dead_ranks(&self) -> impl Iterator<Item = usize> {
         (0..self.ranks.len())
+            .map(SegmentIndex)
             .filter(|&index| self.deaths.has_died(index))
             .map(|index| self.ranks[index])
     }
     /// A number that only this island's ranks have.
     pub fn nonce(&self) -> u64 {
-        self.segments[0].header().nonce.load(Relaxed)
+        self.segments[SegmentIndex(0)].header().nonce.load(Relaxed)
     }
     pub fn depart(&self) {
         self.own.depart();

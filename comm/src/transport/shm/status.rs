@@ -7,7 +7,7 @@ use rustix::time::{ClockId, clock_gettime};
 
 use super::layout::{Slot, Text, Vigil};
 use super::segments::Segments;
-use crate::types::{Report, decode, encode};
+use crate::types::{Report, SegmentIndex, decode, encode};
 use std::sync::atomic::AtomicU64;
 
 /// The end of a slot's `fault` field holds its invitation, for as long as the slot invites.
@@ -106,11 +106,11 @@ impl Segments {
         self.own.header().gpu_order_wait.store(milliseconds(), Release);
     }
 
-    pub fn has_gpu_order_wait(&self, index: usize, freshness: Duration) -> bool {
+    pub fn has_gpu_order_wait(&self, index: SegmentIndex, freshness: Duration) -> bool {
         is_within(self.segments[index].header().gpu_order_wait.load(Acquire), freshness)
     }
 
-    pub fn has_beaten(&self, index: usize, freshness: Duration) -> bool {
+    pub fn has_beaten(&self, index: SegmentIndex, freshness: Duration) -> bool {
         is_within(self.segments[index].header().heartbeat.0.load(Acquire), freshness)
     }
 }

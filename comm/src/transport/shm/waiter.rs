@@ -105,7 +105,7 @@ impl Host {
         }
         let cores = self.segments.iter().map(|segment| segment.header().core.0.load(Relaxed));
         let crowded =
-            cores.enumerate().any(|(index, theirs)| index != self.index && theirs == core);
+            cores.enumerate().any(|(index, theirs)| index != self.index.0 && theirs == core);
         self.is_crowded.store(crowded, Relaxed);
         crowded
     }

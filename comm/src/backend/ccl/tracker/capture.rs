@@ -8,20 +8,20 @@ use super::relay::Relay;
 use super::watch::Trouble;
 use crate::op::{Call, Op};
 use crate::team::{Suspects, Tally, Team};
-use crate::types::Result;
+use crate::types::{ContextRank, Result};
 
 pub(super) struct Capture {
     pub call: Call,
     /// How many collectives this rank has captured, with this one.
     collectives: u64,
     /// The other members in its messages, or `None` for a collective.
-    peers: Option<Vec<usize>>,
+    peers: Option<Vec<ContextRank>>,
     watch: Option<Watch>,
 }
 
 impl Capture {
     pub fn begin(team: &Team, call: Call, ops: impl Iterator<Item = Op>) -> Self {
-        let peer = |op: Op| Some(op.message()?.peer);
+        let peer = |op: Op| Some(ContextRank(op.message()?.peer));
         let peers = call
             .is_message()
             .then(|| ops.filter_map(peer).filter(|&peer| peer != team.own).collect());

@@ -70,10 +70,9 @@ pub(in crate::backend::ccl) fn local_suspects(
         Stage::Started => is_behind(seat, Tally::Started) && !is_blocked(seat),
         Stage::Answering => is_behind(seat, Tally::Started) && is_blocked(seat),
     };
-    let member =
-        |seat: usize| if team.spans_islands() { team.island().members[seat] } else { seat };
+
     let suspects = stages.iter().map(|&stage| {
-        let late = (0..team.channel.size()).filter(|&seat| is_late(seat, stage));
+        let late = team.channel.members().filter(|&seat| is_late(seat, stage));
         let why = match stage {
             Stage::Posted => "to make this call",
             Stage::Captured => "to capture this call",
@@ -83,7 +82,7 @@ pub(in crate::backend::ccl) fn local_suspects(
                 "(not known to have started it, as a free, a module load or a copy blocks the driver there)"
             }
         };
-        Suspects(late.map(member).collect(), why)
+        Suspects(late.map(|seat| team.context_rank_of(seat)).collect(), why)
     });
     suspects.into_iter().find(|suspects| !suspects.0.is_empty())
 }

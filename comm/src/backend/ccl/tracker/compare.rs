@@ -24,7 +24,7 @@ pub(super) fn compare(
     postings: impl Iterator<Item = Posting> + Clone,
 ) -> Result<(), Difference> {
     let calls = postings.clone().map(|posting| posting.call);
-    let own = || calls.clone().nth(team.own).expect("this rank is a member");
+    let own = || calls.clone().nth(team.own.0).expect("this rank is a member");
     if !Call::agree(calls.clone()) {
         let calls: Vec<_> = team.ranks.iter().copied().zip(calls.clone()).collect();
         let trouble = (Call::mismatch(&calls, |index| calls[index].1.what()), own());

@@ -9,7 +9,7 @@ use super::watch::Trouble;
 use crate::control::{MAX_INQUEST_BYTES, verdict};
 use crate::team::{Note, Notes, Team};
 use crate::transport::mux::Purpose;
-use crate::types::{Result, decode, encode};
+use crate::types::{ContextRank, Result, decode, encode};
 
 /// After this the judge does without the lists, and after twice this anyone who has seen the calls.
 const TIME_TO_STATE: Duration = Duration::from_secs(2);
@@ -26,14 +26,14 @@ pub(super) struct Dispute {
 
 impl Dispute {
     pub fn open(team: &Team, finding: Option<Trouble>, statement: &[u8]) -> Self {
-        let judge = if team.spans_islands() { team.chief() } else { 0 };
+        let judge = if team.spans_islands() { team.chief() } else { ContextRank(0) };
         let mut own = encode(&statement);
         let line = |member| Notes::new(member, Purpose::Collectives);
         let (mut lines, mut arrived) = (vec![line(judge)], Vec::new());
         if team.own == judge {
-            lines = (0..team.size()).filter(|&member| member != judge).map(line).collect();
+            lines = team.members().filter(|&member| member != judge).map(line).collect();
             arrived.resize(team.size(), Vec::new());
-            arrived[judge] = own;
+            arrived[judge.0] = own;
         } else {
             own.resize(own.len().next_multiple_of(size_of::<Note>()), 0);
             own.chunks(size_of::<Note>())
@@ -61,7 +61,7 @@ impl Dispute {
 
     fn collect(&mut self, team: &Team) -> Result<Option<Vec<Vec<u8>>>> {
         for line in &mut self.lines {
-            let arrived = &mut self.arrived[line.member];
+            let arrived = &mut self.arrived[line.member.0];
             while arrived.len() < MAX_INQUEST_BYTES / team.size()
                 && let Some(note) = line.next(team)?
             {

@@ -7,7 +7,7 @@ use super::watch::Trouble;
 use crate::op::{Call, Data, Direction, Message, Op, weight};
 use crate::team::{Notes, Suspects, Team};
 use crate::transport::mux::Purpose;
-use crate::types::Result;
+use crate::types::{ContextRank, Result};
 
 // The first word of a note.
 const SENDING: u64 = 0;
@@ -19,7 +19,7 @@ const RECEIPTS: usize = Direction::Recv as usize;
 /// One message: the other member, the direction, and its number in that direction, from 1.
 #[derive(Clone, Copy)]
 pub(super) struct NumberedMessage {
-    member: usize,
+    member: ContextRank,
     way: usize,
     number: u64,
 }
@@ -43,13 +43,13 @@ struct Pair {
 
 #[derive(Default)]
 pub(super) struct Messages {
-    pairs: BTreeMap<usize, Pair>,
+    pairs: BTreeMap<ContextRank, Pair>,
     /// Over all ranks this sums to zero if every message that was sent has been received.
     pub balance: u64,
 }
 
 impl Pair {
-    fn new(member: usize) -> Self {
+    fn new(member: ContextRank) -> Self {
         Self {
             notes: Notes::new(member, Purpose::Messages),
             is_flushed: true,
@@ -93,18 +93,19 @@ impl Pair {
 impl Messages {
     /// `None` for a message to this rank itself.
     pub fn enter(&mut self, team: &Team, message: Message) -> Result<Option<NumberedMessage>> {
-        let (member, data, way) = (message.peer, message.data, message.direction as usize);
+        let (member, data, way) =
+            (ContextRank(message.peer), message.data, message.direction as usize);
         if member == team.own {
             return Ok(None);
         }
         let pair = self.pairs.entry(member).or_insert_with(|| Pair::new(member));
         pair.issued[way] += 1;
         if way == SENDS {
-            self.balance = self.balance.wrapping_add(weight(team.own, member, 0));
+            self.balance = self.balance.wrapping_add(weight(team.own.0, member.0, 0));
             pair.notes.push([SENDING, data.encode(), 0, 0, 0]);
             pair.is_flushed = pair.notes.flush(team)?;
         } else {
-            self.balance = self.balance.wrapping_sub(weight(member, team.own, 0));
+            self.balance = self.balance.wrapping_sub(weight(member.0, team.own.0, 0));
             pair.expected.push_back((data, Call::of(0, Op::Message(message))));
         }
         Ok(Some(NumberedMessage { member, way, number: pair.issued[way] }))
@@ -169,7 +170,7 @@ impl Messages {
     }
 
     /// The members that have yet to do their part in these messages.
-    pub fn needed(&self, messages: &[NumberedMessage]) -> impl Iterator<Item = usize> {
+    pub fn needed(&self, messages: &[NumberedMessage]) -> impl Iterator<Item = ContextRank> {
         let is_open = |message: &&NumberedMessage| {
             self.pairs[&message.member].ended_there[message.way] < message.number
         };

@@ -10,7 +10,7 @@ use super::compare::{Difference, compare};
 use crate::op::Call;
 use crate::team::{Note, Notes, Posting, Tally, Team};
 use crate::transport::mux::Purpose;
-use crate::types::Result;
+use crate::types::{ContextRank, NodeIndex, Result};
 
 // The first word of a note.
 /// The next collective's posting for the whole island, with the sums of its balances.
@@ -58,7 +58,7 @@ impl Account {
 
 impl Relay {
     /// The members on other islands that this rank hears from.
-    pub fn partners(team: &Team) -> Vec<usize> {
+    pub fn partners(team: &Team) -> Vec<ContextRank> {
         match team.spans_islands() && team.is_leader() {
             true if team.own == team.chief() => {
                 team.other_islands().map(|(_, island)| island.leader).collect()
@@ -69,7 +69,7 @@ impl Relay {
     }
 
     /// The members through which this rank hears of other islands.
-    pub fn next_hops(team: &Team) -> Vec<usize> {
+    pub fn next_hops(team: &Team) -> Vec<ContextRank> {
         match team.spans_islands() && !team.is_leader() {
             true => vec![team.island().leader],
             false => Self::partners(team),
@@ -116,7 +116,7 @@ impl Relay {
         }
         if published() != before {
             // This rank too: the poller may have taken the news that a caller is sleeping on.
-            (0..team.channel.size()).for_each(|seat| team.journal().wake(seat));
+            team.channel.members().for_each(|seat| team.journal().wake(seat));
         }
         judged
     }
@@ -124,7 +124,7 @@ impl Relay {
     fn tell_of_this_island(&mut self, team: &Team) {
         let journal = team.journal();
         let mut tell =
-            |kind: u64, [a, b, c, d]: [u64; 4]| match self.accounts.get_mut(team.own_island) {
+            |kind: u64, [a, b, c, d]: [u64; 4]| match self.accounts.get_mut(team.own_island.0) {
                 Some(own) => own.take([kind, a, b, c, d]),
                 None => self.lines[0].push([kind, a, b, c, d]),
             };
@@ -147,7 +147,7 @@ impl Relay {
     fn listen(&mut self, team: &Team) -> Result<()> {
         for (line, (place, _)) in self.lines.iter_mut().zip(team.other_islands()) {
             while let Some(note) = line.next(team)? {
-                match self.accounts.get_mut(place) {
+                match self.accounts.get_mut(place.0) {
                     Some(account) => account.take(note),
                     None => self.result = [note[1], note[2], note[3]],
                 }
@@ -166,7 +166,7 @@ impl Relay {
                 .all(|(account, members)| account.next(members).is_some())
         {
             let mut all = vec![Posting::from_words([0; 4]); team.size()];
-            for (account, island) in self.accounts.iter_mut().zip(&team.islands) {
+            for (account, island) in self.accounts.iter_mut().zip(team.islands.iter()) {
                 let notes = account.next(island.members.len()).unwrap_or(0);
                 let mut postings = account
                     .postings
@@ -178,7 +178,7 @@ impl Relay {
                     last = postings
                         .next()
                         .unwrap_or(Posting { call: last.call.split_balance().0, balance: 0 });
-                    all[member] = last;
+                    all[member.0] = last;
                 }
             }
             let compared = compare(team, all.into_iter());
@@ -208,8 +208,8 @@ impl Relay {
     }
 
     /// The members on other islands that `collective` is waiting for.
-    pub fn awaited(&self, team: &Team, collective: u64) -> Vec<usize> {
-        let is_late = |place: usize| match self.accounts.get(place) {
+    pub fn awaited(&self, team: &Team, collective: u64) -> Vec<ContextRank> {
+        let is_late = |place: NodeIndex| match self.accounts.get(place.0) {
             Some(account) if self.result[0] < collective => {
                 account.next(team.islands[place].members.len()).is_none()
             }

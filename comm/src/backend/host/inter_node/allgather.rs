@@ -8,7 +8,7 @@ use crate::backend::host::intra_node::{broadcast, copies};
 use crate::backend::host::select::{Choice, select};
 use crate::op::{Algorithm, Blocks};
 use crate::team::{Head, Transfer};
-use crate::types::{ElementType, ReduceOp, Result, Tree};
+use crate::types::{ElementType, NodeIndex, ReduceOp, Result, Tree};
 use leancomm_kernels::Kernel;
 
 impl Crossing<'_, '_> {
@@ -21,10 +21,13 @@ impl Crossing<'_, '_> {
     ) -> Result<()> {
         self.agree()?;
         let (team, members) = (self.team, &self.team.island().members);
-        copies::allgather(self.session, source, target, |seat| blocks.at(members[seat]))?;
+        copies::allgather(self.session, source, target, |seat| {
+            blocks.at(team.context_rank_of(seat).0)
+        })?;
 
-        let starts = std::iter::once(0).chain(members.iter().map(|&member| blocks.at(member).end));
-        let ends = members.iter().map(|&member| blocks.at(member).start).chain([target.len()]);
+        let starts =
+            std::iter::once(0).chain(members.iter().map(|&member| blocks.at(member.0).end));
+        let ends = members.iter().map(|&member| blocks.at(member.0).start).chain([target.len()]);
         let gaps = starts.zip(ends).filter(|(start, end)| start < end);
         let (nodes, bytes) = (team.islands.len(), target.len());
         if team.is_leader()
@@ -36,14 +39,14 @@ impl Crossing<'_, '_> {
             let mut by_member: Vec<_> =
                 cut(target, (0..team.size()).map(|member| blocks.at(member))).collect();
             let own: Vec<&[u8]> =
-                members.iter().map(|&member| &*std::mem::take(&mut by_member[member])).collect();
+                members.iter().map(|&member| &*std::mem::take(&mut by_member[member.0])).collect();
             let mut transfers = Transfers::new();
             for (_, island) in team.other_islands() {
                 transfers.extend(
                     own.iter().map(|block| Transfer::to(island.leader, Head::default(), block)),
                 );
                 let theirs =
-                    island.members.iter().map(|&member| std::mem::take(&mut by_member[member]));
+                    island.members.iter().map(|&member| std::mem::take(&mut by_member[member.0]));
                 transfers.extend(
                     theirs.map(|block| Transfer::from(island.leader, Head::default(), block)),
                 );
@@ -61,6 +64,6 @@ impl Crossing<'_, '_> {
         let (kernel, piece_bytes) =
             (Kernel::best(ElementType::U8, ReduceOp::Max.kind()), self.team.piece_bytes() / 2);
         target.chunks_mut(piece_bytes).try_for_each(|piece| self.climb(tree, kernel, piece))?;
-        target.chunks_mut(piece_bytes).try_for_each(|piece| self.spread(tree, 0, piece))
+        target.chunks_mut(piece_bytes).try_for_each(|piece| self.spread(tree, NodeIndex(0), piece))
     }
 }

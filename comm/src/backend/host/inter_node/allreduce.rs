@@ -11,7 +11,7 @@ use crate::backend::host::select::{Choice, select};
 use crate::device::host::Memory;
 use crate::op::Algorithm;
 use crate::team::{Head, Transfer};
-use crate::types::{ElementType, ReduceOp, Result, Tree};
+use crate::types::{ElementType, NodeIndex, ReduceOp, Result, Tree};
 use leancomm_kernels::{LINE, Partial};
 use std::ops::Range;
 
@@ -59,7 +59,7 @@ impl Crossing<'_, '_> {
                 };
                 let goes_whole = select(&team.channel, choice) == Algorithm::Direct;
                 let slice_bytes = len.div_ceil(islands).next_multiple_of(LINE);
-                let slice = |place: usize| {
+                let slice = |NodeIndex(place)| {
                     if goes_whole {
                         0..len
                     } else {
@@ -82,11 +82,13 @@ impl Crossing<'_, '_> {
         Ok(())
     }
 
-    fn swap_slices(&self, result: &mut [u8], slice: impl Fn(usize) -> Range<usize>) -> Result<()> {
+    fn swap_slices(
+        &self,
+        result: &mut [u8],
+        slice: impl Fn(NodeIndex) -> Range<usize>,
+    ) -> Result<()> {
         let (team, mut transfers) = (self.team, Transfers::new());
-        for (island, slice) in
-            team.islands.iter().zip(cut(result, (0..team.islands.len()).map(slice)))
-        {
+        for (island, slice) in team.islands.iter().zip(cut(result, team.nodes().map(slice))) {
             if island.leader == team.own {
                 let own = &*slice;
                 transfers.insert_many(
@@ -119,13 +121,13 @@ impl Crossing<'_, '_> {
             if team.is_leader() {
                 self.climb(tree, partial.kernel, sum)?;
             }
-            if team.is_leader() && team.own_island == 0 {
+            if team.is_leader() && team.own_island == NodeIndex(0) {
                 partial.finish(sum, &mut target[chunk]);
             }
         }
         for piece in target.chunks_mut(team.piece_bytes()) {
             if team.is_leader() {
-                self.spread(tree, 0, piece)?;
+                self.spread(tree, NodeIndex(0), piece)?;
             }
             broadcast::run(self.session, team.leaders_seat(), piece)?;
         }

@@ -8,14 +8,14 @@ use crate::backend::host::intra_node::broadcast;
 use crate::backend::host::select::{Choice, select};
 use crate::op::Algorithm;
 use crate::team::{Head, Transfer};
-use crate::types::{Result, Tree};
+use crate::types::{ContextRank, NodeIndex, Result, Tree};
 
 impl Crossing<'_, '_> {
     /// A large message goes in pieces along a chain of the leaders, so that none sends it twice.
-    pub(super) fn broadcast(&mut self, root: usize, data: &mut [u8]) -> Result<()> {
+    pub(super) fn broadcast(&mut self, root: ContextRank, data: &mut [u8]) -> Result<()> {
         self.agree()?;
         let team = self.team;
-        let (count, own) = (team.islands.len(), team.own_island);
+        let (count, own) = (team.islands.len(), team.own_island.0);
         let first = team
             .islands
             .iter()
@@ -35,17 +35,17 @@ impl Crossing<'_, '_> {
         let piece_bytes = if has_one_job { data.len().max(1) } else { team.piece_bytes() };
 
         for piece in data.chunks_mut(piece_bytes) {
-            if let Ok(seat) = team.island().members.binary_search(&root) {
+            if let Some(seat) = team.local_rank_of(root) {
                 broadcast::run(self.session, seat, piece)?;
             } else if team.is_leader() && tree.is_none() {
                 self.transfer(&mut [Transfer::from(
-                    team.islands[previous].leader,
+                    team.islands[NodeIndex(previous)].leader,
                     Head::default(),
                     piece,
                 )])?;
             }
             if let Some(tree) = tree.filter(|_| team.is_leader()) {
-                self.spread(tree, first, piece)?;
+                self.spread(tree, NodeIndex(first), piece)?;
             } else if team.is_leader() {
                 self.transfer(
                     &mut followers

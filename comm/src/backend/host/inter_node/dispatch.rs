@@ -3,7 +3,7 @@
 use super::hierarchy::Crossing;
 use crate::device::host::Memory;
 use crate::op::{Blocks, Collective, Counts, Pairwise};
-use crate::types::Result;
+use crate::types::{ContextRank, Result};
 
 impl Crossing<'_, '_> {
     pub fn collective(
@@ -12,16 +12,16 @@ impl Crossing<'_, '_> {
         counts: &Counts<'_>,
         memory: Memory<'_>,
     ) -> Result<()> {
-        let (own, source) = (self.team.own, memory.0.unwrap_or_default());
+        let (own, source) = (self.team.own.0, memory.0.unwrap_or_default());
         match *collective {
             Collective::Allreduce { data, op } => self.allreduce(data.element, op, memory),
             Collective::Reduce { data, op, root } => {
-                self.reduce_for_owners(data, op, Some(root), memory)
+                self.reduce_for_owners(data, op, Some(ContextRank(root)), memory)
             }
             Collective::ReduceScatter { block, op } => {
                 self.reduce_for_owners(block, op, None, memory)
             }
-            Collective::Broadcast { root, .. } => self.broadcast(root, memory.1),
+            Collective::Broadcast { root, .. } => self.broadcast(ContextRank(root), memory.1),
             Collective::Allgather { block } => {
                 self.allgather(source, memory.1, &Blocks::Even(block.bytes()))
             }

@@ -6,7 +6,7 @@ use crate::op::{Algorithm, Call, Request, Signature};
 use crate::team::{Head, Session, Team, Transfer};
 use crate::transport::mux::Purpose;
 use crate::transport::shm::Reducer;
-use crate::types::{Error, ErrorKind, Result, Tree};
+use crate::types::{Error, ErrorKind, NodeIndex, Result, Tree};
 use smallvec::SmallVec;
 
 pub(super) type Transfers<'a> = SmallVec<[Transfer<'a>; 6]>;
@@ -74,7 +74,7 @@ impl<'c, 's> Crossing<'c, 's> {
     /// `incoming` must not be a user's buffer.
     pub fn swap<'a>(
         &mut self,
-        outgoing: impl Fn(usize) -> &'a [u8],
+        outgoing: impl Fn(NodeIndex) -> &'a [u8],
         incoming: impl Iterator<Item = &'a mut [u8]>,
     ) -> Result<()> {
         let team = self.team;
@@ -119,7 +119,8 @@ impl<'c, 's> Crossing<'c, 's> {
             let _ = self.session.exchange();
         } else if self.agreement == Agreement::None && team.is_leader() {
             // The other leaders learn of it from a header that no other can equal.
-            self.agreement = Agreement::Island(Call { sequence: team.own as u64, ..Call::INQUEST });
+            self.agreement =
+                Agreement::Island(Call { sequence: team.own.0 as u64, ..Call::INQUEST });
             let swapped = self.swap(|_| &[], std::iter::repeat_with(|| &mut [][..]));
             swapped.or_else(|error| {
                 if self.agreement == Agreement::Missed { Ok(()) } else { Err(error) }

@@ -3,7 +3,7 @@
 use super::hierarchy::{Crossing, Transfers, cut};
 use crate::op::Pairwise;
 use crate::team::{Head, Transfer};
-use crate::types::Result;
+use crate::types::{ContextRank, Result};
 use leancomm_kernels::copy_slice;
 
 impl Crossing<'_, '_> {
@@ -15,10 +15,12 @@ impl Crossing<'_, '_> {
         target: &mut [u8],
     ) -> Result<()> {
         self.agree()?;
-        let (own, size) = (self.team.own, self.team.size());
+        let (own, size) = (self.team.own.0, self.team.size());
         let receivers = (own + 1..size).chain(0..own);
         let mut transfers: Transfers<'_> = receivers
-            .map(|member| Transfer::to(member, Head::default(), &source[sent.at(member)]))
+            .map(|member| {
+                Transfer::to(ContextRank(member), Head::default(), &source[sent.at(member)])
+            })
             .collect();
         for (member, block) in cut(target, (0..size).map(|member| received.at(member))).enumerate()
         {
@@ -29,7 +31,7 @@ impl Crossing<'_, '_> {
                     block.len() >= self.team.channel.chunks().huge_bytes,
                 );
             } else {
-                transfers.push(Transfer::from(member, Head::default(), block));
+                transfers.push(Transfer::from(ContextRank(member), Head::default(), block));
             }
         }
         self.transfer(&mut transfers)

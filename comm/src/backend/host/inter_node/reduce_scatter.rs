@@ -6,7 +6,7 @@ use super::reductions::Folding;
 use crate::backend::host::intra_node::{Shape, copies, pieces};
 use crate::device::host::Memory;
 use crate::op::{Blocks, Data, Pairwise};
-use crate::types::{ReduceOp, Result};
+use crate::types::{ContextRank, LocalRank, NodeIndex, ReduceOp, Result};
 
 impl Crossing<'_, '_> {
     /// Reduce, where the `root` *owns* the one block, and reduce-scatter, where each member owns one.
@@ -15,24 +15,23 @@ impl Crossing<'_, '_> {
         &mut self,
         block: Data,
         op: ReduceOp,
-        root: Option<usize>,
+        root: Option<ContextRank>,
         (source, target): Memory<'_>,
     ) -> Result<()> {
         if block.count == 0 {
             return self.agree();
         }
         let team = self.team;
-        let owners_on = |place: usize| {
+        let owners_on = |place: NodeIndex| {
             team.islands[place]
                 .members
                 .iter()
                 .copied()
                 .filter(|&member| root.is_none_or(|root| root == member))
         };
-        let counts: Vec<_> =
-            (0..team.islands.len()).map(|place| owners_on(place).count()).collect();
+        let counts: Vec<_> = team.nodes().map(|place| owners_on(place).count()).collect();
         let (owners, most) = (Blocks::of(&counts, 1), counts.iter().copied().max().unwrap_or(1));
-        let (all, ours) = (counts.iter().sum::<usize>(), counts[team.own_island]);
+        let (all, ours) = (counts.iter().sum::<usize>(), counts[team.own_island.0]);
 
         let mut folding = Folding::new(team, block.element, op);
         let (growth, piece_bytes) =
@@ -43,28 +42,29 @@ impl Crossing<'_, '_> {
             let len = piece.len();
             let (partial, result) = (partials.first(all * len * growth), results.first(ours * len));
             for (owner, into) in
-                (0..counts.len()).flat_map(owners_on).zip(partial.chunks_mut(len * growth))
+                team.nodes().flat_map(owners_on).zip(partial.chunks_mut(len * growth))
             {
-                let start = root.map_or(owner * block.bytes(), |_| 0);
+                let start = root.map_or(owner.0 * block.bytes(), |_| 0);
                 folding.partial.begin(&source.unwrap_or(target)[start..][piece.clone()], into);
             }
             self.reduce_on_leader(folding.partial.kernel, partial)?;
             if team.is_leader() {
-                let slice = |place: usize| owners.at(place).start * len..owners.at(place).end * len;
+                let slice =
+                    |NodeIndex(place)| owners.at(place).start * len..owners.at(place).end * len;
                 folding.collect(self, partial, slice)?;
                 let own = slice(team.own_island);
                 folding.fold(Some(&partial[own.start * growth..own.end * growth]), result);
             }
-            let sent = match root.map(|root| team.island().members.binary_search(&root)) {
+            let sent = match root.map(|root| team.local_rank_of(root)) {
                 None => Blocks::Even(len),
-                Some(Ok(rank)) => Blocks::Only { rank, bytes: len },
-                Some(Err(_)) => Blocks::Even(0),
+                Some(Some(LocalRank(rank))) => Blocks::Only { rank, bytes: len },
+                Some(None) => Blocks::Even(0),
             };
             let (leader, into) = (team.leaders_seat(), target.get_mut(piece).unwrap_or_default());
             let pairwise = Pairwise {
                 element: block.element,
                 sent,
-                received: Blocks::Only { rank: leader, bytes: into.len() },
+                received: Blocks::Only { rank: leader.0, bytes: into.len() },
             };
             copies::pairwise(
                 self.session,

@@ -14,7 +14,7 @@ use crate::backend::host::intra_node::folds;
 use crate::backend::host::select::reduction_tree;
 use crate::team::Team;
 use crate::transport::Scratch;
-use crate::types::{ElementType, ReduceOp, Result, Tree};
+use crate::types::{ElementType, NodeIndex, ReduceOp, Result, Tree};
 use leancomm_kernels::{Kernel, Partial};
 
 /// How a leader folds the slices that it has collected.
@@ -53,7 +53,7 @@ impl<'t> Folding<'t> {
         &mut self,
         crossing: &mut Crossing<'_, '_>,
         partial: &[u8],
-        slice: impl Fn(usize) -> Range<usize>,
+        slice: impl Fn(NodeIndex) -> Range<usize>,
     ) -> Result<()> {
         let (growth, islands) = (self.partial.growth(), self.team.islands.len());
         let len = slice(self.team.own_island).len() * growth;
@@ -73,7 +73,7 @@ impl<'t> Folding<'t> {
     /// Folds what was collected with this island's `own` slice, or with `result` if that is it.
     pub fn fold(&mut self, own: Option<&[u8]>, result: &mut [u8]) {
         let (len, islands, own_island) =
-            (result.len() * self.partial.growth(), self.team.islands.len(), self.team.own_island);
+            (result.len() * self.partial.growth(), self.team.islands.len(), self.team.own_island.0);
         let Some(slots) =
             self.slots.as_mut().filter(|_| len > 0).map(|slots| slots.first(islands * len))
         else {

@@ -9,18 +9,19 @@ use crate::backend::host::intra_node::pieces;
 use crate::op::Call;
 use crate::team::{Head, Transfer};
 use crate::transport::mux::Purpose;
-use crate::types::{Result, Tree};
+use crate::types::{ContextRank, NodeIndex, Result, Tree};
 use leancomm_kernels::Kernel;
 
 impl Crossing<'_, '_> {
-    fn leader_of(&self, place: usize) -> usize {
-        self.team.islands[place].leader
+    /// The tree's vertices are the nodes, by index.
+    fn leader_of(&self, vertex: usize) -> ContextRank {
+        self.team.islands[NodeIndex(vertex)].leader
     }
 
     /// On a leader: the call that stands for all islands, given that of its own.
     pub(super) fn join_calls(&self, tree: Tree, own: Call) -> Result<Call> {
         let (children, parent) =
-            (tree.children(self.team.own_island), tree.parent(self.team.own_island));
+            (tree.children(self.team.own_island.0), tree.parent(self.team.own_island.0));
         let run = |transfers: &mut Transfers<'_>| {
             self.team.transfer(self.call, Purpose::Collectives, transfers, true)
         };
@@ -49,7 +50,7 @@ impl Crossing<'_, '_> {
 
     /// On a leader: folds its children's pieces into `piece`, in order, and passes that on.
     pub(super) fn climb(&self, tree: Tree, kernel: Kernel, piece: &mut [u8]) -> Result<()> {
-        let (children, len) = (tree.children(self.team.own_island), piece.len());
+        let (children, len) = (tree.children(self.team.own_island.0), piece.len());
         let mut scratch = self.team.scratch(children.len() * len)?;
         let theirs = scratch.first(children.len() * len);
         let slots = cut(theirs, pieces(0..children.len() * len, len));
@@ -60,7 +61,7 @@ impl Crossing<'_, '_> {
                 .collect::<Transfers<'_>>(),
         )?;
         kernel.fold(std::iter::once(None).chain(theirs.chunks(len).map(Some)), piece);
-        let parent = tree.parent(self.team.own_island);
+        let parent = tree.parent(self.team.own_island.0);
         self.transfer(
             parent
                 .map(|parent| Transfer::to(self.leader_of(parent), Head::default(), piece))
@@ -69,8 +70,8 @@ impl Crossing<'_, '_> {
     }
 
     /// On a leader: gets `piece` from the direction of the island `source`, and passes it on.
-    pub(super) fn spread(&self, tree: Tree, source: usize, piece: &mut [u8]) -> Result<()> {
-        let (from, onward) = tree.spread(source, self.team.own_island);
+    pub(super) fn spread(&self, tree: Tree, source: NodeIndex, piece: &mut [u8]) -> Result<()> {
+        let (from, onward) = tree.spread(source.0, self.team.own_island.0);
         self.transfer(
             from.map(|from| Transfer::from(self.leader_of(from), Head::default(), piece))
                 .as_mut_slice(),

@@ -16,7 +16,7 @@ use crate::backend::host::select::{Choice, select};
 use crate::op::Algorithm;
 use crate::team::{Channel, Session};
 use crate::transport::shm::{Reducer, Region};
-use crate::types::Result;
+use crate::types::{LocalRank, Result};
 use leancomm_kernels::{Kernel, LINE};
 
 #[inline]
@@ -81,7 +81,7 @@ impl<M: Operand> Allreduce<'_, M> {
     #[inline(never)]
     fn share_letters_out(&mut self, session: &mut Session<'_>, range: Range<usize>) -> Result<()> {
         let (own, share) = (
-            session.channel().own(),
+            session.channel().own().0,
             range.len().div_ceil(session.channel().size()).next_multiple_of(LINE),
         );
         let shares = || transfer::pieces(range.clone(), share.max(1));
@@ -91,8 +91,9 @@ impl<M: Operand> Allreduce<'_, M> {
         }
         session.exchange()?;
         for (owner, theirs) in shares().enumerate().filter(|&(owner, _)| owner != own) {
-            self.message
-                .visit(theirs, |at, (_, result)| session.incoming(owner).at(at).read(result));
+            self.message.visit(theirs, |at, (_, result)| {
+                session.incoming(LocalRank(owner)).at(at).read(result)
+            });
         }
         Ok(())
     }
@@ -101,7 +102,7 @@ impl<M: Operand> Allreduce<'_, M> {
     fn reduce<'r>(
         &mut self,
         range: Range<usize>,
-        copy_from: impl Fn(usize) -> Region<'r>,
+        copy_from: impl Fn(LocalRank) -> Region<'r>,
         write_back: bool,
     ) {
         self.message.visit(range, |at, memory| {
@@ -175,14 +176,14 @@ impl Cut {
 
     /// The bytes of the message in `owner`'s slice of `chunk`. At the end they may be few or none.
     #[inline]
-    fn slice(&self, chunk: usize, owner: usize) -> Range<usize> {
-        let start = self.whole.start + (chunk * self.ranks + owner) * self.slice_bytes;
+    fn slice(&self, chunk: usize, owner: LocalRank) -> Range<usize> {
+        let start = self.whole.start + (chunk * self.ranks + owner.0) * self.slice_bytes;
         start.min(self.whole.end)..(start + self.slice_bytes).min(self.whole.end)
     }
 
     /// Where that slice lies in the lane of `filler`, which has no room for its own.
     #[inline]
-    fn offset(&self, chunk: usize, owner: usize, filler: usize) -> usize {
-        (chunk % 2 * (self.ranks - 1) + owner - usize::from(owner > filler)) * self.slice_bytes
+    fn offset(&self, chunk: usize, owner: LocalRank, filler: LocalRank) -> usize {
+        (chunk % 2 * (self.ranks - 1) + owner.0 - usize::from(owner > filler)) * self.slice_bytes
     }
 }

@@ -11,12 +11,12 @@ use std::time::Instant;
 use super::route::Route;
 use super::transfer::{self, Transfer};
 use crate::team::Session;
-use crate::types::Result;
+use crate::types::{LocalRank, Result};
 
 #[inline]
 pub(in crate::backend::host) fn run(
     session: &mut Session<'_>,
-    root: usize,
+    root: LocalRank,
     data: &mut [u8],
 ) -> Result<()> {
     if session.channel().size() == 1 {
@@ -27,7 +27,7 @@ pub(in crate::backend::host) fn run(
 }
 
 struct Broadcast<'a> {
-    root: usize,
+    root: LocalRank,
     data: &'a mut [u8],
 }
 
@@ -116,7 +116,7 @@ impl Ring {
         session.await_mark(readers, read(last)).map(|()| true)
     }
 
-    fn receive(&self, session: &mut Session<'_>, root: usize, data: &mut [u8]) -> Result<bool> {
+    fn receive(&self, session: &mut Session<'_>, root: LocalRank, data: &mut [u8]) -> Result<bool> {
         session.exchange()?;
         let Some(lane) = session.lane_of(root) else { return Ok(false) };
         let is_huge = data.len() >= session.channel().chunks().huge_bytes;

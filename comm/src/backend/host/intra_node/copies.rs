@@ -6,7 +6,7 @@ use super::deal::{self, Hand, Shape, within};
 use crate::op::Pairwise;
 use crate::team::Session;
 use crate::transport::shm::Region;
-use crate::types::Result;
+use crate::types::{LocalRank, Result};
 use leancomm_kernels::copy_slice;
 
 /// `place_of` says where each member's block goes in `target`.
@@ -15,10 +15,10 @@ pub(in crate::backend::host) fn allgather(
     session: &mut Session<'_>,
     source: &[u8],
     target: &mut [u8],
-    place_of: impl Fn(usize) -> Range<usize>,
+    place_of: impl Fn(LocalRank) -> Range<usize>,
 ) -> Result<()> {
     let longest =
-        (0..session.channel().size()).map(|member| place_of(member).len()).max().unwrap_or(0);
+        session.channel().members().map(|member| place_of(member).len()).max().unwrap_or(0);
     let shape = Shape { has_one_part: true, ..Shape::alltoall(longest) };
     run(session, shape, (source, |_| 0..source.len()), (target, place_of))
 }
@@ -32,7 +32,12 @@ pub(in crate::backend::host) fn pairwise(
     source: &[u8],
     target: &mut [u8],
 ) -> Result<()> {
-    run(session, shape, (source, |member| sent.at(member)), (target, |member| received.at(member)))
+    run(
+        session,
+        shape,
+        (source, |member| sent.at(member.0)),
+        (target, |member| received.at(member.0)),
+    )
 }
 
 /// As `pairwise`, where each member knows only the lengths of its own blocks.
@@ -44,10 +49,10 @@ pub(super) fn alltoallv(
     target: &mut [u8],
 ) -> Result<()> {
     let longest =
-        (0..session.channel().size()).map(|member| sent.at(member).len()).max().unwrap_or(0);
+        session.channel().members().map(|member| sent.at(member.0).len()).max().unwrap_or(0);
     let shape = Shape::alltoall(longest);
-    let (source, target) =
-        ((source, |member| sent.at(member)), (target, |member| received.at(member)));
+    let source = (source, |member: LocalRank| sent.at(member.0));
+    let target = (target, |member: LocalRank| received.at(member.0));
     deal::run_uneven(session, shape, &mut Copies::new(session, shape, source, target))
 }
 
@@ -55,14 +60,14 @@ pub(super) fn alltoallv(
 fn run(
     session: &mut Session<'_>,
     shape: Shape,
-    source: (&[u8], impl Fn(usize) -> Range<usize>),
-    target: (&mut [u8], impl Fn(usize) -> Range<usize>),
+    source: (&[u8], impl Fn(LocalRank) -> Range<usize>),
+    target: (&mut [u8], impl Fn(LocalRank) -> Range<usize>),
 ) -> Result<()> {
     deal::run(session, shape, Copies::new(session, shape, source, target))
 }
 
 struct Copies<'a, P, Q> {
-    own: usize,
+    own: LocalRank,
     huge_bytes: usize,
     writers: Range<usize>,
     source: &'a [u8],
@@ -85,7 +90,8 @@ impl<'a, P, Q> Copies<'a, P, Q> {
         (source, part_for): (&'a [u8], P),
         (target, place_of): (&'a mut [u8], Q),
     ) -> Self {
-        let writers = shape.writer.map_or(0..session.channel().size(), |writer| writer..writer + 1);
+        let writers =
+            shape.writer.map_or(0..session.channel().size(), |writer| writer.0..writer.0 + 1);
         Self {
             own: session.channel().own(),
             huge_bytes: session.channel().chunks().huge_bytes,
@@ -98,16 +104,20 @@ impl<'a, P, Q> Copies<'a, P, Q> {
     }
 }
 
-impl<P: Fn(usize) -> Range<usize>, Q: Fn(usize) -> Range<usize>> Hand for Copies<'_, P, Q> {
+impl<P: Fn(LocalRank) -> Range<usize>, Q: Fn(LocalRank) -> Range<usize>> Hand for Copies<'_, P, Q> {
     #[inline(always)]
-    fn part_for(&self, reader: usize) -> &[u8] {
+    fn part_for(&self, reader: LocalRank) -> &[u8] {
         &self.source[(self.part_for)(reader)]
     }
 
     #[inline(always)]
-    fn take_from_others<'r>(&mut self, piece: Range<usize>, from: &dyn Fn(usize) -> Region<'r>) {
+    fn take_from_others<'r>(
+        &mut self,
+        piece: Range<usize>,
+        from: &dyn Fn(LocalRank) -> Region<'r>,
+    ) {
         let is_huge = self.is_huge();
-        for writer in self.writers.clone().filter(|&writer| writer != self.own) {
+        for writer in self.writers.clone().map(LocalRank).filter(|&writer| writer != self.own) {
             let block = &mut self.target[(self.place_of)(writer)];
             let piece = within(&piece, block.len());
             if is_huge {
@@ -120,7 +130,7 @@ impl<P: Fn(usize) -> Range<usize>, Q: Fn(usize) -> Range<usize>> Hand for Copies
 
     #[inline(always)]
     fn take_own(&mut self, piece: Range<usize>) {
-        if self.writers.contains(&self.own) {
+        if self.writers.contains(&self.own.0) {
             let (is_huge, block) = (self.is_huge(), &mut self.target[(self.place_of)(self.own)]);
             let piece = within(&piece, block.len());
             copy_slice(

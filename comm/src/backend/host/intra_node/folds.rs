@@ -7,7 +7,7 @@ use super::deal::{self, Hand, Shape};
 use crate::device::host::Memory;
 use crate::team::Session;
 use crate::transport::shm::{Reducer, Region};
-use crate::types::Result;
+use crate::types::{LocalRank, Result};
 use leancomm_kernels::Kernel;
 
 /// The root works in place, on its target. The others have a source.
@@ -16,7 +16,7 @@ pub(in crate::backend::host) fn reduce(
     session: &mut Session<'_>,
     reducer: &mut Reducer,
     kernel: Kernel,
-    root: usize,
+    root: LocalRank,
     (source, target): Memory<'_>,
 ) -> Result<()> {
     if session.channel().size() == 1 {
@@ -55,7 +55,7 @@ pub(super) fn reduce_scatter(
 struct Folds<'a> {
     reducer: &'a mut Reducer,
     kernel: Kernel,
-    own: usize,
+    own: LocalRank,
     source: Option<&'a [u8]>,
     /// The distance between the parts in `source`.
     stride: usize,
@@ -65,13 +65,17 @@ struct Folds<'a> {
 
 impl Hand for Folds<'_> {
     #[inline(always)]
-    fn part_for(&self, reader: usize) -> &[u8] {
-        self.source.map_or(&[], |source| &source[reader * self.stride..][..self.longest])
+    fn part_for(&self, reader: LocalRank) -> &[u8] {
+        self.source.map_or(&[], |source| &source[reader.0 * self.stride..][..self.longest])
     }
 
     #[inline(always)]
-    fn take_from_others<'r>(&mut self, piece: Range<usize>, from: &dyn Fn(usize) -> Region<'r>) {
-        let own = self.source.map(|source| &source[self.own * self.stride..][piece.clone()]);
+    fn take_from_others<'r>(
+        &mut self,
+        piece: Range<usize>,
+        from: &dyn Fn(LocalRank) -> Region<'r>,
+    ) {
+        let own = self.source.map(|source| &source[self.own.0 * self.stride..][piece.clone()]);
         self.reducer.reduce(self.kernel, (own, &mut self.target[piece]), from, false);
     }
 }

@@ -16,7 +16,7 @@ use crate::device::host::Memory;
 use crate::op::{Blocks, Collective, Counts, Pairwise};
 use crate::team::Session;
 use crate::transport::shm::Reducer;
-use crate::types::Result;
+use crate::types::{LocalRank, Result};
 use leancomm_kernels::Kernel;
 
 /// Runs a collective of a context that is one island.
@@ -31,7 +31,7 @@ pub(super) fn run(
     if let Collective::Allreduce { data, op } = *collective {
         allreduce::run(session, reducer, Kernel::best(data.element, op.kind()), memory)
     } else if let Collective::Broadcast { root, .. } = *collective {
-        broadcast::run(session, root, memory.1)
+        broadcast::run(session, LocalRank(root), memory.1)
     } else {
         run_by_blocks(session, reducer, collective, counts, memory)
     }
@@ -47,13 +47,13 @@ fn run_by_blocks(
     memory: Memory<'_>,
 ) -> Result<()> {
     let (source, target) = (memory.0.unwrap_or_default(), memory.1);
-    let own = session.channel().own();
+    let own = session.channel().own().0;
     match *collective {
         Collective::Reduce { data, op, root } => folds::reduce(
             session,
             reducer,
             Kernel::best(data.element, op.kind()),
-            root,
+            LocalRank(root),
             (memory.0, target),
         ),
         Collective::ReduceScatter { block, op } => folds::reduce_scatter(
@@ -65,11 +65,11 @@ fn run_by_blocks(
         ),
         Collective::Allgather { block } => {
             let blocks = Blocks::Even(block.bytes());
-            copies::allgather(session, source, target, |member| blocks.at(member))
+            copies::allgather(session, source, target, |member| blocks.at(member.0))
         }
         Collective::Allgatherv { total, .. } => {
             let blocks = Blocks::of(counts[1], total.element.bytes());
-            copies::allgather(session, source, target, |member| blocks.at(member))
+            copies::allgather(session, source, target, |member| blocks.at(member.0))
         }
         Collective::Alltoall { block } => copies::pairwise(
             session,
@@ -83,14 +83,14 @@ fn run_by_blocks(
         }
         Collective::Gather { block, root } => copies::pairwise(
             session,
-            Shape::gather(root, block.bytes()),
+            Shape::gather(LocalRank(root), block.bytes()),
             &Pairwise::gather(block, root, own),
             source,
             target,
         ),
         Collective::Scatter { block, root } => copies::pairwise(
             session,
-            Shape::scatter(root, block.bytes()),
+            Shape::scatter(LocalRank(root), block.bytes()),
             &Pairwise::scatter(block, root, own),
             source,
             target,

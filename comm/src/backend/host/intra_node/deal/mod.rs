@@ -14,7 +14,7 @@ use crate::backend::host::select::{Choice, select};
 use crate::op::Algorithm;
 use crate::team::Session;
 use crate::transport::shm::{PAYLOAD_BYTES, Region};
-use crate::types::Result;
+use crate::types::{LocalRank, Result};
 use leancomm_kernels::LINE;
 
 /// A longer ring only pushes more out of the cache.
@@ -30,8 +30,8 @@ const PARTS_PER_LETTER: usize = PAYLOAD_BYTES / 8;
 #[derive(Clone, Copy)]
 pub(crate) struct Shape {
     /// `None` stands for all members.
-    pub writer: Option<usize>,
-    pub reader: Option<usize>,
+    pub writer: Option<LocalRank>,
+    pub reader: Option<LocalRank>,
     pub has_one_part: bool,
     /// The bytes in the longest part.
     pub longest: usize,
@@ -44,12 +44,12 @@ impl Shape {
     }
 
     #[inline]
-    pub fn gather(root: usize, longest: usize) -> Self {
+    pub fn gather(root: LocalRank, longest: usize) -> Self {
         Self { reader: Some(root), has_one_part: true, ..Self::alltoall(longest) }
     }
 
     #[inline]
-    pub fn scatter(root: usize, longest: usize) -> Self {
+    pub fn scatter(root: LocalRank, longest: usize) -> Self {
         Self { writer: Some(root), ..Self::alltoall(longest) }
     }
 }
@@ -57,16 +57,16 @@ impl Shape {
 /// One member's data.
 pub(super) trait Hand {
     /// On a writer: its part for `reader`.
-    fn part_for(&self, reader: usize) -> &[u8];
+    fn part_for(&self, reader: LocalRank) -> &[u8];
 
     /// On a reader: takes a piece from each other writer.
-    fn take_from_others<'r>(&mut self, piece: Range<usize>, from: &dyn Fn(usize) -> Region<'r>);
+    fn take_from_others<'r>(&mut self, piece: Range<usize>, from: &dyn Fn(LocalRank) -> Region<'r>);
 
     /// On a reader: takes a piece of its own part, if it has one and has not taken it with the others.
     fn take_own(&mut self, _piece: Range<usize>) {}
 
     #[inline(always)]
-    fn take<'r>(&mut self, piece: Range<usize>, from: &dyn Fn(usize) -> Region<'r>) {
+    fn take<'r>(&mut self, piece: Range<usize>, from: &dyn Fn(LocalRank) -> Region<'r>) {
         self.take_from_others(piece.clone(), from);
         self.take_own(piece);
     }
@@ -155,7 +155,7 @@ pub(super) fn run_uneven(
 struct Deal<'h, H: ?Sized> {
     shape: Shape,
     hand: &'h mut H,
-    own: usize,
+    own: LocalRank,
     size: usize,
     parts: usize,
 }
@@ -186,8 +186,8 @@ impl Ring {
 
 /// Which of `writer`'s parts is for `reader`.
 #[inline(always)]
-fn part(parts: usize, writer: usize, reader: usize) -> usize {
-    if parts == 1 { 0 } else { reader - usize::from(reader > writer) }
+fn part(parts: usize, writer: LocalRank, reader: LocalRank) -> usize {
+    if parts == 1 { 0 } else { reader.0 - usize::from(reader > writer) }
 }
 
 // A piece is read in the step after that in which it is written.
@@ -207,7 +207,7 @@ impl<'h, H: Hand + ?Sized> Deal<'h, H> {
     }
 
     #[inline(always)]
-    fn writes(&self, member: usize) -> bool {
+    fn writes(&self, member: LocalRank) -> bool {
         self.shape.writer.is_none_or(|writer| writer == member)
     }
 
@@ -220,10 +220,12 @@ impl<'h, H: Hand + ?Sized> Deal<'h, H> {
     #[inline(always)]
     fn others(
         &self,
-        only: Option<usize>,
-    ) -> impl DoubleEndedIterator<Item = usize> + Clone + use<H> {
+        only: Option<LocalRank>,
+    ) -> impl DoubleEndedIterator<Item = LocalRank> + Clone + use<H> {
         let own = self.own;
-        only.map_or(0..self.size, |only| only..only + 1).filter(move |&member| member != own)
+        only.map_or(0..self.size, |only| only.0..only.0 + 1)
+            .map(LocalRank)
+            .filter(move |&member| member != own)
     }
 
     /// Calls `write` with the number and the bytes of each part's piece, the first part last.
@@ -264,16 +266,18 @@ impl<'h, H: Hand + ?Sized> Deal<'h, H> {
     /// With more parts than a letter has room for, the readers take turns.
 
     fn by_several_letters(&mut self, session: &mut Session<'_>, piece: Range<usize>) -> Result<()> {
-        let place = |reader: usize| reader % PARTS_PER_LETTER * 8;
+        let place = |reader: LocalRank| reader.0 % PARTS_PER_LETTER * 8;
         for readers in transfer::pieces(0..self.size, PARTS_PER_LETTER) {
-            for reader in
-                readers.clone().filter(|&reader| reader != self.own && self.writes(self.own))
+            for reader in readers
+                .clone()
+                .map(LocalRank)
+                .filter(|&reader| reader != self.own && self.writes(self.own))
             {
                 let part = self.hand.part_for(reader);
                 session.outgoing().at(place(reader)).write(&part[within(&piece, part.len())]);
             }
             session.exchange()?;
-            if readers.contains(&self.own) {
+            if readers.contains(&self.own.0) {
                 let offset = place(self.own);
                 self.hand.take(piece.clone(), &|writer| session.incoming(writer).at(offset));
             }

@@ -5,7 +5,7 @@ use super::{Deal, Hand, Ring, part};
 use crate::backend::host::intra_node::round_trip::{self, RoundTrip};
 use crate::team::Session;
 use crate::transport::shm::Region;
-use crate::types::Result;
+use crate::types::{LocalRank, Result};
 
 impl Deal<'_, dyn Hand + '_> {
     /// Goes on from where all have written their first piece.
@@ -44,7 +44,9 @@ impl RoundTrip for Swap<'_, '_, '_> {
         self.deal.others(None).for_each(|peer| place_at(peer).prefetch::<true>(piece.len()));
         self.deal.hand.take_from_others(piece, &place_at);
         // Parts are numbered without this rank.
-        self.deal.give(&next, |part, bytes| place_at(part + usize::from(part >= own)).write(bytes));
+        self.deal.give(&next, |part, bytes| {
+            place_at(LocalRank(part + usize::from(part >= own.0))).write(bytes)
+        });
     }
 
     fn meanwhile(&mut self, chunk: usize) {

@@ -1,5 +1,5 @@
 // Gloo's allreduce behind the names of mpi_shim.c. It runs over TCP, as it does in PyTorch. The ranks
-// meet in the folder GLOO_STORE.
+// rendezvous in the folder GLOO_STORE.
 #include <gloo/allreduce.h>
 #include <gloo/math.h>
 #include <gloo/rendezvous/context.h>

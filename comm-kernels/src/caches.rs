@@ -1,24 +1,24 @@
-//! The sizes of chunks, from those of the processor's caches.
+//! Chunk sizes, derived from the sizes of the processor's caches.
 
 use std::sync::LazyLock;
 
 use super::LINE;
 use super::memory::smallest_piece;
 
-/// As the kernel describes the first processor.
+/// The cache sizes, as Linux reports them for the first processor.
 #[derive(Clone, Copy)]
 pub struct Caches {
-    /// The largest that a core has to itself.
+    /// The size of the largest cache that is private to a core.
     pub own_bytes: usize,
-    /// The least that is worth a copy of its own between cores.
+    /// The smallest size that is worth a separate copy between cores.
     pub smallest_piece: usize,
     last_bytes: usize,
-    /// The hardware threads that share the last.
+    /// The number of hardware threads that share the last-level cache.
     sharers: usize,
 }
 
 impl Caches {
-    /// Where the kernel does not say.
+    /// The defaults, for when Linux does not report the caches.
     const USUAL: Self =
         Self { own_bytes: 512 << 10, smallest_piece: 0, last_bytes: 32 << 20, sharers: 16 };
 
@@ -57,15 +57,15 @@ impl Caches {
     }
 }
 
-/// How the ranks of one island cut their messages.
+/// How the ranks of one node cut their messages into chunks.
 #[derive(Clone, Copy)]
 pub struct Chunks {
-    /// Several of them, and the user's bytes with them, stay in a core's own cache.
+    /// Several chunks of this size, together with the user's bytes, fit in a core's private cache.
     pub largest: usize,
     smallest: usize,
-    /// A ring that is this long has left its reader's own cache before it is written again.
+    /// A ring of this size has left its reader's private cache before it is written again.
     pub ring_bytes: usize,
-    /// A message from this size on does not stay in the last cache anyway.
+    /// A message of this size or more does not stay in the last-level cache anyway.
     pub huge_bytes: usize,
 }
 
@@ -84,8 +84,8 @@ impl Chunks {
         }
     }
 
-    /// The pieces in which `bytes` bytes best stream from one core to another. A smaller one costs more
-    /// in signals and in starting its copy than it gains in overlap.
+    /// The best piece size for pipelining `bytes` bytes from one core to another. A smaller piece
+    /// costs more in signalling and in starting its copy than it gains in overlap.
     #[inline]
     pub fn piece_for(&self, bytes: usize) -> usize {
         (bytes / 8).next_multiple_of(LINE).max(self.smallest).min(self.largest)

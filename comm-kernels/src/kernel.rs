@@ -63,8 +63,8 @@ impl InstructionSet for Portable {
 
 pub(crate) type Selector = fn(ElementType, ReduceKind) -> Kernel;
 
-/// Each arm is compiled once for each instruction set, so there is none that cannot be called, and
-/// types share an arm where their bits come out the same.
+/// Each arm is compiled once for each instruction set. To keep the code small, no kernel is built
+/// that cannot be called, and types share a kernel where it gives the same bits.
 pub(crate) fn select<I: InstructionSet>(element: ElementType, op: ReduceKind) -> Kernel {
     match element {
         ElementType::F16 => select_float::<I, I::F16, Compared<0x7c00>>(op),
@@ -80,7 +80,7 @@ pub(crate) fn select<I: InstructionSet>(element: ElementType, op: ReduceKind) ->
     }
 }
 
-/// The elements are computed with as `N`, and compared as `C`.
+/// Arithmetic treats the elements as `N`, and comparisons treat them as `C`.
 fn select_float<I: InstructionSet, N: Number, C: Number>(op: ReduceKind) -> Kernel {
     Kernel(match op {
         ReduceKind::Sum => I::reduce::<N, Sum>,
@@ -91,7 +91,7 @@ fn select_float<I: InstructionSet, N: Number, C: Number>(op: ReduceKind) -> Kern
     })
 }
 
-/// As `select_float`. Sums and products wrap, so their sign makes no difference.
+/// As `select_float`. Sums and products wrap, so signedness makes no difference to them.
 fn select_integer<I: InstructionSet, N: Number, C: Number>(op: ReduceKind) -> Kernel {
     Kernel(match op {
         ReduceKind::Sum => I::reduce::<N, Sum>,

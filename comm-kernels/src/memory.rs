@@ -4,14 +4,15 @@ use std::sync::LazyLock;
 
 use crate::element::LINE;
 
-/// Below this, all ways to copy are alike.
+/// Below this size, all ways to copy are equally fast.
 const LONG_COPY: usize = 2048;
 
 /// Whether long copies are made by our own vector loop.
 ///
-/// glibc makes them with `rep movsb`, which writes whole lines without fetching them first. On Zen 5
-/// that is half again as fast between cores. But on Zen 3 it is ten times slower when the two
-/// addresses differ by a few bytes modulo a page, which is just where a large `Vec` and a lane lie.
+/// glibc makes them with `rep movsb`, which writes whole lines without fetching them first. On Zen
+/// 5 that is 1.5 times as fast between cores. But on Zen 3 it is ten times slower when the two
+/// addresses differ by a few bytes modulo a page, as those of a large `Vec` and a staging buffer
+/// do.
 static COPIES_BY_LOOP: LazyLock<bool> = LazyLock::new(|| {
     #[cfg(target_arch = "x86_64")]
     return crate::x86_copy::is_zen_before_5() && is_x86_feature_detected!("avx2");
@@ -19,13 +20,13 @@ static COPIES_BY_LOOP: LazyLock<bool> = LazyLock::new(|| {
     false
 });
 
-/// The least that is worth a copy of its own between cores.
+/// The smallest size that is worth a separate copy between cores.
 #[inline]
 pub(super) fn smallest_piece() -> usize {
     if *COPIES_BY_LOOP { 4 << 10 } else { 24 << 10 }
 }
 
-/// Starts to fetch lines that are about to be copied, where that helps.
+/// Prefetches cache lines that are about to be copied, where that helps.
 #[inline]
 pub fn prefetch_for_copy<const FOR_WRITING: bool>(start: *const u8, bytes: usize) {
     if bytes <= LONG_COPY || *COPIES_BY_LOOP {
@@ -67,7 +68,8 @@ pub unsafe fn copy(from: *const u8, to: *mut u8, bytes: usize) {
     unsafe { std::ptr::copy_nonoverlapping(from, to, bytes) }
 }
 
-/// As `copy`, but past the cache where the processor can, so that `to` is not fetched first.
+/// As `copy`, but with non-temporal stores where the processor has them, so that `to` is not
+/// fetched first.
 ///
 /// # Safety
 ///
@@ -83,7 +85,7 @@ pub unsafe fn copy_past_cache(from: *const u8, to: *mut u8, bytes: usize) {
     unsafe { copy(from, to, bytes) }
 }
 
-/// As `copy_from_slice`, with the two above.
+/// As `copy_from_slice`, through `copy` or `copy_past_cache`.
 #[inline]
 pub fn copy_slice(from: &[u8], to: &mut [u8], goes_past_cache: bool) {
     assert_eq!(from.len(), to.len());
@@ -94,8 +96,8 @@ pub fn copy_slice(from: &[u8], to: &mut [u8], goes_past_cache: bool) {
     }
 }
 
-/// Starts to fetch the lines of `bytes` bytes, all at once. If they are `FOR_WRITING`, they are
-/// taken from the other core in the same trip.
+/// Prefetches the cache lines of `bytes` bytes, all at once. With `FOR_WRITING`, their ownership is
+/// taken from the other core in the same round trip.
 #[inline]
 pub fn prefetch<const FOR_WRITING: bool>(start: *const u8, bytes: usize) {
     for line in (0..bytes).step_by(LINE).map(|offset| start.wrapping_add(offset)) {

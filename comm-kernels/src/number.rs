@@ -74,7 +74,8 @@ impl Number for f16 {
     }
 }
 
-// `half`'s own conversions branch on NaN. These need not, as only the canonical NaN is narrowed.
+// `half`'s own conversions branch on NaN. These need no branch, because only the canonical NaN is
+// ever narrowed.
 impl Number for bf16 {
     type Wide = f32;
 
@@ -103,7 +104,7 @@ macro_rules! float_accumulators {
             fn product(self, other: Self) -> Self {
                 self * other
             }
-            // The two picks differ only for zeros of either sign and for NaN. Joining their bits
+            // The two picks differ only for zeros of opposite sign and for NaN. ORing their bits
             // then gives -0 and NaN.
             #[inline(always)]
             fn least(self, other: Self) -> Self {
@@ -121,8 +122,9 @@ macro_rules! float_accumulators {
             }
             #[inline(always)]
             fn averaged<const N: usize>(sums: [Self; N], ranks: usize) -> [Self; N] {
-                // By a power of two, multiplying gives the same bits and is faster. The factor is
-                // made without a division, which the compiler would leave in the loop.
+                // For a power of two, multiplying by the reciprocal gives the same bits and is
+                // faster. The factor is made without a division, which the compiler would leave in
+                // the loop.
                 if ranks.is_power_of_two() {
                     let halvings = <$bits>::from(ranks.ilog2()) << (Self::MANTISSA_DIGITS - 1);
                     let factor = Self::from_bits((1.0 as Self).to_bits() - halvings);
@@ -168,13 +170,15 @@ macro_rules! integer_accumulators {
 }
 integer_accumulators!(i8, u8, i32, u32, i64, u64);
 
-/// A 16-bit float that is only compared, which takes no conversion. `INFINITY` has its bits for that.
+/// A 16-bit float that is only compared, which needs no conversion. `INFINITY` is the format's bit
+/// pattern for infinity.
 #[derive(Clone, Copy, Default)]
 #[repr(transparent)]
 pub(super) struct Compared<const INFINITY: i16>(i16);
 
 impl<const INFINITY: i16> Compared<INFINITY> {
-    /// Orders the values as integers, with -0 below +0. It is its own inverse.
+    /// Maps the bits to an integer that sorts like the float, with -0 below +0. The mapping is its
+    /// own inverse.
     #[inline(always)]
     fn ordered(bits: i16) -> i16 {
         bits ^ (bits >> 15 & i16::MAX)

@@ -11,9 +11,9 @@ use crate::element::{ElementType, ReduceKind};
 pub struct Partial {
     element: ElementType,
     pub kept_as: ElementType,
-    /// Joins partial results.
+    /// Combines partial results.
     pub kernel: Kernel,
-    /// What the last sum is still to be divided by.
+    /// The divisor that the final sum of an average still needs.
     divisor: Option<usize>,
 }
 
@@ -28,7 +28,7 @@ impl Partial {
         Self { element, kept_as, kernel, divisor }
     }
 
-    /// How many bytes it takes for each byte of the elements.
+    /// How many bytes a partial result takes for each byte of the elements.
     pub fn growth(&self) -> usize {
         self.kept_as.bytes() / self.element.bytes()
     }
@@ -45,7 +45,7 @@ impl Partial {
         }
     }
 
-    /// Divides in place, if that is still to do.
+    /// Divides in place, if this is an average whose division is still to be done.
     pub fn divide(&self, partial: &mut [u8]) {
         use bytemuck::cast_slice_mut;
         match self.divisor.filter(|_| !partial.is_empty()) {

@@ -1,7 +1,7 @@
 //! The reduction loop.
 //!
 //! A *tile* is a fixed number of elements, few enough to stay in registers while the same tile of
-//! every input is folded into it. So each input is read once and each output written once.
+//! every input is reduced into it. So each input is read once and each output written once.
 
 use super::number::{Accumulator, Number, Operator, each};
 

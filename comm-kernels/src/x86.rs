@@ -32,7 +32,7 @@ impl InstructionSet for Avx2 {
     unsafe fn reduce<N: Number, O: Operator>(reduction: &Reduction<'_>) {
         // SAFETY: the caller's promise.
         unsafe {
-            // With fewer than two lines in a tile, the loop's own cost shows.
+            // With fewer than two cache lines in a tile, the loop's overhead shows.
             if size_of::<N>() == 2 {
                 tiles::reduce::<N, O, 64>(reduction)
             } else {
@@ -55,8 +55,8 @@ impl InstructionSet for Avx512 {
     }
 }
 
-/// An `f16` that is converted eight at a time, which the compiler does not do reliably by itself. Only
-/// the instruction sets above use it, so its conversions may assume AVX2 and F16C.
+/// An `f16` that is converted eight at a time, which the compiler does not do reliably by itself.
+/// Only the instruction sets above use it, so its conversions may assume AVX2 and F16C.
 #[derive(Clone, Copy, Default)]
 #[repr(transparent)]
 struct InEights(u16);
@@ -90,8 +90,9 @@ impl Number for InEights {
     }
 }
 
-/// A `bf16` that is widened where it lies, in one half of a word, which takes no shuffle. So a wide
-/// tile has the even elements of each sixteen before the odd ones. It assumes AVX2, as `InEights` does.
+/// A `bf16` that is widened in place, in its half of a 32-bit word, which takes no shuffle. So in
+/// each group of sixteen, a wide tile has the even elements before the odd ones. It assumes AVX2,
+/// as `InEights` does.
 #[derive(Clone, Copy, Default)]
 #[repr(transparent)]
 struct InPairs(bf16);
@@ -135,7 +136,8 @@ impl Number for InPairs {
                 bytemuck::cast(unsafe {
                     let kept = _mm256_blend_epi16::<0xaa>(_mm256_srli_epi32::<16>(even), odd);
                     let lost = _mm256_blend_epi16::<0xaa>(even, _mm256_slli_epi32::<16>(odd));
-                    // Up from above a half, and from a half if that makes it even.
+                    // Round to nearest even: up from above a half, and from exactly a half if that
+                    // makes the result even.
                     let lost =
                         _mm256_adds_epu16(lost, _mm256_and_si256(kept, _mm256_set1_epi16(1)));
                     let past_half = _mm256_xor_si256(lost, _mm256_set1_epi16(i16::MIN));
@@ -147,7 +149,7 @@ impl Number for InPairs {
     }
 }
 
-/// Converts a tile in groups. A narrower tile is repeated to make one.
+/// Converts a tile in groups of `GROUP`. A narrower tile is repeated to fill a group.
 #[inline(always)]
 fn in_groups<A: Copy + Default, B: Copy + Default, const N: usize, const GROUP: usize>(
     tile: [A; N],

@@ -14,7 +14,7 @@ pub(super) fn is_zen_before_5() -> bool {
 
 /// # Safety
 ///
-/// As `ptr::copy_nonoverlapping`. The processor has AVX2, and there are at least two lines.
+/// As `ptr::copy_nonoverlapping`. The processor has AVX2, and `bytes` is at least two cache lines.
 #[target_feature(enable = "avx2")]
 pub(super) unsafe fn copy(from: *const u8, to: *mut u8, bytes: usize) {
     type Pair = [__m256i; 4];

@@ -39,7 +39,7 @@ impl State {
     }
 
     /// A rank can die after some have finished a step, and before others have. All go on from the
-    /// one that has come furthest. They receive into a copy, which a further failure may spoil.
+    /// rank that has come furthest. They receive into a copy, which a further failure may corrupt.
     fn catch_up(&mut self, comm: &CommContext) -> Result<()> {
         let mut steps = vec![0; comm.size()];
         comm.allgather(&[self.steps_done], &mut steps)?;

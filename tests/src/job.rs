@@ -17,8 +17,8 @@ use crate::Simulator;
 const ROLE: &str = "LEANCOMM_TEST_ROLE";
 const FINISHED: &str = "the rank has finished its part";
 
-/// When a job that starts now counts as hung. `ci/mutants` expects hangs, and has less patience with
-/// each job. `ci/gpu` limits all of a test's jobs together.
+/// When a job that starts now counts as hung. `ci/mutants` expects hangs, and gives each job a
+/// shorter deadline. `ci/gpu` limits all of a test's jobs together.
 fn deadline() -> Instant {
     thread_local!(static FIRST_START: Instant = Instant::now());
     let seconds = |name| Some(Duration::from_secs(std::env::var(name).ok()?.parse().unwrap()));
@@ -50,7 +50,8 @@ pub fn layout_variables(layout: &str, rank: usize) -> impl Iterator<Item = (&'st
     [("LEANCOMM_TRANSPORT", transport), ("LEANCOMM_IFNAME", "lo")].into_iter().chain(host)
 }
 
-/// More ranks on a host than read each other's letters, and more hosts than talk to each other directly.
+/// More ranks on a host than read each other's inline messages, and more hosts than talk to each
+/// other directly.
 pub const WIDE_LAYOUTS: [&str; 2] = ["aaaaaaaaaaaaaaaaaaab", "abcdefghijklmnopqrstuvwxyzcz"];
 
 /// A job whose ranks are started by hand.
@@ -78,8 +79,8 @@ impl Job {
         Self { _simulator: Some(simulator), ..job }
     }
 
-    /// Pretends that the ranks are on the hosts that the letters of `layout` name, linked by TCP
-    /// over loopback. With " tcp" after them, all ranks use that.
+    /// Pretends that the ranks are on the hosts that the letters of `layout` name, connected by TCP
+    /// over loopback. With " tcp" after the letters, all ranks use TCP.
     pub fn on(mut self, layout: &str) -> Self {
         assert_eq!(hosts_in(layout).len(), self.ranks);
         for rank in 0..self.ranks {

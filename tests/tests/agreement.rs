@@ -305,7 +305,7 @@ fn split_with_takes_its_own_options_and_refuses_bad_ones_before_it_starts() {
 fn two_hosts_that_differ_on_the_list_can_try_again_at_once() {
     Job::of(2).on("ab").run(|manager| {
         for late in [0, 1].repeat(4) {
-            // Long enough for a knock.
+            // Long enough for a join request.
             std::thread::sleep(Duration::from_millis(if manager.rank() == late { 80 } else { 0 }));
             assert_eq!(
                 create(&manager, &[manager.rank(), 1 - manager.rank()]).unwrap_err().kind(),

@@ -16,7 +16,7 @@ fn no_fault_gives_a_hang_a_wrong_result_or_a_leak() {
 }
 
 #[test]
-fn counters_cross_their_wrap_on_every_link() {
+fn counters_cross_their_wrap_on_every_transport() {
     for (operations, layout, gpu) in
         [("300000", "aa", "false"), ("5000", "aab", "false"), ("300", "aa", "true")]
     {

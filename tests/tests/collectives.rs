@@ -141,7 +141,7 @@ fn so_they_do_when_the_ranks_have_different_caps() {
 }
 
 #[test]
-fn contexts_that_compete_for_one_lane_all_get_their_results() {
+fn contexts_that_compete_for_one_staging_buffer_all_get_their_results() {
     Job::of(3).env("LEANCOMM_STAGING_BYTES", "64K").run(|manager| {
         std::thread::scope(|scope| {
             for key in ["a", "b", "c"] {
@@ -217,7 +217,7 @@ fn ranks_within_one_process_work_alike() {
 }
 
 #[test]
-fn sixty_four_ranks_meet_within_the_usual_limit_on_descriptors() {
+fn sixty_four_ranks_rendezvous_within_the_usual_limit_on_descriptors() {
     use rustix::process::{Resource, Rlimit, setrlimit};
     Job::of(64).run_bare(|_| {
         setrlimit(Resource::Nofile, Rlimit { current: Some(1024), maximum: Some(1024) }).unwrap();

@@ -152,7 +152,7 @@ fn a_rank_that_is_stopped_within_an_operation_is_named_alone() {
                 kill_process(victims_pid, Signal::CONT).unwrap();
             }
             assert_sums(&patient, 2_000_000);
-            // Whatever was set aside for it has come back, and one lane is in service.
+            // Whatever was set aside for it has come back, and one staging buffer is in use.
             assert_eq!(manager.footprint().host_bytes(), untouched + (512 << 10));
         });
     }

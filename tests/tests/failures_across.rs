@@ -176,7 +176,7 @@ fn a_death_reaches_other_hosts_while_its_leader_is_elsewhere() {
 }
 
 #[test]
-fn the_neighbour_of_a_stopped_leader_tells_its_last_operation() {
+fn the_local_peer_of_a_stopped_leader_tells_its_last_operation() {
     Job::of(3).on("abb").run(|manager| {
         let patient = world(&manager);
         let (first, leader) = (pid_of(&patient, 0), pid_of(&patient, 1));

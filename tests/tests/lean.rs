@@ -18,7 +18,7 @@ fn a_call_on_borrowed_memory_allocates_nothing() {
             1 => comm.recv(data, 0).unwrap(),
             _ => {}
         };
-        // The first message between two ranks sets their pipe up.
+        // The first message between two ranks sets their byte stream up.
         pass_on(&handles[0], &mut []);
 
         let before = usage::allocations();
@@ -99,7 +99,7 @@ fn creating_and_removing_contexts_leaks_nothing() {
         };
         let (before, after) = (churn(1), churn(200));
         assert_eq!((after.0, after.3), (before.0, before.3));
-        // The lists of slots keep their capacity, and a peer's last look can touch a freed page.
+        // The lists of slots keep their capacity, and a peer's last poll can touch a freed page.
         assert!(
             after.1 <= before.1 + (32 << 10) && after.2 <= before.2 + (8 << 10),
             "{before:?} to {after:?}"

@@ -153,7 +153,7 @@ fn dropping_the_last_handle_abandons_work_without_waiting_for_peers() {
             side.barrier().unwrap();
         } else {
             side.barrier().unwrap();
-            // Rank 0 may have got as far as posting its first letter.
+            // Rank 0 may have got as far as posting its first inline message.
             let first = comm.allreduce(&mut [1u8], ReduceOp::Sum);
             fails(
                 first.and_then(|()| comm.allreduce(&mut vec![1u8; 500_000], ReduceOp::Sum)),

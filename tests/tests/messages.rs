@@ -176,7 +176,7 @@ fn a_group_starts_nothing_before_its_launch_and_keeps_the_order_of_its_buffers()
 }
 
 #[test]
-fn a_message_whose_buffer_is_spoilt_fails_its_receiver_at_once() {
+fn a_message_whose_buffer_is_poisoned_fails_its_receiver_at_once() {
     processes(2, |manager| {
         let (comm, mut buffer) = (world(&manager), HostBuffer::from(vec![1u8]));
         if comm.rank() == 0 {

@@ -102,7 +102,7 @@ fn a_whole_host_that_dies_takes_one_shrink() {
 }
 
 #[test]
-fn a_caller_that_dies_at_any_moment_of_the_roll_call_leaves_the_others_together() {
+fn a_coordinator_that_dies_anywhere_in_the_membership_agreement_leaves_the_others_together() {
     for seed in 0..12 {
         Job::of(4).on("aabb").doomed(0).run(|manager| {
             let order = [[0, 1, 2, 3], [0, 3, 2, 1]][seed % 2];

@@ -257,16 +257,16 @@ fn a_panic_whose_payload_panics_does_not_end_the_stream() {
 }
 
 #[test]
-fn a_spoilt_buffer_is_never_taken_for_data() {
+fn a_poisoned_buffer_is_never_taken_for_data() {
     processes(2, |manager| {
         let (comm, compute) = (world(&manager), stream());
         let mut buffer = HostBuffer::from(vec![1u32; 4]);
-        let spoil = |buffer: &mut HostBuffer<u32>| {
+        let poison = |buffer: &mut HostBuffer<u32>| {
             compute.launch_with(buffer, |_| panic!("half done")).unwrap()
         };
 
         // On all ranks: the call is skipped, and the context goes on.
-        spoil(&mut buffer);
+        poison(&mut buffer);
         compute.launch_with(&mut buffer, |_| std::process::abort()).unwrap();
         comm.allreduce(&mut buffer, ReduceOp::Sum).unwrap();
         mentions(fails(comm.sync_comm_stream(), Aborted, &[]), "half done");
@@ -276,7 +276,7 @@ fn a_spoilt_buffer_is_never_taken_for_data() {
 
         // On one rank: the other is told, and does not wait.
         if comm.rank() == 1 {
-            spoil(&mut buffer);
+            poison(&mut buffer);
         }
         comm.allreduce(&mut buffer, ReduceOp::Sum).unwrap();
         match comm.rank() {

@@ -1,4 +1,5 @@
-//! The suite on the CPU, over every link. `cuda` runs it on GPUs, and `hosts` on real networks.
+//! The suite on the CPU, over every transport. `cuda` runs it on GPUs, and `hosts` on real
+//! networks.
 
 use leancomm::{CommContextManager, Place};
 use leancomm_tests::suite::{self, KINDS, Program};
@@ -74,7 +75,7 @@ fn with_tiny_staging_or_none() {
 }
 
 #[test]
-fn on_several_threads_that_share_links_and_one_lane() {
+fn on_several_threads_that_share_the_transport_and_one_staging_buffer() {
     for layout in ["aaa", "aab"] {
         Job::of(3).on(layout).env("LEANCOMM_STAGING_BYTES", "64K").run(|manager| {
             std::thread::scope(|scope| {
@@ -90,7 +91,7 @@ fn on_several_threads_that_share_links_and_one_lane() {
     }
 }
 
-/// More ranks than a letter has parts for.
+/// More ranks than an inline message has parts for.
 #[test]
 fn with_150_ranks_in_one_process() {
     std::thread::scope(|scope| {

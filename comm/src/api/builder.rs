@@ -45,14 +45,14 @@ impl<'a> ManagerBuilder<'a> {
         self
     }
 
-    /// `HOST:PORT`, in place of `MASTER_ADDR` and `MASTER_PORT`. On one host it only names the
-    /// job, and no port is opened. Across hosts rank 0 listens there during start-up.
+    /// `HOST:PORT`, in place of `MASTER_ADDR` and `MASTER_PORT`. On one host it only names the job,
+    /// and no port is opened. Across hosts, rank 0 listens on this address during start-up.
     pub fn rendezvous(mut self, address: impl Into<String>) -> Self {
         self.given.rendezvous = Some(address.into());
         self
     }
 
-    /// A text of at most 1024 bytes that all ranks must share, in place of `LEANCOMM_SECRET`.
+    /// A string of at most 1024 bytes that all ranks must share, in place of `LEANCOMM_SECRET`.
     pub fn secret(mut self, secret: impl Into<String>) -> Self {
         self.secret = Some(secret.into());
         self
@@ -64,12 +64,13 @@ impl<'a> ManagerBuilder<'a> {
         self
     }
 
-    /// Finds the peers through the program's own allgather, and not through a launcher.
+    /// Finds the peers through the program's own allgather instead of a launcher.
     ///
-    /// [`build`](Self::build) calls `allgather` up to twice, with equally many bytes on all ranks. It
-    /// returns all ranks' bytes, joined in rank order, which also gives the rank and the world size.
-    /// The bytes hold the job's secret, so they must reach nobody else. Its deadline is its own. Its
-    /// error becomes one of the kind `Io`, unless it is leancomm's own.
+    /// [`build`](Self::build) calls `allgather` up to twice, with the same number of bytes on all
+    /// ranks. `allgather` must return all ranks' bytes, concatenated in rank order, from which
+    /// leancomm also learns the rank and the world size. The bytes hold the job's secret, so they
+    /// must reach nobody else. `allgather` must enforce its own deadline. An error from it gets the
+    /// kind `Io`, unless it is already a leancomm error.
     ///
     /// ```
     /// let alone = |own: &[u8]| Ok::<_, std::io::Error>(own.to_vec());
@@ -91,7 +92,7 @@ impl<'a> ManagerBuilder<'a> {
         self
     }
 
-    /// Meets the other ranks. It blocks until all of them have made the call.
+    /// Runs the rendezvous with the other ranks. It blocks until all of them have made the call.
     ///
     /// # Errors
     ///
@@ -106,7 +107,7 @@ impl<'a> ManagerBuilder<'a> {
     }
 }
 
-// By hand, to keep the secret out of logs.
+// Written by hand, to keep the secret out of logs.
 impl fmt::Debug for ManagerBuilder<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("ManagerBuilder")
@@ -119,17 +120,17 @@ impl fmt::Debug for ManagerBuilder<'_> {
 }
 
 impl CommContextManager {
-    /// Meets the ranks that the launcher has started. It blocks until all of them have made the
-    /// call. A process that was started alone is a world of one.
+    /// Runs the rendezvous with the ranks that the launcher has started. It blocks until all of
+    /// them have made the call. A process that was started alone is a world of one rank.
     ///
     /// Across hosts under Open MPI or `srun --mpi=pmix` it changes the process's environment, as
-    /// `MPI_Init` does. So call it before other threads may be reading that.
+    /// `MPI_Init` does. So call it before other threads may be reading the environment.
     ///
     /// # Errors
     ///
-    /// `InvalidArgument` for a bad variable, `Mismatch` if the ranks' claims do not fit together,
-    /// `Timeout` or `PeerLost` for ranks that never come or die, and `Unavailable` or `Io` if they
-    /// cannot be linked.
+    /// `InvalidArgument` for a bad environment variable, `Mismatch` if the processes disagree, as
+    /// on their ranks or the world size, `Timeout` or `PeerLost` for ranks that never arrive or
+    /// that die, and `Unavailable` or `Io` if the ranks cannot be connected.
     pub fn from_env() -> Result<Self> {
         Self::builder().build()
     }

@@ -166,7 +166,7 @@ pub(super) fn alltoallv<'a, S: Buf + ?Sized>(
     Ok(operation)
 }
 
-// Of a buffer that is ignored, all that counts is that borrowed host memory makes the call block.
+// An ignored buffer has only one effect: if it is borrowed host memory, the call blocks.
 
 #[inline(always)]
 pub(super) fn gather<'a, S: Buf + ?Sized>(

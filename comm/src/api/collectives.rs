@@ -24,7 +24,8 @@ impl CommContext {
         self.collective(&mut calls::allreduce(buf, op))
     }
 
-    /// Fills `dst` on every rank with the reduction of all ranks' `src`. Both have one length.
+    /// Fills `dst` on every rank with the reduction of all ranks' `src`. Both buffers have the same
+    /// length.
     ///
     /// ```
     /// # use leancomm::{CommContextManager, Place, ReduceOp};
@@ -56,7 +57,8 @@ impl CommContext {
         self.collective(&mut calls::broadcast(self, buf, root))
     }
 
-    /// Replaces `buf` on `root` with the reduction of all ranks' `buf`. The others' do not change.
+    /// Replaces `buf` on `root` with the reduction of all ranks' `buf`. On the other ranks `buf`
+    /// does not change.
     ///
     /// ```
     /// # use leancomm::{CommContextManager, Place, ReduceOp};
@@ -70,7 +72,7 @@ impl CommContext {
         self.collective(&mut calls::reduce(self, buf, op, root))
     }
 
-    /// Fills `dst` on every rank with all ranks' `src`, a block each.
+    /// Fills `dst` on every rank with all ranks' `src`, one block per rank.
     ///
     /// ```
     /// # use leancomm::{CommContextManager, Place};
@@ -126,8 +128,8 @@ impl CommContext {
         self.collective(&mut calls::reduce_scatter(src, dst, op))
     }
 
-    /// Sends block `r` of `src` to rank `r`, and fills block `r` of `dst` from it. Both buffers
-    /// have one length, which the number of ranks divides.
+    /// Sends block `r` of `src` to rank `r`, and receives block `r` of `dst` from rank `r`. Both
+    /// buffers have the same length, which is a multiple of the number of ranks.
     ///
     /// ```
     /// # use leancomm::{CommContextManager, Place};
@@ -145,7 +147,7 @@ impl CommContext {
         self.collective(&mut calls::alltoall(self, src, dst))
     }
 
-    /// As [`alltoall`](Self::alltoall), with `src_counts[r]` elements for rank `r` and
+    /// As [`alltoall`](Self::alltoall), but sends `src_counts[r]` elements to rank `r` and receives
     /// `dst_counts[r]` from it. An `alltoall` of `src_counts`, as `u64`, gives `dst_counts`.
     ///
     /// ```
@@ -173,8 +175,8 @@ impl CommContext {
         self.collective(&mut calls::alltoallv(self, (src, src_counts), (dst, dst_counts)))
     }
 
-    /// Fills `dst` on `root` with all ranks' `src`, a block each. Elsewhere `dst` is ignored, and
-    /// may be empty.
+    /// Fills `dst` on `root` with all ranks' `src`, one block per rank. On the other ranks `dst` is
+    /// ignored, and may be empty.
     ///
     /// ```
     /// # use leancomm::{CommContextManager, Place};
@@ -192,8 +194,8 @@ impl CommContext {
         self.collective(&mut calls::gather(self, src, dst, root))
     }
 
-    /// Fills `dst` on rank `r` with block `r` of `src` on `root`. Elsewhere `src` is ignored, and
-    /// may be empty.
+    /// Fills `dst` on rank `r` with block `r` of `src` on `root`. On ranks other than `root`, `src`
+    /// is ignored, and may be empty.
     ///
     /// ```
     /// # use leancomm::{CommContextManager, Place};
@@ -211,10 +213,10 @@ impl CommContext {
         self.collective(&mut calls::scatter(self, src, dst, root))
     }
 
-    /// Sends `src` to the next [`recv`](Self::recv) from this rank on `peer`.
+    /// Sends `src` to `peer`, where it matches the next [`recv`](Self::recv) from this rank.
     ///
-    /// It may wait for that `recv`, so two ranks that send to each other use a
-    /// [`group`](Self::group). So does a rank that sends to itself.
+    /// A send may wait for the matching `recv`, so two ranks that send to each other must use a
+    /// [`group`](Self::group). So must a rank that sends to itself.
     ///
     /// ```
     /// # use leancomm::{CommContextManager, Place};
@@ -234,12 +236,13 @@ impl CommContext {
         self.message(&mut calls::send(src, peer))
     }
 
-    /// Fills `buf` with the next message from `peer`, which must have its type and length.
+    /// Fills `buf` with the next message from `peer`, which must have the same element type and
+    /// length as `buf`.
     pub fn recv<B: BufMut + ?Sized>(&self, buf: &mut B, peer: usize) -> Result<()> {
         self.message(&mut calls::recv(buf, peer))
     }
 
-    /// Blocks until every rank has reached its barrier, behind the earlier work on its stream.
+    /// Blocks until every rank has entered the barrier and finished the earlier work on its stream.
     pub fn barrier(&self) -> Result<()> {
         self.collective(&mut Ok(calls::meeting(Collective::Barrier)))
     }
@@ -256,8 +259,8 @@ impl CommContext {
             },
             Err(error) => error.clone(),
         };
-        // The call still uses up its number. Otherwise, if only this rank refused it, the peers
-        // would take this rank's next call for this one.
+        // A refused call still uses up its sequence number. Otherwise, if only this rank refused
+        // it, the peers would match it with this rank's next call.
         backend.skip();
         Err(error)
     }

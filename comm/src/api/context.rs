@@ -13,11 +13,12 @@ use crate::types::{Footprint, Place, Result};
 
 /// One rank's handle to a communicator, bound to a stream.
 ///
-/// All ranks make the same collective calls in the same order; each call checks that they did.
-/// A communicator's operations run in the order they were issued, whichever streams they are on.
+/// All ranks make the same collective calls in the same order; each call checks that they did. A
+/// communicator's operations run in the order they were issued, whichever streams they are on.
 ///
-/// A call with borrowed host memory waits its turn on the stream, runs on the caller's thread and
-/// is done on return. A call with only [`HostBuffer`](crate::HostBuffer)s, or on a GPU, is queued.
+/// A call with borrowed host memory waits for the earlier work on the stream, runs on the caller's
+/// thread and is complete on return. A call with only [`HostBuffer`](crate::HostBuffer)s, or on a
+/// GPU, is queued.
 ///
 /// ```
 /// use leancomm::{CommContextManager, HostBuffer, Place, ReduceOp, Stream};
@@ -33,10 +34,10 @@ use crate::types::{Footprint, Place, Result};
 ///
 /// # Errors
 ///
-/// A call with a bad length, root, peer, op or place is refused with `InvalidArgument`. It changes no
-/// buffer, and the context goes on if all ranks refused it. After `Mismatch`, `PeerLost`, `Timeout`,
-/// `Aborted`, `Backend` or `Io` from an operation, the context has failed for good. A queued call's
-/// failure comes from a later call, at the latest from the sync that covers it.
+/// A call with a bad length, root, peer, op or place is refused with `InvalidArgument`. It changes
+/// no buffer, and the context stays usable if all ranks refused it. After `Mismatch`, `PeerLost`,
+/// `Timeout`, `Aborted`, `Backend` or `Io` from an operation, the context has failed permanently. A
+/// queued call's failure is returned by a later call, at the latest by the sync that covers it.
 #[derive(Clone)]
 pub struct CommContext {
     backend: ProcessLocal<Arc<dyn Backend>>,
@@ -47,7 +48,7 @@ pub struct CommContext {
     origin: Arc<Origin>,
 }
 
-/// Where a context has come from, which is where its offspring go.
+/// How a context was created. Contexts from `split` and `shrink` go into the same registry.
 pub(super) struct Origin {
     key: Arc<str>,
     /// Weak, because the registry holds the context.
@@ -111,7 +112,7 @@ impl CommContext {
         &self.world_ranks
     }
 
-    /// The memory that this context holds on this rank. Staging belongs to the manager.
+    /// The memory that this context holds on this rank. Staging buffers count towards the manager.
     pub fn footprint(&self) -> Footprint {
         let handle = Footprint::on_host(
             size_of::<Self>() + size_of::<Origin>() + self.key().len() + CpuStream::IDLE_BYTES,
@@ -125,20 +126,20 @@ impl CommContext {
         &self.stream
     }
 
-    /// A handle to the same communicator that orders its operations on `stream`. If that is on
-    /// another place, each of them is refused.
+    /// A handle to the same communicator that orders its operations on `stream`. If `stream` is on
+    /// another place than the context, every operation is refused.
     #[must_use]
     pub fn on(&self, stream: &Stream) -> CommContext {
         Self { stream: stream.clone(), ..self.clone() }
     }
 
-    /// Blocks until all that was queued on this handle's stream is done, and waits for nothing
-    /// else. Returns that work's failure, or the context's if it has failed.
+    /// Blocks until all work queued on this handle's stream is done, and waits for nothing else.
+    /// Returns that work's failure, or the context's failure if it has failed.
     pub fn sync_comm_stream(&self) -> Result<()> {
         self.backend()?.synchronize(&self.stream)
     }
 
-    /// Fails the context, from any thread. Calls that are blocked on it and all later ones return
+    /// Aborts the context, from any thread. Calls that are blocked on it and all later calls return
     /// `Aborted`, and so do the peers' calls that need this rank.
     pub fn abort(&self) {
         self.backend().into_iter().for_each(Backend::abort);

@@ -14,7 +14,7 @@ use crate::trace::Trace;
 use crate::types::{Place, Result};
 
 impl Reservation<'_, CommContext> {
-    /// Creates the context, and keeps it under the key.
+    /// Creates the context, and registers it under the key.
     pub fn fill(self, options: &ContextOptions) -> Result<CommContext> {
         self.build(options).map(|context| self.keep(context))
     }
@@ -24,7 +24,7 @@ impl Reservation<'_, CommContext> {
         context
     }
 
-    /// Creates a context under the key, which the manager does not keep.
+    /// Creates a context under the key, without registering it with the manager.
     pub fn build(&self, options: &ContextOptions) -> Result<CommContext> {
         self.meet(options).map_err(|error| error.within(Call::CREATE.scope(&self.key)))
     }
@@ -52,7 +52,7 @@ impl Reservation<'_, CommContext> {
         Ok(CommContext::new(self.registry, charter, options, backend, stream))
     }
 
-    /// With the context's own stream.
+    /// Creates the back end and the context's own stream.
     fn backend(
         &self,
         charter: &Charter<'_>,

@@ -1,4 +1,4 @@
-//! What can be wrong with a call's arguments.
+//! Argument errors: checking a call's arguments, and saying what is wrong with them.
 
 use super::CommContext;
 use crate::backend::Operation;
@@ -8,7 +8,7 @@ use crate::types::{Error, Place, ReduceOp};
 
 pub(super) enum Flaw {
     AverageOfIntegers,
-    /// A buffer has not the number of elements that it `needs`, which is that of `rule`.
+    /// A buffer does not have the number of elements that it `needs`. `rule` explains that number.
     Length {
         buffer: &'static str,
         has: usize,
@@ -19,9 +19,9 @@ pub(super) enum Flaw {
     CountsLength(&'static str, usize),
     OwnCounts(usize, usize),
     NoSuchRank(&'static str),
-    /// A message to this rank itself that has no equal counterpart in its group.
+    /// A message from this rank to itself has no matching send or receive in its group.
     Unpaired,
-    /// A buffer or the stream is not where the context is.
+    /// A buffer or the stream is on another place than the context.
     Elsewhere(&'static str, Place),
 }
 
@@ -123,7 +123,7 @@ impl Flaw {
         }
     }
 
-    /// The first message to or from this rank itself that its counterpart does not match.
+    /// The first message from this rank to itself that has no matching send or receive.
     #[inline]
     pub fn find_unpaired<'r, 'a: 'r>(
         requests: impl Iterator<Item = &'r Request<'a>> + Clone,

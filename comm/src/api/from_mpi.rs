@@ -12,11 +12,12 @@ use crate::os::{Backoff, Environment, Patience};
 use crate::types::{Error, Result};
 
 impl CommContextManager {
-    /// A job of the processes in `comm`, with their ranks there. All of them make the call.
+    /// Starts a job of the processes in `comm`, which keep their MPI ranks. All of them must make
+    /// the call.
     ///
-    /// `comm` may be a part of MPI's world. MPI is called only in here, on the calling thread.
-    /// The feature `mpi` stays with version 0.8 of that crate; with another, use
-    /// [`exchange`](crate::ManagerBuilder::exchange).
+    /// `comm` may be a subset of MPI's world. MPI is called only within this function, on the
+    /// calling thread. The feature `mpi` is tied to version 0.8 of the `mpi` crate; with another
+    /// version, use [`exchange`](crate::ManagerBuilder::exchange).
     ///
     /// ```no_run
     /// let universe = mpi::initialize().expect("MPI starts once");
@@ -35,7 +36,7 @@ impl CommContextManager {
             ));
         }
         Job::check_mpi_world(SimpleCommunicator::world().size() as usize)?;
-        // A bad setting is for `build` to report, to all ranks.
+        // A bad setting is ignored here, because `build` reports it to all ranks.
         let timeout = Settings::read(&Environment::current(), None, None)
             .map_or(DEFAULT_TIMEOUT, |settings| settings.timeout);
         Self::builder().exchange(|own| allgather(comm, own, Patience::new(timeout))).build()
@@ -45,7 +46,7 @@ impl CommContextManager {
 #[allow(unsafe_code)]
 fn allgather(comm: &impl Communicator, own: &[u8], mut patience: Patience) -> Result<Vec<u8>> {
     let (rank, size) = (comm.rank() as usize, comm.size() as usize);
-    // MPI cannot cancel a collective, so after a timeout it keeps the buffers for good.
+    // MPI cannot cancel a collective, so after a timeout the buffers are leaked.
     let mut buffers = ManuallyDrop::new([own.to_vec(), vec![0; own.len() * size]]);
     let [own, all] = buffers.each_mut().map(|buffer| std::ptr::from_mut(&mut buffer[..]));
     // SAFETY: the buffers are neither touched nor freed until the request has completed.

@@ -8,16 +8,17 @@ use crate::backend::{Bundle, Operation};
 use crate::device::{Buf, BufMut};
 use crate::types::{Error, ReduceOp, Result};
 
-/// Operations that are issued together by [`launch`](Self::launch). Nothing starts before that.
+/// Operations that are issued together by [`launch`](Self::launch). Nothing starts before then.
 ///
-/// Its collectives come first. All ranks list the same ones in the same order. On the CPU they agree
-/// on the list before any buffer changes, and allreduces of one type and op are fused, with the same
-/// bits as alone. On a GPU the kernels may run before the lists are compared.
+/// A group's collectives run first. All ranks must list the same collectives in the same order. On
+/// the CPU the ranks agree on the list before any buffer changes, and allreduces of the same type
+/// and op are fused, with bitwise the same results as separate calls. On a GPU the kernels may run
+/// before the lists are compared.
 ///
-/// Its messages then all go at once, so no order among them can deadlock. Each rank lists its own.
-/// On the CPU a peer may match them with plain calls in any order. On a GPU, NCCL needs the peer to
-/// have all its messages with this rank in one group too, and not to wait first for another of this
-/// group's peers.
+/// The group's sends and receives then all progress at once, so no order among them can deadlock.
+/// Each rank lists its own. On the CPU a peer may match them with plain calls in any order. On a
+/// GPU, NCCL needs the peer to put all its messages with this rank in one group too, and not to
+/// wait first for another of this group's peers.
 ///
 /// ```
 /// # use leancomm::{CommContextManager, Place, ReduceOp};
@@ -38,7 +39,7 @@ use crate::types::{Error, ReduceOp, Result};
 #[must_use = "a group does nothing until it is launched"]
 pub struct Group<'a> {
     comm: &'a CommContext,
-    /// Boxed, as each call moves the group.
+    /// Boxed, because each call moves the group.
     draft: Box<Draft<'a>>,
 }
 
@@ -47,7 +48,7 @@ struct Draft<'a> {
     bundle: Bundle<'a>,
     has_collective: bool,
     has_message: bool,
-    /// The first thing that is wrong with an operation.
+    /// The first error found while adding operations.
     refusal: Option<Error>,
 }
 
@@ -186,8 +187,8 @@ impl<'a> Group<'a> {
         self
     }
 
-    /// Issues the operations on the handle's stream, as one. As with a plain call, any borrowed host
-    /// memory makes it block, and otherwise it is queued.
+    /// Issues the operations together on the handle's stream. As with a plain call, it blocks if
+    /// any buffer is borrowed host memory, and is queued otherwise.
     ///
     /// If any operation is refused, none runs.
     pub fn launch(mut self) -> Result<()> {
@@ -234,7 +235,7 @@ impl fmt::Debug for Group<'_> {
 }
 
 impl CommContext {
-    /// An empty group of operations on this handle's stream.
+    /// Starts an empty group of operations on this handle's stream.
     #[inline]
     pub fn group(&self) -> Group<'_> {
         Group::new(self)

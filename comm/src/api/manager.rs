@@ -13,9 +13,10 @@ use crate::transport::shm::SLOT_BYTES;
 use crate::types::{Error, ErrorKind, Footprint, Place, Result};
 use crate::vendor;
 
-/// One rank's links to its peers, and its communicator contexts by key. Clones are the same manager.
+/// One rank's transport to its peers, and its communicator contexts by key. Clones are the same
+/// manager.
 ///
-/// Contexts work on after it is dropped, except for `split` and `shrink`.
+/// Contexts keep working after the manager is dropped, except for `split` and `shrink`.
 ///
 /// ```
 /// use leancomm::{CommContextManager, Place, ReduceOp};
@@ -42,7 +43,8 @@ pub struct CommContextManager {
 }
 
 impl CommContextManager {
-    /// A job of 1 to 1024 ranks within this process, in rank order. Give each a thread.
+    /// Starts a job of 1 to 1024 ranks within this process, and returns their managers in rank
+    /// order. Give each rank a thread of its own.
     pub fn local(ranks: usize) -> Result<Vec<Self>> {
         let settings = Settings::read(&Environment::current(), None, None)?;
         Job::local(ranks, &settings)?.into_iter().map(|job| Self::new(job, &settings)).collect()
@@ -65,7 +67,8 @@ impl CommContextManager {
         self.world_size
     }
 
-    /// This rank's number among those on its host: the launcher's, if that gives one.
+    /// This rank's number among the ranks on its host. If the launcher gives a local rank, that
+    /// number is used.
     pub fn local_rank(&self) -> usize {
         self.local.rank
     }
@@ -75,8 +78,8 @@ impl CommContextManager {
         self.local.size
     }
 
-    /// A few lines on how this rank was started and is linked, for a log or a bug report. They are
-    /// for people, and may change between releases.
+    /// A few lines on how this rank was started and how it is connected, for a log or a bug report.
+    /// They are meant for people, and may change between releases.
     #[must_use]
     pub fn describe(&self) -> String {
         let links = self
@@ -91,8 +94,8 @@ impl CommContextManager {
         )
     }
 
-    /// This rank's GPU: the one whose ordinal is the local rank, or the only one that the process
-    /// sees, as where the launcher gives each rank its own.
+    /// This rank's GPU: the GPU whose ordinal is the local rank or, if the process sees only one,
+    /// that GPU, as when the launcher gives each rank its own.
     ///
     /// # Errors
     ///
@@ -101,7 +104,7 @@ impl CommContextManager {
         self.local_device(Place::Cuda(0))
     }
 
-    /// This rank's device among those of the `first` one's vendor.
+    /// This rank's device, of the same vendor as the place `first`.
     fn local_device(&self, first: Place) -> Result<Place> {
         let (vendor, _) = vendor::of(first)?;
         let ordinal = if vendor.driver.device_count()? == 1 { 0 } else { self.local.device };
@@ -112,14 +115,15 @@ impl CommContextManager {
 
     /// Creates the context `key` for buffers on `place`, with a stream of its own.
     ///
-    /// It blocks until all ranks have made the call with this key. A key is any text of 1 to 256
+    /// It blocks until all ranks have made the call with this key. A key is any string of 1 to 256
     /// bytes. Different threads may create different contexts in any order.
     ///
     /// # Errors
     ///
     /// `AlreadyExists` if the key is taken, `Unavailable` if a member cannot use its place,
-    /// `Mismatch` if the members differ in their lists, their kinds of place or, on GPUs, in
-    /// [`concurrent`](ContextOptions::concurrent), and `Timeout` or `PeerLost` for those that never come.
+    /// `Mismatch` if the members differ in their lists of ranks, their kinds of place or, on GPUs,
+    /// in [`concurrent`](ContextOptions::concurrent), and `Timeout` or `PeerLost` for members that
+    /// never make the call.
     pub fn create(&self, key: &str, place: Place) -> Result<CommContext> {
         self.create_with(key, ContextOptions::new(place))
     }
@@ -148,10 +152,11 @@ impl CommContextManager {
         self.get(key).is_ok()
     }
 
-    /// Drains this rank's queued work on the context `key`, within its deadline, and removes it.
+    /// Drains this rank's queued work on the context `key`, within the context's deadline, and
+    /// removes the context.
     ///
-    /// It returns a failure of that work that no call has returned yet, unless that is this rank's
-    /// own `abort`, and frees the key either way. Handles that are left over return `NotFound`, and peers that
+    /// It returns any failure of that work that no call has returned yet, except this rank's own
+    /// `abort`, and frees the key either way. Remaining handles return `NotFound`, and peers that
     /// still need this rank in the context get `PeerLost`.
     pub fn remove(&self, key: &str) -> Result<()> {
         let mut contexts = lock(&self.registry.get()?.contexts);
@@ -161,18 +166,18 @@ impl CommContextManager {
         context.backend()?.close()
     }
 
-    /// The full device contexts, for compute. No communicator uses them.
+    /// The pool of full device contexts, for compute. No communicator uses them.
     pub fn pool(&self) -> &DeviceContextPool {
         &self.pool
     }
 
-    /// The memory that this rank holds for its links, staging, contexts and workspaces.
+    /// The memory that this rank holds for its transport, staging buffers, contexts and workspaces.
     pub fn footprint(&self) -> Footprint {
         let (Ok(registry), Ok(pool)) = (self.registry.get(), self.pool.footprint()) else {
             return Footprint::default();
         };
         let contexts = lock(&registry.contexts);
-        // The link counts the slots, those of removed contexts included.
+        // The transport counts the slots, including those of removed contexts.
         let heap = contexts
             .values()
             .flatten()

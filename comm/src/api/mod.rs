@@ -1,4 +1,4 @@
-//! What programs call: it checks arguments once, and turns each call into an operation.
+//! The API layer: it checks a call's arguments once, and turns the call into an operation.
 
 mod builder;
 mod calls;

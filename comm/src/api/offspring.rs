@@ -1,4 +1,4 @@
-//! Making a context out of some of another's ranks.
+//! `split` and `shrink`: making a context from some of another context's ranks.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -12,9 +12,10 @@ use crate::types::{Error, ErrorKind, Place, Result, digest_of_text};
 impl CommContext {
     /// Divides the ranks into one new context for each `color`, all under `key`.
     ///
-    /// It is a collective: all ranks of this context make the call, with the same key. Those with
-    /// no color get `None`. In a new context the ranks are numbered by `order`, and by their rank
-    /// here if that is equal. It has this one's place and options, and a stream of its own.
+    /// It is a collective: all ranks of this context make the call, with the same key. Ranks with
+    /// no color get `None`. In a new context the ranks are numbered by `order`, with ties broken by
+    /// their rank in this context. The new context has this context's place and options, and a
+    /// stream of its own.
     ///
     /// ```
     /// # use leancomm::{CommContextManager, Place};
@@ -27,15 +28,15 @@ impl CommContext {
     ///
     /// # Errors
     ///
-    /// Those of a collective and of [`create`](crate::CommContextManager::create), and
+    /// The errors of a collective and of [`create`](crate::CommContextManager::create), and
     /// `InvalidArgument` if the manager was dropped.
     pub fn split(&self, key: &str, color: Option<u32>, order: i64) -> Result<Option<CommContext>> {
         let options = ContextOptions { ranks: None, ..self.origin().options.clone() };
         self.split_with(key, color, order, options)
     }
 
-    /// As [`split`](Self::split), but the new context has these `options`, with their place, and
-    /// none of this one's.
+    /// As [`split`](Self::split), but the new context takes its place and all its options from
+    /// `options`, and inherits none from this context.
     ///
     /// ```
     /// # use leancomm::{CommContextManager, ContextOptions, Place};
@@ -49,7 +50,8 @@ impl CommContext {
     ///
     /// # Errors
     ///
-    /// Those of `split`, and `InvalidArgument` if the options have [`ranks`](ContextOptions::ranks).
+    /// The errors of `split`, and `InvalidArgument` if the options have
+    /// [`ranks`](ContextOptions::ranks).
     pub fn split_with(
         &self,
         key: &str,
@@ -71,7 +73,8 @@ impl CommContext {
         let reservation = registry.reserve(key).inspect_err(skip)?;
         self.collective(&mut Ok(calls::meeting(Collective::Split { key: digest_of_text(key) })))?;
 
-        // On the CPU whatever this context's place, so it takes a context of its own.
+        // The colors are exchanged on the CPU whatever this context's place, which takes a
+        // temporary context.
         let all = ContextOptions {
             place: Place::Cpu,
             ..self.options_for(self.world_ranks().iter().copied())
@@ -88,19 +91,21 @@ impl CommContext {
             .map(Some)
     }
 
-    /// Creates the context `key` of this one's ranks without the world ranks in `exclude`, which
-    /// are usually an error's [`ranks`](Error::ranks). This context may have failed, or be removed.
+    /// Creates the context `key` from this context's ranks without the world ranks in `exclude`,
+    /// which are usually an error's [`ranks`](Error::ranks). This context may have failed or been
+    /// removed.
     ///
     /// All the survivors make the call, with the same key. They need not know of the same losses:
-    /// the new context leaves out whomever any of them excludes, and those that turn out to have
-    /// exited. One that is only silent can give `Timeout` unless all exclude it. In a context of more
-    /// than 2,048 ranks, all must exclude the same.
+    /// the new context leaves out every rank that any survivor excludes, and every rank that turns
+    /// out to have exited. A rank that is only silent can cause `Timeout` unless all survivors
+    /// exclude it. In a context of more than 2,048 ranks, all must exclude the same ranks.
     ///
-    /// Ranks that exclude each other, as both sides of a broken network do, get a context each. So
-    /// check the new one's size before you go on.
+    /// Ranks that exclude each other, as the two sides of a network partition do, get separate
+    /// contexts. So check the new context's size before you go on.
     ///
-    /// The new context has this one's order of ranks, place and options, and a stream of its own.
-    /// This one does not change, so [`abort`](Self::abort) it first if peers may be waiting in it.
+    /// The new context has this context's rank order, place and options, and a stream of its own.
+    /// This context does not change, so [`abort`](Self::abort) it first if peers may be waiting in
+    /// it.
     ///
     /// ```
     /// # use leancomm::{CommContextManager, ErrorKind, Place};
@@ -118,8 +123,9 @@ impl CommContext {
     ///
     /// # Errors
     ///
-    /// Those of [`create`](crate::CommContextManager::create). `InvalidArgument` if `exclude` has this
-    /// rank or the manager was dropped, and `Mismatch` if other survivors have excluded this rank.
+    /// The errors of [`create`](crate::CommContextManager::create). `InvalidArgument` if `exclude`
+    /// contains this rank or the manager was dropped, and `Mismatch` if other survivors have
+    /// excluded this rank.
     pub fn shrink(&self, key: &str, exclude: &[usize]) -> Result<CommContext> {
         let registry = self.registry()?;
         let (own, world_size) = (registry.job.rank, registry.job.ranks.len());

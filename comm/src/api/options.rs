@@ -6,7 +6,8 @@ use std::time::Duration;
 use crate::bootstrap::check_timeout;
 use crate::types::{Error, MAX_RANKS, Place, Result};
 
-/// How [`CommContextManager::create_with`](crate::CommContextManager::create_with) builds a context.
+/// How [`CommContextManager::create_with`](crate::CommContextManager::create_with) builds a
+/// context.
 ///
 /// ```
 /// use std::time::Duration;
@@ -37,37 +38,39 @@ impl ContextOptions {
 
     /// The world ranks of the members, in the order in which the context numbers them.
     ///
-    /// Only they make the call, all with the same list. Other ranks may have another context under
-    /// the same key.
+    /// Only the members create the context, all with the same list. Other ranks may have another
+    /// context under the same key.
     pub fn ranks(mut self, ranks: impl IntoIterator<Item = usize>) -> Self {
-        // A list that is any longer is refused anyway, and an endless one must not be collected.
+        // A longer list is refused anyway, and an endless iterator must not be collected.
         self.ranks = Some(ranks.into_iter().take(MAX_RANKS + 1).collect());
         self
     }
 
-    /// How long this context waits for a silent peer, in its creation too. It must be above zero.
+    /// How long this context waits for a silent peer, also while it is being created. It must be
+    /// above zero.
     pub fn timeout(mut self, timeout: Duration) -> Self {
         self.timeout = Some(timeout);
         self
     }
 
-    /// The most thread blocks, from 1 to 1024, that NCCL may use. Fewer need less GPU memory and
-    /// leave more of the GPU to compute. The CPU ignores it.
+    /// The most thread blocks (CTAs), from 1 to 1024, that NCCL may use. Fewer blocks need less GPU
+    /// memory and leave more of the GPU for compute. A CPU context ignores this option.
     pub fn max_ctas(mut self, max_ctas: u32) -> Self {
         self.max_ctas = Some(max_ctas);
         self
     }
 
-    /// Whether this context's kernels wait only for their own stream, context and buffers. Otherwise
-    /// all NCCL work on a GPU runs in the order of issue, so that one context's late peer, or a
-    /// posted `recv`, holds up the others. The CPU ignores it.
+    /// Whether this context's kernels wait only for their own stream, context and buffers.
+    /// Otherwise all NCCL work on a GPU runs in the order of issue, so that one context's late
+    /// peer, or a posted `recv`, holds up the other contexts. A CPU context ignores this option.
     ///
-    /// All members make the same choice, and all ranks still issue their collectives in one order.
-    /// Set it on every context whose work may overlap. Before NCCL 2.31 also set
+    /// All members must make the same choice, and all ranks must still issue their collectives in
+    /// the same order. Set it on every context whose work may overlap. Before NCCL 2.31 also set
     /// `NCCL_LAUNCH_ORDER_IMPLICIT=1`, or kernels that overlap can deadlock until the deadline.
     ///
-    /// That order of NCCL's makes each kernel wait for the start of the last one on its GPU. So a
-    /// second operation that is queued behind a late peer does hold up the other contexts.
+    /// NCCL's implicit launch order makes each kernel wait for the start of the previous kernel on
+    /// its GPU. So a second operation that is queued behind a late peer does hold up the other
+    /// contexts.
     pub fn concurrent(mut self, yes: bool) -> Self {
         self.is_concurrent = yes;
         self

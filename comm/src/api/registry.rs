@@ -20,7 +20,7 @@ pub(super) struct Registry<C> {
     pub trace: Option<Arc<TraceFile>>,
     pub gpu_settings: GpuSettings,
     pub watchdog: Arc<Watchdog>,
-    /// `None` holds the key while its context is being created.
+    /// `None` reserves the key while its context is being created.
     pub contexts: Mutex<BTreeMap<Arc<str>, Option<C>>>,
 }
 
@@ -32,11 +32,12 @@ impl<C> Drop for Registry<C> {
     }
 }
 
-/// A key that is held for a context to come. Dropping it frees the key again.
+/// A key that is reserved for a new context. Dropping the reservation frees the key again.
 pub(super) struct Reservation<'a, C> {
     pub registry: &'a Arc<Registry<C>>,
     pub key: Arc<str>,
-    /// The context's first rank has told the others who its members are.
+    /// The members were chosen by the membership agreement, in which the context's first rank has
+    /// told the others who they are.
     pub follows_roll_call: bool,
 }
 

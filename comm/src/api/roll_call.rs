@@ -1,8 +1,9 @@
-//! How the survivors of a failure agree on who they are.
+//! The membership agreement: how the survivors of a failure agree on who they are.
 //!
-//! They cannot use the context that has failed, and each may know of other losses. So the first of
-//! them, the *caller*, meets each other in a context of two, and hears its list. Those that are on
-//! all lists and still there are the survivors. If the caller is gone, the next one takes over.
+//! They cannot use the context that has failed, and each may know of different losses. So the first
+//! of them, the *coordinator*, creates a two-rank context with each of the others, and receives
+//! that rank's list. The survivors are the ranks that are on all lists and still alive. If the
+//! coordinator is gone, the next rank takes over.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -13,7 +14,7 @@ use crate::types::{Error, ErrorKind, Place, Report, Result, decode, digest_of_te
 
 pub(super) struct RollCall<'a> {
     registry: &'a Arc<Registry<CommContext>>,
-    /// For the contexts of two.
+    /// The key of the two-rank contexts.
     key: String,
     options: ContextOptions,
 }
@@ -34,10 +35,10 @@ fn hear(pair: &CommContext) -> Result<Vec<usize>> {
 }
 
 impl<'a> RollCall<'a> {
-    /// The caller holds a context for each of the others.
+    /// There is a limit because the coordinator holds a context for each of the other ranks.
     pub const MOST_RANKS: usize = 2048;
 
-    /// For the new context `key`, which has these options.
+    /// An agreement on the members of the new context `key`, which has these options.
     pub fn new(
         registry: &'a Arc<Registry<CommContext>>,
         key: &str,
@@ -47,7 +48,8 @@ impl<'a> RollCall<'a> {
         Self { registry, key, options: ContextOptions { place: Place::Cpu, ..options.clone() } }
     }
 
-    /// The world ranks that go on, given those that this rank would go on with, itself included.
+    /// Runs the agreement, and returns the survivors' world ranks. `ranks` is this rank's own list
+    /// of survivors, itself included.
     pub fn hold(&self, mut ranks: Vec<usize>) -> Result<Vec<usize>> {
         while ranks[0] != self.registry.job.rank {
             match self.answer(&ranks) {
@@ -58,7 +60,7 @@ impl<'a> RollCall<'a> {
         let mut pairs = Vec::new();
         let ruling = self.call(ranks, &mut pairs);
         let told = ruling.as_deref().map_err(|error| Report::of(error, self.registry.job.rank, 0));
-        // One that has gone since is missed when the others create their context.
+        // If a rank has gone since, the others notice when they create the new context.
         pairs.iter().for_each(|pair| _ = tell(pair, told.clone()));
         ruling
     }

@@ -1,4 +1,4 @@
-//! A context's failure, which is the first that it meets and stays for good.
+//! A context's failure: its first error, which is permanent.
 
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
@@ -15,7 +15,7 @@ pub(crate) struct Failure {
     key: Arc<str>,
     trace: Trace,
     error: OnceLock<Error>,
-    /// A call has returned it, so `remove` need not.
+    /// A call has returned the error, so `remove` need not.
     reported: AtomicBool,
 }
 
@@ -39,7 +39,7 @@ impl Failure {
         self.error.get().map_or(Ok(()), |error| Err(error.clone()))
     }
 
-    /// Fails the context over `call`, unless it has failed already. Returns its failure.
+    /// Fails the context in `call`, unless it has failed already. Returns its first error.
     pub fn set(&self, team: &Team, call: Call, error: Error) -> Error {
         let first = || {
             self.trace.fail(&error);

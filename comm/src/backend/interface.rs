@@ -10,14 +10,14 @@ use crate::types::{Footprint, Place, Result};
 use std::sync::Arc;
 use std::time::Duration;
 
-/// What a new context is to be, on any place.
+/// The init arguments of a new context, on the CPU or a GPU.
 pub(crate) struct Charter<'a> {
     pub job: &'a Arc<Job>,
     pub key: &'a Arc<str>,
     /// The members' world ranks, of which this rank is one.
     pub ranks: Arc<[usize]>,
     pub timeout: Duration,
-    /// The number before that of the first collective.
+    /// The sequence number just before the first collective's.
     pub first_sequence: u64,
     pub follows_roll_call: bool,
     pub forced_algorithm: Option<Algorithm>,
@@ -42,13 +42,13 @@ impl Charter<'_> {
 /// One rank's communicator on one place. Dropping it abandons unfinished work, and neither
 /// panics nor waits for peers.
 pub(crate) trait Backend: Send + Sync {
-    /// Runs or queues the operation on `stream`. A collective gets the next number.
+    /// Runs or queues the operation on `stream`. A collective gets the next sequence number.
     fn issue(&self, operation: &mut Operation<'_>, stream: &Stream) -> Result<()>;
 
-    /// As `issue`. The collectives get one number together, and come before the messages.
+    /// As `issue`. The collectives share one sequence number, and run before the messages.
     fn issue_group(&self, bundle: &mut Bundle<'_>, stream: &Stream) -> Result<()>;
 
-    /// Uses up a number for a collective that the front has refused.
+    /// Uses up a sequence number for a collective that the API layer has refused.
     fn skip(&self);
 
     /// Waits for the work on `stream`, and returns its failure or the communicator's.
@@ -57,7 +57,7 @@ pub(crate) trait Backend: Send + Sync {
     /// Refuses further operations, drains the queued ones within the deadline, and leaves.
     fn close(&self) -> Result<()>;
 
-    /// Fails the communicator, frees those who wait on it, and tells the peers.
+    /// Fails the communicator, unblocks its waiting callers, and tells the peers.
     fn abort(&self);
 
     fn footprint(&self) -> Footprint;

@@ -1,11 +1,11 @@
-//! Talk over the host links while a vendor library's context is being created.
+//! The rendezvous over the host transports while a vendor library's context is being created.
 
 use super::host::Tools;
 use crate::op::{Call, Collective, Counts, Data};
 use crate::team::{Cursor, Team};
 use crate::types::{ElementType, Error, Ranks, Report, Result, decode, encode};
 
-/// What each rank can tell the others at a time. It fits in a letter, so it takes no staging.
+/// What a rank can share at a time. It fits in an inline message, so it needs no staging buffer.
 const SHARED_BYTES: usize = 1024;
 
 pub(super) struct Meeting {
@@ -28,7 +28,7 @@ impl Meeting {
         )
     }
 
-    /// Gives every member each member's bytes. If any has an error instead, all fail with it.
+    /// Allgathers the members' bytes. If any member has an error instead, all fail with it.
     pub fn share(&mut self, own: Result<Vec<u8>>) -> Result<Vec<Vec<u8>>> {
         let mut own = encode(&own.map_err(|error| Report::verbatim(&error)));
         assert!(own.len() <= SHARED_BYTES);

@@ -1,4 +1,4 @@
-//! The seam between the front and whatever carries operations out.
+//! The interface between the API layer and the back ends, which carry operations out.
 
 mod ccl;
 mod failure;

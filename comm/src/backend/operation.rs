@@ -15,9 +15,9 @@ pub(crate) type Entry<'a> = (Request<'a>, Memory<'a>);
 /// A group's operations, in a form that is cheap to build: a group may have hundreds of small ones.
 #[derive(Default)]
 pub(crate) struct Bundle<'a> {
-    /// One for each operation, with its memory if all of that is borrowed from the host.
+    /// One entry for each operation, with its buffers if all are borrowed host memory.
     pub entries: Vec<Entry<'a>>,
-    /// The other operations, and their places among the entries.
+    /// The other operations, and their indices in `entries`.
     pub(super) held: Vec<Operation<'a>>,
     pub(super) places: Vec<usize>,
     pub(super) joint: Joint,
@@ -49,7 +49,7 @@ impl<'a> Bundle<'a> {
         self.entries.push((request, memory));
     }
 
-    /// Faster than by doubling.
+    /// Grows faster than doubling would.
     #[inline(never)]
     fn grow(&mut self) {
         self.entries.reserve_exact(match self.entries.len() {

@@ -34,7 +34,7 @@ pub(crate) fn check_standings(
     if dead.is_empty() && left.is_empty() {
         return reported.or(unreachable).map_or(Ok(()), Err);
     }
-    // Those that went because they had lost another of them, in any context, are not to blame.
+    // A rank that went because it had lost another of these, in any context, is not to blame.
     let gone = [&dead[..], &left[..]].concat();
     let is_cause =
         |&rank: &usize| first_loss_of(link, rank).is_none_or(|lost| !gone.contains(&lost));
@@ -51,8 +51,8 @@ pub(crate) fn check_standings(
     Err(Error::blaming(ErrorKind::PeerLost, [dead, left].concat(), message))
 }
 
-/// One look at the deadline of a wait for the `awaited` world ranks. It publishes the wait, and
-/// warns or fails with `Timeout` when it is time.
+/// Checks the deadline of a wait for the `awaited` world ranks. It publishes the wait record,
+/// and warns or fails with `Timeout` when it is time.
 pub(crate) fn keep_vigil(
     link: &Link,
     seat: Seat,
@@ -73,7 +73,7 @@ pub(crate) fn keep_vigil(
     patience.conclude_inquiry(verdict, &call.scope(&seat.key(&link.host)), found)
 }
 
-/// The first rank that `rank` has lost, as far as this one knows.
+/// The first rank that `rank` has lost, as far as this rank knows.
 fn first_loss_of(link: &Link, rank: usize) -> Option<usize> {
     match link.host.index_of(rank) {
         Some(index) => link.host.first_loss_of(index),

@@ -15,7 +15,7 @@ use crate::transport::{Standing, Transport};
 use crate::types::{ErrorKind, Report, encode};
 
 const FAILURES_KEPT: usize = 16;
-/// The most that are kept, from all ranks together.
+/// The most invitations that are kept, from all ranks together.
 const MAX_INVITATIONS: usize = 16_384;
 
 /// A rank's transport, with the control plane's handler on each connection.
@@ -50,7 +50,7 @@ pub(crate) struct Handler {
 pub(crate) struct ControlState {
     /// The open contexts by id, with the failure of those that have failed.
     contexts: Mutex<HashMap<u64, Option<Report>>>,
-    /// The failures of the last few that are closed, for peers that ask only now.
+    /// The failures of the last few closed contexts, for peers that ask only now.
     last_failures: Mutex<VecDeque<(u64, Report)>>,
     /// With the rank that sent each.
     pub invitations: Mutex<Vec<(usize, Invitation)>>,

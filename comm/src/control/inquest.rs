@@ -1,14 +1,14 @@
-//! Finding out, after the ranks have disagreed, who called what.
+//! The mismatch report: who called what, once the ranks have disagreed.
 //!
-//! A signature has only digests of counts and of a group's list. So all ranks, which know of the
-//! disagreement from the same exchange, now share a *statement* with the whole of their call.
+//! A signature has only digests of counts and of a group's list. So all ranks, which learn of the
+//! mismatch from the same exchange, then share a *call record* that describes their call in full.
 
 use std::collections::BTreeSet;
 
 use crate::op::{Call, OwnedRequest, Request, Signature};
 use crate::types::{Error, ErrorKind, decode, encode};
 
-/// For all ranks' statements together. What does not fit is left out of the message.
+/// For all ranks' call records together. What does not fit is left out of the error message.
 pub(crate) const MAX_INQUEST_BYTES: usize = 32 << 20;
 
 struct Statement {
@@ -16,7 +16,7 @@ struct Statement {
     requests: Vec<OwnedRequest>,
 }
 
-/// The statement of one of this many `members`.
+/// Encodes this rank's call record, within its share of the size limit for this many `members`.
 pub(crate) fn state<'r>(
     call: Call,
     requests: impl Iterator<Item = &'r Request<'r>>,
@@ -42,13 +42,13 @@ impl Statement {
         Some(Self { call: Call::from_words(call), requests })
     }
 
-    /// What must be equal on all ranks at this place in a group.
+    /// What must be equal on all ranks at this index in a group.
     fn entry(&self, place: usize) -> Option<Call> {
         self.requests.get(place).map(|request| Call::of(0, request.op).split_balance().0)
     }
 }
 
-/// The error for the members' statements, in order. `None` if one of them cannot be read.
+/// The error for the members' call records, given in order. `None` if a record cannot be read.
 pub(crate) fn verdict(ranks: &[usize], statements: &[Vec<u8>]) -> Option<Error> {
     let statements: Vec<_> =
         statements.iter().map(|bytes| Statement::read(bytes)).collect::<Option<_>>()?;
@@ -73,7 +73,7 @@ pub(crate) fn verdict(ranks: &[usize], statements: &[Vec<u8>]) -> Option<Error> 
     Some(Call::mismatch(&calls, |index| {
         match (&statements[index], statements[index].requests.get(place)) {
             (Statement { call, requests }, _) if requests.is_empty() => call.what(),
-            // As a call that was skipped, which runs as a barrier.
+            // For example a skipped call, which runs as a barrier.
             (Statement { call, .. }, _) if call.op().is_none() && !call.is_group() => call.what(),
             (statement, _) if !statement.call.is_group() => {
                 statement.requests[0].lend().to_string()
@@ -103,7 +103,7 @@ fn unpaired_counts(ranks: &[usize], statements: &[Statement], place: usize) -> O
         let ((sent, expected), from, to) = (counts(from, to)?, ranks[from], ranks[to]);
         message += &format!("\n  rank {from} sends {sent} to rank {to}, which expects {expected}");
     }
-    // Few ranks without which the rest agree: again and again the one in the most disputes.
+    // Blames few ranks without which the rest agree: greedily, the rank in the most unequal pairs.
     let mut culprits = BTreeSet::new();
     while !open.is_empty() {
         let mut disputes = vec![0; ranks.len()];

@@ -1,8 +1,8 @@
-//! Following a long wait from rank to rank, to those that hold all the others up.
+//! The wait-for graph: following a long wait from rank to rank, to the ranks that block all others.
 //!
-//! A rank that waits for long says in its slot for whom. Whoever shares its memory can read that,
-//! and ranks elsewhere can ask. Such a *testimony* leads on to the next rank, up to one that is
-//! waiting for nobody.
+//! A rank in a long wait records in its slot whom it waits for. Its local peers can read that, and
+//! ranks on other nodes can ask. Each rank's *wait state* leads on to the next rank, up to one that
+//! is waiting for nobody.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -16,7 +16,8 @@ use crate::transport::Standing;
 use crate::transport::shm::{Host, Seat};
 use crate::types::{ErrorKind, Ranks, encode};
 
-/// How long a rank on another host may take to answer, and after how long its neighbours are asked.
+/// How long a rank on another host may take to answer, and after how long its local peers are
+/// asked.
 const TIME_TO_ANSWER: Duration = Duration::from_secs(1);
 const TIME_TO_ASK_AROUND: Duration = Duration::from_millis(200);
 
@@ -30,7 +31,7 @@ pub(crate) struct Inquiry<'a> {
     /// A rank without a heartbeat for this long is stopped, and so waits for nobody.
     freshness: Duration,
     heard: BTreeMap<usize, Testimony>,
-    /// The ranks on whose whole island nobody has answered.
+    /// The ranks on whose whole node nobody has answered.
     cut_off: BTreeSet<usize>,
 }
 
@@ -48,13 +49,13 @@ impl<'a> Inquiry<'a> {
         }
     }
 
-    /// The ranks that hold the `awaited` up, and a text about them. `None` if all of them are
+    /// The ranks that block the `awaited` ranks, and a text about them. `None` if all of them are
     /// waiting for each other in this context.
     pub fn follow(&mut self, awaited: &BTreeSet<usize>) -> Option<(Vec<usize>, String)> {
         let absent = self.ends(awaited, |testimony| testimony.here.clone());
         let first = *absent.first()?;
-        // One that waits for this very rank cannot come, whoever else it waits for. But this rank
-        // may have come there, and be waiting in turn.
+        // A rank that waits for this rank in another context cannot arrive, whoever else it waits
+        // for. But this rank may have joined that operation, and be waiting there in turn.
         let start =
             match absent.iter().all(|rank| self.heard[rank].elsewhere.contains(&self.link.rank)) {
                 true => Testimony::of(&self.link.host, self.link.rank, &self.key, self.freshness)
@@ -76,7 +77,7 @@ impl<'a> Inquiry<'a> {
         Some((ranks, whom))
     }
 
-    /// After `follow`: a rank on the way that is awaited, and is held up by its GPU's one order.
+    /// After `follow`: an awaited rank in the graph that is held up by its GPU's issue order.
     pub fn find_gpu_order_wait(&self, awaited: &BTreeSet<usize>) -> Option<usize> {
         let own = Testimony::of(&self.link.host, self.link.rank, &self.key, self.freshness);
         let is_awaited = |rank: &usize| {
@@ -117,7 +118,7 @@ impl<'a> Inquiry<'a> {
         (ranks, whom)
     }
 
-    /// Where the ways from `start` end.
+    /// The ranks at which the paths from `start` end.
     fn ends(
         &mut self,
         start: &BTreeSet<usize>,
@@ -151,7 +152,7 @@ impl<'a> Inquiry<'a> {
         let question = link.handler.shared.open_question();
         let mut asked: Vec<_> = far.into_iter().map(|rank| (rank, rank)).collect();
         self.ask(question, &mut asked, 0, TIME_TO_ASK_AROUND);
-        // A stopped rank cannot answer, but its neighbours can read its slots.
+        // A stopped rank cannot answer, but its local peers can read its slots.
         let silent: Vec<_> = asked.iter().map(|&(_, about)| about).collect();
         let around = |&about: &usize| {
             neighbours_of(link, about)
@@ -166,7 +167,7 @@ impl<'a> Inquiry<'a> {
             if self.heard.contains_key(&rank) {
                 continue;
             }
-            // A neighbour that is known to be dead shows that the host can be reached.
+            // A local peer of it that is known to be dead shows that the host can be reached.
             let is_silent =
                 |&(witness, _): &(usize, usize)| match link.connection(witness).standing() {
                     Standing::Unreachable(error) => error.kind() != ErrorKind::PeerLost,
@@ -184,8 +185,8 @@ impl<'a> Inquiry<'a> {
         }
     }
 
-    /// Asks each witness after the `earlier` ones about a rank. Leaves the pairs of which nothing is
-    /// heard within `limit`.
+    /// Sends a query for each pair (rank to ask, rank in question) after the first `earlier`.
+    /// Leaves in `asked` the pairs that get no answer within `limit`.
     fn ask(
         &mut self,
         question: u64,
@@ -215,7 +216,7 @@ impl<'a> Inquiry<'a> {
     }
 }
 
-/// The other ranks on the island of a rank across the network.
+/// The local peers of a rank on another node.
 fn neighbours_of(link: &Link, rank: usize) -> impl Iterator<Item = usize> {
     let peers =
         link.network.iter().filter(|network| !network.keeps_apart).map(|network| &network.peers);
@@ -225,7 +226,8 @@ fn neighbours_of(link: &Link, rank: usize) -> impl Iterator<Item = usize> {
     })
 }
 
-/// This rank's collective before `call`, which all members have begun, if it is still on record.
+/// This rank's collective before `call`, which all members have begun, if it is still on
+/// record.
 fn collective_before(seat: Seat, host: &Host, call: Call) -> Option<Call> {
     let is_it =
         |earlier: &Call| !earlier.is_message() && earlier.sequence.wrapping_add(1) == call.sequence;

@@ -1,4 +1,4 @@
-//! The messages between two ranks that belong to no pipe. They only ever cross the network.
+//! The messages between two ranks that belong to no stream. They only ever cross the network.
 
 use std::time::Duration;
 
@@ -7,7 +7,7 @@ use super::testimony::{LONGEST_ANSWER, Testimony};
 use crate::types::{ErrorKind, MAX_RANKS, Report, decode, encode, short_text};
 use serde::{Deserialize, Serialize};
 
-/// From a context's lowest rank to the leaders of its other islands.
+/// From a context's lowest rank to the leaders of its other nodes.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Invitation {
     #[serde(deserialize_with = "short_text")]
@@ -22,14 +22,14 @@ pub(crate) struct Invitation {
 #[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Control {
     Invite(Invitation),
-    /// The sender has failed in the context or, without a report, left it.
+    /// The sender has failed in the context or, without an error, left it.
     Notice {
         context: u64,
         report: Option<Report>,
     },
     Ask {
         question: u64,
-        /// The receiver, or one of its neighbours.
+        /// The receiver, or one of its local peers.
         about: usize,
         key: String,
         freshness: Duration,
@@ -39,7 +39,7 @@ pub(crate) enum Control {
         /// An array, since each entry can stand for many ranks and so their number needs a bound.
         testimonies: Box<[Option<Testimony>; LONGEST_ANSWER]>,
     },
-    /// A neighbour of the sender has exited or died.
+    /// A local peer of the sender has exited or died.
     Death {
         rank: usize,
     },

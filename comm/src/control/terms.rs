@@ -3,7 +3,8 @@
 use crate::types::{Listed, Place, digest, short_text};
 use serde::{Deserialize, Serialize};
 
-/// What the members of a new context must agree on: who they are, and the kind of place.
+/// The init signature, which a new context's members must agree on: who they are, and the kind of
+/// place.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Terms {
     pub digest: u64,

@@ -1,4 +1,4 @@
-//! What a rank can tell about a neighbour, from that one's slots.
+//! Reading a local peer's wait state from its slots.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -11,23 +11,23 @@ use serde::{Deserialize, Serialize};
 /// The most ranks that one answer covers.
 pub(super) const LONGEST_ANSWER: usize = 32;
 
-/// What a rank is doing, as seen from the context with one key.
+/// A rank's wait state, as seen from the context with a given key.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Testimony {
     pub rank: usize,
     /// Whom it waits for in that context, or has given up on there.
     #[serde(serialize_with = "to_runs::<96, _>", deserialize_with = "from_runs")]
     pub here: Vec<usize>,
-    /// Whom it waits for in others.
+    /// Whom it waits for in other contexts.
     #[serde(serialize_with = "to_runs::<96, _>", deserialize_with = "from_runs")]
     pub elsewhere: Vec<usize>,
     pub doing: String,
-    /// One of its operations waits for another context's, in its GPU's one order.
+    /// One of its operations waits behind another context's, as its GPU runs them in issue order.
     pub has_gpu_order_wait: bool,
 }
 
 impl Testimony {
-    /// The testimonies of `rank` and of those on this island to whom it leads.
+    /// The wait states of `rank` and of the ranks on this node that it waits for, even indirectly.
     pub(super) fn starting_at(
         host: &Segments,
         rank: usize,
@@ -47,7 +47,7 @@ impl Testimony {
         found
     }
 
-    /// What a world rank of this island is doing, as seen from the context `key`.
+    /// What a world rank of this node is doing, as seen from the context `key`.
     pub fn of(host: &Segments, rank: usize, key: &str, freshness: Duration) -> Testimony {
         let mut testimony = Testimony { rank, ..Testimony::default() };
         let Some(index) = host.index_of(rank) else { return testimony };
@@ -85,7 +85,7 @@ impl Testimony {
         // Deadlines run out at about the same time. The first to give up is not the one at fault.
         let given_up = host.segments[index].header().last_timeout.read(3 * freshness);
         if !has_context && !given_up.is_empty() {
-            // It may have removed this very context over that.
+            // It may have removed this very context because of that timeout.
             testimony.here.clone_from(&given_up);
         }
         if busy.is_none() && !given_up.is_empty() {

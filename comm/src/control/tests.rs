@@ -11,7 +11,7 @@ use std::net::{Shutdown, TcpListener};
 
 use std::net::TcpStream;
 
-/// Feeds `bytes` to a connection with the context 5 open. Returns what arrives on its pipe for
+/// Feeds `bytes` to a connection with the context 5 open. Returns what arrives on its stream for
 /// messages, and whether the connection has taken all of it for proper frames.
 fn feed(link: &Link, listener: &TcpListener, bytes: &[u8]) -> (Vec<u8>, bool) {
     let mut sender = TcpStream::connect(listener.local_addr().unwrap()).unwrap();

@@ -5,8 +5,9 @@ use super::host::{Batch, Memory, Storage, Writing};
 use crate::types::{Element, Place, Result};
 
 /// A buffer that an operation can read: `[T]`, `[T; N]`, `Vec<T>`, `Box<[T]>`,
-/// [`HostBuffer<T>`](crate::HostBuffer) or [`DeviceBuffer<T>`](crate::DeviceBuffer). The feature `cuda` adds
-/// `RawCudaBuffer<T>`, and `cudarc-0_19` adds that crate's slices and views. The trait is sealed.
+/// [`HostBuffer<T>`](crate::HostBuffer) or [`DeviceBuffer<T>`](crate::DeviceBuffer). The feature
+/// `cuda` adds `RawCudaBuffer<T>`, and `cudarc-0_19` adds that crate's slices and views. The trait
+/// is sealed.
 ///
 /// ```
 /// use leancomm::{BufMut, CommContext, CommContextManager, HostBuffer, Place, ReduceOp};
@@ -79,7 +80,7 @@ operand_facts!(Source, Target);
 
 /// The buffers of one operation.
 pub(crate) struct Operands<'a> {
-    /// `None` if it works in place, or reads nothing.
+    /// `None` if the operation works in place, or reads nothing.
     pub source: Option<Source<'a>>,
     pub target: Option<Target<'a>>,
     /// Whether the target's old contents are an input.

@@ -9,11 +9,12 @@ use super::buffer::{Buf, BufMut, Readable, Source, Target, Writable};
 use crate::os::ProcessLocal;
 use crate::types::{Element, Error, Place, Result};
 
-/// GPU memory on which calls only queue their work: the twin of [`HostBuffer`](crate::HostBuffer).
+/// GPU memory on which calls only queue their work: the GPU counterpart of
+/// [`HostBuffer`](crate::HostBuffer).
 ///
 /// The work on one buffer runs in the order it was issued, across streams and contexts, and the
-/// memory is freed only after it. Access waits for that work and returns its failure, until the
-/// whole buffer has been overwritten.
+/// memory is freed only after that work. Access waits for the work and, if it failed, returns the
+/// failure until the whole buffer has been overwritten.
 ///
 /// ```no_run
 /// use leancomm::{CommContextManager, DeviceBuffer, ReduceOp};
@@ -92,7 +93,7 @@ impl<T: Element> DeviceBuffer<T> {
         self.copy_to_slice(&mut elements).map(|()| elements)
     }
 
-    /// Calls `queue` at once with the buffer's device pointer, and with its GPU current.
+    /// Calls `queue` at once with the buffer's device pointer, and with the buffer's GPU current.
     ///
     /// What `queue` puts on `stream`, such as a kernel, runs in order with all other work on the
     /// buffer. The pointer must not be used in any other way. A stream that is capturing a graph is

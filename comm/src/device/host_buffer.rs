@@ -1,4 +1,4 @@
-//! Owned host memory, for overlap.
+//! Owned host memory, for overlapping communication with compute.
 
 use std::fmt;
 use std::marker::PhantomData;
@@ -13,9 +13,9 @@ use crate::types::{Element, Result};
 /// The work on one buffer runs in the order it was issued, across streams and contexts, and keeps
 /// the memory alive. Access waits for that work.
 ///
-/// If the work fails, the contents are unspecified. Later work that would read them is skipped and
-/// fails in the same way, until [`write`](Self::write) has returned the failure or an operation has
-/// overwritten the whole buffer.
+/// If the work fails, the buffer is poisoned: its contents are unspecified. Later work that would
+/// read them is skipped and fails in the same way, until [`write`](Self::write) has returned the
+/// failure or an operation has overwritten the whole buffer.
 ///
 /// ```
 /// use leancomm::{HostBuffer, Place, Stream};
@@ -43,15 +43,15 @@ impl<T: Element> HostBuffer<T> {
         self.len == 0
     }
 
-    /// Waits for the queued work and lends the elements, or returns that work's failure.
+    /// Waits for the queued work and borrows the elements, or returns that work's failure.
     pub fn read(&self) -> Result<&[T]> {
         self.storage.get()?.read().map(bytemuck::cast_slice)
     }
 
-    /// Waits for the queued work and lends the elements for writing.
+    /// Waits for the queued work and borrows the elements for writing.
     ///
     /// A failure of that work is returned once. The next call succeeds, so that the buffer can be
-    /// filled anew.
+    /// refilled.
     pub fn write(&mut self) -> Result<&mut [T]> {
         self.storage()?.write().map(bytemuck::cast_slice_mut)
     }

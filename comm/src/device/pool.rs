@@ -33,14 +33,15 @@ impl DeviceContextPool {
         Self { contexts: ProcessLocal::new(Arc::default()), first_workspace_bytes }
     }
 
-    /// The context of `place`.
+    /// The device context of `place`.
     pub fn get(&self, place: Place) -> Result<DeviceContext> {
         self.get_or_build(place, || Stream::new(place))
     }
 
-    /// Builds the context of the stream's place around `compute`, the application's own stream.
+    /// Builds the device context of the stream's place, with the application's own stream `compute`
+    /// as its compute stream.
     ///
-    /// It fails with `AlreadyExists` if that context was built with another stream.
+    /// It fails with `AlreadyExists` if that context was already built with another stream.
     pub fn adopt(&self, compute: &Stream) -> Result<DeviceContext> {
         let place = compute.place();
         let context = self.get_or_build(place, || Ok(compute.clone()))?;
@@ -109,10 +110,11 @@ impl DeviceContext {
         &self.stream
     }
 
-    /// Leases `bytes` of scratch, at most 1 TiB, for work on `stream`. It waits for no work.
+    /// Leases `bytes` of scratch memory, at most 1 TiB, for work on `stream`. It waits for no work.
     ///
-    /// Once the lease is dropped, the next one for the same stream gets the same memory if that is
-    /// enough, even if the queued work has not run yet. One for another stream gets it only after that work.
+    /// Once the lease is dropped, the next lease for the same stream gets the same memory if it is
+    /// large enough, even if the queued work has not run yet. A lease for another stream gets that
+    /// memory only once the work is done.
     pub fn workspace(&self, bytes: usize, stream: &Stream) -> Result<Workspace> {
         if stream.place() != self.place() {
             let message = format!(

@@ -34,7 +34,7 @@ pub struct Stream {
 #[derive(Clone)]
 enum Queue {
     Cpu(Arc<CpuStream>),
-    /// The error is for a conversion that cannot fail by itself.
+    /// Holds the error of a `From` conversion, which cannot return it. Every use then fails.
     Device(Result<Arc<DeviceStream>>),
 }
 
@@ -62,7 +62,7 @@ impl Stream {
 
     /// Queues a task on a CPU stream. If it panics, the next sync fails, and later work still runs.
     ///
-    /// A task that waits for its own stream, in any way, gets an error from that call.
+    /// If a task waits for its own stream, in any way, the call that waits returns an error.
     ///
     /// # Errors
     ///
@@ -82,7 +82,7 @@ impl Stream {
         })
     }
 
-    /// An event that stands for all the work queued so far.
+    /// Records an event that stands for all the work queued so far.
     pub fn record(&self) -> Result<Event> {
         Ok(Event(ProcessLocal::new(match self.queue.get()? {
             Queue::Cpu(stream) => Point::Cpu(stream.record()),
@@ -92,8 +92,8 @@ impl Stream {
 
     /// Makes later work on this stream wait for `event`. It never blocks the caller.
     ///
-    /// If the event has a failure, this stream's next sync returns it too. A CPU stream can wait
-    /// only for CPU streams, and a CUDA stream for those of any GPU.
+    /// If the work before the event fails, this stream's next sync returns that failure too. A CPU
+    /// stream can wait only for CPU streams, and a CUDA stream for the streams of any GPU.
     pub fn wait_event(&self, event: &Event) -> Result<()> {
         match event.0.get()? {
             Point::Cpu(event) => self.cpu()?.wait_event(event),
@@ -181,9 +181,9 @@ enum Point {
 }
 
 impl Event {
-    /// Whether the work before the event has ended, well or badly. It never blocks.
+    /// Whether the work before the event has ended, with success or failure. It never blocks.
     ///
-    /// In a forked child it is `true`, and [`synchronize`](Self::synchronize) has the error.
+    /// In a forked child it is `true`, and [`synchronize`](Self::synchronize) returns the error.
     #[must_use]
     pub fn is_done(&self) -> bool {
         self.0.get().map_or(true, |point| match point {

@@ -11,7 +11,7 @@ use super::{HostBuffer, Stream};
 use crate::os::{ProcessLocal, lock};
 use crate::types::{Element, Error, MAX_MEMORY_BYTES, Place, Result};
 
-/// The workspace's memory. There is one block for each lease that was ever in use at one time.
+/// The workspace's memory. It has as many blocks as the most leases that were ever in use at once.
 pub(super) struct Blocks {
     least_block_bytes: usize,
     shelf: Mutex<Shelf>,
@@ -20,7 +20,7 @@ pub(super) struct Blocks {
 #[derive(Default)]
 struct Shelf {
     free: Vec<Block>,
-    /// Of all blocks, free or leased.
+    /// The size of all blocks, free or leased.
     bytes: usize,
 }
 
@@ -48,7 +48,7 @@ impl Blocks {
         let block = match closest {
             Some((index, len)) if len >= bytes => shelf.free.swap_remove(index),
             too_small => {
-                // Growing by half at least, so that rising sizes don't allocate on every call.
+                // Grow by at least half, so that rising sizes don't allocate on every call.
                 let grown = too_small.map_or(0, |(_, len)| len + len / 2);
                 let block = Block::allocate(bytes.max(grown).max(self.least_block_bytes), stream)?;
                 shelf.bytes += block.len();
@@ -89,7 +89,7 @@ impl Block {
         }
     }
 
-    /// A block that is busy on another stream would tie `stream` to that one.
+    /// A block that is busy on another stream is not free: `stream` would wait for that stream.
     fn is_free_for(&self, stream: &Stream) -> bool {
         match self {
             Self::Host(storage) => {
@@ -114,8 +114,9 @@ impl Drop for Lease {
 
 /// Scratch memory, leased from a [`DeviceContext`](crate::DeviceContext) for one stream.
 ///
-/// On the CPU it is seen as a slice of any [`Element`] type, with as many elements as fit. It holds
-/// whatever its last user left. Drop the lease once its work is queued: that work keeps the memory.
+/// On the CPU it is viewed as a slice of any [`Element`] type, with as many elements as fit. It
+/// holds whatever its last user left. Drop the lease once its work is queued: the queued work keeps
+/// the memory alive.
 ///
 /// ```
 /// # use leancomm::{CommContextManager, HostBuffer, Place};
@@ -170,7 +171,7 @@ impl Workspace {
         })
     }
 
-    /// On a GPU: calls `queue` at once with the scratch's device pointer. What it puts on the
+    /// On a GPU: calls `queue` at once with the scratch's device pointer. What `queue` puts on the
     /// lease's stream runs in order with all other work on the memory. A stream that is capturing a
     /// graph is refused.
     pub fn lend<R>(&mut self, queue: impl FnOnce(u64) -> R) -> Result<R> {
@@ -188,7 +189,7 @@ fn block_of(lease: &mut ProcessLocal<Lease>) -> Result<&mut Storage> {
     }
 }
 
-/// The whole elements within the first `bytes` of a block, which is aligned for all of them.
+/// The whole elements within the first `bytes` of a block, which is aligned for every element type.
 fn view<S: Element>(block: &mut [u8], bytes: usize) -> &mut [S] {
     bytemuck::cast_slice_mut(&mut block[..bytes - bytes % size_of::<S>()])
 }

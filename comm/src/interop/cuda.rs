@@ -32,7 +32,8 @@ impl Stream {
     }
 }
 
-/// GPU memory that something else owns. An operation on it is ordered on its stream and no further.
+/// GPU memory that something else owns. An operation on it is ordered only on the operation's own
+/// stream, with no hazard tracking.
 ///
 /// ```no_run
 /// # use leancomm::{CommContext, RawCudaBuffer, ReduceOp, Stream};
@@ -57,9 +58,9 @@ impl<T: Element> RawCudaBuffer<T> {
     ///
     /// # Safety
     ///
-    /// They are memory of `place`, and stay so until every operation on them has ended on its
-    /// stream. The caller orders all other work on them against those operations. Two buffers in
-    /// one operation are the same or do not overlap.
+    /// The elements are memory of `place`, and stay allocated until every operation on them has
+    /// ended on its stream. The caller orders all other work on them against those operations. Two
+    /// buffers in one operation are the same or do not overlap.
     pub unsafe fn new(place: Place, pointer: u64, len: usize) -> Result<Self> {
         if len > MAX_MEMORY_BYTES / size_of::<T>() {
             return Err(Error::invalid("a device buffer cannot be larger than 1 TiB"));

@@ -1,8 +1,9 @@
 //! The slices and streams of cudarc 0.19.
 //!
 //! cudarc's own event tracking cannot order an operation: it belongs to each Rust `CudaContext`
-//! object, and can be off. So a slice is joined with its own stream, in whose order cudarc frees
-//! it, before and after the operation. To the tracking, the operation is work on that stream.
+//! object, and can be off. So the operation waits for a slice's own stream, on which cudarc frees
+//! the slice, and that stream then waits for the operation. To cudarc's tracking, the operation is
+//! work on that stream.
 
 use std::sync::Arc;
 
@@ -34,7 +35,7 @@ fn handle_of(stream: &CudaStream) -> RawStream {
     RawStream(stream.cu_stream().expose_provenance())
 }
 
-/// The default streams work too. If the stream is not in a primary context, its every use fails.
+/// The default streams work too. If the stream is not in a primary context, every use of it fails.
 impl From<Arc<CudaStream>> for Stream {
     fn from(stream: Arc<CudaStream>) -> Self {
         let (place, raw) = (Place::Cuda(stream.context().ordinal()), handle_of(&stream));
@@ -106,7 +107,7 @@ impl<T> Owner for TakenOver<T> {
     }
 }
 
-/// Takes the slice over without copying it, behind its work so far.
+/// Takes the slice over without copying it. Later work is ordered behind the slice's work so far.
 impl<T: Element> TryFrom<CudaSlice<T>> for DeviceBuffer<T> {
     type Error = Error;
 

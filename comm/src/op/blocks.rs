@@ -8,13 +8,13 @@ use crate::types::ElementType;
 
 /// How a buffer is cut into one *block* for each rank, in rank order.
 pub(crate) enum Blocks<'a> {
-    /// The bytes in each.
+    /// The bytes in each block.
     Even(usize),
     /// One rank has all the bytes, and the others none.
     Only { rank: usize, bytes: usize },
     /// A few counts, which are summed when needed, and the bytes in an element.
     Few(&'a [usize], usize),
-    /// Where each starts, and where the last ends.
+    /// Where each block starts, and where the last ends.
     Many(Vec<usize>),
 }
 
@@ -46,12 +46,12 @@ impl<'a> Blocks<'a> {
     }
 }
 
-/// A collective that comes to a message each way between every two ranks, some of them empty.
+/// A collective that amounts to a message each way between every two ranks, some of them empty.
 pub(crate) struct Pairwise<'a> {
     pub element: ElementType,
-    /// Of this rank's source, by receiver.
+    /// The blocks of this rank's source, by receiver.
     pub sent: Blocks<'a>,
-    /// Of its target, by sender.
+    /// The blocks of its target, by sender.
     pub received: Blocks<'a>,
 }
 

@@ -14,7 +14,8 @@ impl Call {
     /// A context's creation is its operation 0.
     pub const CREATE: Self = Self::new(0, Signature::Create);
 
-    /// It has one number on all ranks, as their own numbers may be what differs.
+    /// The call for a mismatch report. Its number is the same on all ranks, as their own numbers
+    /// may be what differs.
     pub const INQUEST: Self = Self::new(u64::MAX, Signature::Inquest);
 
     /// Stands for calls that differ. No rank makes it.
@@ -55,7 +56,8 @@ impl Call {
         }
     }
 
-    /// One call that stands for all of `calls`, with the sum of their balances. `None` if they differ.
+    /// One call that stands for all of `calls`, with the sum of their balances. `None` if they
+    /// differ.
     pub fn joined(calls: impl IntoIterator<Item = Self>) -> Option<Self> {
         let mut calls = calls.into_iter().map(Self::split_balance);
         let (mut joined, first) = calls.next()?;

@@ -16,7 +16,7 @@ pub(crate) enum Op {
 
 /// What all ranks call.
 ///
-/// Lists stand here as digests. Where the ranks' arguments must pair up and not be equal, there is
+/// Lists appear here as digests. Where the ranks' arguments must pair up and not be equal, there is
 /// a *balance*: a number whose sum over all ranks is zero if they do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Collective {

@@ -77,7 +77,7 @@ impl Joint {
         self.last = Signature::Op(op).encode();
         let [tag, mut count] = self.last;
         if Signature::has_balance(self.last) {
-            // An odd factor for each place keeps two operations' errors from cancelling.
+            // An odd factor for each position keeps two operations' errors from cancelling.
             self.balance = self
                 .balance
                 .wrapping_add(std::mem::take(&mut count).wrapping_mul(2 * self.collectives + 1));

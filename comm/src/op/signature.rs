@@ -17,9 +17,9 @@ pub(crate) enum Signature {
         balance: u64,
     },
     Create,
-    /// Stands in for an operation whose input was spoilt by an earlier failure.
+    /// Stands in for an operation whose input was poisoned by an earlier failure.
     Skipped,
-    /// The ranks are finding out how they came to disagree.
+    /// The ranks are comparing their calls for a mismatch report.
     Inquest,
 }
 

@@ -1,4 +1,4 @@
-//! Polling for something that rings no bell.
+//! Polling for something that rings no doorbell.
 
 use std::time::{Duration, Instant};
 
@@ -13,7 +13,7 @@ impl Backoff {
         self.pause_with(std::thread::sleep);
     }
 
-    /// With a `sleep` that news may cut short.
+    /// With a `sleep` that an event may cut short.
     pub fn pause_with(&mut self, sleep: impl FnOnce(Duration)) {
         let waited = self.0.get_or_insert_with(Instant::now).elapsed();
         if waited < EAGER {

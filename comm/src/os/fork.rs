@@ -25,20 +25,22 @@ fn watch_forks() {
         {
             let bits = word.swap(0, Relaxed);
             for bit in (0..64).filter(|bit| bits >> bit & 1 == 1) {
-                // SAFETY: its owner is behind a `ProcessLocal`, or on a thread that the child lacks.
+                // SAFETY: its owner is behind a `ProcessLocal`, or on a thread that the child
+                // lacks.
                 unsafe { libc::close(64 * index as i32 + bit) };
             }
         }
     }
     static REGISTERED: Once = Once::new();
-    // SAFETY: the handler only changes atomics and closes descriptors, which is allowed right after a fork.
+    // SAFETY: the handler only changes atomics and closes descriptors, which is allowed right after
+    // a fork.
     REGISTERED.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(in_child)) });
 }
 
 /// A value that only the process that made it may use. A forked child does not even drop it.
 #[derive(Clone)]
 pub(crate) struct ProcessLocal<T> {
-    /// `None` only on the way out.
+    /// `None` only while it is dropped or unwrapped.
     value: Option<T>,
     fork_depth: u32,
 }
@@ -84,7 +86,7 @@ impl<T> Drop for ProcessLocal<T> {
     }
 }
 
-/// A socket that a forked child does not keep open, so that its end is this process's end.
+/// A socket that a forked child does not keep open, so that it closes when this process ends.
 pub(crate) struct ParentOnly<S: AsFd>(S);
 
 impl<S: AsFd> ParentOnly<S> {

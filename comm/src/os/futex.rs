@@ -7,7 +7,7 @@ use rustix::thread::futex::{self, Flags, Timespec};
 
 /// Sleeps while `word` holds `expected`, at most for `limit`. May return early.
 pub(super) fn wait(word: &AtomicU32, expected: u32, limit: Duration) {
-    // Every error (a changed word, a signal, the limit) means "look again".
+    // Every error (a changed word, a signal, the limit) means "check again".
     let _ = futex::wait(word, Flags::empty(), expected, Timespec::try_from(limit).ok().as_ref());
 }
 

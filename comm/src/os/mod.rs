@@ -29,7 +29,7 @@ pub(crate) fn random<const N: usize>() -> crate::types::Result<[u8; N]> {
     Ok(bytes)
 }
 
-/// Locks a mutex. No user code runs under our locks, so poison carries no news.
+/// Locks a mutex. No user code runs under our locks, so poisoning can be ignored.
 #[inline]
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)

@@ -7,11 +7,11 @@ use crate::types::{Error, Result};
 
 const WARN_AFTER: Duration = Duration::from_secs(60);
 
-/// Waiters look much more often than this, so a longer gap means that this process was suspended.
+/// Waiters check much more often than this, so a longer gap means that this process was suspended.
 /// That time does not count: a job that is stopped and resumed as a whole goes on.
 const LONGEST_GAP: Duration = Duration::from_secs(1);
 
-/// Longer than a rank on another host may take to answer.
+/// The grace period: longer than a rank on another host may take to answer.
 const RESPITE: Duration = Duration::from_millis(1500);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -28,14 +28,14 @@ pub(crate) struct Patience {
     waited: Duration,
     last_look: Instant,
     warned: bool,
-    /// Those that the warning has named.
+    /// The ranks that the warning has named.
     suspects: Vec<usize>,
-    /// Once it is set, no other is granted.
+    /// The grace period. Once it is set, no other is granted.
     respite: Option<Duration>,
 }
 
 impl Patience {
-    /// How long a waiter may sleep between looks. It bounds how late a death is noticed.
+    /// How long a waiter may sleep between checks. It bounds how late a death is noticed.
     pub const TICK: Duration = Duration::from_millis(20);
 
     pub fn new(timeout: Duration) -> Self {
@@ -57,7 +57,7 @@ impl Patience {
         self.waited
     }
 
-    /// Makes the next look the last.
+    /// Makes the next check the last.
     pub fn run_out(&mut self) {
         (self.waited, self.respite) = (self.timeout, Some(Duration::ZERO));
     }
@@ -79,10 +79,10 @@ impl Patience {
         }
     }
 
-    /// Whether to wait a little longer and look again, before giving up on `ranks`.
+    /// Whether to wait a little longer and check again, before giving up on `ranks`.
     ///
-    /// Deadlines run out together, and ranks that then move on or fail can seem idle or deadlocked for
-    /// a moment. So blame that has shifted since the warning must last.
+    /// Deadlines run out together, and ranks that then move on or fail can seem idle or deadlocked
+    /// for a moment. So blame that has shifted since the warning must outlast a grace period.
     fn doubts(&mut self, ranks: &[usize]) -> bool {
         let doubts = self.respite.is_none() && ranks != self.suspects;
         if doubts {
@@ -92,7 +92,7 @@ impl Patience {
         doubts
     }
 
-    /// As `conclude`, for blame that was followed through other ranks' waits, and so may be passing.
+    /// As `conclude`, for blame from the wait-for graph, which may be transient.
     pub fn conclude_inquiry(
         &mut self,
         verdict: Verdict,
@@ -105,8 +105,8 @@ impl Patience {
         self.conclude(verdict, scope, found)
     }
 
-    /// Acts on a verdict other than `Wait`, about the `ranks` that `whom` describes. A warning starts
-    /// with `scope`.
+    /// Acts on a status other than `Wait`, about the `ranks` that `whom` describes. A warning
+    /// starts with `scope`.
     pub fn conclude(
         &mut self,
         verdict: Verdict,

@@ -1,7 +1,7 @@
 //! The signalling protocol, between threads and between processes alike.
 //!
 //! A writer publishes on a [`Counter`] or in a [`Mailbox`], and then rings its [`Bell`]. A reader
-//! polls, and when it tires sleeps on the writer's bell. All three may lie in zeroed memory.
+//! polls, and after a while sleeps on the writer's doorbell. All three may lie in zeroed memory.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::time::Duration;
@@ -37,14 +37,14 @@ impl Counter {
 
 /// One rank's side of a series of exchanges, numbered in rising *steps*.
 ///
-/// At each step every rank writes a letter, posts it, and reads the letters of all the others.
-/// Two letters are enough: whoever posts step `s + 1` has finished reading step `s`, so a rank
-/// that has seen all of those posts may overwrite its letter of step `s`.
+/// At each step every rank writes an inline message, posts it, and reads those of all the others.
+/// Two entries are enough: whoever posts step `s + 1` has finished reading step `s`, so a rank that
+/// has seen all of those posts may overwrite its message of step `s`.
 #[derive(Default)]
 #[repr(transparent)]
 pub(crate) struct Mailbox<Letter>([Envelope<Letter>; 2]);
 
-/// The stamp shares a cache line with the start of the letter.
+/// A mailbox entry. The sequence flag shares a cache line with the start of the message.
 #[derive(Default)]
 #[repr(C, align(64))]
 struct Envelope<Letter> {
@@ -96,10 +96,10 @@ impl<Letter> Mailbox<Letter> {
     }
 }
 
-/// Wakes sleepers, and costs no system call when there are none.
+/// A doorbell: it wakes sleepers, and costs no system call when there are none.
 ///
 /// The lowest bit says that someone may be asleep. Ringing adds one, which clears that bit and
-/// changes the word, so that a sleeper who is about to lie down stays up.
+/// changes the word, so that a thread that is about to sleep stays awake.
 #[derive(Default)]
 #[repr(transparent)]
 pub(crate) struct Bell(AtomicU32);

@@ -1,5 +1,5 @@
-//! A team whose data goes another way, as through NCCL. Its ranks only pass *notes* beside that,
-//! and never wait for them.
+//! A team whose data goes another way, as through NCCL. Its ranks only pass *side messages* of five
+//! words, and never wait for them.
 
 use std::collections::BTreeSet;
 
@@ -14,7 +14,7 @@ use crate::types::{ContextRank, Ranks, Result};
 
 pub(crate) type Note = [u64; 5];
 
-/// The notes to and from one member.
+/// The side messages to and from one member.
 pub(crate) struct Notes {
     pub member: ContextRank,
     purpose: Purpose,
@@ -32,7 +32,7 @@ impl Notes {
         self.unsent.extend_from_slice(bytemuck::bytes_of(&note));
     }
 
-    /// Sends what it can. Returns whether all notes would arrive even if this process ended now.
+    /// Sends what it can. Returns whether all messages would arrive even if this process ended now.
     pub fn flush(&mut self, team: &Team) -> Result<bool> {
         let (link, key) = (&team.channel.link, team.key(self.purpose));
         let mut connection = link.connection(team.ranks[self.member]);
@@ -62,7 +62,8 @@ impl Notes {
     }
 }
 
-/// The members that an operation is waiting for, and what to say about them if they wait for nobody.
+/// The members that an operation is waiting for, and what to say about them if they wait for
+/// nobody.
 pub(crate) struct Suspects(pub Vec<ContextRank>, pub &'static str);
 
 impl Team {
@@ -88,7 +89,7 @@ impl Team {
         matches!(self.standing(member), Standing::Failed(_) | Standing::Left)
     }
 
-    /// Says that an operation waits for another context's, in its GPU's one order.
+    /// Records that an operation waits behind another context's, as its GPU keeps issue order.
     pub fn note_gpu_order_wait(&self) {
         self.channel.link.host.note_gpu_order_wait();
     }
@@ -98,7 +99,7 @@ impl Team {
         self.channel.link.settle_network();
     }
 
-    /// One look at a deadline. `nobody` is what is being waited for if no rank is at fault.
+    /// Checks a deadline. `nobody` is what is being waited for if no rank is at fault.
     pub fn keep_watch(
         &self,
         call: Call,

@@ -1,4 +1,4 @@
-//! The slots of one context's members, and the verdict when one of them is missing.
+//! The slots of one context's members, and the error when one of them is missing.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
@@ -12,7 +12,8 @@ use crate::transport::shm::{Host, Phase, Seat, Slot, recount};
 use crate::types::{Error, ErrorKind, LocalRank, Report, Result, Table};
 use leancomm_kernels::Chunks;
 
-/// With up to this many members, all read all. It is also the tree's fan-out.
+/// With up to this many members, each reads all the others' messages. It is also the tree's
+/// fan-out.
 pub(super) const MOST_READ: usize = 16;
 
 /// Why this rank stops waiting on a channel.
@@ -20,13 +21,13 @@ pub(super) const MOST_READ: usize = 16;
 pub(crate) enum Interrupt {
     /// The context is going away. To the peers, this rank has simply left.
     Abandon,
-    /// The deadline of `remove` has passed, so that of a waiting operation has too.
+    /// The deadline of `remove` has passed, so a waiting operation's deadline has too.
     Overdue,
     /// The user has called `abort`.
     Abort,
 }
 
-/// One rank's view of one context on its island. *Members* are numbered by their place in `seats`.
+/// One rank's view of one context on its node. *Members* are numbered by their index in `seats`.
 pub(crate) struct Channel {
     pub link: Arc<Link>,
     /// The transport's, one pointer nearer.
@@ -34,12 +35,12 @@ pub(crate) struct Channel {
     pub seats: Table<LocalRank, Seat>,
     /// This rank's number as a member.
     pub(super) own: LocalRank,
-    /// The context has no members elsewhere.
+    /// The context has no members on other nodes.
     pub(super) is_whole: bool,
     pub timeout: Duration,
     /// For tests. It is the same on all members.
     pub forced_algorithm: Option<Algorithm>,
-    /// That of the context's pipes, once they are open.
+    /// The id of the context's byte streams, once they are open.
     pub id: OnceLock<u64>,
     interrupt: OnceLock<Interrupt>,
 }
@@ -71,7 +72,7 @@ impl Channel {
         }
     }
 
-    /// An id that no context of the job has, if this rank's own is not to be this context's.
+    /// An id that no context of the job has, provided that this context takes another rank's id.
     pub fn spare_id(&self) -> u64 {
         self.seats[self.own].id(self.host())
     }
@@ -97,7 +98,7 @@ impl Channel {
         self.seats.len()
     }
 
-    /// Whether it has too many members for each to read all the others' letters.
+    /// Whether it has too many members for each to read all the others' inline messages.
     #[inline]
     pub fn is_wide(&self) -> bool {
         self.size() > MOST_READ
@@ -115,7 +116,7 @@ impl Channel {
         self.members().filter(move |&member| member != own)
     }
 
-    /// How much of a lane an operation may use.
+    /// How much of a staging buffer an operation may use.
     #[inline]
     pub fn lane_bytes(&self) -> usize {
         self.host().staging.usable_bytes
@@ -148,7 +149,7 @@ impl Channel {
         if self.interrupt.get().is_some() { Err(self.interrupted()) } else { Ok(()) }
     }
 
-    /// As `check_interrupt`, but an overdue wait gets one more look, to name the ranks at fault.
+    /// As `check_interrupt`, but an overdue wait gets one more check, to name the ranks at fault.
     pub fn check_interrupt_or_run_out(&self, patience: &mut Patience) -> Result<()> {
         if self.interrupt.get() != Some(&Interrupt::Overdue) {
             return self.check_interrupt();
@@ -157,7 +158,7 @@ impl Channel {
         Ok(())
     }
 
-    /// The end of an operation that was interrupted, or had not started by then.
+    /// The error for an operation that was interrupted, or had not started by then.
     #[cold]
     pub fn interrupted(&self) -> Error {
         if self.interrupt.get() == Some(&Interrupt::Abort) {
@@ -199,7 +200,7 @@ impl Channel {
         self.host().reclaim();
     }
 
-    /// A sleeper lies on the bell of whichever member it awaits.
+    /// A waiter sleeps on the doorbell of whichever member it awaits.
     fn ring_every_bell(&self) {
         self.members().for_each(|member| self.slot(member).bell.ring());
     }
@@ -218,7 +219,7 @@ impl Channel {
         check_standings(&self.link, &mut standings, "removed or dropped the context")
     }
 
-    /// One look at the deadline of a wait for the `awaited` world ranks.
+    /// Checks the deadline of a wait for the `awaited` world ranks.
     pub fn keep_vigil(
         &self,
         call: Call,
@@ -242,7 +243,7 @@ impl Channel {
         }
     }
 
-    /// Adds to a failure the last calls of this rank, and of the first neighbours that are at fault.
+    /// Adds to an error the last calls of this rank, and of the first local peers at fault.
     #[cold]
     pub fn quote_recorders(&self, error: &Error) -> Error {
         const MOST_QUOTED: usize = 2;

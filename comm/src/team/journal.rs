@@ -1,8 +1,8 @@
-//! A channel for a context whose data goes another way, as through NCCL.
+//! The operation log of a context whose data goes another way, as through NCCL.
 //!
-//! Such a rank does not wait for its peers in each collective. It writes its calls, numbered from 1,
-//! into a ring in its slot, and publishes *tallies* of how far it has come. Peers read both when
-//! they get round to it. The ring lies in the payloads of the letters, which only `create` uses.
+//! A rank of such a context does not wait for its peers in each collective. It writes its calls,
+//! numbered from 1, into a ring in its slot, and publishes *counters* of how far it has come. Peers
+//! read both later. The ring lies in the payloads of the inline messages, which only `create` uses.
 
 use std::time::Duration;
 
@@ -13,7 +13,7 @@ use crate::transport::Standing;
 use crate::transport::shm::{PAYLOAD_BYTES, Region};
 use crate::types::{LocalRank, Result};
 
-/// A call, and a balance beside it.
+/// A log entry: a call and a balance.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Posting {
     pub call: Call,
@@ -36,26 +36,26 @@ impl Posting {
 const POSTING_BYTES: usize = size_of::<[u64; 4]>();
 const POSTINGS_PER_LETTER: u64 = (PAYLOAD_BYTES / POSTING_BYTES) as u64;
 
-/// The last collective of which something is true.
+/// A rank's counters. Most hold the number of the last collective that has reached some stage.
 #[derive(Clone, Copy)]
 pub(crate) enum Tally {
     /// Its call is in the ring.
     Posted,
     /// The rank has read the others' calls.
     Checked,
-    /// Its stream has reached it.
+    /// The rank's stream has reached it.
     Started,
     /// Its kernel has ended, before the rank has failed.
     Ended,
-    /// It has ended well, and the rank no longer matters to it.
+    /// It has succeeded, and no longer depends on this rank.
     Finished,
-    /// From a leader: the calls on all islands agree.
+    /// From a leader: the calls on all nodes agree.
     Cleared,
-    /// From a leader: and it has ended on all of them.
+    /// From a leader: the calls agree, and it has ended on all nodes.
     Confirmed,
-    /// From a leader: the calls differ in their lists, and the judge is waiting for statements.
+    /// From a leader: the calls differ in their lists, and the coordinator awaits call records.
     Disputed,
-    /// Those that are captured in a graph, which are counted apart from the others.
+    /// The collectives captured in a graph, which are counted apart from the others.
     Captured,
     /// 1 while the rank's driver does not answer, so that `Started` may be behind.
     DriverBlocked,
@@ -88,7 +88,7 @@ impl<'a> Journal<'a> {
         self.0.host().beat();
     }
 
-    /// Wakes those of a member's threads that sleep until there is news.
+    /// Rings a member's doorbell, to wake its sleeping threads.
     pub fn wake(self, member: LocalRank) {
         self.0.host().segments[self.0.seats[member].owner()].header().post_bell.0.ring();
     }
@@ -97,7 +97,7 @@ impl<'a> Journal<'a> {
         self.0.host().has_beaten(self.0.seats[member].owner(), freshness)
     }
 
-    /// The least tally among all members.
+    /// The counter's minimum over all members.
     pub fn of_all(self, tally: Tally) -> u64 {
         self.0.members().map(|member| self.read(member, tally)).min().unwrap_or(0)
     }
@@ -124,8 +124,8 @@ impl<'a> Journal<'a> {
         })
     }
 
-    /// The last collective that no peer has broken off. One that aborts its kernel can let ours end,
-    /// with wrong data. It says so here first, so this is to be asked after ours has ended.
+    /// The last collective that no peer has aborted. A peer that aborts its kernel can let ours end
+    /// with wrong data. It records that here first, so call this after our kernel has ended.
     pub fn unbroken(self) -> u64 {
         let (seats, host) = (&self.0.seats, self.0.host());
         let has_quit = |&peer: &LocalRank| {

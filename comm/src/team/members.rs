@@ -1,8 +1,8 @@
-//! One rank's links for one context.
+//! One rank's view of the transport for one context.
 //!
-//! *Members* are numbered by their rank in the context. Those on this rank's island share a
-//! [`Channel`]. Each island has a *leader*, its lowest world rank, which speaks for it in
-//! collectives. The leader that is lowest of all is the *chief*.
+//! *Members* are numbered by their rank in the context. Those on this rank's node share a
+//! [`Channel`]. Each node has a *leader*, its lowest world rank, which speaks for it in
+//! collectives. The lowest of all leaders is the *coordinator*.
 
 use std::collections::HashMap;
 
@@ -13,13 +13,13 @@ use crate::transport::shm::Seat;
 use crate::transport::{Scratch, Standing};
 use crate::types::{ContextRank, LocalRank, NodeIndex, Result, Table};
 
-/// The members that share memory.
+/// A node: the members that share memory.
 pub(crate) struct Island {
     /// In ascending order.
     pub members: Vec<ContextRank>,
     pub leader: ContextRank,
-    /// The hosts are numbered in the order of their first members. Islands can be on one host if the
-    /// job keeps all ranks apart.
+    /// The hosts are numbered in the order of their first members. Several nodes can share a host
+    /// if the job keeps all ranks apart.
     pub host: usize,
 }
 
@@ -34,7 +34,7 @@ pub(crate) struct Team {
     pub own_island: NodeIndex,
 }
 
-/// The islands of these world ranks, if there are several.
+/// The nodes of these world ranks, if there are several.
 pub(super) fn islands_of(
     link: &Link,
     ranks: &Table<ContextRank, usize>,
@@ -81,7 +81,7 @@ impl Team {
         (0..self.islands.len()).map(NodeIndex)
     }
 
-    // The next five are for a team that spans islands.
+    // The next five are for a team that spans nodes.
 
     pub fn island(&self) -> &Island {
         &self.islands[self.own_island]
@@ -91,12 +91,13 @@ impl Team {
         self.island().leader == self.own
     }
 
-    /// The number of this island's leader in the channel.
+    /// The local rank of this node's leader: its number in the channel.
     pub fn leaders_seat(&self) -> LocalRank {
         LocalRank(self.island().members.partition_point(|&member| member < self.island().leader))
     }
 
-    /// The other islands with their numbers, from the next one on, so that not all call the same first.
+    /// The other nodes with their numbers, from the next one on, so that not all ranks start with
+    /// the same node.
     pub fn other_islands(&self) -> impl Iterator<Item = (NodeIndex, &Island)> + Clone {
         let places =
             (self.own_island.0 + 1..self.islands.len()).chain(0..self.own_island.0).map(NodeIndex);
@@ -140,7 +141,7 @@ impl Team {
         Key::new(self.id(), purpose)
     }
 
-    /// As of the last read from its connection, if it is on another island.
+    /// A member's status. If it is on another node, as of the last read from its connection.
     pub(super) fn standing(&self, member: ContextRank) -> Standing {
         let Channel { link, id, .. } = &self.channel;
         match self.seat_of(member) {
@@ -149,7 +150,7 @@ impl Team {
         }
     }
 
-    /// `None` if the member is on another island.
+    /// `None` if the member is on another node.
     #[inline]
     pub fn seat_of(&self, member: ContextRank) -> Option<Seat> {
         Some(self.channel.seats[self.local_rank_of(member)?])

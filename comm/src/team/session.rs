@@ -1,8 +1,9 @@
 //! One operation on a channel: the steps from which the algorithms are built.
 //!
-//! An operation starts with an *exchange*, in which all members post a letter and compare their
-//! calls. The letters carry a little data, or the offer of a lane. Work in lanes is then paced by
-//! *marks*: rising numbers, from 1 in each operation, that a member publishes and others await.
+//! An operation starts with an *exchange*, in which all members post an inline message and compare
+//! their calls. The messages carry a little data, or the offer of a staging buffer. Work in staging
+//! buffers is then paced by *progress values*: rising numbers, from 1 in each operation, that a
+//! member publishes and others await.
 
 use super::channel::Channel;
 use crate::op::Call;
@@ -15,7 +16,7 @@ use crate::types::{LocalRank, Report, Result};
 pub(crate) struct Cursor {
     /// The last exchange.
     pub step: u64,
-    /// The progress from which the next operation's marks count.
+    /// The base from which the next operation's progress values count.
     origin: u64,
 }
 
@@ -95,18 +96,18 @@ impl<'a> Session<'a> {
         self.channel.slot(member).mailbox.has_posted(self.cursor.step.wrapping_add(1))
     }
 
-    /// The payload of this rank's next letter.
+    /// The payload of this rank's next inline message.
     #[inline]
     pub fn outgoing(&self) -> Region<'a> {
         self.letter(self.channel.own, self.cursor.step.wrapping_add(1)).payload()
     }
 
-    /// Puts `data` in this rank's next letter.
+    /// Puts `data` in this rank's next inline message.
     #[inline(always)]
     pub fn enclose(&self, data: &[u8]) {
         let payload = self.outgoing();
-        // The peers poll the head's line and so keep taking it away. Written last, just before the
-        // stamp, it has to be won back only once.
+        // The peers poll the first cache line and so keep taking it away. Written last, just before
+        // the sequence flag, it has to be won back only once.
         let (head, rest) = data.split_at(data.len().min(HEAD_BYTES));
         if !rest.is_empty() {
             payload.at(HEAD_BYTES).write(rest);
@@ -125,13 +126,13 @@ impl<'a> Session<'a> {
         self.channel.slot(member).mailbox.letter(step)
     }
 
-    /// Posts this rank's letter, waits for all the others, and checks that they agree.
+    /// Posts this rank's inline message, waits for all the others, and checks that they agree.
     #[inline]
     pub fn exchange(&mut self) -> Result<()> {
         self.exchange_expecting(|_| 0)
     }
 
-    /// As `exchange`, and starts to fetch the data, `bytes_from` each member, as its letter arrives.
+    /// As `exchange`, and prefetches each member's `bytes_from` bytes as its message arrives.
     #[inline]
     pub fn exchange_expecting(&mut self, bytes_from: impl Fn(LocalRank) -> usize) -> Result<()> {
         let channel = self.channel;
@@ -146,7 +147,7 @@ impl<'a> Session<'a> {
             return self.exchange_through_tree();
         }
         let spin = || {
-            // A look at a letter that is about to be written makes its writer fetch the line again.
+            // Polling a message that is about to be written makes its writer fetch the line again.
             std::hint::spin_loop();
             let all_posted = channel.peers().all(|peer| {
                 let mailbox = &channel.slot(peer).mailbox;
@@ -158,7 +159,8 @@ impl<'a> Session<'a> {
                 posted
             });
             if all_posted {
-                // Nobody reads our other letter now. Its lines come back while the caller goes on.
+                // Nobody reads our other mailbox entry now. Prefetch its lines while the caller goes
+                // on.
                 let likely = channel.members().map(&bytes_from).max().unwrap_or(0);
                 let next = slot.mailbox.letter(step.wrapping_add(1)).payload();
                 next.prefetch::<true>(1);
@@ -179,11 +181,12 @@ impl<'a> Session<'a> {
         if channel.peers().all(in_order) && balance == 0 { Ok(()) } else { self.examine_letters() }
     }
 
-    /// Some letter differs from ours, if only in its balance, or its sender is not plainly open.
+    /// The slow path: some member's call differs from ours, if only in its balance, or its slot is
+    /// not open.
     #[inline(never)]
     pub fn examine_letters(&mut self) -> Result<()> {
         let (channel, host) = (self.channel, self.channel.host());
-        // Only in `create` can a slot have changed hands or been wiped. Its letter is then not for us.
+        // Only in `create` can a slot have been reused or wiped. Its message is then not for us.
         if self.call == Call::CREATE {
             let is_wiped =
                 |peer| self.letter(peer, self.cursor.step).call.load().signature == [0; 2];
@@ -193,7 +196,7 @@ impl<'a> Session<'a> {
                     .filter(|&peer| channel.seats[peer].phase(host).is_none() || is_wiped(peer)),
             )?;
         }
-        // Part of a context cannot judge the balance.
+        // A channel with only some of the context's ranks cannot check the balance.
         if !(if channel.is_whole {
             Call::agree(self.calls())
         } else {
@@ -207,12 +210,12 @@ impl<'a> Session<'a> {
                 .collect();
             return Err(Call::mismatch(&calls, |index| calls[index].1.what()));
         }
-        // The letters are in order. But if a peer has given up on this operation, we are late.
+        // The calls agree. But if a peer has given up on this operation, we are late.
         let late = channel.peers().find_map(|peer| self.has_given_up(peer));
         late.map_or(Ok(()), |report| Err(report.to_error()))
     }
 
-    /// Why `member` has, if it has failed in this very operation.
+    /// The error of `member`, if it has failed in this very operation.
     #[inline(never)]
     pub fn has_given_up(&self, member: LocalRank) -> Option<Report> {
         match self.channel.seats[member].standing(self.channel.host()) {
@@ -221,7 +224,7 @@ impl<'a> Session<'a> {
         }
     }
 
-    /// Borrows a lane if one is free, and says in the next letter whether and where.
+    /// Borrows a staging buffer if one is free, and says in the next message whether and where.
     #[inline]
     pub fn offer_lane(&mut self) -> Option<Region<'a>> {
         let host = self.channel.host();
@@ -233,14 +236,14 @@ impl<'a> Session<'a> {
         host.own.lane(offset, self.channel.lane_bytes())
     }
 
-    /// The lane that `member` offered in the last exchange.
+    /// The staging buffer that `member` offered in the last exchange.
     #[inline]
     pub fn lane_of(&self, member: LocalRank) -> Option<Region<'a>> {
         let segment = &self.channel.host().segments[self.channel.seats[member].owner()];
         segment.lane(self.incoming(member).number(), self.channel.lane_bytes())
     }
 
-    /// Returns the lane, which no peer may be using.
+    /// Gives back the staging buffer, which no peer may be using.
     #[inline]
     pub fn give_back_lane(&mut self) {
         if let Some(lane) = self.lane.take() {
@@ -271,7 +274,8 @@ impl<'a> Session<'a> {
         self.wait(members.clone(), reached, members.filter(|&member| !reached(member)))
     }
 
-    /// Ends the use of marks. All members name the same `last`, which none of them has passed.
+    /// Ends the operation's progress values. All members name the same `last`, and none has
+    /// published a higher one.
     #[inline]
     pub fn finish_marks(&mut self, last: usize) {
         self.cursor.origin = self.progress_at(last);
@@ -282,8 +286,8 @@ impl<'a> Session<'a> {
         self.cursor.origin.wrapping_add(mark as u64)
     }
 
-    /// Waits until all of `members` have `arrived`. It fails if one that is `needed` has gone, and
-    /// at the deadline.
+    /// Waits until all of `members` have `arrived`. It fails if a `needed` member has gone, and at
+    /// the deadline.
     #[inline(never)]
     pub fn wait(
         &self,
@@ -304,13 +308,13 @@ impl<'a> Session<'a> {
         let outcome =
             channel.host().await_bells(channel.timeout, &mut first_absent, &mut |patience| {
                 channel.check_interrupt_or_run_out(patience)?;
-                // Asked again for those that have gone: a member may do its part and leave meanwhile.
+                // Checked again for members that have gone: one may do its part and leave meanwhile.
                 let gone = |&member: &LocalRank| channel.seats[member].has_stopped(channel.host());
                 let gone: Vec<_> = needed.clone().filter(gone).collect();
                 channel.check_standing(needed.clone().filter(|member| gone.contains(member)))?;
                 has_kept_vigil = true;
-                // In a tree, those that have not posted may be out of this rank's sight. Only a long wait
-                // looks for them, as that reads a line from each.
+                // In a tree, this rank may not see the members that have not posted. Only a long wait
+                // searches for them, as that reads a cache line from each.
                 let looks_around = channel.is_wide() && patience.waited() >= Patience::TICK;
                 let is_silent = |member| !channel.slot(member).mailbox.has_posted(self.cursor.step);
                 let silent = channel.peers().filter(|&member| looks_around && is_silent(member));
@@ -323,7 +327,8 @@ impl<'a> Session<'a> {
                     absent.map(|member| channel.rank_of(member)),
                 )
             });
-        // After an error it stands, so that this rank does not seem idle until it has said why.
+        // After an error the wait record stays, so that this rank does not seem idle until it has
+        // published the error.
         if has_kept_vigil && outcome.is_ok() {
             channel.end_vigil();
         }

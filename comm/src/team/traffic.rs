@@ -10,7 +10,7 @@ use crate::transport::mux::{Key, Purpose};
 use crate::transport::shm::Wait;
 use crate::types::{ContextRank, Result};
 
-/// Up to three words in front of a body, which must be as the receiver expects.
+/// A header: up to three words in front of a body, which must be as the receiver expects.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub(crate) struct Head {
     pub words: [u64; 3],
@@ -35,10 +35,10 @@ enum Body<'a> {
 pub(crate) struct Transfer<'a> {
     pub member: ContextRank,
     pub head: Head,
-    /// The head that has arrived. If it differs, the body is left alone.
+    /// The header that has arrived. If it differs, the body is left alone.
     pub heard: Head,
     body: Body<'a>,
-    /// The bytes of head and body that have moved.
+    /// The bytes of header and body that have moved.
     moved: usize,
     is_done: bool,
 }
@@ -92,7 +92,7 @@ struct Traffic<'t, 'a> {
     team: &'t Team,
     key: Key,
     transfers: &'t mut [Transfer<'a>],
-    /// After a head that differs, the other heads still have to move.
+    /// After a header that differs, the other headers still have to move.
     needs_all_heads: bool,
     has_difference: bool,
     call: Call,
@@ -103,10 +103,10 @@ struct Traffic<'t, 'a> {
 }
 
 impl Team {
-    /// Carries out `transfers`, and stops early if a head differs. Those with the same member and
+    /// Carries out `transfers`, and stops early if a header differs. Those with the same member and
     /// direction must be next to each other, and go in that order.
     ///
-    /// With `needs_island` it also fails if any member on this island is gone.
+    /// With `needs_island` it also fails if any member on this node is gone.
     #[inline]
     pub fn transfer(
         &self,
@@ -142,7 +142,7 @@ impl Team {
         }
     }
 
-    /// Sends a message whole to an active member on this island, if its ring has room for that.
+    /// Sends a message whole to an active member on this node, if its ring has room for that.
     #[inline]
     pub fn send_at_once(&self, member: ContextRank, head: u64, body: &[u8]) -> bool {
         let link = &*self.channel.link;
@@ -156,7 +156,7 @@ impl Team {
             )
     }
 
-    /// Receives a message that such a member has sent whole, or does in the next microseconds.
+    /// Receives a message that a local peer has sent whole, or sends in the next microseconds.
     #[inline]
     pub fn receive_at_once(&self, member: ContextRank, head: u64, body: &mut [u8]) -> bool {
         let link = &*self.channel.link;
@@ -173,7 +173,8 @@ impl Team {
         self.channel.link.host.refresh_deaths_now_and_then();
     }
 
-    /// Fails if a member has died beside one of these leaders, which has yet to begin the operation.
+    /// Fails if a member has died on the node of one of these leaders, which have yet to begin the
+    /// operation.
     fn check_islands_behind(&self, leaders: impl Iterator<Item = ContextRank>) -> Result<()> {
         let mut dead = Vec::new();
         for leader in leaders {
@@ -185,7 +186,8 @@ impl Team {
         self.channel.check_standings(dead.into_iter().map(|rank| (rank, Standing::Dead)))
     }
 
-    /// Fails if `member` is known to have given up on this very operation, so that this rank is late.
+    /// Fails if `member` is known to have given up on this very operation, so that this rank is
+    /// late.
     pub fn check_lateness(&self, member: ContextRank, call: Call) -> Result<()> {
         let link = &self.channel.link;
         link.connection(self.ranks[member]).drain_what_is_read();

@@ -1,8 +1,9 @@
 //! The exchange of a channel with many members.
 //!
-//! If each read all the others' letters, the cache lines that travel would grow with the square of
-//! their number. So each reads the *summaries* of its children in a tree, and publishes one call that
-//! stands for its whole branch. The root's summary tells everyone that all letters are there.
+//! If each member read all the others' inline messages, cache line traffic would grow with the
+//! square of their number. So each reads the *summaries* of its children in a tree, and publishes
+//! one call that stands for its whole subtree. The root's summary tells everyone that all messages
+//! are posted.
 
 use std::iter::once;
 
@@ -14,7 +15,7 @@ use crate::types::{LocalRank, Result, Tree};
 const ROOT: LocalRank = LocalRank(0);
 
 impl Session<'_> {
-    /// The call that stands for the branch of `member`, in the last exchange.
+    /// The call that stands for the subtree of `member`, in the last exchange.
     pub(super) fn summary_of(&self, member: LocalRank) -> Call {
         self.channel.slot(member).progress.summary.load()
     }
@@ -23,7 +24,7 @@ impl Session<'_> {
         let channel = self.channel;
         let has_summed =
             |member| channel.slot(member).progress.summed.has_reached(self.cursor.step);
-        // Without an early end, so that all the lines are fetched at once.
+        // No short circuit, so that all the lines are fetched at once.
         if channel
             .host()
             .glance(|| members.clone().fold(true, |all, member| all & has_summed(member)))
@@ -33,8 +34,9 @@ impl Session<'_> {
         self.wait(members, has_summed, channel.peers())
     }
 
-    /// Goes on from where this rank has posted its letter. One summary is enough for each member: its
-    /// parent has read it before the root's comes, and all have read that before the next.
+    /// Continues the exchange after this rank has posted its message. One summary per member is
+    /// enough: its parent reads it before the root publishes, and all read the root's before the
+    /// next exchange.
     #[inline(never)]
     pub(super) fn exchange_through_tree(&mut self) -> Result<()> {
         let (channel, own) = (self.channel, self.channel.own());

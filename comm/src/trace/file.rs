@@ -14,10 +14,10 @@ use rustix::time::{ClockId, clock_gettime};
 use crate::os::warn;
 use crate::types::{Error, Result};
 
-/// Of the format in `docs/traces.md`. Readers pass over events and fields that they do not know, so
-/// it rises only for a change that an older reader would misread.
+/// The version of the format in `docs/traces.md`. Readers pass over events and fields that they do
+/// not know, so it rises only for a change that an older reader would misread.
 const VERSION: u32 = 1;
-/// In place of the size of a file that takes no more.
+/// Stored as the size once the file takes no more writes.
 const ABANDONED: u64 = u64::MAX / 2;
 
 /// Each event is one `write`, so the kernel has it whenever the process dies.

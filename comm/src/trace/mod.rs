@@ -75,7 +75,7 @@ impl Trace {
         }))
     }
 
-    /// The members have met. They all have this `id`.
+    /// The members have all joined. They all have this `id`.
     pub fn met(&self, id: u64) {
         self.0.iter().for_each(|writer| writer.write("meet", format_args!(r#","id":"{id:x}""#)));
     }
@@ -88,7 +88,7 @@ impl Trace {
         }
     }
 
-    /// The oldest open operation, or the creation, has ended well.
+    /// The oldest open operation, or the creation, has succeeded.
     #[inline]
     pub fn end(&self) {
         if let Some(writer) = &self.0 {

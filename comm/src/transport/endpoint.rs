@@ -10,7 +10,7 @@ use super::tcp::Network;
 use crate::os::{Backoff, lock};
 use crate::types::Footprint;
 
-/// How long the last words may take to be confirmed.
+/// How long to linger for the final bytes to be acknowledged.
 const FAREWELL: Duration = Duration::from_secs(1);
 
 /// A rank's manager and its contexts share it.
@@ -57,12 +57,13 @@ impl<H: ControlHandler> Transport<H> {
         self.connections.iter().filter_map(OnceLock::get).map(|connection| lock(connection))
     }
 
-    /// Tells those who wait in `create` that this rank will join no further context.
+    /// Tells the peers that wait in `create` that this rank will join no further context.
     pub fn depart(&self) {
         self.host.depart();
     }
 
-    /// Sleeps until there is news on a pipe, or a neighbour rings, unless `has_news`.
+    /// Sleeps until a byte stream has an event or a local peer rings the doorbell, unless
+    /// `has_news`.
     pub fn await_news(&self, has_news: impl FnOnce() -> bool, limit: Duration) {
         let sleep = || self.host.post_bell().sleep_unless(has_news, limit);
         match &self.network {
@@ -89,7 +90,7 @@ impl<H: ControlHandler> Transport<H> {
         format!("{near}TCP at {}", addresses.join(", "))
     }
 
-    /// Waits a little for the other hosts' kernels to confirm all that was sent.
+    /// Waits a little for the other hosts' kernels to acknowledge all that was sent.
     pub fn settle_network(&self) {
         Backoff::until(FAREWELL, || {
             self.host.beat();

@@ -5,7 +5,7 @@ use std::sync::Mutex;
 use crate::os::lock;
 use crate::types::{Error, Result};
 
-/// Keeps pieces between operations, up to the cap. An operation that finds none allocates its own.
+/// Keeps buffers between operations, up to the cap. An operation that finds none allocates its own.
 pub(crate) struct ScratchPool {
     /// The same on all ranks.
     pub piece_bytes: usize,
@@ -13,7 +13,7 @@ pub(crate) struct ScratchPool {
     free: Mutex<Vec<Vec<u64>>>,
 }
 
-/// A borrowed piece, aligned for any element.
+/// A borrowed buffer, aligned for any element.
 pub(crate) struct Scratch<'a> {
     words: Vec<u64>,
     pool: &'a ScratchPool,
@@ -25,7 +25,7 @@ impl ScratchPool {
         Self { piece_bytes, most_kept: cap / piece_bytes, free: Mutex::default() }
     }
 
-    /// At least `bytes` bytes, which is seldom more than a piece.
+    /// At least `bytes` bytes, which is seldom more than `piece_bytes`.
     pub fn borrow(&self, bytes: usize) -> Result<Scratch<'_>> {
         let mut words = lock(&self.free).pop().unwrap_or_default();
         let len = bytes.max(self.piece_bytes).div_ceil(8);

@@ -1,4 +1,4 @@
-//! The thread that makes a rank's connections, and reads those that no caller is reading.
+//! The progress thread: it makes a rank's connections, and reads those that no caller is reading.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::mem::MaybeUninit;
@@ -20,8 +20,8 @@ use super::tcp::{Dial, Dialled, Door, Interfaces, Network, Setback, is_local};
 use crate::os::{ParentOnly, Patience, await_events, lock, warn};
 use crate::types::{Error, ErrorKind, Result};
 
-/// How long silent addresses count for once another has said that nobody listens, and how long to
-/// wait for the call that the peer says it is making.
+/// How long to wait for silent addresses once another has refused the connection, and for a peer
+/// that says it is dialing this rank.
 const GRACE: Duration = Duration::from_secs(2);
 
 /// Dropping it ends the thread.
@@ -32,7 +32,7 @@ pub(crate) struct Service<H: ControlHandler> {
 }
 
 impl<H: ControlHandler> Service<H> {
-    /// For a link that has a network.
+    /// For a transport that has a network.
     pub fn start(link: &Arc<Transport<H>>, door: Door, interfaces: Interfaces) -> Result<Self> {
         let sockets = epoll::create(CreateFlags::CLOEXEC)
             .map_err(|errno| Error::io("watch sockets", errno))?;
@@ -84,11 +84,11 @@ struct Desk<'a, H> {
     /// An epoll of all connected sockets.
     sockets: OwnedFd,
     dials: BTreeMap<usize, Dial>,
-    /// The ranks that have said that they are calling this one, and when.
+    /// The ranks that have said that they are dialing this rank, and when.
     expected: BTreeMap<usize, Instant>,
-    /// The ranks whose sockets have had news since this thread last read them.
+    /// The ranks whose sockets have had events since this thread last read them.
     unread: BTreeSet<usize>,
-    /// The neighbours that have ended, and those of them that the connected ranks are told of.
+    /// The local peers that have ended, and those of them that are reported to the connected ranks.
     ended: BTreeSet<usize>,
     mourned: Vec<Vec<u8>>,
 }
@@ -98,7 +98,8 @@ impl<H: ControlHandler> Desk<'_, H> {
         self.network.sleepers.load(SeqCst) > 0
     }
 
-    /// While callers are polling, news must not wake this thread: it would take their core.
+    /// While callers are polling, socket events must not wake this thread: it would take their
+    /// core.
     fn wait(&self) {
         let own = [Some(&self.network.waker), self.is_relied_on().then_some(&self.sockets)];
         let own = own.into_iter().flatten().map(|source| PollFd::new(source, PollFlags::IN));
@@ -114,7 +115,7 @@ impl<H: ControlHandler> Desk<'_, H> {
         let (link, was_jammed, mut welcomed) =
             (self.link, self.door.jam.is_some(), BTreeSet::new());
         let admitted = self.door.admit(&self.network.pass, link.rank, |rank| {
-            // When two calls cross, that of the lower rank stands.
+            // When two ranks dial each other at once, the lower rank's connection wins.
             let own_call_stands =
                 link.rank < rank && self.dials.get(&rank).is_some_and(Dial::has_said_hello);
             let is_peer = rank < link.world_size && rank != link.rank;
@@ -169,7 +170,7 @@ impl<H: ControlHandler> Desk<'_, H> {
         self.link.host.post_bell().ring();
     }
 
-    /// Other hosts wait for this one's leader, which may be busy and so not see a death itself.
+    /// Other hosts wait for this node's leader, which may be busy and so not see a death itself.
     fn tell_of_deaths(&mut self) {
         self.link.host.refresh_deaths_now_and_then();
         let ended = self.link.host.dead_ranks().filter(|&rank| self.ended.insert(rank));
@@ -196,7 +197,7 @@ impl<H: ControlHandler> Desk<'_, H> {
         let is_relied_on = self.is_relied_on();
         self.unread.retain(|&rank| {
             let mut connection = self.link.connection(rank);
-            // A caller that is at it reads straight into its own buffer.
+            // A caller that is polling reads straight into its own buffer.
             let can_wait = std::mem::take(&mut connection.is_attended) && !is_relied_on;
             if !can_wait {
                 connection.drain();
@@ -207,7 +208,7 @@ impl<H: ControlHandler> Desk<'_, H> {
     }
 }
 
-/// The error, once there is no point in calling any longer.
+/// The error, once there is no point in dialing any longer.
 fn hopeless(rank: usize, dial: &Dial, network: &Network) -> Option<Error> {
     let is_gone = |(address, setback): &(std::net::SocketAddr, Setback)| {
         // At an address that this host has too, it may be this host that refuses.

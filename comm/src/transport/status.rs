@@ -2,11 +2,11 @@
 
 use crate::types::{Error, Report};
 
-/// Where a rank stands in one context.
+/// A peer's status in one context.
 pub(crate) enum Standing {
     Active,
     Failed(Report),
-    /// It closed the context with nothing to report.
+    /// It closed the context without an error.
     Left,
     Dead,
     /// There has never been a connection to it, and there can be none, for this reason.

@@ -17,7 +17,7 @@ pub enum ErrorKind {
     AlreadyExists,
     /// No context has this key, or the context was removed.
     NotFound,
-    /// The place or the link cannot be used here.
+    /// The place or the transport cannot be used here.
     Unavailable,
     /// The ranks disagree on what they are doing.
     Mismatch,
@@ -86,7 +86,7 @@ pub(super) enum Wording {
     Own,
     /// It tells of a wait that was given up. This is what follows "waiting for".
     WaitFor(String),
-    /// Another rank has worded it for passing on.
+    /// A remote error, which another rank has already worded for passing on.
     Hearsay,
 }
 

@@ -1,4 +1,4 @@
-//! The words that every other layer uses.
+//! The basic types that every other layer uses.
 
 mod codec;
 mod digest;

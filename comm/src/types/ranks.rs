@@ -22,7 +22,7 @@ impl fmt::Display for Ranks<'_> {
     }
 }
 
-/// A list in a message. A long one is cut short, and followed by a digest that tells it from others.
+/// A list in a message. A long one is cut short, and followed by a digest to tell it from others.
 pub(crate) struct Listed<'a>(pub &'a [usize]);
 
 impl fmt::Display for Listed<'_> {

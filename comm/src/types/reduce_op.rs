@@ -5,8 +5,8 @@ use std::fmt;
 /// How a reduction combines the ranks' elements.
 ///
 /// On the CPU the result has the same bits on all ranks, whatever the length. On one host they are
-/// those of a loop over the ranks in order; across hosts they depend only on which ranks share a host.
-/// `f16` and `bf16` accumulate in `f32` and round once. Integers wrap.
+/// those of a loop over the ranks in order; across hosts they depend only on which ranks share a
+/// host. `f16` and `bf16` accumulate in `f32` and round once. Integers wrap.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum ReduceOp {

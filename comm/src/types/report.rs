@@ -1,4 +1,5 @@
-//! A failure as it travels to other ranks, so that they blame the same ones and not the messenger.
+//! Remote errors: a failure as it travels to other ranks, so that they blame the same ranks and not
+//! the sender.
 
 use serde::{Deserialize, Serialize};
 
@@ -37,7 +38,7 @@ enum WireKind {
 }
 
 impl Report {
-    /// The most that it takes when encoded.
+    /// The most bytes that it takes when encoded.
     pub const MAX_BYTES: usize = 896;
     const MOST_RUNS: usize = 64;
 
@@ -58,7 +59,7 @@ impl Report {
         self
     }
 
-    /// What the world rank `witness` tells others about its `error`.
+    /// What the reporting world rank, `witness`, tells others about its `error`.
     pub fn of(error: &Error, witness: usize, sequence: u64) -> Self {
         let (kind, culprits) = (error.kind(), error.ranks().to_vec());
         let text = match (error.wording(), kind) {
@@ -71,7 +72,7 @@ impl Report {
             (_, ErrorKind::Timeout) => format!("rank {witness} gave up: {error}"),
             _ => format!("on rank {witness}: {error}"),
         };
-        // A failure that is nobody else's doing is the witness's own.
+        // A failure that is nobody else's doing is the reporting rank's own.
         let is_own =
             culprits.is_empty() && !matches!(kind, ErrorKind::Timeout | ErrorKind::Mismatch);
         Self { kind, sequence, culprits: if is_own { vec![witness] } else { culprits }, text }

@@ -24,8 +24,8 @@ impl Tree {
         first.min(self.nodes)..(first + self.fan_out).min(self.nodes)
     }
 
-    /// For data that spreads from `source`: the neighbour from which `node` has it, and those to
-    /// which it passes it on.
+    /// For a broadcast from `source`: the neighbour from which `node` receives, and those to which
+    /// it forwards.
     pub fn spread(
         self,
         source: usize,

@@ -93,13 +93,13 @@ impl<'a> Report<'a> {
             });
             format!("{document:#}")
         } else {
-            let verdict = match wrong {
+            let status = match wrong {
                 None => "not checked".to_owned(),
                 Some(0) => "0 OK".to_owned(),
                 Some(wrong) => format!("{wrong} FAILED"),
             };
             format!(
-                "# Out of bounds values : {verdict}\n# Avg bus bandwidth    : {average_busbw:.2}"
+                "# Out of bounds values : {status}\n# Avg bus bandwidth    : {average_busbw:.2}"
             )
         };
         self.print(&end);

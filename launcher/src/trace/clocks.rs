@@ -6,7 +6,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use super::matching::meetings;
+use super::matching::matched_ops;
 use super::model::{Job, Kind, Outcome};
 
 pub fn align(job: &mut Job) {
@@ -22,9 +22,9 @@ pub fn align(job: &mut Job) {
 
     // How much must be added to the second clock, at least and at most, to get the first.
     let mut bounds = BTreeMap::<(usize, usize), (i64, i64)>::new();
-    for meeting in meetings(job) {
+    for matched in matched_ops(job) {
         let mut shared = BTreeMap::<usize, (i64, i64)>::new();
-        for (spot, operation) in meeting.spots.iter().map(|&spot| (spot, job.operation(spot))) {
+        for (spot, operation) in matched.spots.iter().map(|&spot| (spot, job.operation(spot))) {
             if !matches!(operation.kind, Kind::Messages(_)) && operation.outcome == Outcome::Done {
                 let (begin, end) = shared.entry(clock_of[&spot.rank]).or_insert((0, i64::MAX));
                 (*begin, *end) = (operation.begin.max(*begin), operation.end.min(*end));

@@ -2,19 +2,19 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::matching::Meeting;
+use super::matching::MatchedOp;
 use super::model::{Job, Kind, Operation, Outcome, Spot, list, span};
 
 /// Of each kind of finding.
 const MOST_SHOWN: usize = 16;
 
-pub fn describe(job: &Job, meetings: &[Meeting]) -> String {
+pub fn describe(job: &Job, matched_ops: &[MatchedOp]) -> String {
     let mut contexts = BTreeSet::new();
-    let firsts = meetings.iter().filter(|meeting| {
-        has_diverged(job, meeting) && contexts.insert(&job.context(meeting.spots[0]).id)
+    let firsts = matched_ops.iter().filter(|matched| {
+        has_diverged(job, matched) && contexts.insert(&job.context(matched.spots[0]).id)
     });
     let sections = [
-        ("The ranks diverged", firsts.map(|meeting| sides(job, meeting)).collect()),
+        ("The ranks diverged", firsts.map(|matched| sides(job, matched)).collect()),
         ("Failures", failures(job)),
         ("Operations that never ended", unfinished(job)),
     ];
@@ -38,7 +38,7 @@ pub fn describe(job: &Job, meetings: &[Meeting]) -> String {
     }
 }
 
-fn has_diverged(job: &Job, Meeting { spots, absent, is_message }: &Meeting) -> bool {
+fn has_diverged(job: &Job, MatchedOp { spots, absent, is_message }: &MatchedOp) -> bool {
     let operations = || spots.iter().map(|&spot| job.operation(spot));
     // What has ended well has not missed anyone, whatever the files still hold. A send can end well
     // and its recv fail.
@@ -66,7 +66,7 @@ fn has_diverged(job: &Job, Meeting { spots, absent, is_message }: &Meeting) -> b
             .any(is_mismatch)
 }
 
-fn sides(job: &Job, Meeting { spots, absent, .. }: &Meeting) -> String {
+fn sides(job: &Job, MatchedOp { spots, absent, .. }: &MatchedOp) -> String {
     let (first, mut sides) = (job.operation(spots[0]), BTreeMap::<String, Vec<usize>>::new());
     for &spot in spots {
         sides.entry(job.operation(spot).call.to_string()).or_default().push(spot.rank);

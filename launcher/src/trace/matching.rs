@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use super::model::{Job, Kind, Outcome, Spot};
 
 /// One collective or creation on all ranks that have begun it, or one message on its two ranks.
-pub struct Meeting {
+pub struct MatchedOp {
     /// In rank order.
     pub spots: Vec<Spot>,
     /// The ranks that it needs, that have a trace, and that have not begun it.
@@ -21,8 +21,8 @@ enum Occasion {
     Message([usize; 3]),
 }
 
-/// In the order of their first beginnings.
-pub fn meetings(job: &Job) -> Vec<Meeting> {
+/// The matched operations, in the order in which their first rank began them.
+pub fn matched_ops(job: &Job) -> Vec<MatchedOp> {
     let (mut found, mut counts) = (HashMap::<_, Vec<Spot>>::new(), HashMap::<_, usize>::new());
     for spot in job.spots() {
         let id = &job.context(spot).id;
@@ -43,7 +43,7 @@ pub fn meetings(job: &Job) -> Vec<Meeting> {
             }
         }
     }
-    let meeting = |((_, occasion), spots): ((_, Occasion), Vec<Spot>)| {
+    let matched = |((_, occasion), spots): ((_, Occasion), Vec<Spot>)| {
         let needed = match &occasion {
             Occasion::Message(ends) => &ends[..2],
             _ => &job.context(spots[0]).members,
@@ -54,13 +54,13 @@ pub fn meetings(job: &Job) -> Vec<Meeting> {
         };
         let mut absent: Vec<_> = needed.iter().copied().filter(is_absent).collect();
         absent.sort_unstable();
-        Meeting { absent, is_message: matches!(occasion, Occasion::Message(_)), spots }
+        MatchedOp { absent, is_message: matches!(occasion, Occasion::Message(_)), spots }
     };
-    let mut meetings: Vec<_> = found.into_iter().map(meeting).collect();
-    meetings.sort_by_cached_key(|meeting| {
-        meeting.spots.iter().map(|&spot| (job.operation(spot).begin, spot.operation)).min()
+    let mut matched_ops: Vec<_> = found.into_iter().map(matched).collect();
+    matched_ops.sort_by_cached_key(|matched| {
+        matched.spots.iter().map(|&spot| (job.operation(spot).begin, spot.operation)).min()
     });
-    meetings
+    matched_ops
 }
 
 /// The first part of an operation, in which a rank that it needs had not begun it.
@@ -72,14 +72,14 @@ pub struct Wait {
 
 pub type Waits = HashMap<Spot, Wait>;
 
-pub fn waits(job: &Job, meetings: &[Meeting]) -> Waits {
+pub fn waits(job: &Job, matched_ops: &[MatchedOp]) -> Waits {
     let mut waits = Waits::new();
-    for Meeting { spots, absent, .. } in meetings {
+    for MatchedOp { spots, absent, .. } in matched_ops {
         let last = spots
             .iter()
             .map(|&spot| (job.operation(spot).begin, spot.rank))
             .max()
-            .expect("a meeting has a rank");
+            .expect("a matched operation has a rank");
         for &spot in spots {
             let operation = job.operation(spot);
             // One that has ended well has done without the absent, or their traces end early.

@@ -34,8 +34,8 @@ pub struct Options {
 pub fn main(options: &Options) -> Result<u8> {
     let mut job = folder::read_job(&options.folder, options.job.as_deref())?;
     clocks::align(&mut job);
-    let meetings = matching::meetings(&job);
-    let waits = matching::waits(&job, &meetings);
+    let matched_ops = matching::matched_ops(&job);
+    let waits = matching::waits(&job, &matched_ops);
 
     let output = options.output.clone().unwrap_or_else(|| options.folder.join("timeline.json"));
     let written = timeline::write(&job, &waits, &output);
@@ -43,7 +43,7 @@ pub fn main(options: &Options) -> Result<u8> {
         summary::heading(&job),
         summary::operations(&job, &waits),
         summary::stragglers(&job, &waits),
-        divergence::describe(&job, &meetings),
+        divergence::describe(&job, &matched_ops),
     ];
     crate::unless_closed(io::stdout().write_all(text.join("\n").as_bytes()))
         .context("cannot write the summary")?;

@@ -28,7 +28,8 @@ pub struct Context {
     pub key: String,
     pub place: String,
     pub members: Vec<usize>,
-    /// The same on all members. Until they have met, it stands for the terms on which they try to.
+    /// The same on all members. Until their rendezvous has succeeded, it is made from the key, the
+    /// members and the number of the attempt.
     pub id: String,
     /// Its creation comes first.
     pub operations: Vec<Operation>,

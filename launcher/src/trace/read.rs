@@ -202,15 +202,15 @@ impl Story<'_> {
             ensure!(are_ranks(&members), "it lists a rank that the job does not have");
             self.open.insert(number, (self.rank.contexts.len(), 0));
             let operations = vec![begin("create", "create", Kind::Creation, 0)];
-            let terms = format!("{key:?} {members:?} ");
+            let signature = format!("{key:?} {members:?} ");
             let id = format!(
-                "{terms}{}",
+                "{signature}{}",
                 self.rank
                     .contexts
                     .iter()
                     .rev()
                     .take(64)
-                    .filter(|earlier| earlier.id.starts_with(&terms))
+                    .filter(|earlier| earlier.id.starts_with(&signature))
                     .count()
             );
             self.rank.contexts.push(Context { key, place, members, id, operations, failure: None });

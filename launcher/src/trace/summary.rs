@@ -10,13 +10,13 @@ const MOST_ROWS: usize = 40;
 /// The first `texts` columns are set to the left, and the others to the right.
 fn table<const N: usize>(
     title: &str,
-    head: [&str; N],
+    header: [&str; N],
     texts: usize,
     mut rows: Vec<[String; N]>,
 ) -> String {
     let left_out = rows.len().saturating_sub(MOST_ROWS);
     rows.truncate(MOST_ROWS);
-    rows.insert(0, head.map(str::to_owned));
+    rows.insert(0, header.map(str::to_owned));
     let widths: [_; N] = std::array::from_fn(|column| {
         rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0)
     });

@@ -55,7 +55,7 @@ pub struct Comm {
     pub calls: AtomicUsize,
     pub kernels: AtomicUsize,
     /// How many times each thing has happened, for numbering files.
-    pub tallies: Mutex<HashMap<String, usize>>,
+    pub counters: Mutex<HashMap<String, usize>>,
     pub launcher: Mutex<Option<JoinHandle<()>>>,
     pub last_kernel: Mutex<Option<Point>>,
 }
@@ -86,9 +86,9 @@ impl Comm {
 
     /// How often this has been asked before about `what`.
     pub fn next_number(&self, what: String) -> usize {
-        let mut tallies = self.tallies.lock().unwrap();
-        let tally = tallies.entry(what).or_default();
-        std::mem::replace(tally, *tally + 1)
+        let mut counters = self.counters.lock().unwrap();
+        let counter = counters.entry(what).or_default();
+        std::mem::replace(counter, *counter + 1)
     }
 
     pub fn publish(&self, round: &str, own: &[u8]) {
@@ -108,7 +108,7 @@ impl Comm {
         (0..self.size).map(read).collect()
     }
 
-    /// Meets the other ranks, unless it has this `fault`.
+    /// Runs the rendezvous with the other ranks, unless it has this `fault`.
     pub fn initialize(&self, fault: &str) -> ncclResult_t {
         if has_fault(fault) {
             self.stall();

@@ -5,7 +5,7 @@ use leancomm::{CommContextManager, Place};
 use leancomm_tests::suite;
 
 fn main() -> leancomm::Result<()> {
-    // Twice, because meeting once must not use the launcher's channel up.
+    // Twice, because one rendezvous must not use the launcher's channel up.
     drop(CommContextManager::from_env()?);
     let manager = CommContextManager::from_env()?;
     suite::run(&manager, Place::Cpu, 2, 600_000);

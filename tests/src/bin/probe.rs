@@ -5,7 +5,7 @@ use leancomm::{CommContextManager, ReduceOp};
 
 fn main() -> leancomm::Result<()> {
     let job: i64 = std::env::args().nth(1).map_or(0, |job| job.parse().expect("a number"));
-    // Twice, because meeting once must not use the launcher's channel up.
+    // Twice, because one rendezvous must not use the launcher's channel up.
     drop(CommContextManager::from_env()?);
     let manager = CommContextManager::from_env()?;
     let comm = leancomm_tests::world(&manager);

@@ -1,4 +1,4 @@
-//! The one suite for every back end and link: seeded programs of all operations, alone and in
+//! The one suite for every back end and transport: seeded programs of all operations, alone and in
 //! groups, whose results each rank works out for itself.
 
 mod reference;

@@ -175,7 +175,7 @@ everywhere! {
         job().run(|manager| {
             let (comm, host) = (warm(&manager, "gpu"), world(&manager));
             let mut buffer = filled(&comm, comm.rank() as u32);
-            // Rank 0 runs further ahead than the journal is long, and is not held up by that.
+            // Rank 0 runs further ahead than the operation log is long, and is not held up by that.
             if comm.rank() == 1 {
                 host.barrier().unwrap();
             }

@@ -10,7 +10,7 @@ use crate::support::*;
 
 const CHECK: &str = "LEANCOMM_CHECK_BEFORE_LAUNCH";
 
-/// Captures an allreduce, or else a receipt from `sender`, and returns that call's outcome.
+/// Captures an allreduce, or else a receive from `sender`, and returns that call's outcome.
 fn capture(comm: &CommContext, sender: Option<usize>) -> leancomm::Result<()> {
     let application = application(comm);
     // SAFETY: the slice is used on one stream only.

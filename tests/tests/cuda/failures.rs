@@ -212,7 +212,7 @@ fn a_kernel_that_ends_on_an_aborted_peers_rubbish_has_failed() {
                 drop(gate);
             }
             fails(buffer.to_vec(), Aborted, &[1]);
-            // A peer's abort is news to `remove`, and a rank's own is not.
+            // `remove` reports a peer's abort, but not a rank's own.
             assert_eq!(manager.remove("gpu").is_err(), comm.rank() == 0);
         }
     });

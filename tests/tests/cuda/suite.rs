@@ -154,7 +154,7 @@ fn across_hosts_no_result_counts_from_a_rank_that_aborted() {
 }
 
 #[test]
-fn a_message_of_another_length_fails_also_if_only_the_watchdog_looks() {
+fn a_message_of_another_length_fails_also_if_only_the_watchdog_checks() {
     on_hosts("aa").run(|manager| {
         let (host, comm) = (world(&manager), warm(&manager, "gpu"));
         let mut buffer = DeviceBuffer::<u8>::zeros(comm.place(), 1 + comm.rank()).unwrap();

@@ -172,8 +172,8 @@ fn main() -> Result<()> {
         Measurement::HostCost => bench.host_cost()?,
         Measurement::Bandwidth => bench.bandwidth(options.largest_mib as usize * MIB)?,
     };
-    let verdict = if meets_goal { "goal met" } else { "goal MISSED" };
+    let status = if meets_goal { "goal met" } else { "goal MISSED" };
     let caveat = if card.starts_with("Simulated") { " on the simulator" } else { "" };
-    bench.say(&format!("result: {figure}, {verdict}{caveat}"));
+    bench.say(&format!("result: {figure}, {status}{caveat}"));
     raw.destroy()
 }

@@ -1,10 +1,10 @@
 //! A context's handles in the collective library, and the thread that aborts and frees them.
 //!
 //! NCCL must not free a communicator under a caller, and a blocking call can wait for a dead peer
-//! for ever. So blocking calls go to a *child* that shares its abort flag with a *parent*, which
-//! no caller uses. Aborting the parent frees the caller, and leaves the child whole.
+//! for ever. So blocking calls go to a *child* that shares its abort flag with a *parent*, which no
+//! caller uses. Aborting the parent unblocks the caller, and leaves the child intact.
 //!
-//! An abort is also the ordinary end, since `ncclCommDestroy` can wait for peers without a deadline.
+//! An abort is also the normal end, as `ncclCommDestroy` can wait for peers without a deadline.
 
 #![allow(unsafe_code)]
 
@@ -27,7 +27,7 @@ const LINGER: Duration = Duration::from_secs(5);
 /// A call that is still inside NCCL this long after the abort is stuck.
 const TIME_TO_LEAVE: Duration = Duration::from_secs(5);
 
-/// As `timeout` and `leancomm run` report a hang.
+/// The code with which `timeout` and `leancomm run` report a hang.
 const STUCK_EXIT_CODE: i32 = 124;
 
 #[derive(Default)]
@@ -77,7 +77,7 @@ pub(crate) struct Handles {
     pub parent: Handle,
     pub child: Handle,
     exits_if_stuck: bool,
-    /// Why, once the abort is asked for.
+    /// The reason for the abort, once it is requested.
     reason: OnceLock<Error>,
     /// The abort flag is set, and no thread of the parent's will launch a kernel.
     has_stopped: AtomicBool,
@@ -86,7 +86,7 @@ pub(crate) struct Handles {
 }
 
 impl Handles {
-    /// Starts the thread now: it needs the driver to get ready, and when the abort is due another
+    /// Starts the abort thread now: its setup needs the driver, and when the abort is due another
     /// thread may be holding the driver until the abort has ended a kernel.
     pub fn new(
         library: &'static dyn Library,
@@ -126,7 +126,7 @@ impl Handles {
     }
 
     /// Gives the aborts some time, so that they seldom run while the process is exiting. NCCL may
-    /// wait for other communicators' kernels, or until the graphs that have captured it are destroyed.
+    /// wait for other communicators' kernels, or until the graphs that captured it are destroyed.
     pub fn linger(all: &[Arc<Self>]) {
         Backoff::until(LINGER, || all.iter().all(|handles| handles.is_freed()));
     }
@@ -148,7 +148,7 @@ impl Handles {
         let mut child = ptr::null_mut();
         let stopped = &mut || {
             self.has_stopped.store(true, Release);
-            // Only now, as a split that was under way has ended.
+            // Only now, because any split that was under way has ended.
             child = self.take(&self.child);
         };
         // SAFETY: each handle was alive or null, and no caller has it any longer.
@@ -188,7 +188,7 @@ impl Handles {
             std::io::stderr(),
             "leancomm: {stuck}, so LEANCOMM_EXIT_IF_STUCK ends the process: {reason}"
         );
-        // SAFETY: it may be called at any time. `exit` would run CUDA's handlers, which can hang too.
+        // SAFETY: `_exit` is safe at any time. `exit` would run CUDA's handlers, which can hang.
         unsafe { libc::_exit(STUCK_EXIT_CODE) }
     }
 }

@@ -1,4 +1,4 @@
-//! Holding the order of some operations' buffers still while they are queued.
+//! Hazard guards, which keep the stream order of buffers fixed while their operations are queued.
 
 use std::sync::Arc;
 
@@ -19,7 +19,7 @@ pub(super) fn buffers_of<'a>(
     [source, if let Some(Target::Device(target)) = &operands.target { Some(target) } else { None }]
 }
 
-/// What tells buffers apart. An owned one may be the source of several operations.
+/// A key that tells buffers apart. An owned buffer may be the source of several operations.
 #[inline]
 fn identity(buffer: &DeviceOperand<'_>) -> usize {
     match buffer.keeper {
@@ -33,9 +33,9 @@ pub(super) struct Claims<'a> {
     stream: &'a DeviceStream,
     /// The slices' own streams, once each.
     homes: SmallVec<[&'a DeviceStream; 2]>,
-    /// In the order of their identities, in which all callers lock them.
+    /// Sorted by `identity`, the order in which all callers lock them.
     sources: SmallVec<[(usize, Claim<'a>); 1]>,
-    /// For each operation. Nobody else can be using these.
+    /// One for each operation. Nobody else can be using these buffers.
     targets: SmallVec<[Option<Claim<'a>>; 1]>,
 }
 
@@ -62,11 +62,11 @@ impl<'a> Claims<'a> {
         claims
     }
 
-    /// Fails if a buffer cannot be used now, or a failure is known to have spoilt an input.
+    /// Fails if a buffer cannot be used now, or a failure is known to have poisoned an input.
     #[inline]
     pub fn soundness(&self) -> Result<()> {
         for home in &self.homes {
-            // Joining it would pull the operation's stream into that graph.
+            // Waiting for this stream would pull the operation's stream into its graph.
             if home.is_capturing()? {
                 return Err(Error::invalid(
                     "a slice's own stream is capturing a graph, but the operation is on another stream; use `on` to put it on that one",
@@ -91,7 +91,7 @@ impl<'a> Claims<'a> {
         self.sources.iter().map(|(_, claim)| claim).chain(self.targets.iter().flatten())
     }
 
-    /// Puts the stream behind `earlier` and the buffers' work so far, with one wait for each stream.
+    /// Orders the stream after `earlier` and the buffers' work so far, with one wait per stream.
     #[inline]
     pub fn begin(&self, earlier: Option<&Mark>) -> Result<()> {
         let mut latest = SmallVec::<[&Mark; 4]>::new();
@@ -110,7 +110,7 @@ impl<'a> Claims<'a> {
         Ok(())
     }
 
-    /// Puts the buffers' later work, and their freeing, behind `done`.
+    /// Orders the buffers' later work, and their freeing, after `done`.
     #[inline]
     pub fn end(&mut self, done: &Mark) -> Result<()> {
         let sources = self.sources.iter_mut().map(|(_, claim)| claim);
@@ -121,8 +121,8 @@ impl<'a> Claims<'a> {
         Ok(())
     }
 
-    /// Keeps the memory and the stream for good, for a kernel that may start at any time. Returns
-    /// whether it could: they may be the application's.
+    /// Leaks the memory and the stream, for a kernel that may start at any time. Returns whether it
+    /// could: they may belong to the application.
     #[cold]
     pub fn leak(&mut self, failure: &Error) -> bool {
         let can_leak = self.stream.can_be_leaked() && self.all().all(Claim::can_be_leaked);
@@ -134,7 +134,7 @@ impl<'a> Claims<'a> {
         can_leak
     }
 
-    /// The buffers and the stream now depend on this `number` among the `outcomes`.
+    /// Makes the buffers and the stream depend on the operation `number` among the `outcomes`.
     #[inline]
     pub fn depend_on(&mut self, outcomes: &Arc<dyn Outcomes>, number: u64) {
         for (operation, target) in self.operations.iter().zip(&mut self.targets) {

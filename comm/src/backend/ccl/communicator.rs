@@ -1,8 +1,8 @@
 //! Creating a communicator in the collective library, and calling it.
 //!
-//! It starts non-blocking, so that its creation can be given up. A non-blocking call is polled, and
-//! in NCCL costs a thread. So by default the calls go to a blocking child, which the
-//! [abort](super::abort) can free all the same.
+//! The communicator starts non-blocking, so that its creation can be given up. A non-blocking call
+//! is polled, and in NCCL costs a thread. So by default the calls go to a blocking child
+//! communicator, which the [abort](super::abort) can still unblock.
 
 #![allow(unsafe_code)]
 
@@ -23,7 +23,7 @@ pub(crate) struct CclOptions {
     pub settings: GpuSettings,
 }
 
-/// Ends a wait for the library by failing.
+/// Polled during a wait for the library. An error ends the wait.
 pub(super) type GoOn<'a> = &'a mut (dyn FnMut() -> Result<()> + Send);
 
 pub(crate) struct Communicator {
@@ -35,7 +35,7 @@ pub(crate) struct Communicator {
 }
 
 impl Communicator {
-    /// Whoever has one must abort it in the end.
+    /// The owner must abort the communicator in the end.
     pub fn new(
         library: &'static dyn Library,
         device: &'static Device,
@@ -50,7 +50,7 @@ impl Communicator {
         Ok(Self { handles, device, config, is_blocking: false })
     }
 
-    /// Creates the parent.
+    /// Creates the parent communicator.
     pub fn connect(&self, id: &[u8], seat: (usize, usize), go_on: GoOn<'_>) -> Result<()> {
         let Handles { library, parent, .. } = &*self.handles;
         // SAFETY: the handles live until their abort has ended.
@@ -59,7 +59,7 @@ impl Communicator {
         })
     }
 
-    /// After `connect`.
+    /// Valid after `connect`.
     pub fn can_be_blocking(&self) -> bool {
         self.config.is_to_split && self.handles.library.can_split()
     }
@@ -76,7 +76,7 @@ impl Communicator {
         Ok(())
     }
 
-    /// On a thread of its own, because a failure can leave one of NCCL's groups open on it.
+    /// Runs `start` on its own thread, because a failure can leave an NCCL group open there.
     fn initialize(
         &self,
         go_on: GoOn<'_>,
@@ -101,8 +101,8 @@ impl Communicator {
     ///
     /// # Safety
     ///
-    /// Their addresses are of as much device memory as they need, which the stream has the
-    /// right to read and write.
+    /// The steps' addresses point to as much device memory as the steps need, which the stream has
+    /// the right to read and write.
     #[inline]
     pub unsafe fn launch(
         &self,
@@ -137,7 +137,7 @@ impl Communicator {
         if state? == CallState::Complete {
             return Ok(());
         }
-        // A plug-in can override the config unseen, and the per-thread stream would then be another's.
+        // A plug-in can silently override the config, and the per-thread stream would be wrong.
         self.complete(comm, Ok(CallState::Pending), || Ok(()))?;
         let message = "NCCL does not block as it was told to; set LEANCOMM_NCCL_MODE=nonblocking";
         Err(Error::new(ErrorKind::Backend, message))
@@ -161,13 +161,13 @@ impl Communicator {
         Ok(())
     }
 
-    /// A failure that the library has met in the background. It waits neither for the driver nor for a
-    /// caller: a non-blocking one polls for itself, and the parent has a busy child's failures too.
+    /// Returns any asynchronous error of the library. Waits neither for the driver nor for a
+    /// caller: a non-blocking caller polls for itself, and the parent sees a busy child's errors.
     pub fn health(&self) -> Result<()> {
         let Handles { library, parent, child, .. } = &*self.handles;
         let mut free = [child, parent].into_iter().filter_map(|handle| handle.try_lock());
         let Some(guard) = free.find(|guard| !guard.get().is_null()) else { return Ok(()) };
-        // SAFETY: it is alive and locked.
+        // SAFETY: the communicator is alive and locked.
         unsafe { library.poll(guard.get()) }.map(drop)
     }
 }

@@ -24,14 +24,15 @@ pub(crate) struct CclBackend {
     /// The tracker, as streams and buffers hold it.
     pub outcomes: Arc<dyn Outcomes>,
     pub device_order: &'static Mutex<Option<LastLaunch>>,
-    /// In place of the GPU's, for a concurrent context, and for one of one rank, which has no NCCL.
+    /// The context's own launch order, in place of the GPU's: for a concurrent context, and for a
+    /// single-rank context, which has no NCCL.
     pub own_order: Option<Mutex<Option<LastLaunch>>>,
     pub checks_before_launch: bool,
     pub watchdog: Arc<Watchdog>,
 }
 
 impl CclBackend {
-    /// Runs `issue` on the order in which this context's kernels run. Whatever that is, NCCL takes
+    /// Runs `issue` with this context's launch order locked. Whichever order it uses, NCCL takes
     /// the launches on a GPU from one thread at a time.
     #[inline]
     fn in_turn<T>(&self, issue: impl FnOnce(&mut Option<LastLaunch>) -> T) -> T {
@@ -42,7 +43,7 @@ impl CclBackend {
         issue(&mut lock(own_order))
     }
 
-    /// Issues some collectives, or else some messages.
+    /// Issues operations that are either all collectives or all messages.
     #[inline]
     fn issue_alike(&self, operations: &[Operation<'_>], stream: &Stream) -> Result<()> {
         let stream = stream.device().inspect_err(|_| self.refuse(operations))?;
@@ -65,7 +66,7 @@ impl CclBackend {
         }
     }
 
-    /// Returns the operations' number in the tracker, and the mark after them.
+    /// Returns the operations' number in the tracker, and the event after them.
     #[inline]
     fn enqueue(
         &self,
@@ -129,7 +130,7 @@ impl CclBackend {
         })
     }
 
-    /// Returns once the work is on `stream`, or never will be, or `leak` has allowed it to come later.
+    /// Returns once the work is on `stream`, or never will be, or `leak` has let it come later.
     #[inline]
     #[allow(unsafe_code)]
     fn launch(
@@ -146,7 +147,7 @@ impl CclBackend {
         });
         let steps = Steps::of(self.seat.0, self.seat.1, addressed);
         for &(from, to, bytes) in &steps.copies {
-            // SAFETY: the front has checked the lengths, and the caller has ordered the stream.
+            // SAFETY: the API layer has checked the lengths, and the caller ordered the stream.
             unsafe { stream.copy(from, to, bytes)? };
         }
         let Some(communicator) =
@@ -161,7 +162,7 @@ impl CclBackend {
         if communicator.is_blocking || !stream.is_per_thread() {
             return launch_on(stream);
         }
-        // NCCL then launches from a thread of its own, to which that handle means another stream.
+        // Non-blocking NCCL launches from its own thread, whose per-thread stream is another one.
         let bridge = self.device.helper(bridge)?;
         bridge.follow(&stream.mark()?)?; // edge: onto the bridge
         let launched = launch_on(bridge);

@@ -1,7 +1,7 @@
-//! The back end for GPU buffers: NCCL moves the data, and the host links carry the checks.
+//! The back end for GPU buffers: NCCL moves the data, and the host transports carry the checks.
 //!
-//! NCCL has no deadlines and compares nothing between ranks. So each operation is also entered in
-//! a *tracker*, which checks its signature and watches it to its end, and aborts NCCL if that fails.
+//! NCCL has no deadlines and compares nothing between ranks. So each operation is also entered in a
+//! *tracker*, which checks its signature, watches it to its end, and aborts NCCL on a failure.
 
 mod abort;
 mod claims;

@@ -1,7 +1,7 @@
 //! Creating a context on a GPU.
 //!
-//! The ranks first tell each other whether they are ready, so that one without a driver or NCCL
-//! fails all of them at once. Only then does NCCL's unique id go round.
+//! The ranks first tell each other whether they are ready, so that a rank without a driver or NCCL
+//! fails all of them at once. Only then is NCCL's unique id shared.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
@@ -33,8 +33,9 @@ impl Equipment {
         Ok(Self { stream, library: (ranks > 1).then(device.vendor.library).transpose()? })
     }
 
-    /// Two lines. Ranks that have the first in common share a device without the library's leave. With
-    /// the second they share it within one process, where each would wait for the other's turn.
+    /// Two lines. Ranks with the same first line share a device in a way that the library forbids.
+    /// Ranks with the same second line share it in one process, where each would wait for the
+    /// other's turn to launch.
     fn exclusive_claims(&self, rank: usize) -> String {
         let claim = self.library.map(|library| library.device_claim(rank));
         let process = (std::process::id(), std::fs::read_link("/proc/self/ns/pid").ok());
@@ -44,8 +45,8 @@ impl Equipment {
 }
 
 impl CclBackend {
-    /// Meets the other members. Returns the context's own stream too. A rank that lacks its `device`
-    /// meets them all the same, so that they learn why.
+    /// Performs the rendezvous with the other members. Also returns the context's own stream. A
+    /// rank that lacks its `device` still takes part, so that the others learn why.
     pub fn create(
         charter: &Charter<'_>,
         place: Place,
@@ -110,7 +111,7 @@ impl Meeting {
         Ok((stream, Some(communicator)))
     }
 
-    /// A rank that kept its GPU's one order would hold all the others to it.
+    /// All must choose alike: a rank that kept its GPU's launch order would hold the others to it.
     fn check_concurrency(&mut self, is_concurrent: bool) -> Result<()> {
         let choices = self.share(Ok(format!("concurrent({is_concurrent})").into_bytes()))?;
         if choices.iter().all(|choice| *choice == choices[0]) {
@@ -143,11 +144,11 @@ impl Meeting {
         if self.share(Ok(vec![can_block.into()]))?.iter().all(|answer| answer == &[1]) {
             self.watched(|go_on| communicator.make_blocking(own, go_on))?;
         }
-        // Says that all have read the last letters, which the journal overwrites.
+        // Ensures that all have read the last inline messages, which the operation log overwrites.
         self.barrier()
     }
 
-    /// Runs a step of NCCL's start under the deadline, and tells the peers if it fails.
+    /// Runs a step of NCCL's init under the deadline, and tells the peers if it fails.
     fn watched<T>(&self, step: impl FnOnce(GoOn<'_>) -> Result<T>) -> Result<T> {
         let (team, mut watch) = (&self.team, Watch::new(&self.team));
         let outcome = step(&mut || {

@@ -1,11 +1,11 @@
-//! What an operation comes to in a collective library's terms.
+//! Translates operations into calls of a collective library.
 
 use smallvec::SmallVec;
 
 use crate::op::{Blocks, Collective, Data, Direction, Message, Op, Pairwise, Request};
 use crate::vendor::{Function, Step};
 
-/// Whether NCCL carries the collective out by sends and receipts, which it matches in one order
+/// Whether NCCL carries the collective out by sends and receives, which it matches in one order
 /// with the program's own.
 pub(super) fn uses_messages(collective: &Collective) -> bool {
     use Collective::*;
@@ -22,8 +22,8 @@ pub(super) fn uses_messages(collective: &Collective) -> bool {
     }
 }
 
-/// The work of some operations on one rank. What stays on the rank is a plain copy, so a context of
-/// one needs no NCCL. Nothing in it is empty.
+/// The work of some operations on one rank. Data that stays on the rank is a plain copy, so a
+/// single-rank context needs no NCCL. No step is empty.
 pub(super) struct Steps {
     own: usize,
     size: usize,

@@ -71,13 +71,13 @@ impl Rank {
         mock::device(self.ordinal).ended = kernels;
     }
 
-    /// What is known of an operation once the rank has looked.
+    /// What is known of an operation once the rank has polled.
     fn outcome(&self, operation: u64) -> Option<Result<()>> {
         let _ = self.backend.tracker.catch_up();
         self.backend.outcomes.known(operation)
     }
 
-    /// Without a look of the caller's own, so that the watchdog must have found it.
+    /// Does not poll the tracker, so the watchdog must have found the failure.
     #[track_caller]
     fn is_aborted_with(&self, kind: ErrorKind, ranks: &[usize]) {
         assert!(Backoff::until(PATIENT, || mock::device(self.ordinal).is_aborted));

@@ -1,8 +1,8 @@
 //! The two threads that watch a manager's GPU contexts while their callers are elsewhere.
 //!
-//! Any call of the driver can block while the application is in a free, a module load or a copy,
-//! which in turn may wait for a kernel that only an abort will end. So the *watchdog* acts on deaths
-//! and deadlines and never calls the driver, and the *poller* queries events and holds no lock meanwhile.
+//! Any driver call can block while the application is in a free, a module load or a copy, which in
+//! turn may wait for a kernel that only an abort will end. So the *watchdog* acts on deaths and
+//! deadlines and never calls the driver, and the *poller* queries events with no lock held.
 
 use std::num::NonZero;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
@@ -18,10 +18,11 @@ use crate::types::{Error, Result};
 
 const TICK: Duration = Duration::from_millis(10);
 
-/// While bad news waits for the poller's answer.
+/// The tick while a failure waits for the poller's answer.
 const QUICK_TICK: Duration = Duration::from_millis(1);
 
-/// The poller's pauses while other hosts depend on it: a thousandth of the time since anything moved.
+/// Bounds on the poller's pause while other hosts depend on it. The pause is a thousandth of the
+/// time since the last progress.
 const SHORTEST_PAUSE: Duration = Duration::from_micros(50);
 const LONGEST_PAUSE: Duration = Duration::from_millis(1);
 
@@ -67,8 +68,8 @@ impl Watchdog {
         Ok(())
     }
 
-    /// NCCL takes half a second to free a communicator. So only the last context to be dropped waits,
-    /// or else the manager, and for all of them at once.
+    /// NCCL takes half a second to free a communicator. So only the last context to be dropped, or
+    /// else the manager, waits, and it waits for all communicators at once.
     pub(super) fn release(&self, handles: Option<&Arc<Handles>>) {
         let mut ending = lock(&self.ending);
         ending.retain(|handles| !handles.is_freed());
@@ -93,7 +94,7 @@ impl Watchdog {
         loop {
             std::thread::sleep(std::mem::replace(&mut tick, TICK));
             self.copy_watched(&mut ledgers);
-            // Those that have failed or ended remain.
+            // Keeps only the trackers that have failed or ended, to stop watching them.
             ledgers.retain(|tracker| match tracker.upgrade().map(|tracker| tracker.inspect()) {
                 Some(Ok(has_bad_news)) => {
                     tick = if has_bad_news { QUICK_TICK } else { tick };
@@ -111,7 +112,7 @@ impl Watchdog {
     }
 
     fn poll(&self, is_over: &AtomicBool) {
-        // By default the kernel would add as much again to the shortest pause.
+        // Linux's default timer slack would double the shortest pause.
         let _ = rustix::thread::set_current_timer_slack(NonZero::new(1000));
         let (mut ledgers, mut last_moves, mut moved_at) = (Vec::new(), 0, Instant::now());
         loop {

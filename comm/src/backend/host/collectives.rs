@@ -1,4 +1,4 @@
-//! From requests to algorithms, on one island or across several.
+//! Dispatches requests to the intra-node or the hierarchical algorithms.
 
 use super::fused::Fused;
 use super::inter_node::Crossing;
@@ -12,7 +12,7 @@ use crate::transport::shm::Reducer;
 use crate::types::Result;
 use leancomm_kernels::Kernel;
 
-/// What running a team's collectives takes, and what lasts from one to the next.
+/// The state that a team's collectives need, kept from one collective to the next.
 pub(in crate::backend) struct Tools {
     pub cursor: Cursor,
     reducer: Reducer,
@@ -23,7 +23,7 @@ impl Tools {
         Self { cursor, reducer: Reducer::new(team.channel.own(), team.channel.size()) }
     }
 
-    /// Runs one collective. If it fails, so has the team, and the peers are told.
+    /// Runs one collective. A failure also fails the team, and the peers are told.
     #[inline]
     pub fn run(
         &mut self,
@@ -46,14 +46,14 @@ impl Tools {
         })
     }
 
-    /// Runs the collectives among `entries`, and takes their memories. The allreduces of one type
-    /// and op go as one message.
+    /// Runs the collectives among `entries`, and takes their buffers. Allreduces of the same type
+    /// and op are fused into one message.
     pub fn run_group(&mut self, team: &Team, call: Call, entries: &mut [Entry<'_>]) -> Result<()> {
         let mut collectives = entries.iter_mut().filter_map(|(request, memory)| {
             Some((*request.op.collective()?, request.counts, std::mem::take(memory)))
         });
         if !call.is_group() {
-            // A lone one, which other ranks may have called plainly.
+            // A lone collective, which other ranks may have called outside a group.
             return collectives.next().map_or(Ok(()), |(collective, counts, memory)| {
                 self.run(team, call, &collective, &counts, memory)
             });

@@ -1,4 +1,4 @@
-//! What runs a context's operations, one at a time, on whichever thread has the turn.
+//! Runs a context's operations, one at a time, on whichever thread's turn it is.
 
 use std::iter::once;
 use std::sync::{Arc, Mutex};
@@ -37,7 +37,7 @@ impl Engine {
         }
     }
 
-    /// `sequence` is the number of this collective, or for a message that of the last.
+    /// `sequence` is this collective's number, or for a message the last collective's.
     #[inline]
     pub fn run(
         &self,
@@ -94,8 +94,8 @@ impl Engine {
         })
     }
 
-    /// With a spoilt input this rank still shows up, so that its peers neither wait for it nor take
-    /// its data. The context goes on if all ranks do the same.
+    /// With a poisoned input this rank still takes part, so that its peers neither wait for it nor
+    /// use its data. The context stays usable if all ranks do the same.
     #[cold]
     fn skip(&self, sequence: u64, spoilt: Error) -> Result<()> {
         self.failure.check()?;
@@ -107,7 +107,7 @@ impl Engine {
         Err(spoilt)
     }
 
-    /// Any failure of `run`, a spoilt input too, is the context's: the peer cannot do without.
+    /// Any failure of `run`, even a poisoned input, fails the context: the peer needs the message.
     #[inline]
     fn with_messages(&self, call: Call, run: impl FnOnce() -> Result<()>) -> Result<()> {
         self.with_tools(call, |tools| {
@@ -133,7 +133,7 @@ impl Engine {
     pub fn abort(&self, last_issued: impl FnOnce() -> u64) {
         let channel = &self.team.channel;
         channel.interrupt(Interrupt::Abort);
-        // A running operation has failed by the time that this lock is free.
+        // Any running operation has failed by the time this lock is free.
         let tools = lock(&self.tools);
         if tools.is_some() && self.failure.check().is_ok() {
             let (error, call) = (channel.interrupted(), Call::between(last_issued()));

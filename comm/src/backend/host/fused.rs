@@ -1,4 +1,4 @@
-//! The buffers of several allreduces, as one message that is never put together.
+//! Allreduce fusion: several buffers are treated as one message, without being packed together.
 
 use std::ops::Range;
 
@@ -8,7 +8,7 @@ use crate::device::host::Memory;
 pub(super) trait Operand {
     fn len(&self) -> usize;
 
-    /// Visits the bytes in `range` in contiguous stretches, each with its offset from the range's start.
+    /// Visits each contiguous run of bytes in `range`, with its offset from the range's start.
     fn visit(&mut self, range: Range<usize>, visit: impl FnMut(usize, Memory<'_>));
 }
 

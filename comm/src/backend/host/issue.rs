@@ -18,9 +18,9 @@ pub(crate) struct HostBackend {
     engine: Arc<Engine>,
 }
 
-/// What puts operations in order.
+/// The state that puts operations in order.
 struct Issuer {
-    /// The number of the last collective.
+    /// The sequence number of the last collective.
     sequence: u64,
     tail: Tail,
     closed: bool,
@@ -33,7 +33,7 @@ impl AsMut<Tail> for Issuer {
 }
 
 impl HostBackend {
-    /// Meets the other members.
+    /// Performs the rendezvous with the other members.
     pub fn create(charter: &Charter<'_>) -> Result<Self> {
         let (mut team, cursor) = charter.join(Place::Cpu)?;
         team.channel.forced_algorithm = charter.forced_algorithm;
@@ -47,7 +47,7 @@ impl HostBackend {
         })
     }
 
-    /// Gives a collective its number.
+    /// Gives a collective its sequence number.
     #[inline]
     fn admit(&self, is_collective: bool) -> Result<MutexGuard<'_, Issuer>> {
         let mut issuer = lock(&self.issuer);

@@ -1,4 +1,4 @@
-//! `send` and `recv`, through the pipe between the two ranks.
+//! Point-to-point `send` and `recv`, over the byte stream between the two ranks.
 
 use crate::backend::Entry;
 use crate::device::host::Memory;
@@ -20,7 +20,7 @@ fn transfer<'a>(
     }
 }
 
-/// Moves a short message between neighbours, if that can be done right away. Returns whether it has.
+/// Moves a short message between local peers, if that needs no waiting. Returns whether it did.
 #[inline(always)]
 fn shortcut(
     team: &Team,
@@ -49,7 +49,7 @@ pub(super) fn run_one(
     }
 }
 
-/// Runs a group's messages, all at once. Those to this rank itself are paired, in order.
+/// Runs a group's messages concurrently. Sends to self are paired with their receives in order.
 pub(super) fn run_all(team: &Team, call: Call, entries: &mut [Entry<'_>]) -> Result<()> {
     let (mut transfers, mut sources, mut targets) = (Vec::new(), Vec::new(), Vec::new());
     for direction in [Direction::Send, Direction::Recv] {
@@ -64,7 +64,7 @@ pub(super) fn run_all(team: &Team, call: Call, entries: &mut [Entry<'_>]) -> Res
                 Direction::Recv if message.peer == team.own.0 => {
                     targets.push(std::mem::take(&mut memory.1))
                 }
-                // None may overtake another that has to wait.
+                // A message must not overtake an earlier one that has to wait.
                 _ if transfers.is_empty() && shortcut(team, message, memory) => {}
                 _ => transfers.push(transfer(message, std::mem::take(memory))),
             }
@@ -81,7 +81,7 @@ pub(super) fn run_all(team: &Team, call: Call, entries: &mut [Entry<'_>]) -> Res
 }
 
 fn run(team: &Team, call: Call, transfers: &mut [Transfer<'_>]) -> Result<()> {
-    // A small message needs nothing from its receiver, and would be lost without a word.
+    // A small send needs nothing from its receiver, so it would be lost silently if that has gone.
     team.refresh_deaths_now_and_then();
     team.check_standing(
         transfers.iter().filter(|transfer| !transfer.is_incoming()).map(|transfer| transfer.member),

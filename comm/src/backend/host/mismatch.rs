@@ -20,7 +20,7 @@ pub(super) fn compare_calls<'r>(
     Ok(records.and_then(|records| verdict(&team.ranks, &records)))
 }
 
-/// Adds to a disagreement on one island what the signatures do not show.
+/// Adds to a mismatch within one node the details that the signatures do not show.
 #[cold]
 pub(super) fn explain<'r>(
     team: &Team,

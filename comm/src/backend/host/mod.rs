@@ -1,4 +1,4 @@
-//! The back end for CPU buffers: algorithms over the host links, ordered on CPU streams.
+//! The back end for CPU buffers: algorithms over the host transports, ordered on CPU streams.
 
 mod collectives;
 mod engine;

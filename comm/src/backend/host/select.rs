@@ -13,7 +13,7 @@ const MOST_DIRECT: usize = 24;
 const LARGEST_DIRECT_BROADCAST: usize = 32 << 10;
 /// Up to this much from each node, a message from each costs more than the tree's extra bytes.
 const LARGEST_TREE_ALLGATHER: usize = 8 << 10;
-/// Up to this much in all, a leader sends its whole chunk to each other, which saves a round.
+/// Up to this many bytes in all, a leader sends its whole chunk to every other, saving a round.
 const LARGEST_DIRECT_ALLREDUCE: usize = 64 << 10;
 
 /// A step of a collective that has more than one algorithm.

@@ -1,7 +1,7 @@
 //! The operations on whose success a stream or a buffer depends.
 //!
-//! A CUDA event says that work has ended, but not how: an aborted NCCL kernel ends too, and
-//! signatures are checked apart from it. Only the communicator knows.
+//! A CUDA event says that work has ended, but not whether it succeeded: an aborted NCCL kernel ends
+//! too, and signatures are checked separately from the kernel. Only the communicator knows.
 
 use std::sync::Arc;
 
@@ -9,7 +9,8 @@ use smallvec::SmallVec;
 
 use crate::types::Result;
 
-/// How a communicator's operations, numbered from 1, have ended. If one fails, so do all later.
+/// How a communicator's operations, numbered from 1, have ended. If one operation fails, so do all
+/// later ones.
 pub(crate) trait Outcomes: Send + Sync {
     fn known(&self, operation: u64) -> Option<Result<()>>;
 
@@ -17,7 +18,7 @@ pub(crate) trait Outcomes: Send + Sync {
     fn settle(&self, operation: u64) -> Result<()>;
 }
 
-/// For each communicator, the last operation that counts.
+/// For each communicator, the last of its operations that the stream or buffer depends on.
 #[derive(Clone, Default)]
 pub(crate) struct Causes(SmallVec<[(Arc<dyn Outcomes>, u64); 2]>);
 

@@ -8,7 +8,7 @@ use crate::types::{Place, Result};
 use crate::vendor::{CaptureMode, Driver, EventKind, RawContext, RawEvent, Vendor};
 use std::sync::Arc;
 
-/// It is kept for good.
+/// One accelerator. Once opened, it lives as long as the process.
 pub(crate) struct Device {
     pub vendor: &'static Vendor,
     pub(super) driver: &'static dyn Driver,
@@ -40,39 +40,39 @@ impl Device {
         self.place
     }
 
-    /// Makes this GPU the thread's current one until the guard is dropped. Unless they say
-    /// otherwise, this module's other functions expect that of their callers.
+    /// Makes this GPU the thread's current device until the guard is dropped. Unless they say
+    /// otherwise, this module's other functions expect their callers to have done so.
     #[inline]
     pub fn enter(&self) -> Result<Entered> {
         let previous = Some(self.driver.current_context()?).filter(|&other| other != self.context);
         if previous.is_some() {
-            // SAFETY: it is ours, which is never destroyed.
+            // SAFETY: the context is this device's, which is never destroyed.
             unsafe { self.driver.set_context(self.context)? };
         }
         Ok(Entered(self.driver, previous))
     }
 
     /// Lets this thread query events, allocate and free until the guard is dropped. Otherwise those
-    /// would spoil a graph that another stream is capturing.
+    /// calls would invalidate a graph that another stream is capturing.
     pub fn beside_captures(&self) -> Result<BesideCaptures> {
         Ok(BesideCaptures(self.driver, self.driver.relax_capture_mode()?, PhantomData))
     }
 }
 
-/// The context to go back to, if it is another.
+/// A guard that restores the thread's previous driver context, if that was a different one.
 pub(crate) struct Entered(&'static dyn Driver, Option<RawContext>);
 
 impl Drop for Entered {
     #[inline]
     fn drop(&mut self) {
         if let Some(previous) = self.1 {
-            // SAFETY: it was this thread's current context, or null.
+            // SAFETY: `previous` was this thread's current context, or null.
             let _ = unsafe { self.0.set_context(previous) }; // edge: the caller's device
         }
     }
 }
 
-/// The capture mode to go back to, on this thread.
+/// A guard that restores this thread's previous capture mode.
 pub(crate) struct BesideCaptures(&'static dyn Driver, CaptureMode, PhantomData<*const ()>);
 
 impl Drop for BesideCaptures {
@@ -81,10 +81,11 @@ impl Drop for BesideCaptures {
     }
 }
 
-/// By kind.
+/// The unused driver events, by `EventKind`.
 pub(super) type SpareEvents = [Mutex<Vec<Arc<PooledEvent>>>; 2];
 
-/// It is never destroyed, so that dropping a mark never calls the driver, which may block.
+/// A driver event. It is never destroyed, so that dropping a `Mark` never calls the driver, which
+/// may block.
 pub(super) struct PooledEvent {
     pub raw: RawEvent,
     pub device: &'static Device,
@@ -103,7 +104,7 @@ impl PooledEvent {
     }
 }
 
-/// Reached only if the last two marks go at the same moment, or recording has failed.
+/// Reached only if the last two clones of a `Mark` are dropped at once, or recording has failed.
 impl Drop for PooledEvent {
     fn drop(&mut self) {
         Arc::new(Self { ..*self }).keep_as_spare();

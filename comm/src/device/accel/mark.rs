@@ -1,4 +1,4 @@
-//! Points in an accelerator's stream: events that are reused, so that a warm call creates none.
+//! Events on an accelerator's stream. The driver's events are pooled, so a warm call creates none.
 
 use std::mem::ManuallyDrop;
 use std::sync::Arc;
@@ -12,17 +12,18 @@ use crate::os::Backoff;
 use crate::types::Result;
 use crate::vendor::{EventKind, RawEvent};
 
-/// After this, the time that the driver takes to wake a thread is a small part of the wait.
+/// How long a wait spins. After this, the time that the driver takes to wake a thread is a small
+/// part of the wait.
 const SPIN: Duration = Duration::from_millis(10);
 
-/// All the work that a stream had at one time.
+/// A recorded event: it stands for all the work that was queued on a stream at that time.
 #[derive(Clone)]
 pub(crate) struct Mark {
     pub(super) event: ManuallyDrop<Arc<PooledEvent>>,
     /// The id of that stream.
     pub(super) stream: Option<u64>,
-    /// How many marks the stream had before and after this one was recorded. Other threads may have
-    /// recorded theirs in between.
+    /// The stream's count of events before and after this event was recorded. Other threads may
+    /// have recorded theirs in between.
     pub(super) earlier: u64,
     pub(super) number: u64,
 }
@@ -37,20 +38,21 @@ impl Mark {
         self.event.device
     }
 
-    /// Whether following this mark is known to follow `other` too.
+    /// Whether waiting for this event is known to imply waiting for `other`.
     #[inline]
     pub fn covers(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.event, &other.event)
             || self.stream.is_some() && self.stream == other.stream && self.earlier >= other.number
     }
 
-    /// The thread must be [beside captures](Device::beside_captures).
+    /// The thread must hold the guard from [`beside_captures`](Device::beside_captures).
     pub fn is_done(&self) -> Result<bool> {
         // SAFETY: the event is alive.
         unsafe { self.device().driver.is_done(self.raw()) }
     }
 
-    /// As `is_done`, on a thread that is not prepared. A failed GPU has nothing left to do.
+    /// As `is_done`, but takes the guards itself. A failed GPU runs nothing more, so it counts as
+    /// done.
     pub fn has_ended(&self) -> bool {
         let query = || {
             let _guards = (self.device().enter()?, self.device().beside_captures()?);
@@ -59,7 +61,7 @@ impl Mark {
         query().unwrap_or(true)
     }
 
-    /// A long wait leaves the core free.
+    /// Blocks until the event is done. A long wait leaves the core free.
     pub fn wait(&self) -> Result<()> {
         let _beside = self.device().beside_captures()?;
         let is_done = || self.is_done().unwrap_or(true);

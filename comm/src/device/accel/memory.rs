@@ -9,21 +9,22 @@ use crate::os::lock;
 use crate::types::{Error, MAX_MEMORY_BYTES, Result};
 use crate::vendor::Copying;
 
-/// Memory that another library has allocated, and frees when it is dropped.
+/// Memory that another library has allocated. Dropping the owner frees it.
 pub(crate) trait Owner: Send + Sync {
     /// The stream in whose order the memory is freed.
     fn stream(&self) -> &DeviceStream;
 }
 
-/// What has been issued on a buffer.
+/// A buffer's hazard tracking: the work that has been issued on it.
 #[derive(Default)]
 pub(crate) struct Trail {
     pub last: Option<Mark>,
     /// The operations that the contents come from.
     pub causes: Causes,
-    /// A kernel that no mark follows may still use the memory, so it is never freed.
+    /// A kernel that no event covers may still use the memory, so the memory is never freed.
     pub is_leaked: bool,
-    /// That kernel's failure, if it may write. The buffer is then of no further use.
+    /// That kernel's failure, if the kernel may write here. The buffer is then permanently
+    /// unusable.
     pub late_write: Option<Error>,
 }
 
@@ -34,7 +35,7 @@ impl Trail {
     }
 }
 
-/// Its public functions enter the GPU themselves.
+/// Owned GPU memory. Its public functions make the GPU current themselves.
 pub struct DeviceMemory {
     pub(crate) device: &'static Device,
     /// 0 if there are no bytes.
@@ -67,11 +68,12 @@ impl DeviceMemory {
         Ok(memory)
     }
 
-    /// Takes memory over, behind the work on its owner's stream. The caller has entered the GPU.
+    /// Takes memory over, behind the work on its owner's stream. The GPU must be current.
     ///
     /// # Safety
     ///
-    /// The memory is the owner's, and all work on it is ordered before what its stream does next.
+    /// The memory belongs to `owner`, and all work on it is ordered before whatever the owner's
+    /// stream does next.
     pub(crate) unsafe fn adopt(pointer: u64, bytes: usize, owner: Box<dyn Owner>) -> Result<Self> {
         if owner.stream().is_capturing()? {
             return Err(Self::not_in_graphs());
@@ -89,7 +91,7 @@ impl DeviceMemory {
         lock(&self.trail).last.as_ref().is_none_or(|last| is_own(last) || last.has_ended())
     }
 
-    /// Waits for the work, and returns what its outcome depends on.
+    /// Waits for the queued work, and returns the operations that its outcome depends on.
     fn await_work(&self) -> Result<Causes> {
         let trail = lock(&self.trail);
         trail.check_usable()?;
@@ -108,7 +110,7 @@ impl DeviceMemory {
         unsafe { self.copy(Copying::Download { from: self.pointer, to: target }) }
     }
 
-    /// Waits for the queued work and overwrites the bytes, so that its outcome no longer counts.
+    /// Waits for the queued work and overwrites the bytes, which clears any failure of that work.
     pub(crate) fn write(&mut self, source: &[u8]) -> Result<()> {
         assert_eq!(source.len(), self.bytes);
         let _entered = self.device.enter()?;
@@ -118,11 +120,11 @@ impl DeviceMemory {
         unsafe { self.copy(Copying::Upload { from: source, to: self.pointer }) }
     }
 
-    /// Runs a copy to its end, so that the host's memory is needed no longer.
+    /// Runs a copy to completion, so that the host memory is no longer needed.
     ///
     /// # Safety
     ///
-    /// It is of this memory's bytes, and no work that conflicts with it is queued meanwhile.
+    /// The copy is of this memory's bytes, and no work that conflicts with it is queued meanwhile.
     unsafe fn copy(&self, copying: Copying<'_>) -> Result<()> {
         if self.bytes > 0 {
             let stream = self.device.helper(Helper::Copies)?;
@@ -133,7 +135,8 @@ impl DeviceMemory {
         Ok(())
     }
 
-    /// Lets `queue` put work on the memory on `stream`, in order with all other work on it.
+    /// Lets `queue` put work that uses the memory on `stream`, in order with the memory's other
+    /// work.
     pub(crate) fn lend<R>(
         &mut self,
         stream: &DeviceStream,
@@ -154,7 +157,7 @@ impl DeviceMemory {
         stream.follow(&trail.last)?; // edge: before lent work
         lock(&stream.causes).merge(&trail.causes);
 
-        // The work that was queued before a panic needs the memory all the same.
+        // Work that was queued before a panic still needs the memory.
         let outcome =
             std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| queue(self.pointer)));
         let _entered_again = self.device.enter()?;
@@ -162,14 +165,14 @@ impl DeviceMemory {
         Ok(outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
     }
 
-    /// A graph runs at times that we do not see, so we could keep no promise about the memory.
+    /// A graph is replayed at times that we do not see, so we could not order the memory's work.
     pub(crate) fn not_in_graphs() -> Error {
         Error::invalid(
             "a graph cannot capture work on a DeviceBuffer or a workspace; use a raw buffer or a slice",
         )
     }
 
-    /// Whatever fails here leaks the memory.
+    /// Any failure here leaks the memory.
     fn free(&mut self) -> Result<()> {
         let owner = self.owner.take().map(ManuallyDrop::new);
         let Trail { last, is_leaked: false, .. } = std::mem::take(&mut *lock(&self.trail)) else {
@@ -182,7 +185,7 @@ impl DeviceMemory {
         } else if self.pointer != 0 && self.device.has_memory_pools {
             let stream = self.device.helper(Helper::Frees)?;
             stream.follow(&last)?; // edge: before a free in stream order
-            // SAFETY: the memory is ours, and the stream follows all work on it.
+            // SAFETY: the memory is ours, and the stream waits for all work on it.
             unsafe { self.device.driver.free(self.pointer, Some(stream.raw()))? };
         } else if self.pointer != 0 {
             last.as_ref().map_or(Ok(()), Mark::wait)?; // edge: before a plain free

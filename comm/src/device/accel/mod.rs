@@ -1,7 +1,7 @@
 //! Streams and memory on an accelerator, over any vendor's driver.
 //!
-//! As on the CPU, whatever needs its work in order remembers a *mark* after its last work, and new
-//! work follows that mark. Here a mark is an event of the driver.
+//! As on the CPU, whatever needs its work in order remembers an *event* after its last work, and
+//! new work waits for that event. Here the events are the driver's.
 //!
 //! Each line that orders one piece of work after another ends in a comment that starts with
 //! "edge". `ci/mutants` removes them one by one, and expects a test to fail each time.

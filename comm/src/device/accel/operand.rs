@@ -16,7 +16,7 @@ pub struct DeviceOperand<'a> {
     pub(crate) keeper: Keeper<'a>,
 }
 
-/// Who knows about the other work on a buffer.
+/// Who does the hazard tracking for a buffer, and so knows about the other work on it.
 pub(crate) enum Keeper<'a> {
     /// The application alone.
     Nobody,
@@ -25,10 +25,11 @@ pub(crate) enum Keeper<'a> {
     Stream(Loan<'a>),
 }
 
-/// A slice's own stream, and cudarc's note that the slice is in use there.
+/// A slice's own stream, and cudarc's guard for the slice's use on that stream.
 pub(crate) struct Loan<'a> {
     pub home: DeviceStream,
-    /// Records cudarc's event when it is dropped, which is after the operation has been joined.
+    /// Records cudarc's event when it is dropped, which is after `home` has been ordered behind the
+    /// operation.
     pub in_use: Option<SliceInUse<'a>>,
 }
 
@@ -50,7 +51,8 @@ impl<'a> DeviceOperand<'a> {
         }
     }
 
-    /// Holds the buffer's order still, for one operation on `stream`.
+    /// Takes the buffer's hazard guard for one operation on `stream`. Meanwhile no other work can
+    /// be issued on an owned buffer.
     #[inline]
     pub(crate) fn claim<'s>(&'s self, stream: &'s DeviceStream) -> Claim<'s> {
         let (trail, home) = match &self.keeper {
@@ -68,13 +70,13 @@ impl<'a> DeviceOperand<'a> {
 
 pub(crate) struct Claim<'a> {
     trail: Option<MutexGuard<'a, Trail>>,
-    /// The buffer's own stream, unless the operation is on that.
+    /// The buffer's own stream, unless the operation is on the same stream.
     pub home: Option<&'a DeviceStream>,
     stream: &'a DeviceStream,
 }
 
 impl Claim<'_> {
-    /// The failure that is known to have spoilt the contents.
+    /// Returns the failure, if one is known to have poisoned the contents.
     #[inline]
     pub fn soundness(&self) -> Result<()> {
         self.trail.as_ref().map_or(Ok(()), |trail| trail.causes.so_far())
@@ -85,7 +87,7 @@ impl Claim<'_> {
         self.trail.as_ref().map_or(Ok(()), |trail| trail.check_usable())
     }
 
-    /// The mark after an owned buffer's work so far.
+    /// The event after an owned buffer's work so far.
     #[inline]
     pub fn last_work(&self) -> Option<&Mark> {
         self.trail.as_ref()?.last.as_ref()
@@ -103,7 +105,8 @@ impl Claim<'_> {
         self.trail.is_some()
     }
 
-    /// For a kernel that may start at any time, with its failure if it writes here.
+    /// Leaks an owned buffer, for a kernel that may still start at any time. `late_write` is the
+    /// kernel's failure, if it writes this buffer.
     pub fn leak(&mut self, late_write: Option<&Error>) {
         if let Some(trail) = &mut self.trail {
             trail.is_leaked = true; // edge: no free under a late kernel
@@ -111,15 +114,16 @@ impl Claim<'_> {
         }
     }
 
-    /// Notes that the stream depends on an operation that writes nothing here, and on its source.
+    /// Records that the stream depends on an operation that only reads this buffer, and on the
+    /// operations that the contents come from.
     pub fn only_read(&self, outcomes: &Arc<dyn Outcomes>, operation: u64) {
         let mut on_stream = lock(&self.stream.causes);
         on_stream.add(outcomes, operation);
         self.trail.iter().for_each(|trail| on_stream.merge(&trail.causes));
     }
 
-    /// Notes that the contents now come from this operation, and from `source` or the old contents
-    /// if it has read them. The stream depends on all of those too.
+    /// Records that the contents now come from this operation, and from `source` or the old
+    /// contents if the operation has read them. The stream depends on all of those too.
     #[inline]
     pub fn written(
         &mut self,

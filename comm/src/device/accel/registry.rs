@@ -9,30 +9,31 @@ use crate::os::lock;
 use crate::types::{Place, Result};
 use crate::vendor::{self, Vendor};
 
-/// The streams that a GPU makes for our own use, each on first need.
+/// A GPU's helper streams, for leancomm's own use. Each is created on first use.
 #[derive(Clone, Copy)]
 pub(crate) enum Helper {
     /// For copies to and from the host. It never waits for another stream.
     Copies,
-    /// The driver may make it wait for a free, in order to reuse that memory.
+    /// The driver may make this stream wait for a free, in order to reuse that memory.
     Allocations,
     Frees,
     /// Stands in for a per-thread default stream.
     Bridge,
-    /// The same in a graph's capture, which takes over any stream that joins it.
+    /// As `Bridge`, during a graph capture, which takes over any stream that joins it.
     CaptureBridge,
 }
 
 pub(crate) struct LastLaunch {
     pub done: Mark,
-    /// Tells the contexts apart.
+    /// Identifies the communicator context that made the launch.
     pub context: usize,
 }
 
 struct OpenDevice {
     device: Device,
-    /// Held while a collective library's work is issued, with the last that is not concurrent. NCCL
-    /// can deadlock unless the work of all communicators on a device has one order.
+    /// Locked while a collective library's work is issued. It holds the last launch that was not
+    /// concurrent. NCCL can deadlock unless the work of all communicators on a device has one
+    /// order.
     launch_order: Mutex<Option<LastLaunch>>,
     helpers: [OnceLock<DeviceStream>; 5],
     /// The device that was opened after this one.

@@ -18,9 +18,9 @@ pub(crate) struct DeviceStream {
     raw: RawStream,
     /// Unlike a handle, it is never reused. `None` where we cannot tell one stream from another.
     id: Option<u64>,
-    /// How many marks have been recorded on it.
+    /// How many events have been recorded on this stream.
     marks: AtomicU64,
-    /// What no sync has reported on yet.
+    /// The operations whose outcome no sync has reported yet.
     pub causes: Mutex<Causes>,
     is_ours: bool,
     /// What keeps the application's stream alive.
@@ -47,7 +47,8 @@ impl DeviceStream {
         }
     }
 
-    /// A stream that does not synchronize with the legacy default stream. It enters the GPU itself.
+    /// Creates a stream that does not synchronize with the legacy default stream. It makes the GPU
+    /// current itself.
     pub fn create(device: &'static Device, high_priority: bool) -> Result<Self> {
         let _entered = device.enter()?;
         let raw = device.driver.create_stream(high_priority)?;
@@ -56,11 +57,11 @@ impl DeviceStream {
         Ok(stream)
     }
 
-    /// The application's stream. It enters the GPU itself.
+    /// Wraps the application's stream. It makes the GPU current itself.
     ///
     /// # Safety
     ///
-    /// `raw` is a stream, and stays one for as long as the result, which holds `owner`, lives.
+    /// `raw` is a valid stream for as long as the result, which holds `owner`, lives.
     pub unsafe fn wrap(
         device: &'static Device,
         raw: RawStream,
@@ -120,19 +121,20 @@ impl DeviceStream {
         self.record_mark(EventKind::Polled)
     }
 
-    /// The mark after work that has just been queued. If there can be none, it waits for that work,
-    /// as nothing else would keep its memory alive.
+    /// Records an event after work that has just been queued. If recording fails, it waits for that
+    /// work, because nothing else would keep the work's memory alive.
     #[inline]
     pub fn mark_or_drain(&self) -> Result<Mark> {
         self.mark().inspect_err(|_| {
             let _beside = self.device.beside_captures();
-            // SAFETY: the stream is alive. If this fails too, so has the GPU, which runs nothing more.
+            // SAFETY: the stream is alive. If this call fails too, the GPU has failed and runs
+            // nothing more.
             let _ = unsafe { self.device.driver.synchronize_stream(self.raw) }; // edge: work without a mark
         })
     }
 
-    /// As `follow`, for a stream that may go on to free the work's memory. If it cannot be held
-    /// back, the caller waits in its place.
+    /// As `follow`, for a stream that may go on to free the work's memory. If the stream cannot be
+    /// made to wait, the calling thread waits instead.
     #[inline]
     pub fn follow_or_wait(&self, mark: &Mark) -> Result<()> {
         self.follow(mark).inspect_err(|_| {
@@ -145,7 +147,7 @@ impl DeviceStream {
         self.is_ours || self.owner.is_some() || self.device.driver.is_default_stream(self.raw)
     }
 
-    /// For work that another thread may still put on it, at any time.
+    /// Never destroys the stream, because another thread may still put work on it at any time.
     pub fn leak(&self) {
         self.is_leaked.store(true, Relaxed);
     }
@@ -156,7 +158,7 @@ impl DeviceStream {
         self.id.is_some() && self.id == mark.stream
     }
 
-    /// Holds later work back until `mark`, if there is one.
+    /// Makes later work wait for the event `mark`, if there is one.
     #[inline]
     pub fn follow<'m>(&self, mark: impl Into<Option<&'m Mark>>) -> Result<()> {
         match mark.into() {
@@ -176,7 +178,7 @@ impl DeviceStream {
         unsafe { self.device.driver.copy(Copying::Within { from, to, bytes }, self.raw) }
     }
 
-    // The rest serve the public handles, and enter the GPU themselves.
+    // The methods below serve the public handles, and make the GPU current themselves.
 
     pub fn record(&self) -> Result<DeviceEvent> {
         let _entered = self.device.enter()?;
@@ -220,7 +222,7 @@ impl Drop for DeviceStream {
     }
 }
 
-/// All the work that a stream had when it was recorded.
+/// The GPU side of a public `Event`: all the work that a stream had when it was recorded.
 #[derive(Clone)]
 pub(crate) struct DeviceEvent {
     mark: Mark,

@@ -121,7 +121,7 @@ impl<'a> Batch<'a> {
         note_outcome(&self.uses, work(Access(&self.uses)))
     }
 
-    /// In the order of their addresses, in which all callers lock them.
+    /// The blocks, sorted by address, so that all callers lock them in the same order.
     fn distinct_blocks(&self) -> SmallVec<[Arc<Block>; 2]> {
         let mut blocks: SmallVec<[_; 2]> =
             self.uses.iter().map(|each| each.block.clone()).collect();

@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 use super::timeline::precedes;
 use crate::types::{Error, Result};
 
-/// The first failure, with its ticket, since a sync last reported one. Events keep a copy, so
+/// The first failure, with its ticket, since a sync last reported a failure. Events keep a copy, so
 /// their outcome does not depend on who else syncs.
 #[derive(Clone, Default)]
 pub(super) struct FirstFailure(Arc<OnceLock<(u64, Error)>>);

@@ -1,8 +1,8 @@
 //! Streams on the CPU.
 //!
 //! Each piece of work on a stream gets the next *ticket* on the stream's timeline, and a ticket on
-//! a timeline is a *mark*. Whatever else needs its work in order (a communicator, an owned
-//! buffer) remembers the mark of its last work in a [`Tail`], and new work waits for that too.
+//! a timeline serves as an *event*. Whatever else needs its work in order (a communicator, an owned
+//! buffer) remembers the event of its last work in a [`Tail`], and new work waits for that too.
 
 mod batch;
 mod failures;

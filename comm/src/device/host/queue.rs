@@ -1,4 +1,4 @@
-//! A CPU stream: its queue, and the thread that works it off.
+//! A CPU stream: its queue, and the worker thread that runs the queued jobs.
 
 use std::any::Any;
 use std::collections::VecDeque;
@@ -13,15 +13,15 @@ use super::timeline::{Mark, Tail, Tails, Timeline, as_task_of, precedes};
 use crate::os::{Counter, Patience, lock};
 use crate::types::{Error, ErrorKind, Result};
 
-/// Work on other streams that a ticket waits for: a communicator's, and two buffers'.
+/// Work on other streams that a ticket waits for: the last of a communicator and of two buffers.
 pub(super) type Dependencies = SmallVec<[Mark; 3]>;
 
-/// How long the thread looks for more work before it sleeps.
+/// How long the worker thread polls for more work before it sleeps.
 const LINGER: Duration = Duration::from_micros(200);
 
 pub(super) type Work = Box<dyn FnOnce() -> Result<()> + Send>;
 
-/// Dropping it lets the thread finish the queue and end.
+/// A CPU stream. Dropping it lets the worker thread finish the queue and end.
 #[derive(Default)]
 pub(crate) struct CpuStream(Arc<Shared>);
 
@@ -36,7 +36,7 @@ struct Shared {
 struct Queue {
     /// The number of tickets so far.
     issued: u64,
-    /// In order of their tickets. The tickets in between run on their callers' threads.
+    /// Sorted by ticket. The work of the tickets in between runs on its callers' threads.
     jobs: VecDeque<Job>,
     failures: Failures,
     has_worker: bool,
@@ -67,7 +67,7 @@ impl CpuStream {
         Ok(())
     }
 
-    /// Takes a ticket behind the same, for work on the caller's thread. `await_turn` must follow.
+    /// Takes a ticket as `enqueue` does, for work on the caller's thread. `await_turn` must follow.
     #[inline]
     pub(super) fn reserve(&self, tails: &mut Tails<'_>, dependencies: &mut Dependencies) -> u64 {
         self.issue(&mut lock(&self.0.queue), tails, dependencies)
@@ -107,7 +107,8 @@ impl CpuStream {
         CpuEvent { mark: self.0.mark(queue.last_ticket()), failure: queue.failures.first.clone() }
     }
 
-    /// Holds later work back until the event is done. Its failure becomes this stream's too.
+    /// Makes later work wait until the event is done. The event's failure becomes this stream's
+    /// too.
     pub fn wait_event(&self, event: &CpuEvent) -> Result<()> {
         if self.has(&event.mark) || event.is_done() && event.outcome().is_ok() {
             return Ok(());
@@ -189,12 +190,12 @@ impl Shared {
                 }
                 Some(previous) => {
                     drop(queue);
-                    // Not for long: a caller may give up its turn, which adds an earlier job.
+                    // Wait only briefly: a caller may give up its turn, which adds an earlier job.
                     let _ = self.mark(previous).wait_at_most(Patience::TICK);
                     queue = lock(&self.queue);
                 }
                 None if queue.dropped => return None,
-                // Waking this thread would cost the next caller a system call.
+                // Poll for a while: waking this thread would cost the next caller a system call.
                 None if idle_since.get_or_insert_with(Instant::now).elapsed() < LINGER => {
                     drop(queue);
                     std::thread::yield_now();
@@ -217,14 +218,14 @@ impl Shared {
             .wait()
             .and_then(|()| self.await_dependencies(&dependencies));
         if waited.is_err() {
-            // Without a thread the job waits for the next `enqueue` to start one.
+            // If no thread can be started, the job waits for the next `enqueue` to start one.
             let queue = self.queue_with_worker().unwrap_or_else(|_| lock(&self.queue));
             self.hand_over(queue, Job { ticket, dependencies, work: Box::new(|| Ok(())) });
         }
         waited
     }
 
-    /// For the first unfinished ticket only.
+    /// Only the stream's first unfinished ticket may call this.
     fn await_dependencies(&self, dependencies: &[Mark]) -> Result<()> {
         dependencies
             .iter()
@@ -259,7 +260,7 @@ impl Drop for Turn<'_> {
     }
 }
 
-/// All the work that a stream had when it was recorded.
+/// The GPU side of a public `Event`: all the work that a stream had when it was recorded.
 #[derive(Clone)]
 pub(crate) struct CpuEvent {
     mark: Mark,

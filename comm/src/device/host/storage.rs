@@ -9,7 +9,7 @@ use super::timeline::{Mark, Tail};
 use crate::os::lock;
 use crate::types::{Error, Result};
 
-/// The one handle to some owned host memory.
+/// The only handle to some owned host memory.
 ///
 /// Work that writes the memory can only be issued through `&mut Storage`, and all work on it runs
 /// in the order of its tail. So once the tail is done, a borrow of the handle is as good as the
@@ -22,7 +22,7 @@ pub(super) struct Block {
     /// The `Vec` that `start` points into.
     owner: Mutex<Option<Box<dyn Any + Send>>>,
     pub tail: Mutex<Tail>,
-    /// Why the contents are unspecified, if they are.
+    /// The failure that has poisoned the contents, if any.
     failure: Mutex<Option<Error>>,
 }
 
@@ -53,7 +53,7 @@ impl Block {
         lock(&self.failure).clone().map_or(Ok(()), Err)
     }
 
-    /// Notes how the work that wrote the block ended.
+    /// Records how the work that wrote the block ended. A failure poisons the block.
     pub fn written(&self, outcome: Result<()>) -> Result<()> {
         *lock(&self.failure) = outcome.as_ref().err().cloned();
         outcome

@@ -1,4 +1,4 @@
-//! Points in a stream's work, and waiting for them.
+//! Events on a CPU stream, and waiting for them.
 
 use std::cell::RefCell;
 use std::sync::{Arc, Mutex};
@@ -7,11 +7,11 @@ use std::time::Duration;
 use crate::os::{Bell, Counter, Patience, Verdict, lock};
 use crate::types::{Error, Result};
 
-/// The progress of one stream. Tickets follow [`Counter::ORIGIN`], and are completed in order.
+/// The progress of one stream. Tickets start after [`Counter::ORIGIN`], and complete in order.
 pub(super) struct Timeline {
     completed: Counter,
     bell: Bell,
-    /// What keeps the first unfinished ticket from finishing, if that is another mark.
+    /// The event that the first unfinished ticket is waiting for, if any.
     blocked_on: Mutex<Option<Mark>>,
 }
 
@@ -45,7 +45,7 @@ impl Timeline {
         self.bell.ring();
     }
 
-    /// Runs `wait` with a note that this timeline cannot advance before `mark`.
+    /// Runs `wait`, and meanwhile records that this timeline cannot advance before `mark` is done.
     pub fn while_blocked_on<R>(&self, mark: &Mark, wait: impl FnOnce() -> R) -> R {
         *lock(&self.blocked_on) = Some(mark.clone());
         let outcome = wait();
@@ -67,7 +67,7 @@ pub(super) fn as_task_of<R>(timeline: &Arc<Timeline>, task: impl FnOnce() -> R) 
     outcome
 }
 
-/// A ticket on a timeline.
+/// An event on a CPU stream: a ticket on a timeline.
 #[derive(Clone)]
 pub(crate) struct Mark {
     pub(super) timeline: Arc<Timeline>,
@@ -80,12 +80,12 @@ impl Mark {
         self.timeline.has_completed(self.ticket)
     }
 
-    /// Blocks until the mark is done. It fails only within a task that the mark itself waits for.
+    /// Blocks until the event is done. It fails only within a task that the event itself waits for.
     pub fn wait(&self) -> Result<()> {
         self.wait_until(|| false).map(drop)
     }
 
-    /// As `wait`, but for `timeout` at most. Returns whether the mark is done.
+    /// As `wait`, but for `timeout` at most. Returns whether the event is done.
     pub fn wait_at_most(&self, timeout: Duration) -> Result<bool> {
         let mut patience = Patience::new(timeout);
         self.wait_until(|| patience.look() == Verdict::GiveUp)
@@ -113,25 +113,25 @@ impl Mark {
         }
     }
 
-    /// Whether the mark cannot be done before the running task of `timeline` returns.
+    /// Whether the event cannot be done before the running task of `timeline` returns.
     fn depends_on(&self, timeline: &Arc<Timeline>, links: usize) -> bool {
         let held_up = Arc::ptr_eq(&self.timeline, timeline) || {
             let next = lock(&self.timeline.blocked_on).clone();
             links > 0 && next.is_some_and(|next| next.depends_on(timeline, links - 1))
         };
-        // Checked last: only now is it certain that the mark's timeline has stopped for good.
+        // Checked last: only now is it certain that the event's timeline is stuck.
         held_up && !self.is_done()
     }
 }
 
-/// Ends the walk along waiting streams if it runs into a circle of others.
+/// Bounds the walk along waiting streams, in case it runs into a cycle of other streams.
 const LONGEST_CHAIN: usize = 256;
 
-/// The last work that was issued on something whose work runs in order.
+/// The last work that was issued on a communicator or a buffer, whose work runs in order.
 #[derive(Clone, Default)]
 pub(crate) struct Tail(Option<Mark>);
 
-/// The tails that one piece of work joins.
+/// The tails that one piece of work waits for and then advances.
 pub(super) type Tails<'a> = [Option<&'a mut Tail>];
 
 impl Tail {
@@ -139,7 +139,7 @@ impl Tail {
         Self(Some(mark))
     }
 
-    /// That work, unless it is done.
+    /// The last work, unless it is done.
     pub fn pending(&self) -> Option<Mark> {
         self.0.as_ref().filter(|mark| !mark.is_done()).cloned()
     }

@@ -1,9 +1,10 @@
 //! Creating a team.
 //!
-//! The members on each island first find each other. Across islands, the chief invites the other
-//! leaders under the key, with the terms and the id for the context's pipes. Each leader answers
-//! once its island has opened those, and the chief then tells all to go. A leader that is not
-//! invited soon *knocks*: it shows the chief its own terms, on which the chief may not know of it.
+//! The members on each node first find each other. Between nodes, the coordinator invites the other
+//! leaders under the key, with the init signature and the id for the context's byte streams. Each
+//! leader answers once its node has opened the streams, and the coordinator then tells all to go. A
+//! leader that is not invited soon sends a *join request* with its own init signature, since the
+//! coordinator's rank list may not include it.
 
 use std::cell::Cell;
 use std::sync::Arc;
@@ -29,8 +30,9 @@ const TIME_TO_KNOCK: Duration = Duration::from_millis(50);
 const READY: u8 = 1;
 
 impl Team {
-    /// Meets the world `ranks`, of which this is one, under `key`. If their first has `summoned` the
-    /// others, its death ends every wait, since some may then never have heard that they are to come.
+    /// Joins the world `ranks`, which include this rank, under `key`. If the first of them has
+    /// chosen the others in a membership agreement (`summoned`), its death ends every wait, since
+    /// some may then never have heard that they are to join.
     pub fn join(
         link: &Arc<Link>,
         key: &str,
@@ -141,7 +143,7 @@ impl Team {
     fn await_invitation(&self, errand: &Errand<'_>) -> Result<()> {
         let (link, start, mut knock) = (errand.link, Instant::now(), None);
         let outcome = self.poll(|| {
-            // Held, so that a refusal is seen before the invitation to the chief's next try.
+            // Held, so that a refusal is seen before the invitation to the coordinator's next try.
             let mut connection = link.connection(errand.chief);
             connection.drain();
             if let Standing::Failed(report) = standing_in(&connection, knock) {
@@ -155,7 +157,7 @@ impl Team {
             drop(connection);
             errand.check_summoner()?;
             if knock.is_none() && start.elapsed() >= TIME_TO_KNOCK {
-                // Under an id of its own, for the chief's refusal.
+                // Under an id of its own, for the coordinator's refusal.
                 let context = *knock.insert(self.channel.spare_id());
                 link.handler.shared.open(context);
                 link.connection(errand.chief).tell(&encode(&errand.invitation(context)));
@@ -184,7 +186,7 @@ impl Team {
         })
     }
 
-    /// Waits until no member is `awaited` any longer, with all of this island still needed.
+    /// Waits until no member is `awaited` any longer, with all of this node still needed.
     fn poll(&self, mut awaited: impl FnMut() -> Result<Vec<ContextRank>>) -> Result<()> {
         let (mut backoff, mut patience) = (Backoff::default(), Patience::new(self.channel.timeout));
         while let members @ [_, ..] = &awaited()?[..] {
@@ -202,7 +204,7 @@ impl Team {
     }
 }
 
-/// This rank's dealings with the invitations that have come over the network.
+/// This rank's side of the inter-node handshake: it handles invitations from the network.
 struct Errand<'a> {
     link: &'a Link,
     key: &'a str,
@@ -210,13 +212,13 @@ struct Errand<'a> {
     terms: &'a Terms,
     /// A world rank.
     chief: usize,
-    /// The id of the invitation or the knock over which this try has failed.
+    /// The id of the invitation or the join request over which this try has failed.
     cause: Cell<Option<u64>>,
     summoned: bool,
 }
 
 impl Errand<'_> {
-    /// One from a rank that is not on our list may be for the key's next context.
+    /// An invitation from a rank that is not on our list may be for the key's next context.
     fn concerns_us(&self, (sender, invitation): &(usize, Invitation)) -> bool {
         invitation.key == self.key && self.ranks.contains(sender)
     }
@@ -230,7 +232,7 @@ impl Errand<'_> {
         })
     }
 
-    /// Opens the pipes if the invitation has come, before it is seen to be gone.
+    /// Takes the invitation if it has come. The byte streams open before it is seen to be gone.
     fn take_invitation(&self, channel: &Channel) -> bool {
         let mut filed = lock(&self.link.handler.shared.invitations);
         let is_ours = |entry: &(usize, Invitation)| {
@@ -243,7 +245,7 @@ impl Errand<'_> {
             .is_some()
     }
 
-    /// On its own island its death is seen anyway.
+    /// Fails if the rank that chose the members is gone. On its own node its death is seen anyway.
     fn check_summoner(&self) -> Result<()> {
         let elsewhere = self.ranks[..1]
             .iter()
@@ -255,7 +257,7 @@ impl Errand<'_> {
         )
     }
 
-    /// Fails if a member invites on other terms, or the chief has withdrawn.
+    /// Fails if a member invites with another init signature, or the coordinator has withdrawn.
     fn check_rivals(&self) -> Result<()> {
         for (sender, filed) in lock(&self.link.handler.shared.invitations)
             .iter()
@@ -273,14 +275,14 @@ impl Errand<'_> {
         Ok(())
     }
 
-    /// Tells those who have invited this rank why it will not come. If it `is_awaited`, the
-    /// invitation may still be on its way. After a timeout it may come yet, so that is not told.
+    /// Tells the ranks that have invited this rank why it will not join. If it `is_awaited`, the
+    /// invitation may still be on its way. A timeout is not reported, as this rank may yet join.
     fn decline(&self, error: &Error, is_awaited: bool) {
         if error.kind() == ErrorKind::Timeout {
             return;
         }
         let report = Some(Report::of(error, self.link.rank, 0));
-        // Any other open invitation from a sender that has failed this try is for its next.
+        // Any other open invitation from a sender that has failed this try is for its next try.
         let cause = self.cause.get().filter(|_| self.chief != self.link.rank);
         let is_stale = |filed: &Invitation| {
             cause.is_none_or(|cause| cause == filed.context || filed.withdrawn.is_some())

@@ -1,12 +1,12 @@
-//! Creating a channel: the members on one island find each other's slots by the context's key.
+//! Creating a channel: the members on one node find each other's slots by the context's key.
 //!
 //! No rank is special, nothing is remembered about past keys, and several threads may be creating
 //! different contexts in any order. Each member invites under the key and collects the others'
 //! invitations. A first exchange says that all have done so, and they withdraw their invitations.
 //! A second says that all have withdrawn, so the key's next context cannot find an old one.
 //!
-//! Two ranks that list each other on different terms are in *conflict*. Each then puts its error in
-//! its invitation, and leaves that up until the others have seen it.
+//! Two ranks that list each other with different init signatures are in *conflict*. Each then puts
+//! its error in its invitation, and leaves that up until the others have seen it.
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
@@ -42,7 +42,7 @@ pub(crate) struct Search<'a> {
     key: &'a str,
     terms: &'a Terms,
     timeout: Duration,
-    /// The members' indices on the island.
+    /// The members' indices on the node.
     owners: Vec<SegmentIndex>,
     own: Seat,
     id: Option<u64>,
@@ -52,7 +52,7 @@ pub(crate) struct Search<'a> {
 }
 
 impl<'a> Search<'a> {
-    /// Invites the world `ranks`, which are all on this island.
+    /// Invites the world `ranks`, which are all on this node.
     pub fn begin(
         link: &'a Arc<Link>,
         key: &'a str,
@@ -80,7 +80,7 @@ impl<'a> Search<'a> {
         })
     }
 
-    /// Opens the context's pipes under an id of this rank's making, and returns that.
+    /// Opens the context's byte streams under an id that this rank chooses, and returns the id.
     pub fn open_pipes(&mut self) -> u64 {
         let id = *self.id.insert(self.own.id(self.host()));
         self.link.handler.shared.open(id);
@@ -88,7 +88,7 @@ impl<'a> Search<'a> {
     }
 
     /// Waits for all members, for as long as `go_on` succeeds. If they are the `whole` context, it
-    /// opens the pipes too.
+    /// opens the byte streams too.
     pub fn finish(
         self,
         is_whole: bool,
@@ -136,7 +136,7 @@ impl<'a> Search<'a> {
         &self.link.host
     }
 
-    /// The indices of the members whose invitations are missing after another look.
+    /// The indices of the members whose invitations are missing after another check.
     fn absent(&self) -> impl Iterator<Item = SegmentIndex> + Clone {
         self.owners.iter().enumerate().filter_map(|(member, &owner)| {
             let seat = &mut self.seats.borrow_mut()[member];
@@ -158,7 +158,7 @@ impl<'a> Search<'a> {
         let mut inviting = Seat::all_of(host, owner).filter(|(_, phase)| *phase == Phase::Inviting);
         let (seat, _) = inviting.find(|(seat, _)| seat.key(host) == self.key)?;
         let (bytes, is_in_conflict) = (seat.slot(host).invitation(), seat.slot(host).has_report());
-        // All that counts only if the slot did not change hands while it was read.
+        // What was read is valid only if the slot did not go to another context meanwhile.
         seat.phase(host).filter(|&phase| phase == Phase::Inviting)?;
         let (listed, terms): (&[u8], _) = decode(&bytes)?;
         let lists_us = listed.get(host.index.0 / 8)? >> (host.index.0 % 8) & 1 == 1;
@@ -184,7 +184,7 @@ impl<'a> Search<'a> {
         }
         go_on()?;
 
-        // In this order: a member may invite and depart between the two looks.
+        // In this order: a member may invite and depart between the two checks.
         let departed = |&owner: &SegmentIndex| host.segments[owner].header().departed.load(Acquire);
         let departed: Vec<_> = self.owners.iter().copied().filter(departed).collect();
         let mut absent: Vec<_> = self.absent().collect();
@@ -210,7 +210,8 @@ impl<'a> Search<'a> {
         )
     }
 
-    /// Shows a conflict until all members have done the same. Returns it, with all their terms.
+    /// Publishes a conflict until all members have done the same. Returns the error, with all their
+    /// init signatures.
     fn await_notice(&self, error: Error) -> Error {
         let host = self.host();
         self.own.record(host, &Report::of(&error, host.rank(), 0));
@@ -228,7 +229,7 @@ impl<'a> Search<'a> {
             seen.len() == self.owners.len()
                 && seen.values().all(|found| found.is_in_conflict || !found.lists_us)
         });
-        // The others look at least once in a tick.
+        // The other members poll at least once per tick.
         std::thread::sleep(2 * Patience::TICK);
 
         let mut spent = lock(&host.spent);

@@ -1,6 +1,7 @@
 //! The frames between this rank and one other. Nothing here waits.
 //!
-//! A frame starts with its pipe's key (8 bytes), its length (4) and the receiver's new credit (4).
+//! A frame starts with its stream's key (8 bytes), its length (4) and the receiver's new credit
+//! (4).
 
 use std::collections::BTreeMap;
 use std::net::TcpStream;
@@ -36,7 +37,7 @@ pub(crate) struct Connection<H> {
     /// Why the connection cannot be made, or has been given up.
     fault: Option<Error>,
     is_requested: bool,
-    /// A caller has read it since the service's last look.
+    /// A caller has read from the connection since the progress thread's last check.
     pub is_attended: bool,
 }
 
@@ -69,7 +70,8 @@ impl<H: ControlHandler> Connection<H> {
         if sent > 0 {
             return Ok(sent);
         }
-        // Credit may be waiting behind other frames, except those that this caller is about to take.
+        // Credit may be waiting behind other frames, except those that this caller is about to
+        // take.
         self.is_attended = true;
         let is_receiving = self.flows.get(&key).is_some_and(|flow| flow.ahead > 0);
         self.read_until(if is_receiving { key } else { Key::CONTROL }, &mut []);
@@ -98,7 +100,7 @@ impl<H: ControlHandler> Connection<H> {
         Ok(bytes)
     }
 
-    /// Whether all that was sent on the pipe would arrive even if this process ended now.
+    /// Whether all that was sent on the stream would arrive even if this process ended now.
     #[inline]
     pub fn has_delivered(&mut self, key: Key) -> bool {
         let Wire::Tcp(socket) = &mut self.wire else { return true };
@@ -129,8 +131,9 @@ impl<H: ControlHandler> Connection<H> {
         Ok(unpacked + read)
     }
 
-    /// Reads until `into` is full of the pipe's bytes, or one of its frames has ended with more to
-    /// come, or nothing more has arrived. Other frames are put aside. Returns the bytes in `into`.
+    /// Reads until `into` is full of the stream's bytes, or one of its frames has ended with more
+    /// to come, or nothing more has arrived. Other frames are buffered. Returns the bytes in
+    /// `into`.
     #[inline]
     fn read_until(&mut self, key: Key, into: &mut [u8]) -> usize {
         while self.arriving.1 > 0 || self.begin_frame() {
@@ -150,7 +153,7 @@ impl<H: ControlHandler> Connection<H> {
         0
     }
 
-    /// Returns whether a frame's head has arrived whole.
+    /// Returns whether a frame's header has arrived whole.
     #[inline]
     fn begin_frame(&mut self) -> bool {
         self.head_len += self.wire.read(&self.host, &mut self.head[self.head_len..], 0);
@@ -186,7 +189,7 @@ impl<H: ControlHandler> Connection<H> {
         is_accepted.then(|| self.flows.entry(key).or_insert_with_key(Flow::new))
     }
 
-    /// Takes more of the arriving frame off the wire. Returns whether there was any.
+    /// Buffers more of the arriving frame from the ring or socket. Returns whether there was any.
     fn put_aside(&mut self) -> bool {
         let (key, left) = self.arriving;
         let mut buffer = [0; 16 << 10];
@@ -218,14 +221,14 @@ impl<H: ControlHandler> Connection<H> {
         self.give_up(Error::blaming(ErrorKind::Io, vec![self.peer], message));
     }
 
-    /// Sends what is waiting, and puts aside all that has arrived.
+    /// Sends what is waiting, and buffers all that has arrived.
     pub fn drain(&mut self) {
         self.request();
         self.socket().map(Socket::flush);
         self.read_until(Key::CONTROL, &mut []);
     }
 
-    /// As `drain`, but only if that is known to find something.
+    /// As `drain`, but only if the socket has bytes in its read-ahead buffer.
     #[inline]
     pub fn drain_what_is_read(&mut self) {
         if self.socket().is_some_and(|socket| socket.has_read_ahead()) {
@@ -233,7 +236,7 @@ impl<H: ControlHandler> Connection<H> {
         }
     }
 
-    /// Queues a message for a rank across the network.
+    /// Queues a message for a rank on another node.
     pub fn tell(&mut self, message: &[u8]) {
         self.request();
         if let Some(socket) = self.socket() {
@@ -263,7 +266,7 @@ impl<H: ControlHandler> Connection<H> {
         }
     }
 
-    /// Where the peer is, for a message.
+    /// The peer's address, for an error message.
     pub fn address(&mut self) -> String {
         let known = self.socket().and_then(|socket| socket.stream()?.peer_addr().ok());
         let listed = self.network.iter().flat_map(|network| &network.peers[self.peer].addresses);

@@ -1,24 +1,24 @@
-//! One pipe's counts of bytes and credit, in both directions.
+//! Flow control: one stream's counts of bytes and credit, in both directions.
 
 use std::collections::VecDeque;
 use std::num::Wrapping;
 
 use super::Key;
 
-/// How much of what it has asked for a receiver lets be under way.
+/// The most requested bytes that a receiver allows in flight.
 const WINDOW_BYTES: u32 = 2 << 20;
 
 /// Just short of the wrap, so that every job soon crosses it.
 const START: Wrapping<u32> = Wrapping(0u32.wrapping_sub(100_000));
 
-/// Positions count the pipe's bytes, and wrap.
+/// Positions count the stream's bytes, and wrap.
 pub(crate) struct Flow {
     /// What a sender may send before the receiver asks for it.
     eager: u32,
     sent: Wrapping<u32>,
     /// How far the peer lets us send.
     limit: Wrapping<u32>,
-    /// The wire's position after our last frame.
+    /// The socket's position after our last frame.
     pub wire_mark: u64,
     /// What has arrived while nobody was receiving.
     pub inbox: VecDeque<u8>,
@@ -35,7 +35,8 @@ pub(crate) struct Flow {
 
 impl Flow {
     pub fn new(key: &Key) -> Self {
-        // A collective's receiver is never far behind, and a whole slice saves a trip for credit.
+        // A collective's receiver is never far behind, and a whole slice saves a round trip for
+        // credit.
         let eager = if key.is_for_collectives() { 384 << 10 } else { 64 << 10 };
         Self {
             eager,

@@ -5,7 +5,7 @@ pub(crate) enum Purpose {
     Collectives = 1,
     /// `send` and `recv`.
     Messages,
-    /// Talk among the islands' leaders that is not in step with the collectives' data.
+    /// The side channel among the nodes' leaders, which is not ordered with the collectives' data.
     Asides,
 }
 

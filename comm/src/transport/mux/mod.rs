@@ -1,9 +1,8 @@
-//! Ordered streams of bytes between two ranks.
+//! The multiplexer: ordered byte streams between two ranks.
 //!
-//! Two ranks have one *connection*, which all their contexts share. A *pipe* is one context's
-//! stream on it for one purpose. Bytes travel in *frames*. A sender needs *credit* from the
-//! receiver, so whoever reads the connection can put other pipes' frames aside, and no pipe holds
-//! another up.
+//! Two ranks have one *connection*, which all their contexts share. It carries a *stream* for each
+//! context and purpose. Bytes travel in *frames*. A sender needs *credit* from the receiver, so
+//! whoever reads the connection can buffer other streams' frames, and no stream blocks another.
 
 mod connection;
 mod flow;

@@ -1,5 +1,5 @@
-//! Messages that are one record of a ring. Their time is mostly that of the code on their way, so
-//! they get a straight one. The frames are the same, and either side may take the long way instead.
+//! The fast path for messages that fit in one ring record, whose latency is mostly code overhead.
+//! The frames are the same, and either side may take the general path instead.
 
 use super::connection::{Connection, frame_head};
 use super::key::Key;
@@ -7,7 +7,7 @@ use super::wire::Wire;
 use crate::transport::shm::HEAD_BYTES;
 const PREFIX_BYTES: usize = size_of::<u64>();
 
-/// Longer messages take the long way.
+/// Longer messages take the general path.
 const LONGEST_BODY: usize = 32 << 10;
 
 impl<H> Connection<H> {

@@ -1,10 +1,10 @@
-//! What a connection runs over.
+//! The ring or socket that a connection runs over.
 
 use crate::transport::shm::{Host, Ring};
 use crate::transport::tcp::Socket;
 use crate::types::Result;
 
-/// Small enough that the pipes of a connection take turns.
+/// Small enough that the streams of a connection take turns.
 const LARGEST_TCP_FRAME: usize = 512 << 10;
 
 pub(super) enum Wire {
@@ -13,8 +13,8 @@ pub(super) enum Wire {
 }
 
 impl Wire {
-    /// How much of `wanted` bytes `write` would take now, if it would take a frame at all. The body has
-    /// `left` bytes in all.
+    /// How much of `wanted` bytes `write` would take now, if it would take a frame at all. The body
+    /// has `left` bytes in all.
     #[inline]
     pub fn room(&mut self, host: &Host, wanted: usize, left: usize) -> Result<Option<usize>> {
         match self {

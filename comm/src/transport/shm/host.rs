@@ -32,7 +32,8 @@ pub(crate) struct Host {
 }
 
 impl Host {
-    /// Links this process to others. `swap` turns this rank's credentials into those of all `ranks`.
+    /// Connects this process to its peers. `swap` turns this rank's credentials into those of all
+    /// `ranks`.
     pub fn between_processes(
         rank: usize,
         ranks: &[usize],
@@ -55,14 +56,14 @@ impl Host {
         Ok(Self::new(ranks.into(), index, own, segments.into(), Deaths::watch(notices, lifeline)?))
     }
 
-    /// An island of one.
+    /// A node with a single rank.
     pub fn alone(rank: usize, staging_cap: usize) -> Result<Self> {
         let own = OwnSegment::create(staging_cap)?;
         let segments = [own.mapping()].into();
         Ok(Self::new([rank].into(), 0, own, segments, Deaths::default()))
     }
 
-    /// Links `ranks` ranks that all live in this process.
+    /// Connects `ranks` ranks that all live in this process.
     pub fn within_process(ranks: usize, staging_cap: usize) -> Result<Vec<Self>> {
         let owned: Vec<_> =
             (0..ranks).map(|_| OwnSegment::create(staging_cap)).collect::<Result<_>>()?;
@@ -103,7 +104,7 @@ impl Host {
         }
     }
 
-    /// Gives back the slots and lanes that only waited for peers to let go of them.
+    /// Frees the slots and staging buffers that were kept only until the peers let go of them.
     pub fn reclaim(&self) {
         self.deaths.refresh();
         self.slots.reclaim(self);

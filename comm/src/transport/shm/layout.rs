@@ -1,4 +1,4 @@
-//! What lies where in a segment: a header, the slots, the rings, then the lanes.
+//! What lies where in a segment: a header, the slots, the rings, then the staging buffers.
 //!
 //! Everything here is valid as zeroed memory. Fields that change often are kept off the cache
 //! lines of those that peers read in every operation. A change to this file needs a new
@@ -19,10 +19,10 @@ use std::ops::Range;
 /// The most contexts that a rank may hold at a time.
 pub(super) const MAX_CONTEXTS: usize = 4096;
 
-/// The data that one letter carries.
+/// The data that one inline message carries.
 pub(crate) const PAYLOAD_BYTES: usize = 1184;
 
-/// The part of a payload that shares a cache line with the stamp.
+/// The part of a payload that shares a cache line with the sequence flag.
 pub(crate) const HEAD_BYTES: usize = LINE - size_of::<Counter>() - offset_of!(Letter, payload);
 
 pub(crate) const SLOT_BYTES: usize = size_of::<Slot>();
@@ -47,7 +47,8 @@ pub(crate) struct Apart<T>(pub T);
 #[repr(C)]
 pub(crate) struct Header {
     pub lane_bytes: AtomicUsize,
-    /// These two are as this rank sees its processor. A sandbox or an emulator may show it another.
+    /// This and the next field are as this rank sees its processor. A sandbox or an emulator may
+    /// show it a different one.
     pub cache_bytes: AtomicUsize,
     pub smallest_piece: AtomicUsize,
     /// A random number. The first rank's tells this job from others.
@@ -58,20 +59,20 @@ pub(crate) struct Header {
     pub invitation_bell: Bell,
     /// The rank will join no further context.
     pub departed: AtomicBool,
-    /// One more than the first rank that this one has lost; 0 before that.
+    /// One more than the first rank that this rank has lost; 0 before that.
     pub first_loss: AtomicUsize,
     /// One more than the number of the core where the rank last waited; 0 before that.
     pub core: Apart<AtomicUsize>,
-    /// When the rank was last seen to run. It is kept up only in long waits, and by the watchdog.
+    /// When the rank was last seen to run. It is updated only in long waits, and by the watchdog.
     pub heartbeat: Apart<AtomicU64>,
     /// The slot of the context in which the rank has made its latest call.
     pub latest_slot: Apart<AtomicUsize>,
-    /// Rung for any news on the rank's pipes.
+    /// The rank's doorbell, rung for any event on its byte streams.
     pub post_bell: Apart<Bell>,
     /// Whom the rank has last given up waiting for, in any context, and when.
     pub last_timeout: Vigil,
-    /// When an operation of the rank's was last seen to wait for another context's, only because
-    /// its GPU runs them in one order.
+    /// When an operation of the rank's was last seen to wait behind another context's, only because
+    /// its GPU runs them in issue order.
     pub gpu_order_wait: AtomicU64,
     /// A bit for each peer to which the rank's ring has memory.
     pub open_rings: [AtomicU64; MAX_LOCAL_RANKS / 64],
@@ -110,7 +111,7 @@ impl State {
     }
 }
 
-/// One rank's part of one context. Only the owner writes it, apart from the bell.
+/// One rank's part of one context. Only the owner writes it, apart from the doorbell.
 #[repr(C)]
 pub(crate) struct Slot {
     pub mailbox: Mailbox<Letter>,
@@ -126,16 +127,17 @@ pub(crate) struct Slot {
 
 #[repr(C, align(128))]
 pub(crate) struct Progress {
-    /// How far the owner is within an operation that uses lanes.
+    /// How far the owner is within an operation that uses staging buffers.
     pub mark: Counter,
-    /// In a wide channel: the last exchange for which the owner has summed up its branch, and how.
+    /// In a wide channel: the last exchange for which the owner has summarized its subtree, and the
+    /// summary.
     pub summed: Counter,
     pub summary: AtomicCall,
     /// For a context whose data goes another way: see `journal`.
     pub tallies: [Counter; 10],
 }
 
-/// Whatever publishes it orders these accesses.
+/// A call in shared memory. The accesses are relaxed: the counter that publishes it orders them.
 #[repr(transparent)]
 pub(crate) struct AtomicCall([AtomicU64; 3]);
 
@@ -164,24 +166,24 @@ pub(crate) struct Letter {
     pub payload: UnsafeCell<[u8; PAYLOAD_BYTES]>,
 }
 
-/// Bytes that a peer may be reading as the slot changes hands.
+/// Bytes that a peer may be reading while the slot goes to another context.
 #[repr(C)]
 pub(super) struct Text<const WORDS: usize> {
     pub len: AtomicUsize,
     pub words: [AtomicU64; WORDS],
 }
 
-/// Whom the owner has been waiting for, if it has for long.
+/// A wait record: whom the owner is waiting for, once the wait is long.
 #[repr(C)]
 pub(crate) struct Vigil {
-    /// When that was last published, or 0 once it has ended.
+    /// When the record was last published, or 0 once the wait has ended.
     pub(super) published: AtomicU64,
     pub(super) count: AtomicUsize,
-    /// The first of the world ranks.
+    /// The awaited world ranks, as many as fit.
     pub(super) awaited: [AtomicU16; 72],
 }
 
-/// The start of a ring. Its bulk follows.
+/// A ring's header. Its bulk area follows.
 #[repr(C)]
 pub(crate) struct RingHead {
     /// The cells and the bytes of bulk that the reader is done with. Only the reader writes them.
@@ -203,7 +205,7 @@ const MOST_LANES: usize = 56;
 
 pub(super) const SPARE_LANES: usize = 8;
 
-/// How a cap on staging is cut into lanes.
+/// How a cap on staging is cut into buffers.
 #[derive(Clone, Copy)]
 pub(crate) struct Plan {
     pub lane_bytes: usize,

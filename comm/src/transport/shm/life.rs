@@ -13,10 +13,11 @@ use rustix::time::{ClockId, clock_gettime};
 
 use crate::types::{Error, Result, SegmentIndex};
 
-/// A descriptor to keep, if any, and a *notice*: one that becomes ready when this process ends.
+/// A descriptor to keep open, if any, and a *notice*: a descriptor that becomes ready when this
+/// process ends.
 ///
 /// The notice is a pidfd, which forked children cannot keep alive. Where the kernel or a sandbox
-/// has none, it is a pipe, and a death with surviving children shows only as a timeout.
+/// has none, it is a Unix pipe, and a death with surviving children shows only as a timeout.
 pub(super) fn lifeline() -> Result<(Option<OwnedFd>, OwnedFd)> {
     match pidfd_open(getpid(), PidfdFlags::empty()) {
         Ok(pidfd) => Ok((None, pidfd)),
@@ -41,7 +42,7 @@ pub(crate) struct Deaths {
 }
 
 impl Deaths {
-    /// Watches a notice for each rank, and keeps this rank's lifeline open.
+    /// Watches a notice for each rank. Keeps the write end of this rank's Unix pipe open, if any.
     pub fn watch(mut notices: Vec<OwnedFd>, lifeline: Option<OwnedFd>) -> Result<Self> {
         let failed = |errno| Error::io("watch the peers' processes", errno);
         let epoll = epoll::create(CreateFlags::CLOEXEC).map_err(failed)?;
@@ -54,7 +55,7 @@ impl Deaths {
         Ok(Self { epoll: Some(epoll), dead, period: AtomicI64::new(0), _open: notices })
     }
 
-    /// Asks the kernel for news: one system call, whatever the number of ranks.
+    /// Asks the kernel for new deaths: one system call, whatever the number of ranks.
     pub fn refresh(&self) {
         let Some(epoll) = &self.epoll else { return };
         let mut events = [MaybeUninit::uninit(); 32];

@@ -1,7 +1,7 @@
-//! The link between the ranks of one island: shared memory.
+//! The transport between the ranks of one node: shared memory.
 //!
 //! Each rank owns one *segment*, which all the others map. In it lie a *slot* for each of the
-//! rank's contexts, a *ring* to each peer, and a few *lanes* of staging, which one operation at a
+//! rank's contexts, a *ring* to each peer, and a few *staging buffers*, which one operation at a
 //! time may borrow. The slots of one context's members form a [`Channel`], and an operation on it
 //! is a [`Session`].
 

@@ -1,6 +1,6 @@
 //! The flight recorder: a rank's last calls in each context.
 //!
-//! It lies in the context's slot, so the rank's neighbours can read it while the rank is stopped
+//! It lies in the context's slot, so the rank's local peers can read it while the rank is stopped
 //! and after it has died. Recording is a few plain stores.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -31,7 +31,7 @@ impl Recorder {
     }
 }
 
-/// The calls in a line, with those folded that repeat.
+/// The calls on one line, with repeats collapsed.
 pub(crate) fn recount(calls: &[Call]) -> String {
     let repeats = |one: &Call, next: &Call| {
         one.signature == next.signature

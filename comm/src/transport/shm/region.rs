@@ -9,7 +9,7 @@ use std::ptr;
 
 use leancomm_kernels::{Kernel, Reduction, copy, copy_past_cache, prefetch, prefetch_for_copy};
 
-/// Some bytes of a segment: part of a lane, a ring or a letter.
+/// Some bytes of a segment: part of a staging buffer, a ring or an inline message.
 ///
 /// Accesses are checked against the bounds. Whose turn it is to write is the protocol's business:
 /// no reference points at these bytes, and any value in them is valid data.
@@ -65,14 +65,14 @@ impl<'a> Region<'a> {
         prefetch_for_copy::<FOR_WRITING>(self.start, bytes);
     }
 
-    /// As `write`, but to main memory.
+    /// As `write`, but past the cache, to main memory.
     pub fn write_past_cache(self, source: &[u8]) {
         assert!(source.len() <= self.len);
         // SAFETY: in bounds, and a reference cannot overlap a region.
         unsafe { copy_past_cache(source.as_ptr(), self.start, source.len()) }
     }
 
-    /// As `read`, but to main memory.
+    /// As `read`, but past the cache, to main memory.
     pub fn read_past_cache(self, target: &mut [u8]) {
         assert!(target.len() <= self.len);
         // SAFETY: in bounds, and a reference cannot overlap a region.

@@ -1,8 +1,9 @@
-//! A stream of bytes in each direction between two ranks of an island.
+//! A ring buffer in each direction between two ranks of a node.
 //!
 //! A rank's ring to a peer lies in its own segment, and has memory from its first use on. Each
-//! write is a *record*: a *cell* of one cache line, and any bytes that do not fit there in the
-//! ring's *bulk* or in a shuttle. So a small message takes one trip between the cores.
+//! write is a *record*: a *cell* of one cache line, plus the bytes that do not fit there (its
+//! *bulk*), in the ring's bulk area or in a ping-pong buffer. So a small message takes one trip
+//! between the cores.
 
 use std::sync::atomic::Ordering::{Acquire, Release};
 
@@ -14,7 +15,8 @@ use crate::os::Counter;
 use crate::types::{Result, SegmentIndex};
 use leancomm_kernels::LINE;
 
-/// A cell starts with the length of its bulk and its berth, in 3 bytes, and that of its own bytes, in 1.
+/// A cell starts with 3 bytes for its bulk's length and ping-pong position, and 1 byte for the
+/// length of its own data.
 const LENGTHS: usize = 4;
 
 /// How far one side has come.
@@ -43,19 +45,20 @@ pub(crate) struct Ring {
     peer: SegmentIndex,
     bulk_bytes: usize,
     is_open: [bool; 2],
-    /// The next cell in each direction. Their number does not divide that at which positions wrap.
+    /// The next cell in each direction. Kept apart from the positions, as `CELLS` does not divide
+    /// 2^64, where they wrap.
     next_cell: [usize; 2],
     written: Position,
-    /// What the peer had taken at our last look.
+    /// What the peer had taken at our last check.
     freed: Position,
     taken: Position,
     /// What the peer knows that we have taken.
     reported: Position,
-    /// The record that is being read: its cell, the unread part of that, and its unread bulk.
+    /// The record being read: its cell, the cell's unread part, and its unread bulk.
     cell: [u8; CELL_BYTES],
     in_cell: std::ops::Range<usize>,
     in_bulk: usize,
-    /// Where that bulk lies, if not in the ring.
+    /// Where that bulk lies, if it is in a ping-pong buffer.
     berth_in: Option<Berth>,
     /// The same for the record that `room` has last measured.
     berth_out: Option<Berth>,
@@ -96,7 +99,7 @@ impl Ring {
         host.segments[self.peer].ring(host.index, 2 * self.bulk_bytes)
     }
 
-    /// A shuttle lies behind the bulk of its ring.
+    /// A ping-pong buffer lies after the bulk area of its ring.
     #[inline]
     fn place_of<'h>(&self, host: &'h Host, berth: Berth) -> Region<'h> {
         let is_ours = berth.is_upper == (host.index > self.peer);
@@ -133,7 +136,7 @@ impl Ring {
         if !self.is_open[OUT] {
             self.open(host)?;
         }
-        // Longer than in a lane, as a message of one record has a shorter way through the code.
+        // Larger pieces than in a staging buffer, as a message of one record takes the fast path.
         let best = wanted.min(host.chunks.piece_for(left).max(host.chunks.largest / 2));
         let berth = self.shuttles.berth_for(best, left);
         self.berth_out = berth.map(|(berth, _)| berth);
@@ -184,7 +187,7 @@ impl Ring {
         cell.stamp.publish(self.written.cells);
 
         host.segments[self.peer].header().post_bell.0.ring();
-        // The next message is likely to be like this one. Its lines come back meanwhile.
+        // The next message is likely to be like this one. Prefetch its cache lines meanwhile.
         let free = self.bulk_bytes - self.written.since(self.freed).1;
         bulk.at(self.offset(self.written.bulk)).prepare::<true>(in_bulk.min(free));
     }
@@ -194,7 +197,7 @@ impl Ring {
     #[inline]
     pub fn peek(&mut self, host: &Host, expected: usize) -> Option<&[u8]> {
         let is_unread = |this: &Self| !this.in_cell.is_empty() || this.in_bulk > 0;
-        // A few lines of bulk are asked for with each look at the cell, so that both come in one trip.
+        // Each poll of the cell prefetches a few lines of bulk, so that both come in one trip.
         let eager = if (CELL_BYTES / 2 + 1..=4 * LINE).contains(&expected) && self.is_open[IN] {
             expected
         } else {
@@ -263,7 +266,7 @@ impl Ring {
         if is_there { self.read_after(host, 0, into, rest) } else { 0 }
     }
 
-    /// As `read`, from the record that is begun, after passing over `seen` bytes of its cell.
+    /// As `read`, from the current record, after skipping `seen` bytes of its cell.
     #[inline(always)]
     pub fn read_after(&mut self, host: &Host, seen: usize, into: &mut [u8], rest: usize) -> usize {
         self.in_cell.start += seen;
@@ -285,7 +288,8 @@ impl Ring {
             }
             self.pass_bulk(from_bulk);
         }
-        // Seldom, as it takes a line from the writer, but always before the writer can be stuck.
+        // Publish progress seldom, as that takes a cache line from the writer, but always before
+        // the writer can be stuck.
         let (cells, bulk) = self.taken.since(self.reported);
         if cells >= CELLS / 4 || bulk >= self.bulk_bytes / 8 {
             self.reported = Position { bulk: self.taken.bulk & !(LINE as u64 - 1), ..self.taken };

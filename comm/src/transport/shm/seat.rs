@@ -1,4 +1,4 @@
-//! One member's slot in one context, and where that member stands.
+//! One member's slot in one context, and that member's status.
 
 use std::sync::atomic::Ordering::{Acquire, Release};
 
@@ -7,10 +7,10 @@ use super::segments::Segments;
 use crate::transport::status::Standing;
 use crate::types::{Report, SegmentIndex};
 
-/// Names a slot for as long as one context has it.
+/// A slot handle: it names a slot for as long as one context has it.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Seat {
-    /// The owner's index on the island.
+    /// The owner's index on the node.
     owner: u16,
     index: u16,
     /// The slot's state while that context is open.
@@ -83,7 +83,7 @@ impl Seat {
         (state.in_phase(Phase::Open) == self.open).then(|| state.phase())
     }
 
-    /// For this rank's own seat only.
+    /// For this rank's own slot only.
     pub fn enter(self, host: &Segments, phase: Phase) {
         host.own.header().directory[self.index()].store(self.open.in_phase(phase).0, Release);
         self.slot(host).bell.ring();
@@ -94,7 +94,7 @@ impl Seat {
         self.slot(host).record(report, self.phase(host) == Some(Phase::Inviting));
     }
 
-    /// Whether the member will never touch a lane for this context again.
+    /// Whether the member will never touch a staging buffer for this context again.
     pub fn has_stopped(self, host: &Segments) -> bool {
         self.phase(host) == Some(Phase::Failed) || self.has_let_go(host)
     }
@@ -105,7 +105,7 @@ impl Seat {
     }
 
     pub fn standing(self, host: &Segments) -> Standing {
-        // Read first: the dead change nothing, so what is read below is then their last word.
+        // Read first: a dead rank changes nothing, so what is read below is then its final state.
         let died = host.deaths.has_died(self.owner());
         match self.phase(host) {
             Some(Phase::Inviting | Phase::Open) if died => Standing::Dead,

@@ -66,12 +66,12 @@ impl Segment {
         unsafe { &*self.base.add(slot_range(index).start).cast() }
     }
 
-    /// The ring to the rank with this index, and its bulk.
+    /// The ring to the rank with this index, and its bulk area.
     #[inline]
     pub fn ring(&self, reader: SegmentIndex, bulk_bytes: usize) -> (&RingHead, Region<'_>) {
         let start = ring_range(reader, bulk_bytes).start;
-        // SAFETY: the ring is aligned and within the mapping, its head consists of atomics and
-        // cells, and no reference ever points into a bulk, whose size all ranks agree on.
+        // SAFETY: the ring is aligned and within the mapping, its header consists of atomics and
+        // cells, and no reference ever points into a bulk area, whose size all ranks agree on.
         unsafe {
             (
                 &*self.base.add(start).cast(),
@@ -80,11 +80,12 @@ impl Segment {
         }
     }
 
-    /// The lane that starts at `offset`, if it lies among the segment's lanes.
+    /// The staging buffer that starts at `offset`, if it lies in the segment's staging area.
     #[inline]
     pub fn lane(&self, offset: usize, bytes: usize) -> Option<Region<'_>> {
         let inside = offset >= LANES_OFFSET && offset.checked_add(bytes)? <= self.len;
-        // SAFETY: the range is within the mapping, and no reference ever points into a lane.
+        // SAFETY: the range is within the mapping, and no reference ever points into a staging
+        // buffer.
         inside.then(|| unsafe { Region::new(self.base.add(offset), bytes) })
     }
 }

@@ -25,7 +25,7 @@ impl Segments {
     pub fn index_of(&self, rank: usize) -> Option<SegmentIndex> {
         self.ranks.binary_search(&rank).ok().map(SegmentIndex)
     }
-    /// Rung for any news on this rank's pipes.
+    /// This rank's doorbell, rung for any event on its byte streams.
     #[inline]
     pub fn post_bell(&self) -> &Bell {
         &self.own.header().post_bell.0
@@ -40,14 +40,14 @@ impl Segments {
     pub fn first_loss_of(&self, index: SegmentIndex) -> Option<usize> {
         self.segments[index].header().first_loss.load(Relaxed).checked_sub(1)
     }
-    /// The neighbours that have died, as of the last refresh.
+    /// The local peers that have died, as of the last refresh.
     pub fn dead_ranks(&self) -> impl Iterator<Item = usize> {
         (0..self.ranks.len())
             .map(SegmentIndex)
             .filter(|&index| self.deaths.has_died(index))
             .map(|index| self.ranks[index])
     }
-    /// A number that only this island's ranks have.
+    /// A number that only this node's ranks have.
     pub fn nonce(&self) -> u64 {
         self.segments[SegmentIndex(0)].header().nonce.load(Relaxed)
     }

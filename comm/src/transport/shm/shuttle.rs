@@ -1,22 +1,22 @@
-//! Room for long messages that passes back and forth between two ranks.
+//! Ping-pong buffers: room for long messages that passes back and forth between two ranks.
 //!
-//! A core writes for free on cache lines that it has just read, whereas lines of a ring have to be
-//! taken back from their reader first. So each of a pair's two rings comes with a *shuttle*. Whoever
-//! holds one may put the start of a message in it, and the receiver then holds it. Traffic that goes
-//! one way only soon has none, and takes the ring.
+//! A core writes for free to cache lines that it has just read, whereas a ring's lines must first
+//! be taken back from their reader. So each pair has two *ping-pong buffers*, one beside each ring.
+//! A message may start in one if its sender owns one, and ownership then passes to the receiver. A
+//! sender that gets no replies soon owns none, and uses the ring.
 
 use leancomm_kernels::LINE;
 
-/// A shorter message is fetched together with its cell, from a place that its reader can foresee.
+/// A shorter message is fetched together with its cell, from a place that its reader can predict.
 const SHORTEST: usize = 4 * LINE + 1;
 
-/// Where a record's bulk lies in a shuttle.
+/// Where a record's bulk lies in a ping-pong buffer.
 #[derive(Clone, Copy)]
 pub(super) struct Berth {
-    /// The shuttle is the one in the segment of the pair's higher rank.
+    /// The buffer is the one in the segment of the pair's higher rank.
     pub is_upper: bool,
     pub offset: usize,
-    /// With this record the shuttle changes hands.
+    /// With this record the buffer passes to the receiver.
     pub is_last: bool,
 }
 
@@ -30,14 +30,14 @@ impl Berth {
     }
 }
 
-/// One rank's view of a pair's shuttles.
+/// One rank's view of a pair's ping-pong buffers.
 pub(super) struct Shuttles {
     bytes: usize,
-    /// Those that it holds and has not begun, by `is_upper`. The last one was read last.
+    /// The buffers that it owns and has not begun, by `is_upper`, most recently read last.
     held: smallvec::SmallVec<[bool; 2]>,
-    /// The one that it is writing, and how far.
+    /// The buffer that it is writing, and how far.
     loading: Option<(bool, usize)>,
-    /// How far it has read the one that is arriving.
+    /// How far it has read the buffer that is arriving.
     unloaded: usize,
 }
 
@@ -46,7 +46,7 @@ impl Shuttles {
         Self { bytes, held: [is_upper].into_iter().collect(), loading: None, unloaded: 0 }
     }
 
-    /// The place and the size for a `piece` of a message of which `left` bytes are still to go.
+    /// The position and the size for a `piece` of a message of which `left` bytes are still to go.
     #[inline(always)]
     pub fn berth_for(&self, piece: usize, left: usize) -> Option<(Berth, usize)> {
         let fresh = || self.held.last().filter(|_| left >= SHORTEST).map(|&is_upper| (is_upper, 0));
@@ -65,7 +65,7 @@ impl Shuttles {
             .then_some((berth.is_upper, berth.offset + bytes.next_multiple_of(LINE)));
     }
 
-    /// The berth of the next record that arrives, if it has one.
+    /// The next incoming record's position in a ping-pong buffer, if it is in one.
     #[inline(always)]
     pub fn decode(&self, bits: u32) -> Option<Berth> {
         (bits != 0).then_some(Berth {
@@ -85,7 +85,7 @@ impl Shuttles {
 
 #[test]
 fn a_shuttle_has_one_holder_and_follows_the_messages() {
-    /// Returns the bytes that went by shuttle, and in which.
+    /// Returns the bytes that went through a ping-pong buffer, and through which.
     fn carry(writer: &mut Shuttles, reader: &mut Shuttles, bytes: usize) -> (usize, Option<bool>) {
         let (mut sent, mut used) = (0, None);
         while let Some((berth, piece)) = writer.berth_for((bytes - sent).min(1000), bytes - sent) {

@@ -1,7 +1,7 @@
 //! Handing out this rank's slots and taking them back.
 //!
-//! A peer may still be reading a context's last letter after this rank has removed the context.
-//! So a slot is first *retired*, and freed only when every member has let go of it.
+//! A peer may still be reading a context's last inline message after this rank has removed the
+//! context. So a slot is first *retired*, and freed only when every member has let go of it.
 
 use std::sync::Mutex;
 use std::sync::atomic::Ordering::{Acquire, Release};

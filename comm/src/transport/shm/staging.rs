@@ -1,7 +1,7 @@
-//! Lending this rank's lanes to operations.
+//! Lending this rank's staging buffers to operations.
 //!
-//! A lane is borrowed if one is free, and never waited for. After a failed operation a stopped
-//! peer may wake up and use the lane, so it is *set aside*, outside the cap, until no member can.
+//! A buffer is borrowed if one is free, and never waited for. After a failed operation a stopped
+//! peer may wake up and use the buffer, so it is *set aside*, outside the cap, until no member can.
 //! A spare takes its place meanwhile.
 
 use std::sync::atomic::AtomicU64;
@@ -14,21 +14,21 @@ use super::segment::{OwnSegment, Segment};
 use super::segments::Segments;
 use crate::os::lock;
 
-/// A borrowed lane.
+/// A borrowed staging buffer.
 pub(crate) struct Lane(u32);
 
 pub(crate) struct Staging {
     plan: Plan,
-    /// The part of a lane that operations use: the least of all ranks' lane sizes.
+    /// The part of a buffer that operations use: the least of all ranks' buffer sizes.
     pub usable_bytes: usize,
-    /// A bit for each lane that is committed and free.
+    /// A bit for each buffer that is committed and free.
     free: AtomicU64,
     book: Mutex<Book>,
 }
 
 #[derive(Default)]
 struct Book {
-    /// A bit for each lane that has memory, free or not.
+    /// A bit for each buffer that has memory, free or not.
     committed: u64,
     set_aside: Vec<(Lane, Box<[Seat]>)>,
 }
@@ -40,7 +40,7 @@ impl Staging {
         Self { plan: own.plan, usable_bytes, free: AtomicU64::new(0), book: Mutex::default() }
     }
 
-    /// The lowest free lane, which is the likeliest to be in the cache.
+    /// The lowest free buffer, which is the likeliest to be in the cache.
     #[inline]
     pub fn borrow(&self, own: &OwnSegment) -> Option<Lane> {
         let without_lowest = |free: u64| (free != 0).then(|| free & (free - 1));
@@ -63,7 +63,7 @@ impl Staging {
         Some(Lane(index))
     }
 
-    /// Where the lane starts in this rank's segment.
+    /// Where the buffer starts in this rank's segment.
     #[inline]
     pub fn offset(&self, lane: &Lane) -> usize {
         self.plan.range(lane.0).start

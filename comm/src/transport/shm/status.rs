@@ -1,4 +1,4 @@
-//! What a slot tells about its owner in words: its key, its wait and its failure.
+//! What a slot publishes about its owner: its key, its wait record and its error.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::time::Duration;
@@ -38,7 +38,7 @@ impl<const WORDS: usize> Text<WORDS> {
     }
 }
 
-/// Since a time that is the same for all processes of the host.
+/// Milliseconds since a time that is the same for all processes of the host.
 fn milliseconds() -> u64 {
     let now = clock_gettime(ClockId::Monotonic);
     now.tv_sec as u64 * 1000 + now.tv_nsec as u64 / 1_000_000 + 1

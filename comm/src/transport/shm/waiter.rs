@@ -8,7 +8,7 @@ use super::host::Host;
 use crate::os::{Bell, Patience};
 use crate::types::Result;
 
-/// Polls between two looks at the clock.
+/// Polls between two reads of the clock.
 const POLLS: usize = 128;
 
 /// Longer than a wake-up takes. Otherwise two ranks can fall into waking each other in turn.

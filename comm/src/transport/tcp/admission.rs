@@ -2,8 +2,8 @@
 //!
 //! 1. The listener sends a *challenge*: the greeting, a tag for the job, and a nonce. It speaks
 //!    first, so that nothing is ever sent to some other program's port.
-//! 2. The caller sends a *hello*: the greeting, both ranks, a nonce, and an HMAC of all so far.
-//! 3. The listener sends a *verdict*, with an HMAC of all so far.
+//! 2. The dialer sends a *hello*: the greeting, both ranks, a nonce, and an HMAC of all so far.
+//! 3. The listener sends a *reply*, with an HMAC of all so far.
 //!
 //! The greeting is the same in every version, and ends in the version. Every message has a fixed
 //! size. This file does no I/O.
@@ -44,7 +44,7 @@ impl std::fmt::Display for Stranger {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Verdict {
     Welcome = 1,
-    /// The two already have a connection, or the listener's own call is about to make one.
+    /// The two are already connected, or the listener is dialing too and is about to connect.
     Superfluous,
     WrongRank,
 }
@@ -64,7 +64,7 @@ pub(super) fn greeting() -> Writer {
     Writer::default().raw(MAGIC).small(PROTOCOL as usize)
 }
 
-/// Judges as much of a greeting as has arrived.
+/// Checks as much of a greeting as has arrived.
 pub(super) fn check_greeting(bytes: &[u8]) -> Result<(), Stranger> {
     if !bytes.iter().zip(MAGIC).all(|(got, expected)| got == expected) {
         return Err(Stranger::Junk);
@@ -75,11 +75,11 @@ pub(super) fn check_greeting(bytes: &[u8]) -> Result<(), Stranger> {
     }
 }
 
-/// What the ranks of one job have in common.
+/// The job key, which the ranks of one job have in common.
 #[derive(Clone)]
 pub(crate) struct Pass {
     key: [u8; 32],
-    /// No secret. It tells a neighbouring job from a wrong key.
+    /// Not secret. It tells another job from a wrong key.
     pub(super) tag: [u8; 8],
 }
 
@@ -109,7 +109,7 @@ impl Pass {
         Ok(hello.raw(&proof).0)
     }
 
-    /// The caller's rank, and the one that it means to reach.
+    /// The dialer's rank, and the rank that it means to reach.
     pub(super) fn check_hello(
         &self,
         challenge: &[u8],

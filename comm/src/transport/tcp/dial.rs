@@ -1,4 +1,4 @@
-//! Calling a rank that may have several addresses, of which only some work from here.
+//! Connecting to a rank that may have several addresses, of which only some work from here.
 
 use std::io;
 use std::net::{SocketAddr, TcpStream};
@@ -16,7 +16,7 @@ use crate::os::{ParentOnly, random};
 /// The head start that each address has over the next.
 const HEAD_START: Duration = Duration::from_millis(200);
 
-/// Why one address did not do.
+/// Why connecting to one address failed.
 #[derive(Debug)]
 pub(crate) enum Setback {
     System(io::Error),
@@ -57,7 +57,7 @@ pub(crate) enum Dialled {
 pub(crate) struct Dial {
     from: usize,
     to: usize,
-    /// Last first.
+    /// In reverse order: the last is tried first.
     untried: Vec<SocketAddr>,
     attempts: Vec<Attempt>,
     pub last_start: Instant,
@@ -132,7 +132,7 @@ impl Dial {
             };
             let Attempt { address, heard, hello, .. } = self.attempts.remove(index);
             match setback {
-                // A crowded door has challenged this rank and then dropped it.
+                // An overloaded listener has challenged this rank and then dropped it.
                 Setback::System(_) if hello.is_some() || !heard.is_empty() => {
                     self.untried.push(address)
                 }
@@ -158,7 +158,7 @@ impl Attempt {
         let stream = ParentOnly::new(TcpStream::from(new_socket(address)?));
         stream.set_nodelay(true)?;
         match rustix::net::connect(&stream, &address) {
-            // A call to a free port on this host can get that very port, and reach itself.
+            // Connecting to a free port on this host can get that very port, and reach itself.
             Ok(()) | Err(Errno::INPROGRESS) if stream.local_addr()? == address => {
                 rustix::net::sockopt::set_socket_linger(&stream, Some(Duration::ZERO))?;
                 Err(Errno::CONNREFUSED.into())
@@ -182,7 +182,7 @@ impl Attempt {
         let read = read_more(&self.stream, &mut self.heard, CHALLENGE_BYTES);
         check_greeting(&self.heard).map_err(|stranger| {
             if matches!(stranger, Stranger::OtherVersion(_)) {
-                // So that the other side can say so too.
+                // So that the other side can report the version mismatch too.
                 let _ = say(&self.stream, &greeting().0);
             }
             Setback::Stranger(stranger)

@@ -1,4 +1,4 @@
-//! Listening, and admitting those who prove that they belong to the job.
+//! The listener, which admits the peers that prove that they belong to the job.
 
 use std::collections::VecDeque;
 use std::io::{self, Read};
@@ -11,18 +11,18 @@ use rustix::net::{self, AddressFamily, SendFlags, SocketFlags, SocketType, socko
 use super::admission::{HELLO_BYTES, Pass, Stranger, VERDICT_BYTES, Verdict, check_greeting};
 use crate::os::{ParentOnly, random};
 
-/// Beyond these the oldest visitor is dropped. A real rank then calls again.
+/// Beyond this many, the oldest pending connection is dropped. A real rank then dials again.
 const MOST_VISITORS: usize = 64;
 const LONGEST_VISIT: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
 pub(crate) struct Door {
     listeners: Vec<ParentOnly<TcpListener>>,
-    /// Those who have been challenged, oldest first.
+    /// The pending connections, which have been sent a challenge, oldest first.
     visitors: VecDeque<Visitor>,
-    /// The last who looked like a rank and was turned away, for a message.
+    /// The last peer that looked like a rank and was rejected, for an error message.
     pub turned_away: Option<String>,
-    /// Why nobody could be let in at the last try.
+    /// Why no connection could be accepted at the last try.
     pub jam: Option<io::Error>,
 }
 
@@ -88,7 +88,7 @@ impl Door {
             .chain(self.visitors.iter().map(|visitor| PollFd::new(&visitor.stream, PollFlags::IN)))
     }
 
-    /// Moves all handshakes on. Returns those who have proved their rank and are `wanted`.
+    /// Advances all handshakes. Returns the peers that have proved their rank and are `wanted`.
     pub fn admit(
         &mut self,
         pass: &Pass,
@@ -135,7 +135,8 @@ impl Door {
     fn challenge_newcomers(&mut self, pass: &Pass) {
         self.jam = None;
         for listener in &self.listeners {
-            // A few at a time, so that a crowd of strangers does not push a rank out unheard.
+            // A few at a time, so that a flood from outside the job does not evict a rank before
+            // its hello is read.
             for _ in 0..MOST_VISITORS / 4 {
                 let stream = match listener.accept() {
                     Ok((stream, _)) => ParentOnly::new(stream),

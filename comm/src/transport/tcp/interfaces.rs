@@ -10,10 +10,10 @@ use if_addrs::IfAddr;
 
 use crate::types::{Error, ErrorKind, Result};
 
-/// The most that a rank offers.
+/// The most addresses that a rank offers.
 pub(crate) const MAX_ADDRESSES: usize = 8;
 
-/// How the names of interfaces start that seldom lead to another host.
+/// Name prefixes of interfaces that seldom lead to another host.
 const INWARD: [&str; 9] =
     ["docker", "br-", "virbr", "veth", "cni", "lxc", "lxd", "podman", "vmnet"];
 

@@ -1,6 +1,6 @@
-//! The link between islands: TCP.
+//! The transport between nodes: TCP.
 //!
-//! Callers read and write the sockets themselves. A *service* thread makes the connections, and
+//! Callers read and write the sockets themselves. A *progress thread* makes the connections, and
 //! reads whatever no caller is reading, so that a busy rank still answers its peers.
 
 mod admission;

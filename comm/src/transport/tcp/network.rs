@@ -18,20 +18,20 @@ pub(crate) struct Peer {
     pub addresses: Vec<SocketAddr>,
 }
 
-/// What callers and the service share.
+/// What callers and the progress thread share.
 pub(crate) struct Network {
-    /// By world rank, this one included.
+    /// By world rank, this rank included.
     pub peers: Vec<Peer>,
-    /// Every rank is an island of its own, whatever its host.
+    /// Every rank is a node of its own, whatever its host.
     pub keeps_apart: bool,
-    /// The least of all ranks' caps.
+    /// The least of all ranks' staging caps.
     pub staging_cap: usize,
     pub pass: Pass,
-    /// Wakes the service.
+    /// Wakes the progress thread.
     pub waker: OwnedFd,
     /// The ranks to connect to.
     pub requests: Mutex<Vec<usize>>,
-    /// The callers that rely on the service to read for them.
+    /// The callers that rely on the progress thread to read for them.
     pub sleepers: AtomicUsize,
 }
 
@@ -70,7 +70,8 @@ impl Network {
         self.wake();
     }
 
-    /// Has the service read all sockets at once, and ring the post bell, during `sleep`.
+    /// During `sleep`, has the progress thread read all sockets without delay and ring the rank's
+    /// doorbell.
     pub fn with_service_reading(&self, sleep: impl FnOnce()) {
         if self.sleepers.fetch_add(1, SeqCst) == 0 {
             self.wake();

@@ -9,10 +9,10 @@ use rustix::net::{self, RecvFlags, SendAncillaryBuffer, SendFlags};
 
 use crate::os::{Backlog, ParentOnly};
 
-/// A small frame arrives in one system call, with its head.
+/// A small frame arrives in one system call, with its header.
 const READ_AHEAD_BYTES: usize = 8 << 10;
 
-/// So little goes out at once, even on a new connection, and is not worth asking about.
+/// This many bytes go out at once, even on a new connection, so the kernel need not be asked.
 const SENT_AT_ONCE: u64 = 4 << 10;
 
 #[derive(Default)]
@@ -75,7 +75,7 @@ impl Socket {
         self.outbox.is_empty() && self.stream.is_some()
     }
 
-    /// A broken connection takes nothing. Reading finds that out, after the peer's last words.
+    /// A broken connection takes nothing. Reading finds that out, after the peer's final bytes.
     #[inline]
     fn send(&self, parts: &[IoSlice<'_>]) -> usize {
         let send = |stream| {
@@ -102,7 +102,7 @@ impl Socket {
         position <= self.sent
     }
 
-    /// Whether the other side's kernel has confirmed everything, or never will.
+    /// Whether the other side's kernel has acknowledged everything, or never will.
     pub fn is_settled(&mut self) -> bool {
         self.flush();
         self.outbox.is_empty()
@@ -122,7 +122,7 @@ impl Socket {
         };
         let is_direct = into.len() >= READ_AHEAD_BYTES;
         let received = if is_direct {
-            // With the next frame's head.
+            // With the next frame's header.
             let parts = &mut [IoSliceMut::new(into), IoSliceMut::new(&mut self.read_ahead[..64])];
             net::recvmsg(stream, parts, &mut Default::default(), RecvFlags::empty())
                 .map(|received| received.bytes)

@@ -93,10 +93,10 @@ impl Case {
         Duration::from_micros(rng.u64(..40_000) >> (2 * (self.seed / 9 % 3)))
     }
 
-    /// Whether the fault is this rank's, as seen from `witness`.
-    pub fn blames(&self, witness: usize, rank: usize) -> bool {
+    /// Whether the fault is that of `rank`, as seen from `reporting_rank`.
+    pub fn blames(&self, reporting_rank: usize, rank: usize) -> bool {
         self.victims.contains(&rank)
-            != (self.fault == Fault::Partition && self.victims.contains(&witness))
+            != (self.fault == Fault::Partition && self.victims.contains(&reporting_rank))
     }
 
     /// Those who go on together with `rank`.

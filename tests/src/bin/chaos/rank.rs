@@ -89,8 +89,8 @@ impl Rank<'_> {
         let programs = [0, 1].map(|index| {
             Program::new(&contexts[index], 2 * case.seed + index as u64, self.largest).unwrap()
         });
-        // A fault must not strike while others are in a patient context.
-        self.meet_through_files("ready");
+        // A fault must not strike while others are in a context with a long deadline.
+        self.barrier_through_files("ready");
 
         let error = std::thread::scope(|scope| {
             scope.spawn(|| self.strike_from_aside(&contexts));
@@ -104,7 +104,7 @@ impl Rank<'_> {
 
         if case.fault == Fault::Partition {
             // The filter ends with its socket, and a closed port would answer.
-            self.meet_through_files("failed");
+            self.barrier_through_files("failed");
         }
         let mut own_choice = Rng::with_seed(case.seed ^ (self.own as u64) << 48);
         for key in own_choice
@@ -130,7 +130,7 @@ impl Rank<'_> {
         self.go_on(&contexts[0], error, &survivors);
     }
 
-    fn meet_through_files(&self, name: &str) {
+    fn barrier_through_files(&self, name: &str) {
         std::fs::write(format!("{name}-{}", self.own), "").unwrap();
         (0..self.case.size()).for_each(|rank| await_file(&format!("{name}-{rank}")));
     }

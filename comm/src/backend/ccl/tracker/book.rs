@@ -1,4 +1,4 @@
-//! The operations that are still open, and moving them on as the GPU and the peers allow.
+//! The tracker's open operations, which advance as the GPU and the peers allow.
 
 use std::collections::{BTreeSet, VecDeque};
 use std::time::Instant;
@@ -18,13 +18,13 @@ use crate::team::{Posting, Tally, Team};
 use crate::trace::Trace;
 use crate::types::Result;
 
-/// A collective or a group of them, or else some messages.
+/// One open operation: a collective, a group of collectives, or some messages.
 struct Entry {
     call: Call,
-    /// How many collectives there have been, with this one if it is one.
+    /// How many collectives there have been, up to and including this entry.
     collectives: u64,
     messages: Option<SmallVec<[NumberedMessage; 2]>>,
-    /// The stream's handle, unless that means another stream on each thread.
+    /// The stream's handle, or `None` for the per-thread stream, which differs between threads.
     stream: Option<usize>,
     marks: Marks,
 }
@@ -44,15 +44,15 @@ pub(super) struct Book {
     open: VecDeque<Entry>,
     pub finished: u64,
     pub progress: GpuProgress,
-    /// So `progress` may be far behind.
+    /// While this is set, `progress` may be far behind.
     is_driver_blocked: bool,
     pub capture: Option<Capture>,
-    /// The first open entry's number, and since when, while a failure waits for the GPU's answer.
+    /// While a failure waits for the GPU's answer: the first open entry, and when the wait began.
     pub bad_news: Option<(u64, Instant)>,
     /// How many collectives there are among all entries, and among the finished ones.
     entered_collectives: u64,
     finished_collectives: u64,
-    /// For the first open entry.
+    /// The deadline of the first open entry.
     watch: Option<Watch>,
 }
 
@@ -169,7 +169,8 @@ impl Book {
         self.open.push_back(Entry { call, collectives, messages, stream, marks });
     }
 
-    /// For the last entry. Returns whether other hosts now depend on the poller, which may be asleep.
+    /// Records the last entry's launch. Returns whether other hosts now depend on the poller, which
+    /// may be asleep.
     #[inline]
     pub fn launched(&mut self, done: Mark) -> bool {
         if let Some(entry) = self.open.back_mut() {
@@ -196,7 +197,7 @@ impl Book {
         (number > self.progress.ended).then(|| self.entry(number).marks.clone())
     }
 
-    /// Another thread may have brought later progress meanwhile.
+    /// Merges in a query's result. Another thread may have recorded later progress meanwhile.
     pub fn note(&mut self, progress: GpuProgress) {
         let (known, ended) = (self.progress, progress.ended.max(self.progress.ended));
         let newly_ended = self
@@ -220,7 +221,7 @@ impl Book {
         }
     }
 
-    /// Whether all kernels that had ended by then are known to have.
+    /// Whether every kernel that had ended by `time` is known to have ended.
     pub fn has_answer_since(&self, time: Instant) -> bool {
         !self.has_work_on_the_gpu() || self.progress.asked > time
     }
@@ -249,14 +250,14 @@ impl Book {
         if let Some(messages) = &entry.messages {
             return messages.iter().all(|message| self.messages.is_good(&self.team, message));
         }
-        // These have no kernel. They are over when the streams of all ranks have reached them.
+        // Barriers have no kernel. They are over when the streams of all ranks have reached them.
         let is_barrier = entry.call.op().is_some_and(|op| op.is_barrier());
         entry.collectives <= good
             && (!is_barrier || self.team.journal().of_all(Tally::Started) >= entry.collectives)
     }
 
-    /// Fails if a rank has gone that the call needs which is being captured, or the first open entry.
-    /// While the driver is blocked, any open entry may be the one that is stuck.
+    /// Fails if the call under capture, or the first open entry, needs a rank that has gone. While
+    /// the driver is blocked, any open entry may be the one that is stuck.
     pub fn check_peers(&mut self) -> Result<()> {
         if let Some(capture) = &self.capture {
             capture.check_peers(&self.team)?;
@@ -271,7 +272,7 @@ impl Book {
             return Ok(());
         }
         self.team.refresh_deaths();
-        // In this order: a peer may do its part and leave between the two looks.
+        // The order matters: a peer may do its part and leave between the two checks.
         let gone: BTreeSet<_> = messages()
             .flat_map(|messages| self.messages.needed(messages))
             .filter(|&member| !self.team.is_active(member))
@@ -290,7 +291,7 @@ impl Book {
             .map_err(|(error, _)| error)
     }
 
-    /// The mismatch that this rank has seen, and has yet to hear the verdict on.
+    /// The mismatch that this rank has seen, while it waits for the full report.
     pub fn finding(&self) -> Option<Trouble> {
         self.collectives.finding()
     }
@@ -302,7 +303,8 @@ impl Book {
             || self.messages.is_awaited(&self.team)
     }
 
-    /// Before NCCL is aborted. A receiver on another island must know of that before any wrong data.
+    /// Waits briefly for the final bytes to arrive, before NCCL is aborted. A receiver on another
+    /// node must learn of the abort before it gets any wrong data.
     pub fn await_last_words(&self) {
         if self.team.spans_islands() && self.open.iter().any(|entry| entry.messages.is_some()) {
             self.team.settle_network();
@@ -332,8 +334,8 @@ impl Book {
         self.check_deadline()
     }
 
-    /// The index of the entry whose clock runs. That of the first stands still while it is known to
-    /// wait only for this rank's earlier work on the GPU.
+    /// The index of the entry whose deadline is running. The first entry's does not run while it is
+    /// known to wait only for this rank's earlier work on the GPU.
     fn waiting_for_peers(&self) -> Option<usize> {
         let first = self.open.front()?;
         if self.is_driver_blocked {
@@ -350,7 +352,7 @@ impl Book {
         (has_started || !self.is_checked(first) || first.marks.done.is_none()).then_some(0)
     }
 
-    /// Holds an open entry to its deadline, or else the call that is being captured.
+    /// Checks the deadline of an open entry, or else of the call that is being captured.
     pub fn check_deadline(&mut self) -> Result<(), Trouble> {
         let Some(first) = self.waiting_for_peers().map(|index| &self.open[index]) else {
             self.end_watch();

@@ -1,4 +1,4 @@
-//! A call that is being captured in a graph. It has no kernel to watch, but NCCL may connect in it.
+//! A call under graph capture. It has no kernel to watch, but NCCL may connect to peers during it.
 
 use std::time::Duration;
 
@@ -12,7 +12,7 @@ use crate::types::{ContextRank, Result};
 
 pub(super) struct Capture {
     pub call: Call,
-    /// How many collectives this rank has captured, with this one.
+    /// How many collectives this rank has captured, including this call.
     collectives: u64,
     /// The other members in its messages, or `None` for a collective.
     peers: Option<Vec<ContextRank>>,

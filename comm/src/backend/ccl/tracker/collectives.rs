@@ -1,7 +1,7 @@
 //! Checking a GPU context's collectives against the other ranks'. They are numbered from 1.
 //!
-//! On one island every rank reads all the others' calls from the journal. Across islands only the
-//! leaders do, for the `relay`, and they publish its findings.
+//! On a single node every rank reads all the others' calls from the operation log. With several
+//! nodes only the leaders do, for the `relay`, and they publish its results.
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -16,24 +16,24 @@ use crate::team::{Journal, Posting, Suspects, Tally, Team};
 use crate::types::Result;
 
 pub(super) struct Collectives {
-    /// Those that have no room in the journal yet, so that a caller never waits for a peer.
+    /// Log entries that do not fit in the log yet, queued so that a caller never waits for a peer.
     unposted: VecDeque<Posting>,
     posted: u64,
-    /// As of the last look at the journal.
+    /// The last collective that fits in the operation log, as of the last poll.
     room: u64,
-    /// The last whose calls are known to agree.
+    /// The last collective whose calls are known to agree.
     pub checked: u64,
     /// How far this rank had come when it last woke its leader.
     announced: [u64; 2],
     /// On a leader.
     relay: Option<Box<Relay>>,
-    /// This rank's calls after the first `forgotten`, with the statements of those that have lists.
+    /// This rank's calls after the first `forgotten`, with call records for those that have lists.
     unchecked: VecDeque<(Call, Option<Vec<u8>>)>,
     forgotten: u64,
     dispute: Option<Box<Dispute>>,
 }
 
-/// Fails if a rank has gone that `collective` needs, as far as this one can see.
+/// Fails if `collective` needs a rank that has gone, as far as this rank can see.
 pub(in crate::backend::ccl) fn check_peers(team: &Team, collective: u64) -> Result<()> {
     team.refresh_deaths();
     team.journal().check_peers(collective)?;
@@ -48,12 +48,12 @@ pub(in crate::backend::ccl) enum Stage {
     /// Its process is not stopped.
     Running,
     Started,
-    /// Its driver says whether it has started.
+    /// Its driver answers whether the operation has started.
     Answering,
 }
 
-/// The members on this island that have not got to the first of `stages` that any has not, in
-/// `collective`. Those without a heartbeat for this `silence` are stopped.
+/// Finds the first of `stages` that some members on this node have not reached in `collective`, and
+/// returns those members. A member without a heartbeat for `silence` counts as stopped.
 pub(in crate::backend::ccl) fn local_suspects(
     team: &Team,
     stages: &[Stage],
@@ -121,8 +121,8 @@ impl Collectives {
         }
     }
 
-    /// Posts and compares what it can, given the last whose kernel has `ended` here. Returns the
-    /// last that has ended well.
+    /// Posts and compares what it can, given the last collective whose kernel has `ended` here.
+    /// Returns the last collective that has succeeded.
     pub fn advance(&mut self, team: &Team, ended: u64) -> Result<u64, Trouble> {
         let finding = match self.post_and_compare(team, ended) {
             Ok(()) => None,
@@ -132,7 +132,7 @@ impl Collectives {
         let journal = team.journal();
         let mut good = ended.min(self.checked);
         if team.spans_islands() {
-            // In this order: the last that is cleared is final once the next is disputed.
+            // The order matters: `Cleared` is final once the next collective is `Disputed`.
             let is_disputed = journal.read(team.leaders_seat(), Tally::Disputed) > 0;
             self.checked = journal.read(team.leaders_seat(), Tally::Cleared);
             good = journal.read(team.leaders_seat(), Tally::Confirmed);
@@ -145,7 +145,7 @@ impl Collectives {
         Ok(good)
     }
 
-    /// A dispute is over the collective after the last checked one.
+    /// Starts or advances the mismatch report, which is on the collective after the last checked.
     fn attend_dispute(
         &mut self,
         team: &Team,
@@ -180,8 +180,8 @@ impl Collectives {
             journal.post(self.posted, posting);
         }
         if team.spans_islands() {
-            // A failure's notice can be slower than the wrong data of an aborted kernel. So here
-            // nothing counts until all ranks have said that theirs has ended by itself.
+            // A remote error can arrive later than the wrong data of an aborted kernel. So nothing
+            // counts here until all ranks have said that their kernel ended without an abort.
             journal.publish(Tally::Ended, ended);
             if let Some(relay) = &mut self.relay {
                 return relay.advance(team);
@@ -205,7 +205,7 @@ impl Collectives {
     }
 
     pub fn check_peers(&self, team: &Team, collective: u64) -> Result<()> {
-        // Leaders that have had the chief's word may leave while it is still telling others.
+        // Leaders that have the coordinator's result may leave while it is still telling others.
         if self.relay.as_ref().is_some_and(|relay| relay.is_confirmed(collective)) {
             Ok(())
         } else {

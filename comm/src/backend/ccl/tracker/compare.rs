@@ -8,7 +8,7 @@ use crate::types::{Error, ErrorKind, Result};
 /// A collective in which the ranks differ.
 pub(super) struct Difference {
     pub trouble: Trouble,
-    /// The signatures do not show how.
+    /// The signatures do not show how, so a mismatch report is needed.
     pub needs_inquest: bool,
 }
 
@@ -18,7 +18,7 @@ impl From<Trouble> for Difference {
     }
 }
 
-/// Compares the postings of all members, in order.
+/// Compares the log entries of all members, given in order.
 pub(super) fn compare(
     team: &Team,
     postings: impl Iterator<Item = Posting> + Clone,

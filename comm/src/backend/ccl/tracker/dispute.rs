@@ -1,7 +1,7 @@
-//! The inquest of a GPU context whose ranks differ in a call with lists.
+//! The mismatch report of a GPU context, for calls with lists (of counts, or a group's operations).
 //!
-//! Every member sends its statement to the *judge*, which fails the context with the verdict. The
-//! others learn of that as of any failure. Nothing here waits, since the watchdog runs it.
+//! Every member sends its call record to the coordinator, which fails the context with the error.
+//! The others learn of it as of any failure. Nothing here waits, since the watchdog runs it.
 
 use std::time::{Duration, Instant};
 
@@ -11,16 +11,17 @@ use crate::team::{Note, Notes, Team};
 use crate::transport::mux::Purpose;
 use crate::types::{ContextRank, Result, decode, encode};
 
-/// After this the judge does without the lists, and after twice this anyone who has seen the calls.
+/// After this time the coordinator fails without the lists. After twice this time, so does any rank
+/// that has compared the signatures.
 const TIME_TO_STATE: Duration = Duration::from_secs(2);
 
 pub(super) struct Dispute {
     since: Instant,
     /// What the signatures show, on a rank that has compared them.
     pub finding: Option<Trouble>,
-    /// With the judge, or on the judge with each other member.
+    /// The side channel to the coordinator, or on the coordinator one to each other member.
     lines: Vec<Notes>,
-    /// On the judge: what has come from each member, after its length.
+    /// On the coordinator: each member's length-prefixed call record, as far as it has arrived.
     arrived: Vec<Vec<u8>>,
 }
 
@@ -42,7 +43,7 @@ impl Dispute {
         Self { since: Instant::now(), finding, lines, arrived }
     }
 
-    /// Fails with the verdict, once this rank has one.
+    /// Fails with the mismatch error, once this rank has it.
     pub fn advance(&mut self, team: &Team) -> Result<(), Trouble> {
         let is_judge = !self.arrived.is_empty();
         let statements =

@@ -20,16 +20,16 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-/// Often enough to keep the journal's ring from filling, and seldom enough to cost nothing.
+/// Often enough to keep the operation log's ring from filling, and seldom enough to cost nothing.
 const CALLS_BETWEEN_ADVANCES: u64 = 32;
 
-/// How long dropping waits for peers to take what this rank's kernels have already sent.
+/// How long a drop lingers for peers to receive what this rank's kernels have already sent.
 const FAREWELL: Duration = Duration::from_secs(1);
 
-/// How long bad news waits for the GPU to say whether the operation has ended before it.
+/// How long a failure waits for the GPU to say whether the operation had already ended.
 const TIME_TO_ANSWER: Duration = Duration::from_millis(250);
 
-/// A query that takes this long is held up by another thread's call of the driver.
+/// A query that takes this long is held up by another thread's driver call.
 const DRIVER_IS_BLOCKED: Duration = Duration::from_millis(500);
 
 pub(crate) struct Tracker {
@@ -39,17 +39,17 @@ pub(crate) struct Tracker {
     /// `None` in a context of one rank.
     pub communicator: Option<Communicator>,
     poller: Arc<Poller>,
-    /// `None` once the context has ended, so that streams and buffers keep no link alive.
+    /// `None` once the context has ended, so that streams and buffers keep no transport alive.
     open: Mutex<Option<(Book, Arc<Job>)>>,
     sequence: AtomicU64,
-    /// The book's, for reading without its lock.
+    /// A copy of `Book::finished`, for reading without the lock.
     finished: AtomicU64,
     pub failure: Failure,
     is_removed: AtomicBool,
 }
 
-/// Finds the rank at fault for a failure of NCCL or the driver. That is this rank, unless a peer
-/// has gone or disagrees: NCCL can stumble over that a moment before we see it.
+/// Finds the rank at fault for a failure of NCCL or the driver. It is this rank, unless a peer has
+/// gone or made a different call, which NCCL can run into a moment before the tracker sees it.
 pub(crate) fn attribute(
     error: Error,
     rank: usize,
@@ -98,7 +98,8 @@ impl Tracker {
         self.sequence.fetch_add(1, Relaxed);
     }
 
-    /// Runs `step` on the book, unless the context has failed or ended. Its trouble is the failure.
+    /// Runs `step` on the open operations, unless the context has failed or ended. An error from
+    /// `step` fails the context.
     #[inline]
     fn with_book<T>(&self, step: impl FnOnce(&mut Book) -> Result<T, Trouble>) -> Result<T> {
         let mut open = lock(&self.open);
@@ -109,7 +110,7 @@ impl Tracker {
         outcome.map_err(|trouble| self.fail(book, job, trouble))
     }
 
-    /// In this order: peers and local readers must know before the abort lets any kernel end.
+    /// The order matters: peers and local readers must know before the abort lets any kernel end.
     #[cold]
     fn fail(&self, book: &mut Book, job: &Job, (error, call): Trouble) -> Error {
         let error =
@@ -130,7 +131,7 @@ impl Tracker {
         }
     }
 
-    /// The call that some collectives, or else some messages, would be if they came next.
+    /// The call that `operations` (all collectives or all messages) would be if they came next.
     #[inline]
     fn next_call(&self, operations: &[Operation<'_>]) -> Call {
         let sequence = self.sequence.load(Relaxed).wrapping_add(1);
@@ -139,8 +140,8 @@ impl Tracker {
         joint.call(sequence).unwrap_or_else(|| Call::of(sequence, operations[0].request.op))
     }
 
-    /// Enters some collectives, or else some messages, before they are launched, so that their
-    /// deadline covers the launch too. Returns their number.
+    /// Enters `operations` (all collectives or all messages) before they are launched, so that
+    /// their deadline covers the launch too. Returns their number in the tracker.
     #[inline]
     pub fn enter(
         &self,
@@ -182,7 +183,7 @@ impl Tracker {
         }
     }
 
-    /// Runs the call of NCCL that puts `operations` in a graph, under the watchdog.
+    /// Runs the NCCL call that puts `operations` in a graph, under the watchdog.
     pub fn while_capturing(
         &self,
         operations: &[Operation<'_>],
@@ -209,14 +210,14 @@ impl Tracker {
         self.with_book(|book| Ok(book.last_on(stream))).unwrap_or(0)
     }
 
-    /// Returns the context's failure, with all that can be known without waiting for a peer.
+    /// Advances as far as possible without waiting for a peer, and returns any failure.
     pub fn catch_up(&self) -> Result<()> {
         let _ = self.advance(|_| (), |_| ());
         self.failure.check()
     }
 
-    /// Asks the GPU, without the book's lock, and then moves the book on and `read`s it. An abort
-    /// ends kernels too, but the book is closed by then.
+    /// Queries the GPU without the lock, and then advances the open operations and `read`s them. An
+    /// abort ends kernels too, but the tracker has failed or ended by then.
     ///
     /// `in_driver` is told when this thread goes into the driver, and when it comes out.
     fn advance<T>(&self, in_driver: impl Fn(bool), read: impl FnOnce(&Book) -> T) -> Result<T> {
@@ -239,7 +240,7 @@ impl Tracker {
         })
     }
 
-    /// The poller's look. The number changes whenever anything has moved.
+    /// One poll by the poller. The number changes whenever anything has made progress.
     pub fn poll(&self) -> Result<(Awaited, u64)> {
         self.advance(
             |is_in| self.poller.set_in_driver(is_in),
@@ -247,7 +248,7 @@ impl Tracker {
         )
     }
 
-    /// Polls until `ready` or a failure, and sleeps on the peers' news. The watchdog keeps the deadline.
+    /// Polls until `ready` or a failure, and sleeps on the doorbell. The watchdog has the deadline.
     fn wait(&self, ready: impl Fn() -> Result<bool>) -> Result<()> {
         let mut backoff = Backoff::default();
         while !ready()? {
@@ -256,7 +257,7 @@ impl Tracker {
         Ok(())
     }
 
-    /// Fails the context over the operation that is being issued. Returns the context's failure.
+    /// Fails the context in the operation that is being issued. Returns the context's failure.
     #[cold]
     pub fn fail_here(&self, error: Error) -> Error {
         let failed = self.with_book(|book| Err::<(), _>((error.clone(), self.last_call(book))));
@@ -271,7 +272,7 @@ impl Tracker {
         book.first_call().unwrap_or(Call::between(self.sequence.load(Relaxed)))
     }
 
-    /// The watchdog's look, which never waits for the driver. Returns whether bad news is pending.
+    /// The watchdog's check. It never waits for the driver. Returns whether a failure is pending.
     pub fn inspect(&self) -> Result<bool> {
         self.with_book(|book| {
             self.examine(book)?;
@@ -289,7 +290,7 @@ impl Tracker {
         let waited = self.poller.time_in_driver().min(book.progress.asked.elapsed());
         book.note_driver(book.has_work_on_the_gpu() && waited > DRIVER_IS_BLOCKED); // edge: a blocked driver
 
-        // Bad news is gathered first, and counts only if the operation is still open after it.
+        // Failures are gathered first, and count only if the operation is still open afterwards.
         let mut news = book.check_peers();
         if let Some(communicator) = &self.communicator {
             news = news.and_then(|()| communicator.health()); // edge: asynchronous errors
@@ -309,7 +310,7 @@ impl Tracker {
         Ok(())
     }
 
-    /// Has the poller ask the GPU, for a caller that the driver must not hold up beyond `limit`.
+    /// Has the poller query the GPU, for a caller that the driver must not hold up beyond `limit`.
     fn refresh(&self, limit: Duration) {
         let since = Instant::now();
         self.poller.wake();
@@ -327,7 +328,7 @@ impl Tracker {
         });
     }
 
-    /// Polls the book until `ready` or a failure, for `limit` at most. Returns whether either came.
+    /// Polls until `ready` or a failure, for at most `limit`. Returns `false` on timeout.
     fn await_book(&self, limit: Duration, ready: impl Fn(&Book) -> bool) -> bool {
         Backoff::until(limit, || {
             self.poller.wake();
@@ -348,7 +349,7 @@ impl Tracker {
         outcome
     }
 
-    /// As `end`, once the peers have had a moment to take what is theirs.
+    /// As `end`, after lingering for the peers to receive their data.
     pub fn abandon(&self) -> Option<&Arc<Handles>> {
         self.refresh(FAREWELL);
         let is_clear = |book: &Book| book.first_open().is_none() && !book.is_awaited();

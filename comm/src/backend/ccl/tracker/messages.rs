@@ -1,5 +1,5 @@
-//! Checking a GPU context's messages. The two ranks of each pair tell each other what they send,
-//! and how many of their sends and receipts have ended.
+//! Checking a GPU context's point-to-point messages. The two ranks of each pair tell each other, in
+//! side messages, what they send and how many of their sends and receives have ended.
 
 use std::collections::{BTreeMap, VecDeque};
 
@@ -9,7 +9,7 @@ use crate::team::{Notes, Suspects, Team};
 use crate::transport::mux::Purpose;
 use crate::types::{ContextRank, Result};
 
-// The first word of a note.
+// The first word of a side message.
 const SENDING: u64 = 0;
 const ENDED: u64 = 1;
 
@@ -33,11 +33,11 @@ struct Pair {
     told: [u64; 2],
     /// How many of the same messages have ended on the other side.
     ended_there: [u64; 2],
-    /// What the peer sends and what this rank expects, as far as they are not compared yet.
+    /// What the peer sends and what this rank expects, until they are compared.
     announced: VecDeque<u64>,
     expected: VecDeque<(Data, Call)>,
     checked: u64,
-    /// It had quit before the last of its notes were read.
+    /// The peer had quit before the last of its side messages were read.
     has_quit: bool,
 }
 
@@ -79,7 +79,7 @@ impl Pair {
             self.notes.push([ENDED, self.ended[SENDS], self.ended[RECEIPTS], 0, 0]);
         }
         self.is_flushed = self.notes.flush(team)?;
-        // The first reading brings news from the network, and the second the last words before it.
+        // The first read may reveal that the peer has quit, and the second gets its final bytes.
         self.listen(team)?;
         self.has_quit = team.has_quit(self.notes.member);
         if self.has_quit { self.listen(team) } else { Ok(()) }
@@ -116,7 +116,7 @@ impl Messages {
         self.pairs.entry(member).and_modify(|pair| pair.ended[way] = number);
     }
 
-    /// To be called after the GPU was asked.
+    /// To be called after the GPU was queried.
     pub fn advance(&mut self, team: &Team) -> Result<(), Trouble> {
         for (&member, pair) in self
             .pairs
@@ -124,7 +124,7 @@ impl Messages {
             .filter(|(_, pair)| !pair.is_settled() || !pair.expected.is_empty())
         {
             pair.exchange_notes(team).map_err(|error| (error, Call::between(0)))?;
-            // A pair that differs stays, so that every later look finds it too.
+            // A mismatch stays in the queues, so that every later check finds it too.
             while let (Some(&sent), Some(&(expected, call))) =
                 (pair.announced.front(), pair.expected.front())
             {
@@ -145,7 +145,7 @@ impl Messages {
         Ok(())
     }
 
-    /// Whether a message whose kernel has ended has ended well.
+    /// Whether a message whose kernel has ended has succeeded.
     pub fn is_good(
         &self,
         team: &Team,
@@ -162,7 +162,7 @@ impl Messages {
         is_good
     }
 
-    /// Whether the sender has said what these messages are, as far as they come to this rank.
+    /// Whether every receive among `messages` has been checked against what its sender announced.
     pub fn are_checked(&self, messages: &[NumberedMessage]) -> bool {
         messages.iter().all(|message| {
             message.way == SENDS || self.pairs[&message.member].checked >= message.number

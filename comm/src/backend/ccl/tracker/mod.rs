@@ -1,9 +1,9 @@
-//! The outcome of each operation of one context, and the context's failure and end.
+//! The operation tracker: the outcome of a context's operations, and the context's failure and end.
 //!
-//! An operation has ended well once its kernel has ended, all ranks have made the same call, and no
-//! peer has broken it off. Callers, syncs and the watchdog all move the book on.
+//! An operation has succeeded once its kernel has ended, all ranks have made the same call, and no
+//! peer has aborted it. Callers, syncs and the watchdog all advance the open operations.
 //!
-//! The book's lock is never held across a call of the driver, so the watchdog can always take it.
+//! The tracker's lock is never held across a driver call, so the watchdog can always take it.
 
 mod book;
 mod capture;

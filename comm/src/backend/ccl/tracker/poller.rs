@@ -1,4 +1,4 @@
-//! Asking the GPU how far a context's operations have come, and waking the thread that does so.
+//! Querying the GPU for the progress of a context's operations, and waking the poller thread.
 
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
@@ -13,22 +13,22 @@ use crate::types::Result;
 /// The events around one operation.
 #[derive(Clone)]
 pub(crate) struct Marks {
-    /// After another context's work, if only the GPU's one order puts the operation behind it.
+    /// The end of another context's work, if only the GPU's launch order makes this wait for it.
     pub other_context: Option<Mark>,
     /// Done when the stream has reached the operation.
     pub reached: Mark,
-    /// `None` while NCCL is launching it.
+    /// `None` while NCCL is launching the operation.
     pub done: Option<Mark>,
 }
 
-/// How far the operations had come at least, when the GPU was asked.
+/// A lower bound on the operations' progress at the time of a query.
 #[derive(Clone, Copy)]
 pub(super) struct GpuProgress {
     pub asked: Instant,
-    /// The last that has ended, and the last that its stream has reached.
+    /// The last operation that has ended, and the last that its stream has reached.
     pub ended: u64,
     pub started: u64,
-    /// The next waits for another context's work.
+    /// The next operation waits for another context's work.
     pub is_behind_other_context: bool,
 }
 
@@ -37,7 +37,7 @@ impl GpuProgress {
         Self { asked: Instant::now(), ended, started: ended, is_behind_other_context: false }
     }
 
-    /// Asks about the operations up to `last`. `marks` has none for those known to have ended.
+    /// Queries the operations up to `last`. `marks` gives no events for those known to have ended.
     pub fn query(
         self,
         device: &Device,
@@ -46,7 +46,7 @@ impl GpuProgress {
     ) -> Result<Self> {
         let mut now = Self::at(self.ended);
         let _guards = (device.enter()?, device.beside_captures()?);
-        // The next one first, as mostly it has not ended. Then halving, for a long queue.
+        // The next operation first, as mostly it has not ended. Then bisection, for a long queue.
         let (mut probe, mut at_most) = (now.ended + 1, last);
         while now.ended < at_most {
             let done = marks(probe).map(|marks| marks.done);
@@ -71,12 +71,12 @@ impl GpuProgress {
     }
 }
 
-/// What ranks on other hosts need this one to notice promptly.
+/// What ranks on other hosts need this rank to notice promptly.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Awaited {
     Nothing,
     Kernel,
-    /// From the peers, about a kernel that has ended here.
+    /// The peers' confirmation of an operation whose kernel has ended here.
     News,
 }
 
@@ -85,7 +85,7 @@ pub(crate) struct Poller {
     link: Weak<Link>,
     bell: Bell,
     is_wanted: AtomicBool,
-    /// When it called the driver, while it is in there.
+    /// When the poller entered the driver, while it is in there.
     in_driver_since: Mutex<Option<Instant>>,
 }
 
@@ -108,12 +108,12 @@ impl Poller {
         self.is_wanted.store(false, SeqCst);
     }
 
-    /// Until it is woken, also since the round began.
+    /// Sleeps until woken. Returns at once if `wake` was called since the round began.
     pub fn sleep(&self, limit: Duration) {
         self.bell.sleep_unless(|| self.is_wanted.load(SeqCst), limit);
     }
 
-    /// Sleeps until a peer or the network has news for this rank, unless `has_news`.
+    /// Sleeps until a local peer rings this rank's doorbell or data arrives, unless `has_news`.
     pub fn await_news(&self, has_news: impl FnOnce() -> bool, limit: Duration) {
         if let Some(link) = self.link.upgrade() {
             link.await_news(has_news, limit);

@@ -1,8 +1,8 @@
-//! A leader's part in checking collectives across islands.
+//! A leader's part in checking collectives between nodes.
 //!
-//! Each leader tells the chief its island's calls, and how far all kernels there have ended. The
-//! chief compares them and tells all leaders the result. So a rank needs one connection for this,
-//! and the chief one for each island.
+//! Each leader tells the coordinator its node's calls, and up to which collective all kernels there
+//! have ended. The coordinator compares them and tells all leaders the result. So a leader needs
+//! one connection for this, and the coordinator one for each node.
 
 use std::collections::VecDeque;
 
@@ -12,31 +12,32 @@ use crate::team::{Note, Notes, Posting, Tally, Team};
 use crate::transport::mux::Purpose;
 use crate::types::{ContextRank, NodeIndex, Result};
 
-// The first word of a note.
-/// The next collective's posting for the whole island, with the sums of its balances.
+// The first word of a side message.
+/// The next collective's log entry for the whole node, with the sums of its balances.
 const WHOLE: u64 = 0;
-/// That of the island's next member, where they differ.
+/// The log entry of the node's next member, if the members' calls differ.
 const MEMBER: u64 = 1;
 const ENDED: u64 = 2;
-/// From the chief: the last that is cleared, the last that is confirmed, and any that is disputed.
+/// From the coordinator: the last collective whose calls agree, the last that has also ended on all
+/// nodes, and any that needs a mismatch report.
 const RESULT: u64 = 3;
 
-/// What the chief knows of one island.
+/// What the coordinator knows of one node.
 #[derive(Default)]
 struct Account {
-    /// `WHOLE` and `MEMBER` notes that are not compared yet.
+    /// `WHOLE` and `MEMBER` side messages that are not compared yet.
     postings: VecDeque<Note>,
     ended: u64,
 }
 
 pub(super) struct Relay {
-    /// With the chief, or on the chief with each other leader.
+    /// The side channel to the coordinator, or on the coordinator one to each other leader.
     lines: Vec<Notes>,
-    /// On the chief, by island.
+    /// On the coordinator, by node.
     accounts: Vec<Account>,
-    /// The last collective, and the last ended one, of which this island has told.
+    /// The last posted and the last ended collective that this node has reported.
     told: [u64; 2],
-    /// As in a `RESULT`, and the same as the other leaders know it.
+    /// The values of a `RESULT`: the current ones, and those last sent to the other leaders.
     result: [u64; 3],
     announced: [u64; 3],
 }
@@ -49,7 +50,7 @@ impl Account {
         }
     }
 
-    /// The notes that make up the next collective, if all have come.
+    /// How many side messages make up the next collective, if all have arrived.
     fn next(&self, members: usize) -> Option<usize> {
         let notes = if self.postings.front()?[0] == WHOLE { 1 } else { members };
         (self.postings.len() >= notes).then_some(notes)
@@ -57,7 +58,7 @@ impl Account {
 }
 
 impl Relay {
-    /// The members on other islands that this rank hears from.
+    /// The members on other nodes that this rank hears from.
     pub fn partners(team: &Team) -> Vec<ContextRank> {
         match team.spans_islands() && team.is_leader() {
             true if team.own == team.chief() => {
@@ -68,7 +69,7 @@ impl Relay {
         }
     }
 
-    /// The members through which this rank hears of other islands.
+    /// The members through which this rank hears of other nodes.
     pub fn next_hops(team: &Team) -> Vec<ContextRank> {
         match team.spans_islands() && !team.is_leader() {
             true => vec![team.island().leader],
@@ -110,12 +111,12 @@ impl Relay {
         }
         team.journal().publish(Tally::Cleared, self.result[0]);
         team.journal().publish(Tally::Disputed, self.result[2]);
-        // The chief may exit as soon as it has finished, so the others must have heard by then.
+        // The coordinator may exit as soon as it finishes, so the others must have heard by then.
         if is_delivered || self.accounts.is_empty() {
             team.journal().publish(Tally::Confirmed, self.result[1]);
         }
         if published() != before {
-            // This rank too: the poller may have taken the news that a caller is sleeping on.
+            // This rank too: the poller may have read the side message that a caller waits for.
             team.channel.members().for_each(|seat| team.journal().wake(seat));
         }
         judged
@@ -174,7 +175,7 @@ impl Relay {
                     .map(|[_, words @ ..]| Posting::from_words(words));
                 let mut last = all[0];
                 for &member in &island.members {
-                    // An island's balances count once.
+                    // A node's balances count once.
                     last = postings
                         .next()
                         .unwrap_or(Posting { call: last.call.split_balance().0, balance: 0 });
@@ -207,7 +208,7 @@ impl Relay {
         self.result[1] >= collective
     }
 
-    /// The members on other islands that `collective` is waiting for.
+    /// The members on other nodes that `collective` is waiting for.
     pub fn awaited(&self, team: &Team, collective: u64) -> Vec<ContextRank> {
         let is_late = |place: NodeIndex| match self.accounts.get(place.0) {
             Some(account) if self.result[0] < collective => {

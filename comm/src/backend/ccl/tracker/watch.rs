@@ -19,8 +19,8 @@ impl Watch {
         Self { patience: Patience::new(team.channel.timeout) }
     }
 
-    /// Warns, or fails with `Timeout`, when it is time. `suspects` gets the silence after which a
-    /// process counts as stopped.
+    /// Warns, or fails with `Timeout`, when it is time. `suspects` gets the time without a
+    /// heartbeat after which a process counts as stopped.
     pub fn look(
         &mut self,
         team: &Team,

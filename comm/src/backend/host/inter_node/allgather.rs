@@ -12,7 +12,8 @@ use crate::types::{ElementType, NodeIndex, ReduceOp, Result, Tree};
 use leancomm_kernels::Kernel;
 
 impl Crossing<'_, '_> {
-    /// Each island gathers its own blocks, the leaders swap those, and each spreads what it got.
+    /// Each node allgathers its own blocks, the leaders exchange them, and each leader broadcasts
+    /// what it received on its node.
     pub(super) fn allgather(
         &mut self,
         source: &[u8],
@@ -59,7 +60,7 @@ impl Crossing<'_, '_> {
         Ok(())
     }
 
-    /// On a leader whose `target` has zeros in place of the other islands' blocks: fills those in.
+    /// Allgather, on a leader whose `target` has zeros in place of the other nodes' blocks.
     fn merge_through_tree(&self, tree: Tree, target: &mut [u8]) -> Result<()> {
         let (kernel, piece_bytes) =
             (Kernel::best(ElementType::U8, ReduceOp::Max.kind()), self.team.piece_bytes() / 2);

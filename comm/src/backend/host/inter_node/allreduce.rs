@@ -16,7 +16,7 @@ use leancomm_kernels::{LINE, Partial};
 use std::ops::Range;
 
 impl Crossing<'_, '_> {
-    /// The leaders swap their slices of the result, and each spreads the whole on its island.
+    /// The leaders allgather their slices of the result, and each broadcasts it on its node.
     pub(super) fn allreduce(
         &mut self,
         element: ElementType,
@@ -103,7 +103,7 @@ impl Crossing<'_, '_> {
         self.transfer(&mut transfers)
     }
 
-    /// Where each island is a host of its own.
+    /// Tree reduce, then tree broadcast. Each node must be a host of its own.
     fn allreduce_through_tree(
         &mut self,
         tree: Tree,

@@ -11,7 +11,7 @@ use crate::team::{Head, Transfer};
 use crate::types::{ContextRank, NodeIndex, Result, Tree};
 
 impl Crossing<'_, '_> {
-    /// A large message goes in pieces along a chain of the leaders, so that none sends it twice.
+    /// A large message is pipelined along a chain of the leaders, so that none sends it twice.
     pub(super) fn broadcast(&mut self, root: ContextRank, data: &mut [u8]) -> Result<()> {
         self.agree()?;
         let team = self.team;
@@ -28,7 +28,7 @@ impl Crossing<'_, '_> {
             _ => ((own + count - 1) % count, usize::from((own + 1) % count != first)),
         };
         let followers = team.other_islands().take(next).map(|(_, island)| island.leader);
-        // A pipe knows no pieces, so a rank that passes nothing on can do without them.
+        // A byte stream has no boundaries, so a rank that forwards nothing needs no pieces.
         let tree = (algorithm == Algorithm::Tree).then(|| Tree::binary(count));
         let has_one_job =
             tree.is_none() && team.island().members.len() == 1 && (own == first || next == 0);

@@ -13,15 +13,15 @@ pub(super) type Transfers<'a> = SmallVec<[Transfer<'a>; 6]>;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Agreement {
-    /// The island's own members have not agreed yet.
+    /// The members on this node have not agreed yet.
     None,
-    /// They have, on this call.
+    /// The members on this node have agreed on this call.
     Island(Call),
     Reached,
     Missed,
 }
 
-/// One operation of a team that spans islands.
+/// One operation of a team that spans nodes.
 pub(crate) struct Crossing<'c, 's> {
     pub team: &'c Team,
     pub session: &'c mut Session<'s>,
@@ -44,7 +44,7 @@ impl<'c, 's> Crossing<'c, 's> {
         let outcome = this.session.exchange().and_then(|()| {
             this.agreement = Agreement::Island(this.session.joined_call());
             if Signature::has_balance(this.call.signature) {
-                // These heads are not equal, so no body can follow them.
+                // These headers differ between nodes, so no payload can follow them.
                 this.agree()?;
             }
             collectives(&mut this)
@@ -69,8 +69,8 @@ impl<'c, 's> Crossing<'c, 's> {
         self.session.exchange()
     }
 
-    /// On a leader: sends to each other island, and fills the next of `incoming` from it, which has
-    /// one entry for every island. The first swap of an operation also makes the agreement, so its
+    /// On a leader: sends to each other node, and receives from it into its entry of `incoming`,
+    /// which has one for every node. An operation's first swap also carries the agreement, so its
     /// `incoming` must not be a user's buffer.
     pub fn swap<'a>(
         &mut self,

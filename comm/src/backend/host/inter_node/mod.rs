@@ -1,10 +1,10 @@
-//! The collectives of a context that spans islands.
+//! Hierarchical (two-level) collectives, for a context that spans nodes.
 //!
-//! They have two levels: shared memory within each island, and the network between the islands'
-//! leaders. So an island's data crosses the network once. Agreement has the same two levels. The
-//! members of an island exchange letters, and the leaders then send each other their island's call
-//! as the *head* of their first transfer. No leader passes anything on before it has all heads.
-//! Many islands go through a `tree` instead.
+//! They use shared memory within each node, and the network between the nodes' leaders. So a node's
+//! data crosses the network once, not once for each rank. The check that all ranks made the same
+//! call, the *agreement*, has the same two levels. Local peers exchange inline messages, and the
+//! leaders then send each other their node's call as the header of their first transfer. No leader
+//! passes anything on before it has all headers. With many nodes, the leaders use a `tree` instead.
 
 mod allgather;
 mod allreduce;

@@ -7,7 +7,7 @@ use crate::types::{ContextRank, Result};
 use leancomm_kernels::copy_slice;
 
 impl Crossing<'_, '_> {
-    /// Where each byte has one receiver, it goes straight there.
+    /// Alltoall, gather and scatter: each byte has one receiver, and goes directly to it.
     pub(super) fn pairwise(
         &mut self,
         Pairwise { sent, received, .. }: &Pairwise<'_>,

@@ -9,8 +9,8 @@ use crate::op::{Blocks, Data, Pairwise};
 use crate::types::{ContextRank, LocalRank, NodeIndex, ReduceOp, Result};
 
 impl Crossing<'_, '_> {
-    /// Reduce, where the `root` *owns* the one block, and reduce-scatter, where each member owns one.
-    /// An island's slice is its owners' pieces, which its leader deals out.
+    /// Reduce, where `root` *owns* the only block, and reduce-scatter, where each member owns a
+    /// block. A node's slice is its owners' pieces, which its leader scatters to them.
     pub(super) fn reduce_for_owners(
         &mut self,
         block: Data,

@@ -1,9 +1,12 @@
-//! Across islands, the collectives that reduce.
+//! Hierarchical allreduce, reduce and reduce-scatter.
 //!
-//! A message goes in *chunks*. Each island reduces its members' data on its leader, into a partial
-//! result. Each leader then *collects* one *slice* of all partial results and folds them: first
-//! those of each host, then the hosts', each in the order of their first ranks, or for many hosts
-//! in that of the `tree`. So the bits depend only on which ranks share a host.
+//! A message goes in *chunks*. Each node reduces its members' data on its leader, into a partial
+//! result. Each leader then *collects* one *slice* of all partial results and reduces them: first
+//! within each host, then across hosts, both in the order of their first ranks, or for many hosts
+//! in the order of the `tree`. So the bits depend only on which ranks share a host.
+//!
+//! Between k leaders, an allreduce of n bytes is a direct reduce-scatter and allgather: each sends
+//! about 2n(k-1)/k bytes in two rounds a chunk. A small one is one-shot: (k-1)n bytes, one round.
 
 use std::ops::Range;
 
@@ -17,13 +20,13 @@ use crate::transport::Scratch;
 use crate::types::{ElementType, NodeIndex, ReduceOp, Result, Tree};
 use leancomm_kernels::{Kernel, Partial};
 
-/// How a leader folds the slices that it has collected.
+/// How a leader reduces the slices that it has collected.
 pub(super) struct Folding<'t> {
     team: &'t Team,
     pub partial: Partial,
-    /// The islands of each host. Empty if one pass over all islands gives the same bits.
+    /// The nodes of each host. Empty if one pass over all nodes gives the same bits.
     stages: Vec<SmallVec<[usize; 2]>>,
-    /// Has a *slot* for each island's slice. Only leaders have it.
+    /// Scratch memory with room for each node's slice. Only leaders have it.
     slots: Option<Scratch<'t>>,
 }
 
@@ -43,12 +46,12 @@ impl<'t> Folding<'t> {
         }
     }
 
-    /// The bytes of elements for each of `shares` shares of a chunk, in whole `units`.
+    /// The input bytes in each of a chunk's `shares` equal shares, as a multiple of `unit`.
     pub fn share_bytes(&self, shares: usize, unit: usize) -> usize {
         (self.team.piece_bytes() / self.partial.growth() / shares / unit).max(1) * unit
     }
 
-    /// Sends each island its `slice` of this one's partial result, and collects ours.
+    /// Sends each node its `slice` of this node's partial result, and collects this node's slices.
     pub fn collect(
         &mut self,
         crossing: &mut Crossing<'_, '_>,
@@ -59,7 +62,7 @@ impl<'t> Folding<'t> {
         let len = slice(self.team.own_island).len() * growth;
         let slots = match &mut self.slots {
             Some(slots) => slots,
-            // The first chunk is the largest, but one that goes whole may follow.
+            // The first chunk is the largest, but a chunk that is sent whole may follow.
             empty => empty.insert(self.team.scratch(islands * len)?),
         };
         let slots = cut(
@@ -70,7 +73,7 @@ impl<'t> Folding<'t> {
             .swap(|place| &partial[slice(place).start * growth..slice(place).end * growth], slots)
     }
 
-    /// Folds what was collected with this island's `own` slice, or with `result` if that is it.
+    /// Reduces the collected slices with this node's `own`, which is in `result` if `None`.
     pub fn fold(&mut self, own: Option<&[u8]>, result: &mut [u8]) {
         let (len, islands, own_island) =
             (result.len() * self.partial.growth(), self.team.islands.len(), self.team.own_island.0);
@@ -108,7 +111,7 @@ impl<'t> Folding<'t> {
 }
 
 impl Crossing<'_, '_> {
-    /// Leaves the island's partial result in the leader's `partial`.
+    /// Leaves the node's partial result in the leader's `partial`.
     pub(super) fn reduce_on_leader(&mut self, kernel: Kernel, partial: &mut [u8]) -> Result<()> {
         let memory =
             if self.team.is_leader() { (None, partial) } else { (Some(&*partial), &mut [][..]) };

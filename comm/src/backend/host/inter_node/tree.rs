@@ -1,8 +1,10 @@
-//! Across many islands, the leaders talk along a binary tree.
+//! Pipelined binary tree algorithms between the leaders of many nodes.
 //!
-//! If each talked to all the others, its messages and sockets would grow with their number. In the
-//! tree it has three neighbours. Data *climbs* to the root, joined on the way, and then *spreads*.
-//! Both go in pieces, so all levels work at once.
+//! If each leader talked to all the others, its messages and sockets would grow with their number.
+//! In the tree it has at most three neighbours. A tree reduce takes data to the root, and a tree
+//! broadcast brings the result back. Both go in pieces, so all levels work at once.
+//!
+//! An allreduce of n bytes on k nodes takes about 2 log2(k) hops. A leader sends up to 3n bytes.
 
 use super::hierarchy::{Crossing, Transfers, cut};
 use crate::backend::host::intra_node::pieces;
@@ -18,7 +20,7 @@ impl Crossing<'_, '_> {
         self.team.islands[NodeIndex(vertex)].leader
     }
 
-    /// On a leader: the call that stands for all islands, given that of its own.
+    /// On a leader: the combined call of all nodes, given its own node's call.
     pub(super) fn join_calls(&self, tree: Tree, own: Call) -> Result<Call> {
         let (children, parent) =
             (tree.children(self.team.own_island.0), tree.parent(self.team.own_island.0));
@@ -48,7 +50,8 @@ impl Crossing<'_, '_> {
         tell(&mut children.clone(), all).map(|()| all)
     }
 
-    /// On a leader: folds its children's pieces into `piece`, in order, and passes that on.
+    /// Tree reduce, on a leader: reduces its children's pieces into `piece`, in order, and sends
+    /// the result to its parent.
     pub(super) fn climb(&self, tree: Tree, kernel: Kernel, piece: &mut [u8]) -> Result<()> {
         let (children, len) = (tree.children(self.team.own_island.0), piece.len());
         let mut scratch = self.team.scratch(children.len() * len)?;
@@ -69,7 +72,7 @@ impl Crossing<'_, '_> {
         )
     }
 
-    /// On a leader: gets `piece` from the direction of the island `source`, and passes it on.
+    /// Tree broadcast from the node `source`, on a leader: receives `piece` and passes it on.
     pub(super) fn spread(&self, tree: Tree, source: NodeIndex, piece: &mut [u8]) -> Result<()> {
         let (from, onward) = tree.spread(source.0, self.team.own_island.0);
         self.transfer(

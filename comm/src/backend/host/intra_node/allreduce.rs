@@ -1,11 +1,13 @@
-//! Allreduce.
+//! One-shot and two-shot allreduce, of n bytes among p ranks.
 //!
-//! A small message goes by letter: everyone posts its data and reduces all the letters. Among many
-//! ranks, a few each reduce one cache line of all letters, and post that.
+//! A small message is one-shot: each rank posts its data inline, and reads and reduces its peers'
+//! (p-1)n bytes. Among many ranks, a few each reduce one cache line of all the messages, and post
+//! the result in a second exchange.
 //!
-//! A larger one is cut into *chunks*, and each chunk into one *slice* for each rank, its *owner*.
-//! Slices make a round trip: the owner reduces the others' copies with its own data, in rank order,
-//! and answers with the result.
+//! A larger message is two-shot, a direct reduce-scatter and allgather: each rank writes and reads
+//! 2n(p-1)/p bytes of staging. It is cut into *chunks*, and each chunk into one *slice* for each
+//! rank, its *owner*. Slices make a round trip: the owner reduces the others' copies with its own
+//! data, in rank order, and answers with the result.
 
 use std::ops::Range;
 
@@ -77,7 +79,7 @@ impl<M: Operand> Transfer for Allreduce<'_, M> {
 }
 
 impl<M: Operand> Allreduce<'_, M> {
-    /// Goes on from where all have posted the bytes in `range`.
+    /// Divides the reduction among the ranks, once all have posted the bytes in `range`.
     #[inline(never)]
     fn share_letters_out(&mut self, session: &mut Session<'_>, range: Range<usize>) -> Result<()> {
         let (own, share) = (
@@ -142,7 +144,7 @@ impl<M: Operand> RoundTrip for Slices<'_, '_, M> {
         let (channel, cut) = (session.channel(), &self.cut);
         for owner in channel.peers() {
             let result = self.lane.at(cut.offset(chunk, owner, channel.own()));
-            // For writing, because these lines are filled again next.
+            // Prefetched for writing, because these lines are filled again next.
             result.prefetch::<true>(cut.slice_bytes);
             self.allreduce
                 .message
@@ -151,8 +153,8 @@ impl<M: Operand> RoundTrip for Slices<'_, '_, M> {
     }
 }
 
-/// How a message is cut. All ranks compute the same. Slices are whole cache lines, and so whole
-/// elements.
+/// How a message is cut into chunks and slices, the same on all ranks. Slices are whole cache
+/// lines, and so whole elements.
 struct Cut {
     whole: Range<usize>,
     ranks: usize,
@@ -161,14 +163,14 @@ struct Cut {
 }
 
 impl Cut {
-    /// `None` if a lane is too small for this many ranks.
+    /// `None` if a staging buffer is too small for this many ranks.
     fn new(whole: Range<usize>, channel: &Channel) -> Option<Self> {
         let (ranks, lane_bytes) = (channel.size(), channel.lane_bytes());
         let largest = (lane_bytes / (2 * (ranks - 1)) / LINE * LINE).min(channel.chunks().largest);
         if largest == 0 {
             return None;
         }
-        // Even chunks, so that the last does not leave some owners idle.
+        // Equal chunks, so that the last does not leave some owners idle.
         let chunks = whole.len().div_ceil(ranks * largest);
         let slice_bytes = whole.len().div_ceil(ranks * chunks).next_multiple_of(LINE);
         Some(Self { whole, ranks, slice_bytes, chunks })
@@ -181,7 +183,7 @@ impl Cut {
         start.min(self.whole.end)..(start + self.slice_bytes).min(self.whole.end)
     }
 
-    /// Where that slice lies in the lane of `filler`, which has no room for its own.
+    /// The offset of `owner`'s slice in the staging buffer of `filler`, which omits its own slice.
     #[inline]
     fn offset(&self, chunk: usize, owner: LocalRank, filler: LocalRank) -> usize {
         (chunk % 2 * (self.ranks - 1) + owner.0 - usize::from(owner > filler)) * self.slice_bytes

@@ -1,8 +1,8 @@
-//! Broadcast.
+//! Pipelined flat-tree broadcast: the root writes the data once, and each peer reads it once.
 //!
-//! A small message goes in the root's letter. A larger one streams in *pieces* through the root's
-//! lane, used as a ring: the root *writes* a piece, and the others *read* it while it writes the
-//! next. Only the root needs a lane.
+//! A small message goes inline. A larger one goes in *pieces* through the root's staging buffer,
+//! used as a ring: the root *writes* a piece, and the others *read* it while it writes the next.
+//! Only the root needs a staging buffer.
 
 use std::iter::once;
 use std::ops::Range;
@@ -31,7 +31,7 @@ struct Broadcast<'a> {
     data: &'a mut [u8],
 }
 
-// The marks interleave, so that whoever holds the others up is the one with the least progress.
+// The progress values interleave, so that the rank that holds the others up has the lowest.
 fn written(piece: usize) -> usize {
     2 * piece + 1
 }
@@ -112,7 +112,7 @@ impl Ring {
             }
             session.publish(written(piece));
         }
-        // The lane is only borrowed for this operation.
+        // The staging buffer is only borrowed for this operation.
         session.await_mark(readers, read(last)).map(|()| true)
     }
 

@@ -1,4 +1,5 @@
-//! The collectives that only move blocks: allgather, alltoall, gather and scatter.
+//! Direct (linear) allgather, alltoall, gather and scatter. Each block is written to shared memory
+//! once, and read once by each rank that needs it: a rank reads at most p-1 blocks among p ranks.
 
 use std::ops::Range;
 
@@ -77,7 +78,7 @@ struct Copies<'a, P, Q> {
 }
 
 impl<'a, P, Q> Copies<'a, P, Q> {
-    /// The sources of all these bytes pass through the cache too.
+    /// Counts the target twice, because its sources pass through the cache too.
     #[inline(always)]
     fn is_huge(&self) -> bool {
         2 * self.target.len() >= self.huge_bytes

@@ -1,5 +1,6 @@
-//! Reduce and reduce-scatter. Whoever gets a result reads the others' data and reduces it in rank
-//! order, so no byte travels twice.
+//! Direct (linear) reduce and reduce-scatter. A rank that gets a result reads the others' data and
+//! reduces it in rank order, so no byte travels twice. For a result of n bytes among p ranks, it
+//! reads (p-1)n bytes from its peers.
 
 use std::ops::Range;
 

@@ -1,4 +1,4 @@
-//! The collectives among members that share memory.
+//! Intra-node collectives, among members that share memory.
 
 pub(super) mod allreduce;
 pub(super) mod broadcast;
@@ -19,7 +19,7 @@ use crate::transport::shm::Reducer;
 use crate::types::{LocalRank, Result};
 use leancomm_kernels::Kernel;
 
-/// Runs a collective of a context that is one island.
+/// Runs a collective of a context whose ranks are all on one node.
 #[inline]
 pub(super) fn run(
     session: &mut Session<'_>,
@@ -37,7 +37,7 @@ pub(super) fn run(
     }
 }
 
-/// Apart, so that the two commonest collectives keep a short path.
+/// A separate function, so that the two commonest collectives keep a short path.
 #[inline(never)]
 fn run_by_blocks(
     session: &mut Session<'_>,

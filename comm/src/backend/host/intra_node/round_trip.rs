@@ -1,11 +1,11 @@
-//! The pace of collectives in which every cache line carries data both ways.
+//! The double-buffered pipeline for collectives in which every cache line carries data both ways.
 //!
-//! For each *chunk*, a rank *fills* its lane. Each peer reads its share and writes an *answer* over
-//! it, and the rank *drains* the answers. A core writes for free on lines that it has just read, so
-//! this takes half the trips between cores that two one-way streams take.
+//! For each *chunk*, a rank *fills* its staging buffer. Each peer reads its share and writes an
+//! *answer* over it, and the rank *drains* the answers. A core writes for free on lines that it has
+//! just read, so this takes half as many transfers between cores as two one-way copies.
 //!
-//! A lane has two *halves*, for the even and the odd chunks. Working on them in turn, a rank only
-//! needs what its peers did one step ago, so it seldom waits.
+//! The staging buffer has two *halves*, for the even and the odd chunks. Working on them in turn, a
+//! rank only needs what its peers did one step ago, so it seldom waits.
 
 use super::transfer::pieces;
 use crate::team::Session;
@@ -22,7 +22,7 @@ pub(super) trait RoundTrip {
     fn drain(&mut self, session: &Session<'_>, chunk: usize);
 }
 
-/// The mark that says that `chunk` is filled. Marks rise in the order of `run`.
+/// The progress value that says that `chunk` is filled. The values rise in the order of `run`.
 fn filled(chunk: usize) -> usize {
     chunk / 2 * 4 + chunk % 2 + 1
 }
@@ -31,7 +31,7 @@ fn answered(chunk: usize) -> usize {
     filled(chunk) + 2
 }
 
-/// Goes on from where all have filled chunk 0. Afterwards no peer uses this rank's lane.
+/// Runs the rest, once all have filled chunk 0. Afterwards no peer uses this rank's staging buffer.
 #[inline]
 pub(super) fn run(
     session: &mut Session<'_>,

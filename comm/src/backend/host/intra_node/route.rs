@@ -1,19 +1,20 @@
-//! Whether the pieces of a huge message should reach their readers through the cache or past it.
+//! Whether the pieces of a huge message should reach their readers through the cache or bypass it.
 //!
 //! Between cores that share a cache, the cache is faster by half. Between cores that don't, main
-//! memory is twice as fast. A virtual machine does not say which it is, and moves its cores about,
-//! so the writer times both ways now and then.
+//! memory is twice as fast. A virtual machine does not say which cores share a cache, and moves its
+//! cores about, so the writer times both ways now and then.
 
 use std::time::{Duration, Instant};
 
-/// Pieces that go the same way. Only the second half is timed: by then the ring holds no others.
+/// Consecutive pieces that go the same way. Only the second half is timed: by then the ring holds
+/// no earlier pieces.
 const STRETCH: usize = 64;
 const STRETCHES_BETWEEN_TRIALS: usize = 16;
 
 #[derive(Default)]
 pub(super) struct Route {
     half_way: Option<Instant>,
-    /// Through the cache, and past it.
+    /// The time through the cache, and the time when bypassing it.
     times: [Duration; 2],
 }
 

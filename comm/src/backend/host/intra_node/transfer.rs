@@ -1,4 +1,4 @@
-//! The choice between the two ways that data can travel.
+//! The choice between the two ways that data can travel: inline, or through staging buffers.
 
 use std::ops::Range;
 
@@ -8,27 +8,27 @@ use crate::team::Session;
 use crate::transport::shm::PAYLOAD_BYTES;
 use crate::types::Result;
 
-/// After so many letters the ranks look for free lanes again.
+/// After this many inline messages the ranks look for free staging buffers again.
 const LETTERS_BETWEEN_OFFERS: usize = 128;
 
-/// An algorithm in both of its forms.
+/// An algorithm in both of its forms, inline and staged.
 pub(crate) trait Transfer {
-    /// How many of the bytes fit in a letter.
+    /// How many of the bytes fit in one inline message.
     #[inline]
     fn letter_bytes(&self) -> usize {
         PAYLOAD_BYTES
     }
 
-    /// Moves the bytes in `range`, which fit in a letter.
+    /// Moves the bytes in `range`, which fit in one inline message.
     fn by_letter(&mut self, session: &mut Session<'_>, range: Range<usize>) -> Result<()>;
 
-    /// Offers lanes in one exchange. If all that are needed were free, moves the bytes from `start`
-    /// on and returns `true`.
+    /// Offers staging buffers in one exchange. If all that are needed were free, moves the bytes
+    /// from `start` on and returns `true`.
     fn by_lanes(&mut self, session: &mut Session<'_>, start: usize) -> Result<bool>;
 }
 
-/// Moves `bytes` bytes: through lanes if they are worth it and free, and otherwise by letter, which
-/// needs only the context's own slot and so always makes progress.
+/// Moves `bytes` bytes: through staging buffers if they are worth it and free, and otherwise
+/// inline, which needs only the context's own slot and so always makes progress.
 #[inline(always)]
 pub(super) fn run(
     session: &mut Session<'_>,

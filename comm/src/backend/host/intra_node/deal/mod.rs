@@ -1,9 +1,10 @@
-//! The way of all collectives in which *writers* deal blocks out to *readers*.
+//! Pipelined block exchange: the direct (linear) algorithm for all collectives in which *writers*
+//! send blocks to *readers*.
 //!
 //! A writer has one *part* for each reader, or one that all readers share. Parts travel in *pieces*
-//! at equal offsets: by letter, or through the writer's lane, used as a ring. Each byte is written
-//! once and read only by those who need it. A rank that does both reads one piece behind its
-//! writing, so it seldom waits.
+//! at equal offsets: inline, or through the writer's staging buffer, used as a ring. Each byte is
+//! written once and read only by the ranks that need it. A rank that both writes and reads stays
+//! one piece behind with its reading, so it seldom waits.
 
 mod swap;
 
@@ -23,10 +24,10 @@ const MOST_PLACES: usize = 8;
 /// How many pieces of its own part a rank copies at a time.
 const OWN_PIECES: usize = 4;
 
-/// The parts in one letter, each with room for the largest element.
+/// How many parts fit in one inline message, each with room for the largest element.
 const PARTS_PER_LETTER: usize = PAYLOAD_BYTES / 8;
 
-/// Who deals to whom. It is the same on all members.
+/// Who writes to whom. It is the same on all members.
 #[derive(Clone, Copy)]
 pub(crate) struct Shape {
     /// `None` stands for all members.
@@ -54,7 +55,7 @@ impl Shape {
     }
 }
 
-/// One member's data.
+/// One rank's buffers.
 pub(super) trait Hand {
     /// On a writer: its part for `reader`.
     fn part_for(&self, reader: LocalRank) -> &[u8];
@@ -62,7 +63,7 @@ pub(super) trait Hand {
     /// On a reader: takes a piece from each other writer.
     fn take_from_others<'r>(&mut self, piece: Range<usize>, from: &dyn Fn(LocalRank) -> Region<'r>);
 
-    /// On a reader: takes a piece of its own part, if it has one and has not taken it with the others.
+    /// On a reader: takes a piece of its own part, if any, unless `take_from_others` has done so.
     fn take_own(&mut self, _piece: Range<usize>) {}
 
     #[inline(always)]
@@ -72,7 +73,7 @@ pub(super) trait Hand {
     }
 }
 
-/// The bytes of `piece` that a part of `len` bytes has.
+/// `piece`, clipped to a part of `len` bytes.
 #[inline(always)]
 pub(super) fn within(piece: &Range<usize>, len: usize) -> Range<usize> {
     piece.start.min(len)..piece.end.min(len)
@@ -100,17 +101,17 @@ fn run_long(session: &mut Session<'_>, shape: Shape, hand: &mut dyn Hand) -> Res
     transfer::run(session, Deal::new(session, shape, hand), shape.longest)
 }
 
-/// As `run`, where all deal to all, and each knows only its own longest part.
+/// As `run`, for an alltoallv: each rank knows only its own longest part.
 ///
-/// All must take the same steps, so each tells that length in its first letter. It also starts as
-/// if the others' were like it, which saves an exchange if they are.
+/// All ranks must take the same steps, so each puts that length in its first inline message. It
+/// also starts as if the others' lengths were similar, which saves an exchange if they are.
 #[inline(always)]
 pub(super) fn run_uneven(
     session: &mut Session<'_>,
     shape: Shape,
     hand: &mut impl Hand,
 ) -> Result<()> {
-    /// After a lane's offer comes the length, and then the parts if they fit.
+    /// The offer of a staging buffer comes first, then the length, then the parts if they fit.
     const LENGTH: usize = 8;
     const PARTS: usize = 16;
     if session.channel().size() == 1 {
@@ -160,7 +161,7 @@ struct Deal<'h, H: ?Sized> {
     parts: usize,
 }
 
-/// How a lane is used.
+/// The layout of a staging buffer that is used as a ring.
 #[derive(Clone, Copy)]
 struct Ring {
     /// Where in the parts the first piece starts.
@@ -190,7 +191,7 @@ fn part(parts: usize, writer: LocalRank, reader: LocalRank) -> usize {
     if parts == 1 { 0 } else { reader.0 - usize::from(reader > writer) }
 }
 
-// A piece is read in the step after that in which it is written.
+// Progress values. A piece is read one step after it is written.
 fn written(piece: usize) -> usize {
     2 * piece + 1
 }
@@ -263,7 +264,7 @@ impl<'h, H: Hand + ?Sized> Deal<'h, H> {
         Ok(())
     }
 
-    /// With more parts than a letter has room for, the readers take turns.
+    /// With more parts than fit in an inline message, the readers take turns.
 
     fn by_several_letters(&mut self, session: &mut Session<'_>, piece: Range<usize>) -> Result<()> {
         let place = |reader: LocalRank| reader.0 % PARTS_PER_LETTER * 8;
@@ -330,7 +331,7 @@ impl<'h, H: Hand + ?Sized> Deal<'h, H> {
         self.shape.writer.is_none() && self.shape.reader.is_none() && self.parts == self.size - 1
     }
 
-    /// `None` if a lane is too small for this many parts.
+    /// `None` if a staging buffer is too small for this many parts.
     #[inline(always)]
     fn ring(&self, session: &Session<'_>, start: usize, best_piece: usize) -> Option<Ring> {
         let share = session.channel().lane_bytes() / self.parts;
@@ -340,7 +341,7 @@ impl<'h, H: Hand + ?Sized> Deal<'h, H> {
         (piece_bytes > 0).then_some(Ring { start, piece_bytes, parts: self.parts, places })
     }
 
-    /// Offers a lane if one is free, with the first piece in it.
+    /// Offers a staging buffer if one is free, with the first piece in it.
     #[inline(always)]
     fn begin<'s>(&self, session: &mut Session<'s>, ring: &Ring) -> Option<Region<'s>> {
         session.offer_lane().inspect(|&lane| self.write(lane, ring, 0))
@@ -361,7 +362,7 @@ impl<'h, H: Hand + ?Sized> Deal<'h, H> {
         });
     }
 
-    /// Goes on from where all writers have written their first piece.
+    /// Runs the rest, once all writers have written their first piece.
     fn pipeline(
         &mut self,
         session: &mut Session<'_>,
@@ -393,7 +394,7 @@ impl<'h, H: Hand + ?Sized> Deal<'h, H> {
                 if self.shape.writer != Some(own) {
                     session.publish(read(piece));
                 }
-                // While the mark travels, and in longer copies than the ring allows.
+                // Done while the progress value travels, in longer copies than the ring allows.
                 if piece == last || piece % OWN_PIECES == OWN_PIECES - 1 {
                     self.hand.take_own(
                         ring.bytes_of(piece - piece % OWN_PIECES, longest).start..bytes.end,
@@ -402,7 +403,7 @@ impl<'h, H: Hand + ?Sized> Deal<'h, H> {
             }
         }
         if lane.is_some() {
-            // The lane is only borrowed for this operation.
+            // The staging buffer is only borrowed for this operation.
             session.await_mark(readers, read(last))?;
         }
         session.finish_marks(read(last));

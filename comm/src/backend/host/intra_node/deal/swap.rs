@@ -1,5 +1,6 @@
-//! A deal in which each two members have a part for each other alone. Its pieces make round trips:
-//! an even one goes out in its writer's lane, and the reader answers with its own next piece.
+//! Pairwise exchange: the block exchange in which every rank has a separate part for each peer.
+//! Each of p ranks writes p-1 parts and reads p-1. Pieces make round trips: an even piece goes out
+//! in its writer's staging buffer, and the reader overwrites it with its own next piece.
 
 use super::{Deal, Hand, Ring, part};
 use crate::backend::host::intra_node::round_trip::{self, RoundTrip};
@@ -8,7 +9,7 @@ use crate::transport::shm::Region;
 use crate::types::{LocalRank, Result};
 
 impl Deal<'_, dyn Hand + '_> {
-    /// Goes on from where all have written their first piece.
+    /// Runs the rest, once all ranks have written their first piece.
     pub(super) fn swap(
         &mut self,
         session: &mut Session<'_>,

@@ -38,7 +38,7 @@ class Crate:
         for file in source.rglob("*.rs"):
             parts = file.relative_to(source).with_suffix("").parts
             module = parts[:-1] if parts[-1] in ("mod", "lib", "main") else parts
-            code = re.sub(r"//.*", "", file.read_text())
+            code = re.sub(r"//.*|(?<=pub)\(in [^)]*\)", "", file.read_text())
             self.code[module] = re.split(r"#\[test\]|#\[cfg\(test\)\]\nmod \w+ \{", code)[0]
 
     def resolve(self, module: Module, path: Module) -> Module | None:

@@ -57,14 +57,14 @@ pub fn main() -> Result<u8> {
                 }
                 _ => {
                     failed = true;
-                    crate::report(&format!("rank {}: {error}", manager.rank()));
+                    crate::console::report(&format!("rank {}: {error}", manager.rank()));
                     format!("on {name}: FAILED")
                 }
             },
         };
         say("allreduce", &finding);
     }
-    crate::unless_closed(written).context("cannot write the findings")?;
+    crate::console::unless_closed(written).context("cannot write the findings")?;
     Ok(failed.into())
 }
 

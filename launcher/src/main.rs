@@ -1,18 +1,16 @@
 //! The `leancomm` command.
 
 mod bench;
+mod console;
 mod doctor;
+mod limits;
 mod procfs;
 mod run;
 mod trace;
 
-use std::io::{self, Write};
 use std::process::ExitCode;
 
 use clap::Parser;
-
-/// The library's limit.
-const MAX_WORLD_SIZE: usize = 65_536;
 
 /// Starts the ranks of a leancomm job, benchmarks collectives, checks the set-up, and reads traces.
 #[derive(Parser)]
@@ -40,25 +38,5 @@ fn main() -> ExitCode {
         Command::Doctor => doctor::main(),
         Command::Trace(options) => trace::main(&options),
     };
-    ExitCode::from(exit_code(outcome))
-}
-
-/// Reports an error, if there is one.
-fn exit_code(outcome: anyhow::Result<u8>) -> u8 {
-    outcome.unwrap_or_else(|error| {
-        report(&format!("{error:#}"));
-        1
-    })
-}
-
-/// A reader that has had enough, as `head` does, is no failure.
-fn unless_closed(written: io::Result<()>) -> io::Result<()> {
-    written.or_else(
-        |error| if error.kind() == io::ErrorKind::BrokenPipe { Ok(()) } else { Err(error) },
-    )
-}
-
-/// Writes one whole line to stderr, and does not panic if that is closed.
-fn report(message: &str) {
-    let _ = io::stderr().write_all(format!("leancomm: {message}\n").as_bytes());
+    ExitCode::from(console::exit_code(outcome))
 }

@@ -126,6 +126,9 @@ impl CommContextManager {
     /// Across hosts under Open MPI or `srun --mpi=pmix` it changes the process's environment, as
     /// `MPI_Init` does. So call it before other threads may be reading the environment.
     ///
+    /// PMIx's start cannot be abandoned. If the launcher's daemon on this host does not answer it, the
+    /// call warns and keeps waiting.
+    ///
     /// # Errors
     ///
     /// `InvalidArgument` for a bad environment variable, `Mismatch` if the processes disagree, as

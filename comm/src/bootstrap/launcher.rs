@@ -14,7 +14,7 @@ pub(super) struct Launcher {
     pub local_size: &'static str,
     /// The variables that tell one job from another.
     pub job_variables: &'static [&'static str],
-    /// Whether the rank variable, if set, really is this launcher's word on this process.
+    /// Whether the rank variable, if set, was set by this launcher for this process.
     applies: fn(&Environment) -> bool,
     /// What only this job's ranks on this host have in common, beyond `job_variables`.
     job_stem: fn(&Environment) -> Result<String>,

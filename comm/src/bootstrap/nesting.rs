@@ -1,7 +1,7 @@
-//! Which launcher counts when several have left their variables.
+//! Which launcher to follow when several have left their variables.
 //!
-//! The innermost does. No fixed order finds it: torchrun runs under srun, but mpirun also runs in
-//! a pod whose `RANK` is 0. So we look up the process tree for where each one's variables begin.
+//! It is the innermost. No fixed order finds it: torchrun runs under srun, but mpirun also runs in
+//! a pod whose `RANK` is 0. So we look up the process tree for where each launcher's variables begin.
 
 use super::launcher::{LAUNCHERS, Launcher};
 use crate::os::Environment;

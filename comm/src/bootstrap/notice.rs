@@ -1,4 +1,4 @@
-//! Telling `leancomm run` which rank let this one down.
+//! Telling `leancomm run` which rank has caused this rank's failure.
 //!
 //! A failing rank drops its contexts before it exits, so its peers can exit sooner than it does.
 //! With their notices the launcher still reports the right rank. A notice is one line, the
@@ -14,9 +14,9 @@ use crate::types::{Error, ErrorKind, MAX_LOCAL_RANKS};
 
 /// The pipe and this process's rank, under `leancomm run`.
 #[derive(Default)]
-pub(super) struct Notices(Option<(PathBuf, String)>);
+pub(super) struct LauncherNotices(Option<(PathBuf, String)>);
 
-impl Notices {
+impl LauncherNotices {
     pub fn from_env(env: &Environment) -> Self {
         let found = env.get("_LEANCOMM_NOTICES").zip(env.get("RANK"));
         Self(found.map(|(pipe, rank)| (pipe.into(), rank.to_owned())))

@@ -12,7 +12,7 @@ const MAX_SECRET_BYTES: usize = 1024;
 pub(crate) const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Transport {
+pub(crate) enum TransportChoice {
     Auto,
     Shm,
     Tcp,
@@ -50,7 +50,7 @@ impl GpuSettings {
 }
 
 pub(crate) struct Settings {
-    pub transport: Transport,
+    pub transport: TransportChoice,
     /// The names of the network interfaces to use. Empty for any.
     pub interfaces: Vec<String>,
     /// Lets tests put ranks of one machine on different hosts, without being root.
@@ -77,9 +77,9 @@ impl Settings {
     ) -> Result<Self> {
         let transport =
             env.parse("LEANCOMM_TRANSPORT", "one of auto, shm and tcp", |choice| match choice {
-                "auto" => Some(Transport::Auto),
-                "shm" => Some(Transport::Shm),
-                "tcp" => Some(Transport::Tcp),
+                "auto" => Some(TransportChoice::Auto),
+                "shm" => Some(TransportChoice::Shm),
+                "tcp" => Some(TransportChoice::Tcp),
                 _ => None,
             })?;
         let secret = secret.or(env.get("LEANCOMM_SECRET")).unwrap_or_default().trim().to_owned();
@@ -101,7 +101,7 @@ impl Settings {
             .split([',', ' '])
             .filter(|name| !name.is_empty());
         Ok(Self {
-            transport: transport.unwrap_or(Transport::Auto),
+            transport: transport.unwrap_or(TransportChoice::Auto),
             interfaces: names.map(str::to_owned).collect(),
             pretended_host: env.get("_LEANCOMM_HOST").map(str::to_owned),
             timeout,
@@ -222,7 +222,7 @@ mod tests {
                 assert!(error.to_string().contains(name), "{error}");
             }
         }
-        assert!(read("LEANCOMM_TRANSPORT", " TCP ").unwrap().transport == Transport::Tcp);
+        assert!(read("LEANCOMM_TRANSPORT", " TCP ").unwrap().transport == TransportChoice::Tcp);
         assert_eq!(read("LEANCOMM_IFNAME", " eth0, ib0 ,").unwrap().interfaces, ["eth0", "ib0"]);
     }
 }

@@ -15,7 +15,7 @@ use crate::types::{Error, Place};
 #[derive(Clone)]
 pub(crate) struct Trace(Option<Arc<Writer>>);
 
-struct Writer {
+pub(super) struct Writer {
     file: Arc<TraceFile>,
     /// The context's number in the file.
     context: u64,

@@ -33,30 +33,6 @@ pub enum ErrorKind {
     Io,
 }
 
-impl ErrorKind {
-    const ALL: [Self; 10] = [
-        Self::InvalidArgument,
-        Self::AlreadyExists,
-        Self::NotFound,
-        Self::Unavailable,
-        Self::Mismatch,
-        Self::PeerLost,
-        Self::Timeout,
-        Self::Aborted,
-        Self::Backend,
-        Self::Io,
-    ];
-
-    /// The number under which the kind travels between ranks. It is never 0.
-    pub(crate) fn code(self) -> u8 {
-        self as u8 + 1
-    }
-
-    pub(crate) fn from_code(code: u8) -> Option<Self> {
-        Self::ALL.into_iter().find(|kind| kind.code() == code)
-    }
-}
-
 /// A failure: what happened, and which ranks are at fault.
 ///
 /// Its text is for people, and may change between releases.

@@ -17,8 +17,7 @@ pub(crate) use numbering::{ContextRank, LocalRank, NodeIndex, SegmentIndex, Tabl
 #[cfg(test)]
 pub(crate) use codec::fuzz;
 pub(crate) use codec::{
-    PROTOCOL, Reader, Writer, decode, encode, from_runs, other_protocol, short_text, to_runs,
-    truncate,
+    PROTOCOL, decode, encode, from_runs, other_protocol, short_text, to_runs, truncate,
 };
 pub(crate) use digest::{digest, digest_of_text};
 pub use element::Element;

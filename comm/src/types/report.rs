@@ -4,7 +4,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::error::Wording;
-use super::{Error, ErrorKind, Ranks, Reader, Writer, encode, from_runs, to_runs, truncate};
+use super::{Error, ErrorKind, Ranks, encode, from_runs, to_runs, truncate};
 
 /// The one form in which an error travels.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -81,26 +81,6 @@ impl Report {
 
     pub fn to_error(&self) -> Error {
         Error::worded(self.kind, self.culprits.clone(), self.text.clone(), Wording::Hearsay)
-    }
-
-    pub fn write(&self, writer: Writer) -> Writer {
-        let start = writer.0.len();
-        let writer = writer
-            .byte(self.kind.code())
-            .word(self.sequence)
-            .ranks(&self.culprits, Self::MOST_RUNS);
-        let room = Self::MAX_BYTES - (writer.0.len() - start) - 4;
-        writer.text(&self.text, room)
-    }
-
-    pub fn read(reader: &mut Reader<'_>) -> Option<Self> {
-        let kind = ErrorKind::from_code(reader.byte()?)?;
-        Some(Self {
-            kind,
-            sequence: reader.word()?,
-            culprits: reader.ranks()?,
-            text: reader.text()?,
-        })
     }
 }
 

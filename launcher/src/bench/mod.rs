@@ -35,7 +35,7 @@ pub fn main(options: &Options) -> Result<u8> {
     let cases = options.cases(manager.world_size())?;
     check_memory(largest, manager.local_size())?;
     if manager.world_size() == 1 && options.ranks.is_none() && !options.json {
-        crate::report(
+        crate::console::report(
             "this is one rank, with nobody to talk to; pass --ranks N, or use a launcher",
         );
     }

@@ -104,10 +104,10 @@ impl<'a> Report<'a> {
         };
         self.print(&end);
 
-        crate::unless_closed(self.written).context("cannot write the results")?;
+        crate::console::unless_closed(self.written).context("cannot write the results")?;
         let Some(wrong @ 1..) = wrong else { return Ok(0) };
         if self.comm.rank() == 0 {
-            crate::report(&format!("{wrong} elements were wrong"));
+            crate::console::report(&format!("{wrong} elements were wrong"));
         }
         Ok(1)
     }

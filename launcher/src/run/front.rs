@@ -4,25 +4,13 @@ use std::io::{self, PipeWriter, Write};
 
 use anyhow::{Context, Result, bail, ensure};
 use rustix::process::{Pid, WaitOptions, waitpid};
-use signal_hook::consts::{
-    SIGCHLD, SIGCONT, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGTSTP, SIGUSR1, SIGUSR2,
-};
+use signal_hook::consts::{SIGCHLD, SIGINT, SIGTSTP};
 use signal_hook::iterator::Signals;
 
-use super::{Options, children, supervisor};
-use crate::procfs;
-
-/// The signals that ask the job to end.
-pub(super) const ENDING: [i32; 4] = [SIGHUP, SIGINT, SIGQUIT, SIGTERM];
-
-/// The signals that go on to the ranks. One that the user has had ignored, as with `nohup`, stays
-/// ignored.
-pub(super) fn forwarded_signals() -> impl Iterator<Item = i32> {
-    let ignored = procfs::field("/proc/self/status", "SigIgn");
-    let ignored = ignored.and_then(|mask| u64::from_str_radix(&mask, 16).ok()).unwrap_or(0);
-    let all = ENDING.into_iter().chain([SIGUSR1, SIGUSR2, SIGTSTP, SIGCONT]);
-    all.filter(move |signal| ignored >> (signal - 1) & 1 == 0)
-}
+use super::options::Options;
+use super::signals::forwarded_signals;
+use super::{children, supervisor};
+use crate::console::exit_code;
 
 /// Runs the job and returns its exit code. The process must have no other thread yet.
 #[allow(unsafe_code)]
@@ -45,7 +33,7 @@ pub fn launch(options: &Options) -> Result<u8> {
     };
     let Some(supervisor) = supervisor else {
         drop((to_supervisor, signals));
-        std::process::exit(crate::exit_code(supervisor::supervise(options, from_front)).into());
+        std::process::exit(exit_code(supervisor::supervise(options, from_front)).into());
     };
     drop(from_front);
     forward_signals(signals, supervisor, to_supervisor)

@@ -7,9 +7,11 @@ use rustix::io::Errno;
 use rustix::process::{Pid, Signal, WaitOptions, kill_process_group, wait};
 
 use super::blame::{Blame, Failure};
-use super::front::ENDING;
-use super::{Options, children, output, ranks};
-use crate::{procfs, report};
+use super::options::Options;
+use super::signals::ENDING;
+use super::{children, output, ranks};
+use crate::console::report;
+use crate::procfs;
 
 /// After a failure, the time for the other ranks to notice and to print their own errors. After
 /// the last rank, the time for its helpers, such as a `tee`, to finish.

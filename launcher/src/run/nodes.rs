@@ -5,7 +5,7 @@ use std::net::{Ipv4Addr, SocketAddrV4};
 use anyhow::{Result, ensure};
 use rustix::net::{self, AddressFamily, SocketType};
 
-use crate::MAX_WORLD_SIZE;
+use crate::limits::MAX_WORLD_SIZE;
 
 /// torchrun's.
 const DEFAULT_PORT: u16 = 29500;

@@ -10,8 +10,9 @@ use anyhow::{Context, Result};
 use rustix::process::{Pid, Signal, getpid, getppid, set_parent_process_death_signal};
 use rustix::thread::{CpuSet, sched_setaffinity};
 
+use super::binding;
+use super::options::Options;
 use super::output::{Sink, Source};
-use super::{Options, binding};
 
 /// The program could not be started.
 #[derive(Debug)]

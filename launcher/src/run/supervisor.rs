@@ -11,11 +11,12 @@ use rustix::stdio::dup2_stdin;
 use rustix::termios::tcgetpgrp;
 use signal_hook::consts::SIGCHLD;
 
-use super::front::forwarded_signals;
 use super::job::{Ending, Job};
+use super::options::Options;
 use super::ranks::{self, CannotStart};
-use super::{Options, children, output};
-use crate::report;
+use super::signals::forwarded_signals;
+use super::{children, output};
+use crate::console::report;
 
 /// Runs the job, with signals arriving from the `front`. Returns the exit code.
 pub fn supervise(options: &Options, front: PipeReader) -> Result<u8> {

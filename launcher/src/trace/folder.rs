@@ -8,7 +8,7 @@ use anyhow::{Context, Result, bail, ensure};
 
 use super::model::Job;
 use super::read::{Texts, TraceFile};
-use crate::report;
+use crate::console::report;
 
 /// Reading takes about as much memory as the files have bytes.
 const MAX_JOB_BYTES: u64 = 8 << 30;

@@ -14,7 +14,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 
-use crate::report;
+use crate::console::report;
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -45,7 +45,7 @@ pub fn main(options: &Options) -> Result<u8> {
         summary::stragglers(&job, &waits),
         divergence::describe(&job, &matched_ops),
     ];
-    crate::unless_closed(io::stdout().write_all(text.join("\n").as_bytes()))
+    crate::console::unless_closed(io::stdout().write_all(text.join("\n").as_bytes()))
         .context("cannot write the summary")?;
     written.with_context(|| {
         format!("cannot write {}; --output chooses another file", output.display())

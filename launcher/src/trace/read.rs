@@ -10,8 +10,8 @@ use anyhow::{Context as _, Result, bail, ensure};
 use serde::Deserialize;
 
 use super::model::{Context, Failure, Kind, Operation, Outcome, Rank};
-use crate::MAX_WORLD_SIZE;
-use crate::report;
+use crate::console::report;
+use crate::limits::MAX_WORLD_SIZE;
 
 const NEWEST_VERSION: u64 = 1;
 const MAX_LINE_BYTES: u64 = 1 << 20;

@@ -1,27 +1,25 @@
-//! The ways in which ranks that have no links yet can give each other a few bytes.
+//! Out-of-band allgathers, for ranks that have no transport yet.
 
-mod master;
 mod mpi_state;
 mod pmi;
 mod pmix;
 
 use std::time::Duration;
 
-pub(super) use master::{Master, through_master};
 pub(super) use mpi_state::check_there_is_no_mpi;
 pub(super) use pmi::through_pmi;
 pub(super) use pmix::through_pmix;
 
-use super::Job;
+use super::job::Job;
 use crate::op::Call;
 use crate::team::{Session, Team};
 use crate::types::{Place, Result};
 
-/// An allgather: it takes this rank's card, and returns all ranks', joined in rank order.
+/// An allgather: it takes this rank's peer info, and returns all ranks', joined in rank order.
 pub(crate) type Exchange<'a> = Box<dyn FnMut(&[u8]) -> Result<Vec<u8>> + 'a>;
 
-/// The same in every version, so that ranks of different ones can still tell each other so.
-pub(super) const CARD_BYTES: usize = 256;
+/// The same in every version, so that an allgather between versions works and shows the mismatch.
+pub(super) const PEER_INFO_BYTES: usize = 256;
 
 /// For a job on one host that is to use TCP all the same.
 pub(super) fn through_memory(job: &Job, timeout: Duration) -> Result<Exchange<'static>> {
@@ -41,10 +39,10 @@ pub(super) fn hex(bytes: &[u8]) -> String {
     bytes.iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
-/// A card from its text.
+/// One rank's peer info, from hexadecimal.
 fn unhex(text: &[u8]) -> Option<Vec<u8>> {
     let digit = |digit: u8| char::from(digit).to_digit(16);
-    let card =
+    let info =
         text.as_chunks().0.iter().map(|&[high, low]| Some((digit(high)? * 16 + digit(low)?) as u8));
-    (text.len() == 2 * CARD_BYTES).then(|| card.collect())?
+    (text.len() == 2 * PEER_INFO_BYTES).then(|| info.collect())?
 }

@@ -2,7 +2,7 @@
 //! on an inherited socket.
 //!
 //! An MPI in this process uses the same socket, so it is left open. The launcher kills the job if
-//! a process that has spoken ends without saying goodbye, so that is said at exit, unless MPI has.
+//! a process sends `init` and ends without `finalize`, so we send that at exit, unless MPI does.
 
 #![allow(unsafe_code)]
 
@@ -16,25 +16,26 @@ use rustix::net::{self, RecvFlags, SendFlags};
 
 use super::mpi_state::{self, REMEDY};
 use super::{Exchange, hex, unhex};
-use crate::bootstrap::setbacks::check_deadline;
+use crate::bootstrap::errors::check_deadline;
 use crate::os::{Patience, await_events, lock};
 use crate::types::{Error, ErrorKind, Result};
 
 const MAX_LINE_BYTES: usize = 4096;
 const TIME_TO_PUBLISH: Duration = Duration::from_secs(5);
 const TIME_TO_LOOK_UP: Duration = Duration::from_secs(10);
-/// The replies whose failure is an answer.
+/// The replies in which a failure code is a normal result.
 const MAY_FAIL: [&str; 3] = ["get_result", "publish_result", "lookup_result"];
 
 /// The channel belongs to the process, and serves one exchange at a time.
-static STATE: Mutex<State> = Mutex::new(State { rounds: 0, greeted: None, is_out_of_step: false });
+static STATE: Mutex<PmiState> =
+    Mutex::new(PmiState { rounds: 0, initialized: None, is_poisoned: false });
 
-struct State {
+struct PmiState {
     rounds: usize,
-    /// The socket, its inode, and the process that has greeted on it.
-    greeted: Option<(RawFd, u64, u32)>,
-    /// A reply is outstanding, and would be taken for that to the next command.
-    is_out_of_step: bool,
+    /// The socket, its inode, and the process that has sent `init` on it.
+    initialized: Option<(RawFd, u64, u32)>,
+    /// A reply is outstanding, and would be mistaken for the next command's.
+    is_poisoned: bool,
 }
 
 pub(in crate::bootstrap) fn through_pmi(
@@ -46,36 +47,36 @@ pub(in crate::bootstrap) fn through_pmi(
     Box::new(move |own| {
         mpi_state::check_not_finalized()?;
         let state = &mut *lock(&STATE);
-        if std::mem::replace(&mut state.is_out_of_step, true) {
+        if std::mem::replace(&mut state.is_poisoned, true) {
             return Err(broken("has failed before"));
         }
         // SAFETY: the caller has found a socket there, which is the launcher's for the process's life.
         let socket = unsafe { BorrowedFd::borrow_raw(socket) };
-        let mut talk = Talk::new(socket, timeout, (rank, size));
-        if state.greeted.is_none() && !mpi_state::has_started() {
-            talk.ask("init pmi_version=1 pmi_subversion=1", "response_to_init")?;
-            state.greeted = inode(socket)
+        let mut client = PmiClient::new(socket, timeout, (rank, size));
+        if state.initialized.is_none() && !mpi_state::has_started() {
+            client.request("init pmi_version=1 pmi_subversion=1", "response_to_init")?;
+            state.initialized = inode(socket)
                 .map(|inode| (std::os::fd::AsRawFd::as_raw_fd(&socket), inode, std::process::id()));
             // SAFETY: the function lives as long as the process.
-            unsafe { libc::atexit(say_goodbye) };
+            unsafe { libc::atexit(finalize_at_exit) };
         }
-        let name = talk.ask("get_my_kvsname", "my_kvsname")?;
+        let name = client.request("get_my_kvsname", "my_kvsname")?;
         let name = field(&name, "kvsname").ok_or_else(|| broken("has not named the job"))?;
         state.rounds += 1;
         let entry = |rank: usize| format!("kvsname={name} key=leancomm-{}-{rank}", state.rounds);
-        talk.ask(&format!("put {} value={}", entry(rank), hex(own)), "put_result")?;
-        talk.barrier(&format!("leancomm-{name}-{}", state.rounds))?;
+        client.request(&format!("put {} value={}", entry(rank), hex(own)), "put_result")?;
+        client.barrier(&format!("leancomm-{name}-{}", state.rounds))?;
 
         let mut all = Vec::new();
         for other in 0..size {
-            let reply = talk.ask(&format!("get {}", entry(other)), "get_result");
-            let card =
+            let reply = client.request(&format!("get {}", entry(other)), "get_result");
+            let info =
                 reply.map(|reply| field(&reply, "value").and_then(|value| unhex(value.as_bytes())));
-            all.extend(card?.ok_or_else(|| {
+            all.extend(info?.ok_or_else(|| {
                 broken(&format!("has nothing from rank {other}, which may be in MPI_Init"))
             })?);
         }
-        state.is_out_of_step = false;
+        state.is_poisoned = false;
         Ok(all)
     })
 }
@@ -93,28 +94,27 @@ fn field<'a>(line: &'a str, name: &str) -> Option<&'a str> {
 }
 
 /// The commands and replies of one exchange.
-struct Talk<'a> {
+struct PmiClient<'a> {
     socket: BorrowedFd<'a>,
-    patience: Patience,
-    /// This rank, and the world size.
-    seat: (usize, usize),
+    deadline: Patience,
+    rank_and_size: (usize, usize),
     unread: Vec<u8>,
     /// The barrier's reply can come between any others.
     has_passed_barrier: bool,
 }
 
-impl<'a> Talk<'a> {
-    fn new(socket: BorrowedFd<'a>, timeout: Duration, seat: (usize, usize)) -> Self {
+impl<'a> PmiClient<'a> {
+    fn new(socket: BorrowedFd<'a>, timeout: Duration, rank_and_size: (usize, usize)) -> Self {
         Self {
             socket,
-            patience: Patience::new(timeout),
-            seat,
+            deadline: Patience::new(timeout),
+            rank_and_size,
             unread: Vec::new(),
             has_passed_barrier: false,
         }
     }
 
-    fn say(&self, command: &str) -> Result<()> {
+    fn send(&self, command: &str) -> Result<()> {
         // In one piece, which is how the launchers read.
         let line = format!("cmd={command}\n");
         let sent = rustix::io::retry_on_intr(|| {
@@ -124,7 +124,7 @@ impl<'a> Talk<'a> {
     }
 
     /// The next reply, if it comes within a tick and is not the barrier's.
-    fn listen(&mut self) -> Result<Option<String>> {
+    fn receive(&mut self) -> Result<Option<String>> {
         if !self.unread.contains(&b'\n') {
             await_events(&mut [PollFd::new(&self.socket, PollFlags::IN)], Patience::TICK);
             let room = &mut [0; MAX_LINE_BYTES][self.unread.len()..];
@@ -143,11 +143,11 @@ impl<'a> Talk<'a> {
         Ok((!is_barriers).then_some(line))
     }
 
-    fn ask(&mut self, command: &str, reply: &str) -> Result<String> {
-        self.say(command)?;
+    fn request(&mut self, command: &str, reply: &str) -> Result<String> {
+        self.send(command)?;
         loop {
-            match self.listen()? {
-                None => check_deadline(&mut self.patience, self.seat, || {
+            match self.receive()? {
+                None => check_deadline(&mut self.deadline, self.rank_and_size, || {
                     (Vec::new(), ", as the launcher is silent".to_owned())
                 })?,
                 Some(line)
@@ -161,52 +161,54 @@ impl<'a> Talk<'a> {
         }
     }
 
-    /// The launcher shows nothing that was put before all have come. So a rank that waits for long
+    /// A `put` is invisible until all ranks have reached the barrier. So a rank that waits for long
     /// also publishes a name that starts with `stem`, by which the others can tell who is absent.
     fn barrier(&mut self, stem: &str) -> Result<()> {
-        self.say("barrier_in")?;
-        let (socket, (rank, size), mut has_published) = (self.socket, self.seat, false);
+        self.send("barrier_in")?;
+        let (socket, (rank, size), mut has_published) = (self.socket, self.rank_and_size, false);
         while !self.has_passed_barrier {
-            if let Some(line) = self.listen()? {
+            if let Some(line) = self.receive()? {
                 return Err(unexpected("barrier_in", &line));
             }
             if !has_published
-                && self.patience.waited() >= TIME_TO_PUBLISH.min(self.patience.timeout() / 4)
+                && self.deadline.waited() >= TIME_TO_PUBLISH.min(self.deadline.timeout() / 4)
             {
-                self.ask(
+                self.request(
                     &format!("publish_name service={stem}-{rank} port=here"),
                     "publish_result",
                 )?;
                 has_published = true;
             }
-            let mut aside = Talk {
+            let mut lookup = PmiClient {
                 unread: std::mem::take(&mut self.unread),
-                ..Talk::new(socket, TIME_TO_LOOK_UP, self.seat)
+                ..PmiClient::new(socket, TIME_TO_LOOK_UP, self.rank_and_size)
             };
-            let looked = check_deadline(&mut self.patience, self.seat, || {
+            let checked = check_deadline(&mut self.deadline, self.rank_and_size, || {
                 (
-                    aside.absent(stem, size).unwrap_or_default(),
+                    lookup.absent(stem, size).unwrap_or_default(),
                     ", at the launcher's barrier".to_owned(),
                 )
             });
-            self.unread = aside.unread;
-            self.has_passed_barrier |= aside.has_passed_barrier;
+            self.unread = lookup.unread;
+            self.has_passed_barrier |= lookup.has_passed_barrier;
             if !self.has_passed_barrier {
-                looked?;
+                checked?;
             }
         }
         Ok(())
     }
 
-    /// `None` if the launcher keeps no names, as this rank's own then shows.
+    /// The ranks that have published no name. `None` if even this rank's name is missing, which
+    /// means that the launcher keeps no names.
     fn absent(&mut self, stem: &str, size: usize) -> Option<Vec<usize>> {
         let mut absent = Vec::new();
         for rank in 0..size {
-            let reply =
-                self.ask(&format!("lookup_name service={stem}-{rank}"), "lookup_result").ok()?;
+            let reply = self
+                .request(&format!("lookup_name service={stem}-{rank}"), "lookup_result")
+                .ok()?;
             absent.extend((field(&reply, "port") != Some("here")).then_some(rank));
         }
-        (!absent.contains(&self.seat.0)).then_some(absent)
+        (!absent.contains(&self.rank_and_size.0)).then_some(absent)
     }
 }
 
@@ -219,18 +221,19 @@ fn unexpected(command: &str, reply: &str) -> Error {
     broken(&format!("has answered {verb} with {:?}", reply.chars().take(80).collect::<String>()))
 }
 
-extern "C" fn say_goodbye() {
+extern "C" fn finalize_at_exit() {
     let Ok(state) = STATE.try_lock() else { return };
-    let Some((socket, known, process)) = state.greeted else { return };
+    let Some((socket, known, process)) = state.initialized else { return };
     // SAFETY: a descriptor that has been closed only makes the calls fail.
     let socket = unsafe { BorrowedFd::borrow_raw(socket) };
-    // Without a goodbye the launcher ends the job, which is right if the others cannot go on.
+    // Without `finalize` the launcher ends the job, which is right if the others cannot go on.
     if process == std::process::id()
-        && !state.is_out_of_step
+        && !state.is_poisoned
         && !mpi_state::has_started()
         && inode(socket) == Some(known)
     {
-        let _ = Talk::new(socket, Duration::from_secs(1), (0, 1)).ask("finalize", "finalize_ack");
+        let _ = PmiClient::new(socket, Duration::from_secs(1), (0, 1))
+            .request("finalize", "finalize_ack");
     }
 }
 
@@ -239,11 +242,12 @@ fn no_reply_makes_the_client_panic_or_wait() {
     use std::io::Write;
     use std::os::fd::AsFd;
     let sample =
-        format!("cmd=get_result rc=0 msg=success value={}\n", hex(&[0xab; super::CARD_BYTES]));
+        format!("cmd=get_result rc=0 msg=success value={}\n", hex(&[0xab; super::PEER_INFO_BYTES]));
     let parse = |bytes: &[u8]| {
         let (ours, mut theirs) = std::os::unix::net::UnixStream::pair().unwrap();
         theirs.write_all(bytes).and_then(|()| theirs.shutdown(std::net::Shutdown::Write)).unwrap();
-        let reply = Talk::new(ours.as_fd(), Duration::MAX, (0, 1)).ask("get", "get_result");
+        let reply =
+            PmiClient::new(ours.as_fd(), Duration::MAX, (0, 1)).request("get", "get_result");
         reply.is_ok_and(|reply| {
             field(&reply, "value").and_then(|value| unhex(value.as_bytes())).is_some()
         })

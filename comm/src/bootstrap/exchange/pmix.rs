@@ -2,6 +2,11 @@
 //!
 //! The library counts its users, so an MPI in this process can share it. It stays initialized until
 //! the process exits, because not every version can start a second time.
+//!
+//! Its calls have no deadline, so they run on a thread that is left behind after a timeout. But
+//! `PMIx_Init` calls `setenv`, which must not happen once `from_env` has returned. So it is always
+//! waited for, with a warning at the deadline. It blocks for as long as the launcher's daemon on
+//! this host does not answer, or holds the process for a debugger.
 
 #![allow(unsafe_code)]
 
@@ -12,12 +17,12 @@ use std::sync::mpsc::{RecvTimeoutError, channel};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
-use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_NOW};
+use libloading::os::unix::{self as dl, RTLD_GLOBAL, RTLD_NOW};
 
 use super::mpi_state::{self, REMEDY};
 use super::{Exchange, hex, unhex};
-use crate::bootstrap::setbacks::check_deadline;
-use crate::os::{Backoff, Patience, ancestors, lock};
+use crate::bootstrap::errors::check_deadline;
+use crate::os::{Backoff, Patience, ancestors, lock, warn};
 use crate::types::{Error, ErrorKind, Result};
 
 // From the PMIx standard. These have not changed since version 2.
@@ -29,62 +34,62 @@ const TYPE_INT: u16 = 6;
 
 #[derive(Clone, Copy)]
 #[repr(C)]
-struct Process {
+struct PmixProc {
     namespace: [c_char; 256],
     rank: u32,
 }
 
 #[repr(C)]
-struct Value {
+struct PmixValue {
     kind: u16,
     /// A union. A flag, a number or a pointer is at its start.
     data: [usize; 3],
 }
 
 #[repr(C)]
-struct Info {
+struct PmixInfo {
     key: [u8; 512],
     flags: u32,
-    value: Value,
+    value: PmixValue,
 }
 
-impl Info {
+impl PmixInfo {
     fn new(name: &str, kind: u16, value: &[u8]) -> Self {
-        let mut info = Self { key: [0; _], flags: 0, value: Value { kind, data: [0; 3] } };
+        let mut info = Self { key: [0; _], flags: 0, value: PmixValue { kind, data: [0; 3] } };
         info.key[..name.len()].copy_from_slice(name.as_bytes());
         bytemuck::bytes_of_mut(&mut info.value.data)[..value.len()].copy_from_slice(value);
         info
     }
 }
 
-type Callback = extern "C" fn(c_int, *mut Value, *mut c_void);
+type PmixCallback = extern "C" fn(c_int, *mut PmixValue, *mut c_void);
 
-struct Client {
-    own: Process,
+struct PmixClient {
+    own: PmixProc,
     process: u32,
-    put: unsafe extern "C" fn(u8, *const c_char, *mut Value) -> c_int,
+    put: unsafe extern "C" fn(u8, *const c_char, *mut PmixValue) -> c_int,
     commit: unsafe extern "C" fn() -> c_int,
-    fence: unsafe extern "C" fn(*const Process, usize, *const Info, usize) -> c_int,
+    fence: unsafe extern "C" fn(*const PmixProc, usize, *const PmixInfo, usize) -> c_int,
     get: unsafe extern "C" fn(
-        *const Process,
+        *const PmixProc,
         *const c_char,
-        *const Info,
+        *const PmixInfo,
         usize,
-        *mut *mut Value,
+        *mut *mut PmixValue,
     ) -> c_int,
     get_nb: unsafe extern "C" fn(
-        *const Process,
+        *const PmixProc,
         *const c_char,
-        *const Info,
+        *const PmixInfo,
         usize,
-        Callback,
+        PmixCallback,
         *mut c_void,
     ) -> c_int,
-    finalize: unsafe extern "C" fn(*const Info, usize) -> c_int,
+    finalize: unsafe extern "C" fn(*const PmixInfo, usize) -> c_int,
     describe: unsafe extern "C" fn(c_int) -> *const c_char,
 }
 
-static CLIENT: OnceLock<Result<Client>> = OnceLock::new();
+static CLIENT: OnceLock<Result<PmixClient>> = OnceLock::new();
 
 /// The exchanges so far. A call that hangs keeps the lock.
 static ROUNDS: Mutex<usize> = Mutex::new(0);
@@ -96,7 +101,6 @@ pub(in crate::bootstrap) fn through_pmix(
 ) -> Exchange<'static> {
     Box::new(move |own| {
         mpi_state::check_not_finalized()?;
-        // The library's calls have no deadline, so they get a thread that can be left behind.
         let ((done, outcome), own) = (channel(), hex(own));
         let round = Arc::new(OnceLock::new());
         let its_round = round.clone();
@@ -105,7 +109,7 @@ pub(in crate::bootstrap) fn through_pmix(
             *rounds += 1;
             its_round.get_or_init(|| *rounds);
             let all = CLIENT
-                .get_or_init(Client::start)
+                .get_or_init(PmixClient::start)
                 .as_ref()
                 .map_err(Error::clone)
                 .and_then(|client| client.allgather(*rounds, own, size));
@@ -114,18 +118,26 @@ pub(in crate::bootstrap) fn through_pmix(
         };
         let thread = std::thread::Builder::new().name("leancomm-pmix".to_owned()).spawn(allgather);
         thread.map_err(|cause| Error::io("start a thread for PMIx", cause))?;
-        let mut patience = Patience::new(timeout);
+        let (mut deadline, mut has_warned) = (Patience::new(timeout), false);
         loop {
             match outcome.recv_timeout(Patience::TICK) {
                 Ok(all) => return all,
                 Err(RecvTimeoutError::Timeout) => {
-                    check_deadline(&mut patience, (rank, size), || {
+                    let checked = check_deadline(&mut deadline, (rank, size), || {
                         let known =
                             CLIENT.get().and_then(|client| client.as_ref().ok()).zip(round.get());
                         let absent =
                             known.map_or(Vec::new(), |(client, &round)| client.absent(round, size));
                         (absent, ", at the launcher's barrier".to_owned())
-                    })?
+                    });
+                    if CLIENT.get().is_some() {
+                        checked?;
+                    } else if checked.is_err() && !std::mem::replace(&mut has_warned, true) {
+                        warn(&format!(
+                            "starting rank {rank} of {size}: PMIx_Init has not returned after {timeout:?} and cannot be \
+                             abandoned; check the launcher's daemon on this host, or end the job"
+                        ));
+                    }
                 }
                 Err(RecvTimeoutError::Disconnected) => {
                     return Err(unusable("its thread has ended"));
@@ -161,7 +173,7 @@ fn library_of(process: &str) -> Option<String> {
 
 /// This process's own library if it has one, so that MPI shares it. Then the launcher's, which is
 /// sure to fit and need not be on the loader's path. Then the system's.
-fn load() -> Result<Library> {
+fn load() -> Result<dl::Library> {
     let processes = std::iter::once("self".to_owned()).chain(ancestors());
     let mut reasons = Vec::new();
     for path in processes
@@ -170,7 +182,7 @@ fn load() -> Result<Library> {
         .chain(["libpmix.so.2".to_owned()])
     {
         // SAFETY: its initializers are harmless. Global, because its plug-ins look for its symbols there.
-        match unsafe { Library::open(Some(&path), RTLD_NOW | RTLD_GLOBAL) } {
+        match unsafe { dl::Library::open(Some(&path), RTLD_NOW | RTLD_GLOBAL) } {
             Ok(library) => return Ok(library),
             Err(error) => reasons.push(
                 std::error::Error::source(&error).map_or(error.to_string(), ToString::to_string),
@@ -183,7 +195,7 @@ fn load() -> Result<Library> {
     )))
 }
 
-impl Client {
+impl PmixClient {
     fn start() -> Result<Self> {
         let library = Box::leak(Box::new(load()?));
         macro_rules! function {
@@ -193,7 +205,7 @@ impl Client {
             };
         }
         let mut client = Self {
-            own: Process { namespace: [0; _], rank: 0 },
+            own: PmixProc { namespace: [0; _], rank: 0 },
             process: std::process::id(),
             put: function!("PMIx_Put"),
             commit: function!("PMIx_Commit"),
@@ -203,13 +215,13 @@ impl Client {
             finalize: function!("PMIx_Finalize"),
             describe: function!("PMIx_Error_string"),
         };
-        let init: unsafe extern "C" fn(*mut Process, *mut Info, usize) -> c_int =
+        let init: unsafe extern "C" fn(*mut PmixProc, *mut PmixInfo, usize) -> c_int =
             function!("PMIx_Init");
-        // SAFETY: it writes one process. It also calls `setenv`, which `from_env` warns of.
+        // SAFETY: it writes one process. It also calls `setenv`, which `from_env` warns of and waits for.
         let status = unsafe { init(&mut client.own, std::ptr::null_mut(), 0) };
         client.check("PMIx_Init", status)?;
         // SAFETY: the function lives as long as the process.
-        unsafe { libc::atexit(say_goodbye) };
+        unsafe { libc::atexit(finalize_at_exit) };
         Ok(client)
     }
 
@@ -222,25 +234,25 @@ impl Client {
         Err(unusable(&format!("{attempt} failed with {}", cause.to_string_lossy())))
     }
 
-    /// The ranks whose cards cannot be fetched one by one, while the fence is still waiting.
+    /// The ranks whose peer info cannot be fetched one by one, while the fence is still waiting.
     fn absent(&self, round: usize, size: usize) -> Vec<usize> {
-        extern "C" fn note(status: c_int, _: *mut Value, has_come: *mut c_void) {
+        extern "C" fn record(status: c_int, _: *mut PmixValue, has_come: *mut c_void) {
             // SAFETY: it is a flag from below, which is never freed.
             unsafe { &*has_come.cast::<AtomicBool>() }.store(status == SUCCESS, Relaxed);
         }
         // Leaked, because the library may use them at any later time.
         let key = Box::leak(key_of(round).into_boxed_c_str());
         let limit =
-            Box::leak(Box::new(Info::new("pmix.timeout", TYPE_INT, &c_int::to_ne_bytes(2))));
-        let question = |rank| {
+            Box::leak(Box::new(PmixInfo::new("pmix.timeout", TYPE_INT, &c_int::to_ne_bytes(2))));
+        let query = |rank| {
             (
-                Process { rank: rank as u32, ..self.own },
+                PmixProc { rank: rank as u32, ..self.own },
                 AtomicBool::new(rank == self.own.rank as usize),
             )
         };
-        let questions = &*Box::leak((0..size).map(question).collect::<Box<_>>());
+        let queries = &*Box::leak((0..size).map(query).collect::<Box<_>>());
         for (process, has_come) in
-            questions.iter().filter(|(process, _)| process.rank != self.own.rank)
+            queries.iter().filter(|(process, _)| process.rank != self.own.rank)
         {
             // SAFETY: all arguments live for good. The library keeps the value that it passes.
             unsafe {
@@ -249,43 +261,48 @@ impl Client {
                     key.as_ptr(),
                     limit,
                     1,
-                    note,
+                    record,
                     std::ptr::from_ref(has_come).cast_mut().cast(),
                 )
             };
         }
-        let absent = || (0..size).filter(|&rank| !questions[rank].1.load(Relaxed));
+        let absent = || (0..size).filter(|&rank| !queries[rank].1.load(Relaxed));
         Backoff::until(Duration::from_secs(1), || absent().next().is_none());
         absent().collect()
     }
 
     fn allgather(&self, round: usize, own: String, size: usize) -> Result<Vec<u8>> {
         let (key, own) = (key_of(round), CString::new(own).expect("it has no NUL"));
-        let limit = Info::new("pmix.timeout", TYPE_INT, &c_int::to_ne_bytes(30));
-        // SAFETY: all arguments live through the calls, and `put` copies its value. No processes
-        // stand for all of this job's.
+        let limit = PmixInfo::new("pmix.timeout", TYPE_INT, &c_int::to_ne_bytes(30));
+        // SAFETY: all arguments live through the calls, and `put` copies its value. An empty list of
+        // processes means the whole job.
         unsafe {
             self.check(
                 "PMIx_Put",
                 (self.put)(
                     SCOPE_GLOBAL,
                     key.as_ptr(),
-                    &mut Value { kind: TYPE_STRING, data: [own.as_ptr() as usize, 0, 0] },
+                    &mut PmixValue { kind: TYPE_STRING, data: [own.as_ptr() as usize, 0, 0] },
                 ),
             )?;
             self.check("PMIx_Commit", (self.commit)())?;
             self.check(
                 "PMIx_Fence",
-                (self.fence)(std::ptr::null(), 0, &Info::new("pmix.collect", TYPE_BOOL, &[1]), 1),
+                (self.fence)(
+                    std::ptr::null(),
+                    0,
+                    &PmixInfo::new("pmix.collect", TYPE_BOOL, &[1]),
+                    1,
+                ),
             )?;
         }
         let mut all = Vec::new();
         for rank in 0..size {
             let (process, mut value) =
-                (Process { rank: rank as u32, ..self.own }, std::ptr::null_mut());
+                (PmixProc { rank: rank as u32, ..self.own }, std::ptr::null_mut());
             // SAFETY: on success it gives us a value, which like its string is from `malloc`. The
             // limit keeps it from waiting long for a rank that has put nothing.
-            let card = unsafe {
+            let info = unsafe {
                 let status = (self.get)(&process, key.as_ptr(), &limit, 1, &mut value);
                 self.check(
                     &format!("getting the address of rank {rank}, which may be in MPI_Init,"),
@@ -295,22 +312,22 @@ impl Client {
                     .as_ref()
                     .filter(|value| value.kind == TYPE_STRING)
                     .map_or(0, |value| value.data[0]) as *mut c_char;
-                let card =
+                let info =
                     (!text.is_null()).then(|| unhex(CStr::from_ptr(text).to_bytes())).flatten();
                 libc::free(text.cast());
                 libc::free(value.cast());
-                card
+                info
             };
             all.extend(
-                card.ok_or_else(|| unusable(&format!("rank {rank} has put something else")))?,
+                info.ok_or_else(|| unusable(&format!("rank {rank} has put something else")))?,
             );
         }
         Ok(all)
     }
 }
 
-/// Open MPI takes a process that ends without this for failed.
-extern "C" fn say_goodbye() {
+/// Open MPI takes a process that ends without `PMIx_Finalize` for failed.
+extern "C" fn finalize_at_exit() {
     if let (Ok(_idle), Some(Ok(client))) = (ROUNDS.try_lock(), CLIENT.get())
         && client.process == std::process::id()
     {
@@ -332,14 +349,14 @@ fn the_structs_and_constants_are_those_of_pmix_h() {
         ("PMIX_BOOL", TYPE_BOOL.into()),
         ("PMIX_STRING", TYPE_STRING.into()),
         ("PMIX_INT", TYPE_INT.into()),
-        ("sizeof(pmix_proc_t)", size_of::<Process>()),
-        ("offsetof(pmix_proc_t, rank)", offset_of!(Process, rank)),
-        ("sizeof(pmix_value_t)", size_of::<Value>()),
+        ("sizeof(pmix_proc_t)", size_of::<PmixProc>()),
+        ("offsetof(pmix_proc_t, rank)", offset_of!(PmixProc, rank)),
+        ("sizeof(pmix_value_t)", size_of::<PmixValue>()),
         ("sizeof(pmix_data_type_t)", size_of::<u16>()),
-        ("offsetof(pmix_value_t, data)", offset_of!(Value, data)),
-        ("sizeof(pmix_info_t)", size_of::<Info>()),
-        ("offsetof(pmix_info_t, flags)", offset_of!(Info, flags)),
-        ("offsetof(pmix_info_t, value)", offset_of!(Info, value)),
+        ("offsetof(pmix_value_t, data)", offset_of!(PmixValue, data)),
+        ("sizeof(pmix_info_t)", size_of::<PmixInfo>()),
+        ("offsetof(pmix_info_t, flags)", offset_of!(PmixInfo, flags)),
+        ("offsetof(pmix_info_t, value)", offset_of!(PmixInfo, value)),
     ];
     let checks =
         facts.map(|(theirs, ours)| format!("_Static_assert({theirs} == {ours}, \"{theirs}\");\n"));

@@ -11,7 +11,7 @@
 use hmac::{Hmac, KeyInit, Mac};
 use sha2::Sha256;
 
-use crate::types::{PROTOCOL, Reader, Writer};
+use crate::types::PROTOCOL;
 
 const MAGIC: &[u8; 8] = b"leancomm";
 pub(super) const GREETING_BYTES: usize = 12;
@@ -60,8 +60,12 @@ pub(crate) fn sign(key: &[u8], parts: &[&[u8]]) -> [u8; 32] {
     authenticator(key, parts).finalize().into_bytes().into()
 }
 
-pub(super) fn greeting() -> Writer {
-    Writer::default().raw(MAGIC).small(PROTOCOL as usize)
+pub(super) fn greeting() -> Vec<u8> {
+    [&MAGIC[..], &PROTOCOL.to_le_bytes()].concat()
+}
+
+fn number_at(bytes: &[u8], offset: usize) -> Option<u32> {
+    bytes.get(offset..)?.first_chunk().copied().map(u32::from_le_bytes)
 }
 
 /// Checks as much of a greeting as has arrived.
@@ -69,8 +73,8 @@ pub(super) fn check_greeting(bytes: &[u8]) -> Result<(), Stranger> {
     if !bytes.iter().zip(MAGIC).all(|(got, expected)| got == expected) {
         return Err(Stranger::Junk);
     }
-    match bytes.get(MAGIC.len()..).and_then(|rest| Reader(rest).small()) {
-        Some(theirs) if theirs != PROTOCOL as usize => Err(Stranger::OtherVersion(theirs as u32)),
+    match number_at(bytes, MAGIC.len()) {
+        Some(theirs) if theirs != PROTOCOL => Err(Stranger::OtherVersion(theirs)),
         _ => Ok(()),
     }
 }
@@ -85,12 +89,12 @@ pub(crate) struct Pass {
 
 impl Pass {
     pub fn new(secret: &[u8], job: &[u8]) -> Self {
-        let tag = Reader(&sign(job, &[b"tag"])).array().expect("a digest is longer");
+        let tag = *sign(job, &[b"tag"]).first_chunk().expect("a digest is longer");
         Self { key: sign(secret, &[b"pass", job]), tag }
     }
 
     pub(super) fn challenge(&self, nonce: [u8; 16]) -> Vec<u8> {
-        greeting().raw(&self.tag).raw(&nonce).0
+        [&greeting()[..], &self.tag, &nonce].concat()
     }
 
     pub(super) fn hello(
@@ -104,9 +108,10 @@ impl Pass {
         if challenge.get(GREETING_BYTES..).is_none_or(|rest| !rest.starts_with(&self.tag)) {
             return Err(Stranger::OtherJob);
         }
-        let hello = greeting().small(from).small(to).raw(&nonce);
-        let proof = sign(&self.key, &[b"hello", challenge, &hello.0]);
-        Ok(hello.raw(&proof).0)
+        let [from, to] = [from, to].map(|rank| (rank as u32).to_le_bytes());
+        let hello = [&greeting()[..], &from, &to, &nonce].concat();
+        let proof = sign(&self.key, &[b"hello", challenge, &hello]);
+        Ok([&hello[..], &proof].concat())
     }
 
     /// The dialer's rank, and the rank that it means to reach.
@@ -120,13 +125,13 @@ impl Pass {
         // In constant time.
         let verified = authenticator(&self.key, &[b"hello", challenge, signed]).verify_slice(proof);
         verified.map_err(|_| Stranger::OtherSecret)?;
-        let mut ranks = Reader(&signed[GREETING_BYTES..]);
-        ranks.small().zip(ranks.small()).map(Into::into).ok_or(Stranger::Junk)
+        let rank_at = |offset| number_at(signed, GREETING_BYTES + offset).ok_or(Stranger::Junk);
+        Ok([rank_at(0)? as usize, rank_at(4)? as usize])
     }
 
     pub(super) fn verdict(&self, hello: &[u8], verdict: Verdict) -> Vec<u8> {
         let code = verdict as u8;
-        Writer::default().byte(code).raw(&sign(&self.key, &[b"verdict", hello, &[code]])).0
+        [&[code][..], &sign(&self.key, &[b"verdict", hello, &[code]])].concat()
     }
 
     pub(super) fn check_verdict(&self, hello: &[u8], verdict: &[u8]) -> Result<Verdict, Stranger> {

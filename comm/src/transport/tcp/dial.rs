@@ -183,7 +183,7 @@ impl Attempt {
         check_greeting(&self.heard).map_err(|stranger| {
             if matches!(stranger, Stranger::OtherVersion(_)) {
                 // So that the other side can report the version mismatch too.
-                let _ = say(&self.stream, &greeting().0);
+                let _ = say(&self.stream, &greeting());
             }
             Setback::Stranger(stranger)
         })?;

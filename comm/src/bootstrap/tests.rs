@@ -1,7 +1,10 @@
-use super::*;
-use crate::bootstrap::Settings;
-use crate::bootstrap::route::Route;
-use crate::types::ErrorKind;
+//! From a launcher's variables to a rank, a world size and a way to find the peers.
+
+use super::identity::{Given, Identity};
+use super::method::JoinMethod;
+use super::settings::Settings;
+use crate::os::Environment;
+use crate::types::{ErrorKind, Result};
 
 const BY_HAND: &str = "RANK=1 WORLD_SIZE=4 MASTER_ADDR=localhost MASTER_PORT=29500";
 const OPEN_MPI: &str =
@@ -9,7 +12,7 @@ const OPEN_MPI: &str =
 const SRUN: &str = "SLURM_PROCID=4 SLURM_STEP_NUM_TASKS=5 SLURM_JOB_ID=9 SLURM_STEP_ID=0";
 
 /// The rank, the size and the route.
-type Found = (usize, usize, Route);
+type Found = (usize, usize, JoinMethod);
 
 fn env(variables: &str) -> Environment {
     variables.split(' ').filter_map(|entry| entry.split_once('=')).collect()
@@ -23,7 +26,7 @@ fn find_under(given: &Given, layers: &[&str]) -> Result<Found> {
     Ok((
         identity.rank,
         identity.size,
-        Route::choose(&identity, given, &Settings::read(&own, None, None)?, &own)?,
+        JoinMethod::choose(&identity, given, &Settings::read(&own, None, None)?, &own)?,
     ))
 }
 
@@ -45,7 +48,7 @@ fn a_process_that_is_no_rank_is_alone() {
         "SLURM_PROCID=0 SLURM_NTASKS=8 SLURM_JOB_ID=9 SLURM_LOCALID=0",
         "SLURM_PROCID=0 SLURM_NTASKS=8 SLURM_JOB_ID=9 SLURM_STEP_ID=4294967290",
     ] {
-        assert_eq!(find(variables).unwrap(), (0, 1, Route::Alone), "{variables}");
+        assert_eq!(find(variables).unwrap(), (0, 1, JoinMethod::Alone), "{variables}");
     }
 }
 
@@ -87,15 +90,15 @@ fn a_job_across_hosts_takes_the_launchers_channel_or_needs_a_secret() {
         format!("{OPEN_MPI} OMPI_COMM_WORLD_LOCAL_SIZE=1"),
         format!("{SRUN} SLURM_STEP_NUM_NODES=2"),
     );
-    let route = |layers: &[&str]| find_under(&Given::default(), layers).map(|found| found.2);
+    let method = |layers: &[&str]| find_under(&Given::default(), layers).map(|found| found.2);
     for layers in [
         &[&open_mpi[..]][..],
         &[&srun, "PMIX_RANK=4"],
         &[&open_mpi, "RANK=2 WORLD_SIZE=3 MASTER_ADDR=a MASTER_PORT=1"],
     ] {
-        assert_eq!(route(layers).unwrap(), Route::Pmix, "{layers:?}");
+        assert_eq!(method(layers).unwrap(), JoinMethod::Pmix, "{layers:?}");
     }
-    assert!(route(&[&srun]).unwrap_err().to_string().contains("--mpi=pmix"));
+    assert!(method(&[&srun]).unwrap_err().to_string().contains("--mpi=pmix"));
 
     // No host has an address from the range for documentation, and nothing is sent to it.
     let by_address = [
@@ -105,17 +108,20 @@ fn a_job_across_hosts_takes_the_launchers_channel_or_needs_a_secret() {
     ];
     for variables in by_address {
         assert!(
-            route(&[&variables]).unwrap_err().to_string().contains("needs LEANCOMM_SECRET"),
+            method(&[&variables]).unwrap_err().to_string().contains("needs LEANCOMM_SECRET"),
             "{variables}"
         );
         assert!(
-            matches!(route(&[&variables, "LEANCOMM_SECRET=x"]), Ok(Route::Master(_))),
+            matches!(method(&[&variables, "LEANCOMM_SECRET=x"]), Ok(JoinMethod::Master(_))),
             "{variables}"
         );
     }
     for variables in ["", "MASTER_ADDR=a LOCAL_WORLD_SIZE=4"] {
         assert!(
-            matches!(route(&[BY_HAND, variables, "LEANCOMM_SECRET=x"]), Ok(Route::OneHost(_))),
+            matches!(
+                method(&[BY_HAND, variables, "LEANCOMM_SECRET=x"]),
+                Ok(JoinMethod::OneHost(_))
+            ),
             "{variables}"
         );
     }

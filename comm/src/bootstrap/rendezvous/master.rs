@@ -1,35 +1,28 @@
-//! The exchange where no launcher has a channel: rank 0 listens at `MASTER_ADDR`, admits those who
-//! have the secret, and passes their cards round. Its port closes as soon as all have come.
-
-mod guest;
-mod hub;
-mod line;
+//! Where rank 0 listens: `MASTER_ADDR` and `MASTER_PORT`.
 
 use std::fmt;
 use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
 use std::ops::RangeInclusive;
 
-use super::Exchange;
-use crate::bootstrap::Settings;
 use crate::bootstrap::launcher::{TORCHRUN, master_of};
 use crate::os::Environment;
-use crate::transport::tcp::{Pass, is_local};
+use crate::transport::tcp::is_local;
 use crate::types::{Error, ErrorKind, Result};
 
 /// torchrun's agent has `MASTER_PORT` itself. Rank 0 then takes the first free one of the next few.
 const PORTS_BESIDE_TORCHRUN: u16 = 8;
 
 #[derive(Debug, PartialEq, Eq)]
-pub(in crate::bootstrap) struct Master {
+pub(in crate::bootstrap) struct MasterAddress {
     host: String,
-    ports: RangeInclusive<u16>,
-    /// The name of the meeting, should the job be on one host.
+    pub(super) ports: RangeInclusive<u16>,
+    /// The name of the Unix rendezvous, should the job be on one host.
     pub job: String,
-    /// What tells the job from its neighbours, and is the same on all hosts.
-    run: String,
+    /// Tells this job from others with the same secret, and is the same on all hosts.
+    pub(super) run: String,
 }
 
-impl Master {
+impl MasterAddress {
     pub fn from_env(env: &Environment) -> Result<Self> {
         let (host, port) = master_of(env)?;
         let is_taken = env
@@ -69,7 +62,7 @@ impl Master {
         Ok(self.resolve()?.into_iter().any(is_local))
     }
 
-    fn resolve(&self) -> Result<Vec<IpAddr>> {
+    pub(super) fn resolve(&self) -> Result<Vec<IpAddr>> {
         let found = (self.host.as_str(), 0).to_socket_addrs();
         let found = found.map_err(|cause| {
             Error::new(ErrorKind::Unavailable, format!("cannot find {self}: {cause}"))
@@ -77,7 +70,7 @@ impl Master {
         Ok(found.map(|address| address.ip()).collect())
     }
 
-    fn addresses(&self) -> Result<Vec<SocketAddr>> {
+    pub(super) fn addresses(&self) -> Result<Vec<SocketAddr>> {
         let ips = self.resolve()?;
         Ok(self
             .ports
@@ -87,40 +80,8 @@ impl Master {
     }
 }
 
-impl fmt::Display for Master {
+impl fmt::Display for MasterAddress {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "MASTER_ADDR {:?}", self.host)
-    }
-}
-
-/// What both sides know.
-struct Occasion {
-    master: Master,
-    rank: usize,
-    size: usize,
-    pass: Pass,
-    timeout: std::time::Duration,
-}
-
-pub(in crate::bootstrap) fn through_master(
-    master: Master,
-    rank: usize,
-    size: usize,
-    settings: &Settings,
-) -> Exchange<'static> {
-    let pass = Pass::new(settings.secret.as_bytes(), master.run.as_bytes());
-    let occasion = Occasion { master, rank, size, pass, timeout: settings.timeout };
-    if *occasion.master.ports.start() == 0 {
-        return Box::new(|_| {
-            Err(Error::invalid("MASTER_PORT is 0, but across hosts all ranks must know the port"))
-        });
-    }
-    // A second rank 0 finds the port taken, or is on another host than the address.
-    if rank == 0 {
-        let mut hub = hub::Hub::new(occasion);
-        Box::new(move |own| hub.round(own))
-    } else {
-        let mut guest = guest::Guest::new(occasion);
-        Box::new(move |own| guest.round(own))
     }
 }

@@ -1,36 +1,39 @@
-//! How a rank gets to know the others.
+//! Choosing how a rank finds its peers.
 
 use std::os::fd::RawFd;
 
-use super::exchange::{Master, check_there_is_no_mpi};
+use super::exchange::check_there_is_no_mpi;
 use super::identity::{Given, Identity};
 use super::launcher::{
     HYDRA, Launcher, OPEN_MPI, SLURM, TORCHRUN, hydra_socket, is_in_hydras_network,
 };
+use super::rendezvous::MasterAddress;
 use super::settings::Settings;
 use crate::os::Environment;
 use crate::types::{Error, MAX_LOCAL_RANKS, Result};
 
 #[derive(Debug, PartialEq, Eq)]
-pub(super) enum Route {
+pub(super) enum JoinMethod {
     Alone,
-    /// A meeting, with a name that the job's ranks have in common.
+    /// A rendezvous at a Unix socket, under this name for the job.
     OneHost(String),
+    /// PMI-1, on the launcher's socket.
     Pmi(RawFd),
     Pmix,
-    Master(Master),
+    /// TCP to rank 0.
+    Master(MasterAddress),
 }
 
-impl Route {
+impl JoinMethod {
     pub fn choose(
         identity: &Identity,
         given: &Given,
         settings: &Settings,
         env: &Environment,
     ) -> Result<Self> {
-        let route = match (&given.rendezvous, identity.copied_from) {
+        let method = match (&given.rendezvous, identity.copied_from) {
             (Some(address), _) => {
-                let master = Master::parse(address)?;
+                let master = MasterAddress::parse(address)?;
                 if identity.size == 1 {
                     Self::Alone
                 } else {
@@ -38,8 +41,8 @@ impl Route {
                 }
             }
             _ if identity.size == 1 => Self::Alone,
-            // A script has copied a launcher's numbers into RANK and WORLD_SIZE. Its own address
-            // counts if it has given one, and that is enough.
+            // A script has copied a launcher's numbers into RANK and WORLD_SIZE. Use that
+            // launcher, unless the script has set MASTER_ADDR and any secret that the job needs.
             (None, Some(outer))
                 if env.get("MASTER_ADDR").is_none()
                     || settings.secret.is_empty() && outer.spans_hosts(env)?.is_some() =>
@@ -48,12 +51,12 @@ impl Route {
             }
             (None, _) => Self::by_launcher(identity.launcher, settings, env)?,
         };
-        if matches!(route, Self::OneHost(_)) && identity.size > MAX_LOCAL_RANKS {
+        if matches!(method, Self::OneHost(_)) && identity.size > MAX_LOCAL_RANKS {
             return Err(Error::invalid(format!(
                 "a job has 1 to {MAX_LOCAL_RANKS} ranks on a host"
             )));
         }
-        Ok(route)
+        Ok(method)
     }
 
     fn by_launcher(
@@ -69,7 +72,7 @@ impl Route {
         }
         match evidence {
             None if launcher == &TORCHRUN && says_nothing => {
-                Self::by_address(Master::from_env(env)?, None, settings)
+                Self::by_address(MasterAddress::from_env(env)?, None, settings)
             }
             None => launcher.job(env).map(Self::OneHost),
             Some(_)
@@ -86,12 +89,18 @@ impl Route {
                     "{evidence}, so the job spans hosts; pass --mpi=pmix or --mpi=pmi2 to srun, or set MASTER_ADDR, MASTER_PORT and LEANCOMM_SECRET"
                 )))
             }
-            Some(evidence) => Self::by_address(Master::from_env(env)?, Some(evidence), settings),
+            Some(evidence) => {
+                Self::by_address(MasterAddress::from_env(env)?, Some(evidence), settings)
+            }
         }
     }
 
-    /// Without `evidence` of other hosts, only the address and the secret tell what is meant.
-    fn by_address(master: Master, evidence: Option<String>, settings: &Settings) -> Result<Self> {
+    /// Without `evidence` of other hosts, the address and the secret decide whether the job is local.
+    fn by_address(
+        master: MasterAddress,
+        evidence: Option<String>,
+        settings: &Settings,
+    ) -> Result<Self> {
         let evidence = match evidence {
             None if master.is_loopback() => return Ok(Self::OneHost(master.job)),
             _ if !settings.secret.is_empty() => return Ok(Self::Master(master)),

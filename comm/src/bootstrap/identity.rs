@@ -5,8 +5,8 @@ use super::nesting::innermost_first;
 use crate::os::Environment;
 use crate::types::{Error, MAX_RANKS, Result};
 
-/// Variables that only a rank has. Without a rank they are the remains of a mistake.
-const SIGNS_OF_A_RANK: [&str; 15] = [
+/// Variables that only a rank has. If one is set without a rank number, the launch is wrong.
+const RANK_VARIABLES: [&str; 15] = [
     "WORLD_SIZE",
     "LOCAL_RANK",
     "LOCAL_WORLD_SIZE",
@@ -24,7 +24,7 @@ const SIGNS_OF_A_RANK: [&str; 15] = [
     "MV2_COMM_WORLD_RANK",
 ];
 
-/// What the program has said itself.
+/// What the program has set through the builder.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Given {
     pub rank: Option<usize>,
@@ -36,7 +36,7 @@ pub(crate) struct Given {
 pub(super) struct Identity {
     pub rank: usize,
     pub size: usize,
-    /// As far as the launcher says.
+    /// `None` where the launcher sets no such variable.
     pub local_rank: Option<usize>,
     pub local_size: Option<usize>,
     pub launcher: &'static Launcher,
@@ -44,18 +44,18 @@ pub(super) struct Identity {
     pub copied_from: Option<&'static Launcher>,
 }
 
-/// A number, and where it came from.
+/// A number, and the name of the variable or builder method that gave it.
 #[derive(Clone, Copy)]
-struct Stated(usize, &'static str);
+struct Sourced(usize, &'static str);
 
-impl std::fmt::Display for Stated {
+impl std::fmt::Display for Sourced {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(f, "{}={}", self.1, self.0)
     }
 }
 
-fn stated(env: &Environment, name: &'static str) -> Result<Option<Stated>> {
-    Ok(env.number(name)?.map(|number| Stated(number, name)))
+fn sourced(env: &Environment, name: &'static str) -> Result<Option<Sourced>> {
+    Ok(env.number(name)?.map(|number| Sourced(number, name)))
 }
 
 impl Identity {
@@ -67,8 +67,8 @@ impl Identity {
         let nested = innermost_first(env, ancestors);
         let launcher = nested.first().map_or(&TORCHRUN, |innermost| innermost.0);
         let pick = |given: Option<usize>, origin, name| match given {
-            Some(number) => Ok(Some(Stated(number, origin))),
-            None => stated(env, name),
+            Some(number) => Ok(Some(Sourced(number, origin))),
+            None => sourced(env, name),
         };
         let rank = pick(given.rank, "the builder's rank", launcher.rank)?;
         let size = pick(given.world_size, "the builder's world_size", launcher.size)?;
@@ -76,13 +76,13 @@ impl Identity {
             (Some(rank), Some(size)) => (rank, size),
             (Some(rank), None) => return Err(partial(rank, launcher.size)),
             (None, Some(size)) if size.0 != 1 => return Err(partial(size, launcher.rank)),
-            (None, Some(size)) => (Stated(0, "the rank"), size),
+            (None, Some(size)) => (Sourced(0, "the rank"), size),
             (None, None) => return Self::alone(given, env),
         };
         check_range(rank, size)?;
         let (mut local_rank, mut local_size) = (None, None);
         if given.rank.is_none() && given.world_size.is_none() {
-            check_rivals(env, &nested, size)?;
+            check_conflicts(env, &nested, size)?;
             (local_rank, local_size) = local_numbers(env, launcher, size)?;
         }
         let is_script = launcher == &TORCHRUN && env.get("TORCHELASTIC_RUN_ID").is_none();
@@ -98,7 +98,7 @@ impl Identity {
         if given.rendezvous.is_some() {
             return Err(partial("the builder's rendezvous", "RANK"));
         }
-        match SIGNS_OF_A_RANK.into_iter().find(|name| env.get(name).is_some()) {
+        match RANK_VARIABLES.into_iter().find(|name| env.get(name).is_some()) {
             Some(name) => Err(Error::invalid(format!(
                 "{name} is set, but no launcher's rank is (RANK, OMPI_COMM_WORLD_RANK, PMI_RANK or \
                  srun's); set RANK and WORLD_SIZE, or unset {name} to run alone"
@@ -119,7 +119,7 @@ fn partial(present: impl std::fmt::Display, missing: &str) -> Error {
     Error::invalid(format!("{present} is set, but {missing} is not; a rank needs both"))
 }
 
-fn check_range(rank: Stated, size: Stated) -> Result<()> {
+fn check_range(rank: Sourced, size: Sourced) -> Result<()> {
     if !(1..=MAX_RANKS).contains(&size.0) {
         return Err(Error::invalid(format!("{size}, but a job has 1 to {MAX_RANKS} ranks")));
     }
@@ -136,21 +136,22 @@ fn agree(env: &Environment, one: &Launcher, other: &Launcher) -> bool {
 }
 
 /// Refuses variables that contradict the innermost launcher's and are not an outer launcher's.
-fn check_rivals(env: &Environment, nested: &[(&Launcher, usize)], size: Stated) -> Result<()> {
+fn check_conflicts(env: &Environment, nested: &[(&Launcher, usize)], size: Sourced) -> Result<()> {
     let contradiction = |one: String, other: String| {
         Err(Error::invalid(format!("{one} contradicts {other}; unset the one that does not apply")))
     };
     if let [(innermost, depth), outer @ ..] = nested
-        && let Some((rival, _)) =
-            outer.iter().find(|(rival, at)| at == depth && !agree(env, innermost, rival))
+        && let Some((conflicting, _)) = outer
+            .iter()
+            .find(|(conflicting, at)| at == depth && !agree(env, innermost, conflicting))
     {
         let numbers = |launcher: &Launcher| {
             let shown = |name| format!("{name}={}", env.get(name).unwrap_or_default());
             format!("{} with {}", shown(launcher.rank), shown(launcher.size))
         };
-        return contradiction(numbers(innermost), numbers(rival));
+        return contradiction(numbers(innermost), numbers(conflicting));
     }
-    match stated(env, TORCHRUN.size) {
+    match sourced(env, TORCHRUN.size) {
         _ if TORCHRUN.is_present(env) => Ok(()),
         Ok(Some(stray)) if stray.0 != size.0 => contradiction(stray.to_string(), size.to_string()),
         other => other.map(drop),
@@ -160,16 +161,13 @@ fn check_rivals(env: &Environment, nested: &[(&Launcher, usize)], size: Stated) 
 fn local_numbers(
     env: &Environment,
     launcher: &Launcher,
-    size: Stated,
+    size: Sourced,
 ) -> Result<(Option<usize>, Option<usize>)> {
     let (local_rank, local_size) =
-        (stated(env, launcher.local_rank)?, stated(env, launcher.local_size)?);
+        (sourced(env, launcher.local_rank)?, sourced(env, launcher.local_size)?);
     if let Some(local_size) = local_size.filter(|local_size| local_size.0 > size.0) {
         return Err(Error::invalid(format!("{local_size} cannot be above {size}")));
     }
-    check_range(local_rank.unwrap_or(Stated(0, launcher.local_rank)), local_size.unwrap_or(size))?;
-    Ok((local_rank.map(|stated| stated.0), local_size.map(|stated| stated.0)))
+    check_range(local_rank.unwrap_or(Sourced(0, launcher.local_rank)), local_size.unwrap_or(size))?;
+    Ok((local_rank.map(|sourced| sourced.0), local_size.map(|sourced| sourced.0)))
 }
-
-#[cfg(test)]
-mod tests;

@@ -1,24 +1,24 @@
-//! What can go wrong between ranks while they start, wherever they meet.
+//! The start-up errors and the deadline that all ways to find the peers share.
 
 use crate::os::{Patience, Verdict};
 use crate::types::{Error, ErrorKind, Ranks, Result};
 
 /// Warns about the ranks that have not started, or gives up on them, when it is time. `absent`
-/// gives those that are known, and what follows "waiting for them to start".
+/// gives their numbers, if known, and the text that follows "waiting for them to start".
 pub(crate) fn check_deadline(
-    patience: &mut Patience,
+    deadline: &mut Patience,
     (rank, size): (usize, usize),
     absent: impl FnOnce() -> (Vec<usize>, String),
 ) -> Result<()> {
-    let verdict = patience.look();
-    if verdict == Verdict::Wait {
+    let status = deadline.look();
+    if status == Verdict::Wait {
         return Ok(());
     }
     let (absent, remark) = absent();
     let whom =
         if absent.is_empty() { "the other ranks".to_owned() } else { Ranks(&absent).to_string() };
-    patience.conclude(
-        verdict,
+    deadline.conclude(
+        status,
         &format!("starting rank {rank} of {size}"),
         (absent, format!("{whom} to start{remark}")),
     )
@@ -43,7 +43,7 @@ pub(super) fn other_size((rank, size): (usize, usize), (own, own_size): (usize, 
     )
 }
 
-/// The error for a `rank` that has come with a claim that does not fit.
+/// The error for a process whose claimed `rank` or world size conflicts with the others'.
 fn conflict(rank: usize, how: &str) -> Error {
     let message =
         format!("{how}; if they belong to different jobs, give each job its own MASTER_PORT");

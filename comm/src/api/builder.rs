@@ -4,7 +4,7 @@ use std::fmt;
 use std::time::Duration;
 
 use super::CommContextManager;
-use crate::bootstrap::{Exchange, Given, Job, Settings, send_regrets};
+use crate::bootstrap::{Exchange, Given, Job, Settings, send_failure};
 use crate::os::Environment;
 use crate::types::{Error, ErrorKind, Result};
 
@@ -101,7 +101,7 @@ impl<'a> ManagerBuilder<'a> {
         let env = Environment::current();
         let settings =
             Settings::read(&env, self.timeout, self.secret.as_deref()).inspect_err(|error| {
-                self.exchange.iter_mut().for_each(|exchange| send_regrets(exchange, error))
+                self.exchange.iter_mut().for_each(|exchange| send_failure(exchange, error))
             })?;
         CommContextManager::new(Job::join(&self.given, self.exchange, &settings, &env)?, &settings)
     }

@@ -32,7 +32,7 @@ fn between<'a>(
 }
 
 /// An operation without buffers, which blocks its caller.
-pub(super) fn meeting(collective: Collective) -> Operation<'static> {
+pub(super) fn without_buffers(collective: Collective) -> Operation<'static> {
     in_place(collective, Target::Borrowed(&mut []), false)
 }
 

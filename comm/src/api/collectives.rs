@@ -1,6 +1,6 @@
 //! The operations of a context.
 
-use super::flaw::Flaw;
+use super::check::ArgumentError;
 use super::{CommContext, calls};
 use crate::backend::Operation;
 use crate::device::{Buf, BufMut};
@@ -244,7 +244,7 @@ impl CommContext {
 
     /// Blocks until every rank has entered the barrier and finished the earlier work on its stream.
     pub fn barrier(&self) -> Result<()> {
-        self.collective(&mut Ok(calls::meeting(Collective::Barrier)))
+        self.collective(&mut Ok(calls::without_buffers(Collective::Barrier)))
     }
 
     /// The one entry for all collectives, whatever their types. It takes a reference, as moving an
@@ -253,9 +253,9 @@ impl CommContext {
     pub(super) fn collective(&self, operation: &mut Result<Operation<'_>>) -> Result<()> {
         let backend = self.backend()?;
         let error = match operation {
-            Ok(operation) => match Flaw::find(operation, self) {
+            Ok(operation) => match ArgumentError::find(operation, self) {
                 Ok(()) => return backend.issue(operation, self.stream()),
-                Err(flaw) => flaw.into_error(&operation.request, self),
+                Err(argument_error) => argument_error.into_error(&operation.request, self),
             },
             Err(error) => error.clone(),
         };
@@ -269,10 +269,10 @@ impl CommContext {
         let (backend, operation) =
             (self.backend()?, operation.as_mut().map_err(|error| error.clone())?);
         let checked = match operation.request.op.message() {
-            Some(message) if message.peer == self.rank() => Err(Flaw::Unpaired),
-            _ => Flaw::find(operation, self),
+            Some(message) if message.peer == self.rank() => Err(ArgumentError::Unpaired),
+            _ => ArgumentError::find(operation, self),
         };
-        checked.map_err(|flaw| flaw.into_error(&operation.request, self))?;
+        checked.map_err(|argument_error| argument_error.into_error(&operation.request, self))?;
         backend.issue(operation, self.stream())
     }
 }

@@ -5,7 +5,7 @@ use std::sync::{Arc, Weak};
 
 use super::ContextOptions;
 use super::registry::Registry;
-use crate::backend::{Backend, Charter};
+use crate::backend::{Backend, InitArgs};
 use crate::device::Stream;
 use crate::device::host::CpuStream;
 use crate::os::ProcessLocal;
@@ -59,14 +59,14 @@ pub(super) struct Origin {
 impl CommContext {
     pub(super) fn new(
         registry: &Arc<Registry<CommContext>>,
-        charter: Charter<'_>,
+        args: InitArgs<'_>,
         options: &ContextOptions,
         backend: Arc<dyn Backend>,
         stream: Stream,
     ) -> Self {
-        let rank = charter.ranks.iter().take_while(|&&rank| rank != charter.job.rank).count();
+        let rank = args.ranks.iter().take_while(|&&rank| rank != args.job.rank).count();
         let origin = Origin {
-            key: charter.key.clone(),
+            key: args.key.clone(),
             registry: Arc::downgrade(registry),
             options: options.clone(),
         };
@@ -75,7 +75,7 @@ impl CommContext {
             place: stream.place(),
             stream,
             rank,
-            world_ranks: charter.ranks,
+            world_ranks: args.ranks,
             origin: Arc::new(origin),
         }
     }

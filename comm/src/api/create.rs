@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::context::CommContext;
 use super::options::ContextOptions;
 use super::registry::{Registry, Reservation};
-use crate::backend::{Backend, CclBackend, CclOptions, Charter, HostBackend};
+use crate::backend::{Backend, CclBackend, CclOptions, HostBackend, InitArgs};
 use crate::device::Stream;
 use crate::device::accel::Device;
 use crate::op::Call;
@@ -36,36 +36,36 @@ impl Reservation<'_, CommContext> {
         options.ranks.iter().try_for_each(|ranks| self.registry.check_ranks(ranks))?;
         let ranks = options.ranks.as_ref().unwrap_or(&job.ranks).clone();
         let trace = Trace::create(trace.as_ref(), &self.key, options.place, &ranks);
-        let charter = Charter {
+        let args = InitArgs {
             job,
             key: &self.key,
             ranks,
             timeout,
             first_sequence: *first_sequence,
-            follows_roll_call: self.follows_roll_call,
+            follows_agreement: self.follows_agreement,
             trace,
             forced_algorithm: self.registry.forced_algorithm,
         };
         let (backend, stream) =
-            self.backend(&charter, options).inspect_err(|error| charter.trace.fail(error))?;
-        charter.trace.end();
-        Ok(CommContext::new(self.registry, charter, options, backend, stream))
+            self.backend(&args, options).inspect_err(|error| args.trace.fail(error))?;
+        args.trace.end();
+        Ok(CommContext::new(self.registry, args, options, backend, stream))
     }
 
     /// Creates the back end and the context's own stream.
     fn backend(
         &self,
-        charter: &Charter<'_>,
+        args: &InitArgs<'_>,
         options: &ContextOptions,
     ) -> Result<(Arc<dyn Backend>, Stream)> {
         if options.place == Place::Cpu {
-            return Ok((Arc::new(HostBackend::create(charter)?), Stream::new(Place::Cpu)?));
+            return Ok((Arc::new(HostBackend::create(args)?), Stream::new(Place::Cpu)?));
         }
         let Registry { gpu_settings: settings, watchdog, .. } = &**self.registry;
         let ContextOptions { place, max_ctas, is_concurrent, .. } = *options;
         let options = CclOptions { max_ctas, is_concurrent, settings: *settings };
         let (backend, stream) =
-            CclBackend::create(charter, place, Device::at(place), options, watchdog)?;
+            CclBackend::create(args, place, Device::at(place), options, watchdog)?;
         Ok((Arc::new(backend), stream))
     }
 }

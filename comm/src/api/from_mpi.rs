@@ -8,7 +8,7 @@ use mpi::traits::{Communicator, CommunicatorCollectives};
 
 use super::CommContextManager;
 use crate::bootstrap::{DEFAULT_TIMEOUT, Job, Settings, check_deadline};
-use crate::os::{Backoff, Environment, Patience};
+use crate::os::{Backoff, Deadline, Environment};
 use crate::types::{Error, Result};
 
 impl CommContextManager {
@@ -39,12 +39,12 @@ impl CommContextManager {
         // A bad setting is ignored here, because `build` reports it to all ranks.
         let timeout = Settings::read(&Environment::current(), None, None)
             .map_or(DEFAULT_TIMEOUT, |settings| settings.timeout);
-        Self::builder().exchange(|own| allgather(comm, own, Patience::new(timeout))).build()
+        Self::builder().exchange(|own| allgather(comm, own, Deadline::new(timeout))).build()
     }
 }
 
 #[allow(unsafe_code)]
-fn allgather(comm: &impl Communicator, own: &[u8], mut patience: Patience) -> Result<Vec<u8>> {
+fn allgather(comm: &impl Communicator, own: &[u8], mut deadline: Deadline) -> Result<Vec<u8>> {
     let (rank, size) = (comm.rank() as usize, comm.size() as usize);
     // MPI cannot cancel a collective, so after a timeout the buffers are leaked.
     let mut buffers = ManuallyDrop::new([own.to_vec(), vec![0; own.len() * size]]);
@@ -53,7 +53,7 @@ fn allgather(comm: &impl Communicator, own: &[u8], mut patience: Patience) -> Re
     let mut request = unsafe { comm.immediate_all_gather_into(StaticScope, &*own, &mut *all) };
     let mut backoff = Backoff::default();
     while let Err(pending) = request.test() {
-        if let Err(error) = check_deadline(&mut patience, (rank, size), || {
+        if let Err(error) = check_deadline(&mut deadline, (rank, size), || {
             (Vec::new(), " leancomm, in MPI's allgather".to_owned())
         }) {
             std::mem::forget(pending);

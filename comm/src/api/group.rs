@@ -2,9 +2,9 @@
 
 use std::fmt;
 
-use super::flaw::Flaw;
+use super::check::ArgumentError;
 use super::{CommContext, calls};
-use crate::backend::{Bundle, Operation};
+use crate::backend::{GroupOperations, Operation};
 use crate::device::{Buf, BufMut};
 use crate::types::{Error, ReduceOp, Result};
 
@@ -45,7 +45,7 @@ pub struct Group<'a> {
 
 #[derive(Default)]
 struct Draft<'a> {
-    bundle: Bundle<'a>,
+    bundle: GroupOperations<'a>,
     has_collective: bool,
     has_message: bool,
     /// The first error found while adding operations.
@@ -197,8 +197,8 @@ impl<'a> Group<'a> {
         let requests =
             bundle.entries.iter().take_while(|_| *has_message).map(|(request, _)| request);
         let unpaired = || {
-            Flaw::find_unpaired(requests, comm.rank())
-                .map(|request| Flaw::Unpaired.into_error(request, comm))
+            ArgumentError::find_unpaired(requests, comm.rank())
+                .map(|request| ArgumentError::Unpaired.into_error(request, comm))
         };
         if let Some(error) = refusal.take().or_else(unpaired) {
             if *has_collective {
@@ -214,10 +214,10 @@ impl<'a> Group<'a> {
         *if is_collective { has_collective } else { has_message } = true;
         let error = match operation {
             Ok(operation) => {
-                let checked = Flaw::find(&operation, self.comm);
+                let checked = ArgumentError::find(&operation, self.comm);
                 bundle.push(operation);
-                let Err(flaw) = checked else { return };
-                flaw.into_error(&bundle.entries[bundle.entries.len() - 1].0, self.comm)
+                let Err(argument_error) = checked else { return };
+                argument_error.into_error(&bundle.entries[bundle.entries.len() - 1].0, self.comm)
             }
             Err(error) => error,
         };

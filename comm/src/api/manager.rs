@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::registry::Registry;
 use super::{CommContext, ContextOptions};
-use crate::bootstrap::{Job, Neighbourhood, Settings};
+use crate::bootstrap::{Job, LocalRanks, Settings};
 use crate::device::DeviceContextPool;
 use crate::device::accel::Device;
 use crate::os::{Environment, ProcessLocal, lock};
@@ -39,7 +39,7 @@ pub struct CommContextManager {
     pool: DeviceContextPool,
     rank: usize,
     world_size: usize,
-    local: Neighbourhood,
+    local: LocalRanks,
 }
 
 impl CommContextManager {
@@ -85,7 +85,7 @@ impl CommContextManager {
         let links = self
             .registry
             .get()
-            .map_or_else(|error| error.to_string(), |registry| registry.job.link.describe());
+            .map_or_else(|error| error.to_string(), |registry| registry.job.endpoint.describe());
         format!(
             "launcher   {}\nranks      {}, of which {} on this host\nlinks      {links}",
             Job::launcher_name(),
@@ -182,7 +182,7 @@ impl CommContextManager {
             .values()
             .flatten()
             .map(|context| context.footprint().host_bytes() - SLOT_BYTES);
-        registry.job.link.footprint().plus(pool).plus(Footprint::on_host(heap.sum()))
+        registry.job.endpoint.footprint().plus(pool).plus(Footprint::on_host(heap.sum()))
     }
 }
 

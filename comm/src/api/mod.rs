@@ -2,18 +2,18 @@
 
 mod builder;
 mod calls;
+mod check;
 mod collectives;
 mod context;
 mod create;
-mod flaw;
 #[cfg(feature = "mpi")]
 mod from_mpi;
 mod group;
 mod manager;
-mod offspring;
+mod membership;
 mod options;
 mod registry;
-mod roll_call;
+mod split;
 
 pub use builder::ManagerBuilder;
 pub use context::CommContext;

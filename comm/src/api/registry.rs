@@ -26,7 +26,7 @@ pub(super) struct Registry<C> {
 
 impl<C> Drop for Registry<C> {
     fn drop(&mut self) {
-        self.job.link.depart();
+        self.job.endpoint.depart();
         drop(std::mem::take(&mut *lock(&self.contexts)));
         self.watchdog.linger();
     }
@@ -38,7 +38,7 @@ pub(super) struct Reservation<'a, C> {
     pub key: Arc<str>,
     /// The members were chosen by the membership agreement, in which the context's first rank has
     /// told the others who they are.
-    pub follows_roll_call: bool,
+    pub follows_agreement: bool,
 }
 
 impl<C> Drop for Reservation<'_, C> {
@@ -56,11 +56,12 @@ impl<C> Drop for Reservation<'_, C> {
 impl<C> Registry<C> {
     pub fn new(job: Job, settings: &Settings) -> Result<Self> {
         let open = |folder| {
-            TraceFile::create(folder, job.link.job_id(), job.rank, job.ranks.len()).map(Arc::new)
+            TraceFile::create(folder, job.endpoint.job_id(), job.rank, job.ranks.len())
+                .map(Arc::new)
         };
         Ok(Self {
             trace: settings.trace_folder.as_deref().map(open).transpose()?,
-            watchdog: Watchdog::new(&job.link),
+            watchdog: Watchdog::new(&job.endpoint),
             job: Arc::new(job),
             timeout: settings.timeout,
             first_sequence: settings.first_sequence,
@@ -82,7 +83,7 @@ impl<C> Registry<C> {
             return Err(Error::new(ErrorKind::AlreadyExists, message));
         }
         contexts.insert(key.clone(), None);
-        Ok(Reservation { registry: self, key, follows_roll_call: false })
+        Ok(Reservation { registry: self, key, follows_agreement: false })
     }
 
     pub fn check_ranks(&self, ranks: &[usize]) -> Result<()> {

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use super::interface::Charter;
+use super::interface::InitArgs;
 use crate::op::Call;
 use crate::team::Team;
 use crate::trace::Trace;
@@ -20,7 +20,7 @@ pub(crate) struct Failure {
 }
 
 impl Failure {
-    pub fn new(Charter { key, trace, .. }: &Charter<'_>) -> Self {
+    pub fn new(InitArgs { key, trace, .. }: &InitArgs<'_>) -> Self {
         Self {
             key: Arc::clone(key),
             trace: trace.clone(),

@@ -1,6 +1,6 @@
 //! What every back end offers, and what it is created from.
 
-use super::operation::{Bundle, Operation};
+use super::operation::{GroupOperations, Operation};
 use crate::bootstrap::Job;
 use crate::device::Stream;
 use crate::op::Algorithm;
@@ -11,7 +11,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 /// The init arguments of a new context, on the CPU or a GPU.
-pub(crate) struct Charter<'a> {
+pub(crate) struct InitArgs<'a> {
     pub job: &'a Arc<Job>,
     pub key: &'a Arc<str>,
     /// The members' world ranks, of which this rank is one.
@@ -19,20 +19,20 @@ pub(crate) struct Charter<'a> {
     pub timeout: Duration,
     /// The sequence number just before the first collective's.
     pub first_sequence: u64,
-    pub follows_roll_call: bool,
+    pub follows_agreement: bool,
     pub forced_algorithm: Option<Algorithm>,
     pub trace: Trace,
 }
 
-impl Charter<'_> {
+impl InitArgs<'_> {
     pub(super) fn join(&self, place: Place) -> Result<(Team, Cursor)> {
         Team::join(
-            &self.job.link,
+            &self.job.endpoint,
             self.key,
             self.ranks.clone(),
             place,
             self.timeout,
-            self.follows_roll_call,
+            self.follows_agreement,
         )
         .inspect(|(team, _)| self.trace.met(team.id()))
         .inspect_err(|error| self.job.tell_launcher(error))
@@ -46,7 +46,7 @@ pub(crate) trait Backend: Send + Sync {
     fn issue(&self, operation: &mut Operation<'_>, stream: &Stream) -> Result<()>;
 
     /// As `issue`. The collectives share one sequence number, and run before the messages.
-    fn issue_group(&self, bundle: &mut Bundle<'_>, stream: &Stream) -> Result<()>;
+    fn issue_group(&self, bundle: &mut GroupOperations<'_>, stream: &Stream) -> Result<()>;
 
     /// Uses up a sequence number for a collective that the API layer has refused.
     fn skip(&self);

@@ -6,9 +6,9 @@ mod host;
 mod interface;
 mod operation;
 
-mod meeting;
+mod setup_exchange;
 
 pub(crate) use ccl::{CclBackend, CclOptions, Watchdog};
 pub(crate) use host::HostBackend;
-pub(crate) use interface::{Backend, Charter};
-pub(crate) use operation::{Bundle, Entry, Operation};
+pub(crate) use interface::{Backend, InitArgs};
+pub(crate) use operation::{Entry, GroupOperations, Operation};

@@ -2,7 +2,7 @@
 
 use crate::device::host::Memory;
 use crate::device::{Operands, Source, Target};
-use crate::op::{Joint, Request};
+use crate::op::{GroupSignature, Request};
 
 /// One call, with its arguments checked.
 pub(crate) struct Operation<'a> {
@@ -14,16 +14,16 @@ pub(crate) type Entry<'a> = (Request<'a>, Memory<'a>);
 
 /// A group's operations, in a form that is cheap to build: a group may have hundreds of small ones.
 #[derive(Default)]
-pub(crate) struct Bundle<'a> {
+pub(crate) struct GroupOperations<'a> {
     /// One entry for each operation, with its buffers if all are borrowed host memory.
     pub entries: Vec<Entry<'a>>,
     /// The other operations, and their indices in `entries`.
     pub(super) held: Vec<Operation<'a>>,
     pub(super) places: Vec<usize>,
-    pub(super) joint: Joint,
+    pub(super) joint: GroupSignature,
 }
 
-impl<'a> Bundle<'a> {
+impl<'a> GroupOperations<'a> {
     #[inline(always)]
     pub fn push(&mut self, Operation { request, operands }: Operation<'a>) {
         if self.entries.len() == self.entries.capacity() {

@@ -1,17 +1,17 @@
 //! The start-up errors and the deadline that all ways to find the peers share.
 
-use crate::os::{Patience, Verdict};
+use crate::os::{Deadline, DeadlineStatus};
 use crate::types::{Error, ErrorKind, Ranks, Result};
 
 /// Warns about the ranks that have not started, or gives up on them, when it is time. `absent`
 /// gives their numbers, if known, and the text that follows "waiting for them to start".
 pub(crate) fn check_deadline(
-    deadline: &mut Patience,
+    deadline: &mut Deadline,
     (rank, size): (usize, usize),
     absent: impl FnOnce() -> (Vec<usize>, String),
 ) -> Result<()> {
-    let status = deadline.look();
-    if status == Verdict::Wait {
+    let status = deadline.poll();
+    if status == DeadlineStatus::Wait {
         return Ok(());
     }
     let (absent, remark) = absent();

@@ -4,14 +4,14 @@ use std::sync::Arc;
 
 use super::notice::LauncherNotices;
 use super::settings::Settings;
-use crate::control::{Handler, Link, new_link};
-use crate::transport::Service;
-use crate::transport::shm::Host;
+use crate::control::{Endpoint, Handler, new_endpoint};
+use crate::transport::ProgressThread;
+use crate::transport::shm::SharedMemory;
 use crate::types::{Error, MAX_LOCAL_RANKS, Result};
 
 /// This rank's place among those on its host.
 #[derive(Clone, Copy)]
-pub(crate) struct Neighbourhood {
+pub(crate) struct LocalRanks {
     pub rank: usize,
     pub size: usize,
     /// Its index among all ranks that the launcher has started on the host, which picks its GPU.
@@ -24,20 +24,20 @@ pub(crate) struct Job {
     pub rank: usize,
     /// Every world rank, in order.
     pub ranks: Arc<[usize]>,
-    pub local: Neighbourhood,
-    pub link: Arc<Link>,
+    pub local: LocalRanks,
+    pub endpoint: Arc<Endpoint>,
     pub(super) notices: LauncherNotices,
-    pub(super) _service: Option<Service<Handler>>,
+    pub(super) _service: Option<ProgressThread<Handler>>,
 }
 
 impl Job {
-    pub(super) fn of_one_node(host: Host, rank: usize, ranks: Arc<[usize]>) -> Self {
-        let local = Neighbourhood { rank, size: ranks.len(), device: rank };
+    pub(super) fn of_one_node(host: SharedMemory, rank: usize, ranks: Arc<[usize]>) -> Self {
+        let local = LocalRanks { rank, size: ranks.len(), device: rank };
         Self {
             rank,
             ranks,
             local,
-            link: new_link(host, None),
+            endpoint: new_endpoint(host, None),
             notices: LauncherNotices::default(),
             _service: None,
         }
@@ -51,7 +51,7 @@ impl Job {
             )));
         }
         let (hosts, ranks) =
-            (Host::within_process(size, settings.staging_bytes)?, Arc::from_iter(0..size));
+            (SharedMemory::within_process(size, settings.staging_bytes)?, Arc::from_iter(0..size));
         Ok(hosts
             .into_iter()
             .enumerate()

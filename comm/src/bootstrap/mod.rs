@@ -25,14 +25,14 @@ use std::sync::Arc;
 pub(crate) use errors::check_deadline;
 pub(crate) use exchange::Exchange;
 pub(crate) use identity::Given;
-pub(crate) use job::{Job, Neighbourhood};
-pub(crate) use peer_info::send_regrets;
+pub(crate) use job::{Job, LocalRanks};
+pub(crate) use peer_info::send_failure;
 #[cfg(feature = "mpi")]
 pub(crate) use settings::DEFAULT_TIMEOUT;
 pub(crate) use settings::{GpuSettings, NcclMode, Settings, check_timeout};
 
 use crate::os::Environment;
-use crate::transport::shm::Host;
+use crate::transport::shm::SharedMemory;
 use crate::types::Result;
 use identity::Identity;
 use method::JoinMethod;
@@ -66,7 +66,7 @@ impl Job {
         // several launchers share a host.
         job.local.device = identity.local_rank.unwrap_or(job.local.rank);
         if let (Some(rank), Some(size)) = (identity.local_rank, identity.local_size) {
-            job.local = Neighbourhood { rank, size, ..job.local };
+            job.local = LocalRanks { rank, size, ..job.local };
         }
         Ok(Self { notices, ..job })
     }
@@ -75,7 +75,7 @@ impl Job {
         let exchange = match method {
             JoinMethod::Alone => {
                 return Ok(Self::of_one_node(
-                    Host::alone(0, settings.staging_bytes)?,
+                    SharedMemory::alone(0, settings.staging_bytes)?,
                     0,
                     [0].into(),
                 ));

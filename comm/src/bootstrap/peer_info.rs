@@ -13,19 +13,19 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::exchange::{Exchange, PEER_INFO_BYTES, hex};
-use super::job::{Job, Neighbourhood};
+use super::job::{Job, LocalRanks};
 use super::notice::LauncherNotices;
 use super::rendezvous::NodeRendezvous;
 use super::settings::{Settings, TransportChoice};
-use crate::control::new_link;
+use crate::control::new_endpoint;
 use crate::op::disagreement;
 use crate::os::random;
-use crate::transport::Service;
-use crate::transport::shm::Host;
-use crate::transport::tcp::{Door, Interfaces, MAX_ADDRESSES, Network, Peer, sign};
+use crate::transport::ProgressThread;
+use crate::transport::shm::SharedMemory;
+use crate::transport::tcp::{Interfaces, Listener, MAX_ADDRESSES, Network, Peer, sign};
 use crate::types::{
-    Error, ErrorKind, MAX_LOCAL_RANKS, MAX_RANKS, PROTOCOL, Ranks, Report, Result, decode, encode,
-    other_protocol,
+    Error, ErrorKind, MAX_LOCAL_RANKS, MAX_RANKS, PROTOCOL, Ranks, RemoteError, Result, decode,
+    encode, other_protocol,
 };
 
 /// In every version, peer info starts with this and `PROTOCOL` as a little-endian `u32`.
@@ -76,11 +76,11 @@ impl HostInfo {
 }
 
 /// The fields of a rank's `Peer`, or why it has failed.
-type AddressInfo = Result<(usize, Vec<SocketAddr>), Report>;
+type AddressInfo = Result<(usize, Vec<SocketAddr>), RemoteError>;
 
 /// Has room for 236 bytes of text. It names no ranks, since its receivers blame its sender.
-fn short_report(error: &Error) -> Report {
-    Report::verbatim(&error.clone().with_ranks([])).within(PEER_INFO_BYTES - 15)
+fn short_report(error: &Error) -> RemoteError {
+    RemoteError::verbatim(&error.clone().with_ranks([])).within(PEER_INFO_BYTES - 15)
 }
 
 fn padded(parts: &[&[u8]]) -> Vec<u8> {
@@ -105,7 +105,7 @@ fn round<T: Serialize + DeserializeOwned>(exchange: &mut Exchange<'_>, own: &T) 
 }
 
 fn parse<T: DeserializeOwned>(rank: usize, info: &[u8]) -> Result<T> {
-    if let Some(report) = info.strip_prefix(FAILURE_MAGIC).and_then(decode::<Report>) {
+    if let Some(report) = info.strip_prefix(FAILURE_MAGIC).and_then(decode::<RemoteError>) {
         return Err(report.to_error().within(format_args!("on rank {rank}")).with_ranks([rank]));
     }
     let parts = info.strip_prefix(MAGIC).and_then(<[u8]>::split_first_chunk);
@@ -123,7 +123,7 @@ fn parse<T: DeserializeOwned>(rank: usize, info: &[u8]) -> Result<T> {
 }
 
 /// Takes part in the first round only to send this rank's error, so that no rank waits for it.
-pub(crate) fn send_regrets(exchange: &mut Exchange<'_>, error: &Error) {
+pub(crate) fn send_failure(exchange: &mut Exchange<'_>, error: &Error) {
     let _ = exchange(&padded(&[FAILURE_MAGIC, &encode(&short_report(error))]));
 }
 
@@ -138,7 +138,7 @@ pub(super) fn join(
     };
     let (_probe_socket, own) = HostInfo::own(settings)
         .and_then(bind)
-        .inspect_err(|error| send_regrets(&mut exchange, error))?;
+        .inspect_err(|error| send_failure(&mut exchange, error))?;
     let all = round(&mut exchange, &own)?;
     let (rank, size) = (check_host_infos(&own, &all, stated, settings)?, all.len());
     let key = sign(settings.secret.as_bytes(), &[b"key", &all[0].nonce]);
@@ -154,21 +154,21 @@ pub(super) fn join(
     let peers = all_peers(peers?, size)?;
 
     let local_rank = local_peers.partition_point(|&other| other < rank);
-    let local = Neighbourhood { rank: local_rank, size: local_peers.len(), device: local_rank };
+    let local = LocalRanks { rank: local_rank, size: local_peers.len(), device: local_rank };
     let staging_cap = all.iter().map(|other| other.staging_cap).min().unwrap_or(0);
     let network = listening
         .is_some()
         .then(|| Network::new(peers, own.forces_tcp, key, staging_cap))
         .transpose()?;
-    let link = new_link(host, network);
+    let endpoint = new_endpoint(host, network);
     let service = listening
-        .map(|(listener, interfaces)| Service::start(&link, listener, interfaces))
+        .map(|(listener, interfaces)| ProgressThread::start(&endpoint, listener, interfaces))
         .transpose()?;
     Ok(Job {
         rank,
         ranks: (0..size).collect(),
         local,
-        link,
+        endpoint,
         notices: LauncherNotices::default(),
         _service: service,
     })
@@ -226,7 +226,7 @@ fn check_host_infos(
 fn all_peers(address_info: Vec<AddressInfo>, size: usize) -> Result<Vec<Peer>> {
     let failed: Vec<_> =
         (0..address_info.len()).filter(|&rank| address_info[rank].is_err()).collect();
-    let peers: Result<Vec<_>, Report> = address_info
+    let peers: Result<Vec<_>, RemoteError> = address_info
         .into_iter()
         .map(|own| own.map(|(host, addresses)| Peer { host, addresses }))
         .collect();
@@ -250,8 +250,8 @@ fn all_peers(address_info: Vec<AddressInfo>, size: usize) -> Result<Vec<Peer>> {
 struct NodeSetup {
     /// The ranks of this node, this rank included.
     local_peers: Vec<usize>,
-    host: Host,
-    listening: Option<(Door, Interfaces)>,
+    host: SharedMemory,
+    listening: Option<(Listener, Interfaces)>,
     peer: Peer,
 }
 
@@ -283,16 +283,16 @@ impl NodeSetup {
         }
 
         let host = if local_peers.len() == 1 || all[rank].forces_tcp {
-            Host::alone(rank, settings.staging_bytes)?
+            SharedMemory::alone(rank, settings.staging_bytes)?
         } else {
-            let job = hex(&sign(key, &[b"meeting", &local_peers[0].to_le_bytes()]));
+            let job = hex(&sign(key, &[b"rendezvous", &local_peers[0].to_le_bytes()]));
             NodeRendezvous { job: &job, rank, ranks: &local_peers, secret: "", settings }.run()?
         };
         let (mut listening, mut peer) =
             (None, Peer { host: local_peers[0], addresses: Vec::new() });
         if !is_one_host || all[rank].forces_tcp && all.len() > 1 {
             let (mut listener, interfaces, mut bind_error) =
-                (Door::default(), Interfaces::list()?, None);
+                (Listener::default(), Interfaces::list()?, None);
             // An IPv6 address that is still being checked for duplicates cannot be bound.
             let listen = |ip| {
                 listener

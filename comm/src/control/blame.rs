@@ -4,31 +4,31 @@ use std::collections::BTreeSet;
 
 use smallvec::SmallVec;
 
-use super::handler::Link;
-use super::inquiry::Inquiry;
+use super::handler::Endpoint;
+use super::wait_graph::WaitForGraph;
 use crate::op::Call;
-use crate::os::{Patience, Verdict};
-use crate::transport::Standing;
-use crate::transport::shm::Seat;
+use crate::os::{Deadline, DeadlineStatus};
+use crate::transport::PeerStatus;
+use crate::transport::shm::SlotHandle;
 use crate::types::{Error, ErrorKind, Ranks, Result};
 
 /// Fails if any of these needed ranks is gone or has failed. `left_how` completes "rank 2 ...".
 ///
 /// Those that went without a word are at fault. One that failed was itlink let down, so its
 /// report is passed on in place of its name.
-pub(crate) fn check_standings(
-    link: &Link,
-    standings: &mut dyn Iterator<Item = (usize, Standing)>,
+pub(crate) fn check_statuses(
+    endpoint: &Endpoint,
+    statuses: &mut dyn Iterator<Item = (usize, PeerStatus)>,
     left_how: &str,
 ) -> Result<()> {
     let (mut dead, mut left, mut reported, mut unreachable) = (Vec::new(), Vec::new(), None, None);
-    for (rank, standing) in standings {
-        match standing {
-            Standing::Active => {}
-            Standing::Dead => dead.push(rank),
-            Standing::Left => left.push(rank),
-            Standing::Failed(report) => _ = reported.get_or_insert(report.to_error()),
-            Standing::Unreachable(error) => _ = unreachable.get_or_insert(error),
+    for (rank, status) in statuses {
+        match status {
+            PeerStatus::Active => {}
+            PeerStatus::Dead => dead.push(rank),
+            PeerStatus::Left => left.push(rank),
+            PeerStatus::Failed(report) => _ = reported.get_or_insert(report.to_error()),
+            PeerStatus::Unreachable(error) => _ = unreachable.get_or_insert(error),
         }
     }
     if dead.is_empty() && left.is_empty() {
@@ -37,7 +37,7 @@ pub(crate) fn check_standings(
     // A rank that went because it had lost another of these, in any context, is not to blame.
     let gone = [&dead[..], &left[..]].concat();
     let is_cause =
-        |&rank: &usize| first_loss_of(link, rank).is_none_or(|lost| !gone.contains(&lost));
+        |&rank: &usize| first_loss_of(endpoint, rank).is_none_or(|lost| !gone.contains(&lost));
     if gone.iter().any(is_cause) {
         dead.retain(is_cause);
         left.retain(is_cause);
@@ -53,30 +53,30 @@ pub(crate) fn check_standings(
 
 /// Checks the deadline of a wait for the `awaited` world ranks. It publishes the wait record,
 /// and warns or fails with `Timeout` when it is time.
-pub(crate) fn keep_vigil(
-    link: &Link,
-    seat: Seat,
+pub(crate) fn check_deadline(
+    endpoint: &Endpoint,
+    handle: SlotHandle,
     call: Call,
-    patience: &mut Patience,
+    deadline: &mut Deadline,
     awaited: &mut dyn Iterator<Item = usize>,
 ) -> Result<()> {
     let awaited: SmallVec<[usize; 32]> = awaited.collect();
-    seat.slot(&link.host).vigil.publish(awaited.iter().copied());
-    link.host.beat();
-    let verdict = patience.look();
-    if verdict == Verdict::Wait || awaited.is_empty() {
+    handle.slot(&endpoint.shm).wait_record.publish(awaited.iter().copied());
+    endpoint.shm.heartbeat();
+    let status = deadline.poll();
+    if status == DeadlineStatus::Wait || awaited.is_empty() {
         return Ok(());
     }
-    let mut inquiry = Inquiry::new(link, seat, call, patience.timeout());
+    let mut graph = WaitForGraph::new(endpoint, handle, call, deadline.timeout());
     let awaited = BTreeSet::from_iter(awaited);
-    let found = inquiry.follow(&awaited).unwrap_or_else(|| inquiry.circle(&awaited));
-    patience.conclude_inquiry(verdict, &call.scope(&seat.key(&link.host)), found)
+    let found = graph.follow(&awaited).unwrap_or_else(|| graph.circle(&awaited));
+    deadline.conclude_diagnosis(status, &call.scope(&handle.key(&endpoint.shm)), found)
 }
 
 /// The first rank that `rank` has lost, as far as this rank knows.
-fn first_loss_of(link: &Link, rank: usize) -> Option<usize> {
-    match link.host.index_of(rank) {
-        Some(index) => link.host.first_loss_of(index),
-        None => link.connection(rank).handler.first_loss,
+fn first_loss_of(endpoint: &Endpoint, rank: usize) -> Option<usize> {
+    match endpoint.shm.index_of(rank) {
+        Some(index) => endpoint.shm.first_loss_of(index),
+        None => endpoint.connection(rank).handler.first_loss,
     }
 }

@@ -6,55 +6,55 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
 use super::messages::{Control, Invitation};
-use super::testimony::Testimony;
+use super::wait_state::WaitState;
 use crate::os::lock;
 use crate::transport::mux::{Action, Connection, ControlHandler};
-use crate::transport::shm::{Host, Seat};
+use crate::transport::shm::{SharedMemory, SlotHandle};
 use crate::transport::tcp::Network;
-use crate::transport::{Standing, Transport};
-use crate::types::{ErrorKind, Report, encode};
+use crate::transport::{PeerStatus, Transport};
+use crate::types::{ErrorKind, RemoteError, encode};
 
 const FAILURES_KEPT: usize = 16;
 /// The most invitations that are kept, from all ranks together.
 const MAX_INVITATIONS: usize = 16_384;
 
 /// A rank's transport, with the control plane's handler on each connection.
-pub(crate) type Link = Transport<Handler>;
+pub(crate) type Endpoint = Transport<Handler>;
 
-pub(crate) fn new_link(host: Host, network: Option<Network>) -> Arc<Link> {
-    let host = Arc::new(host);
+pub(crate) fn new_endpoint(shm: SharedMemory, network: Option<Network>) -> Arc<Endpoint> {
+    let shm = Arc::new(shm);
     let handler = Handler {
-        host: host.clone(),
+        shm: shm.clone(),
         shared: Arc::default(),
         endings: HashMap::new(),
         first_loss: None,
-        dead_neighbours: Vec::new(),
+        dead_local_peers: Vec::new(),
     };
-    Arc::new(Link::with_handler(host, network, handler))
+    Arc::new(Endpoint::with_handler(shm, network, handler))
 }
 
 /// What one peer has said.
 #[derive(Clone)]
 pub(crate) struct Handler {
-    host: Arc<Host>,
+    shm: Arc<SharedMemory>,
     pub shared: Arc<ControlState>,
     /// The open contexts that the peer has left, with its error if it has failed there.
-    endings: HashMap<u64, Option<Report>>,
+    endings: HashMap<u64, Option<RemoteError>>,
     pub first_loss: Option<usize>,
     /// The peer's local peers whose death it has reported.
-    pub dead_neighbours: Vec<usize>,
+    pub dead_local_peers: Vec<usize>,
 }
 
 /// What the handlers of a rank's connections share.
 #[derive(Default)]
 pub(crate) struct ControlState {
     /// The open contexts by id, with the failure of those that have failed.
-    contexts: Mutex<HashMap<u64, Option<Report>>>,
+    contexts: Mutex<HashMap<u64, Option<RemoteError>>>,
     /// The failures of the last few closed contexts, for peers that ask only now.
-    last_failures: Mutex<VecDeque<(u64, Report)>>,
+    last_failures: Mutex<VecDeque<(u64, RemoteError)>>,
     /// With the rank that sent each.
     pub invitations: Mutex<Vec<(usize, Invitation)>>,
-    pub(super) answers: Mutex<HashMap<u64, Vec<Testimony>>>,
+    pub(super) answers: Mutex<HashMap<u64, Vec<WaitState>>>,
     questions: AtomicU64,
 }
 
@@ -86,7 +86,7 @@ impl ControlState {
 
     /// A rank that comes late still learns of a mismatch or a loss. After a timeout the sender may
     /// try again, so then the invitation is simply gone.
-    fn withdraw_invitation(&self, sender: usize, context: u64, report: &Option<Report>) {
+    fn withdraw_invitation(&self, sender: usize, context: u64, report: &Option<RemoteError>) {
         lock(&self.invitations).retain_mut(|(other, filed)| {
             if (*other, filed.context) != (sender, context) {
                 return true;
@@ -104,7 +104,7 @@ impl ControlHandler for Handler {
             Control::Invite(invitation) => self.shared.file_invitation(peer, invitation),
             Control::Notice { context, report } => {
                 self.shared.withdraw_invitation(peer, context, &report);
-                if let Some(Report { kind: ErrorKind::PeerLost, culprits, .. }) = &report {
+                if let Some(RemoteError { kind: ErrorKind::PeerLost, culprits, .. }) = &report {
                     self.first_loss = self.first_loss.or(culprits.first().copied());
                 }
                 if !lock(&self.shared.contexts).contains_key(&context) {
@@ -113,17 +113,17 @@ impl ControlHandler for Handler {
                 }
                 self.endings.entry(context).or_insert(report);
             }
-            Control::Death { rank } if self.dead_neighbours.contains(&rank) => {}
-            Control::Death { rank } => self.dead_neighbours.push(rank),
+            Control::Death { rank } if self.dead_local_peers.contains(&rank) => {}
+            Control::Death { rank } => self.dead_local_peers.push(rank),
             Control::Ask { question, about, key, freshness } => {
                 let mut found =
-                    Testimony::starting_at(&self.host, about, &key, freshness).into_iter();
-                let testimonies = Box::new(std::array::from_fn(|_| found.next()));
-                return Action::Reply(encode(&Control::Answer { question, testimonies }));
+                    WaitState::starting_at(&self.shm, about, &key, freshness).into_iter();
+                let states = Box::new(std::array::from_fn(|_| found.next()));
+                return Action::Reply(encode(&Control::Answer { question, states }));
             }
-            Control::Answer { question, testimonies } => {
+            Control::Answer { question, states } => {
                 if let Some(answers) = lock(&self.shared.answers).get_mut(&question) {
-                    answers.extend(testimonies.into_iter().flatten());
+                    answers.extend(states.into_iter().flatten());
                 }
             }
         }
@@ -150,18 +150,18 @@ impl ControlHandler for Handler {
 
     /// A rank that had failed may only have been waiting for its leader, so it is not blamed.
     fn death_notice(&self, rank: usize) -> Option<Vec<u8>> {
-        let mut seats = Seat::all_of(&self.host, self.host.index_of(rank)?);
-        let had_failed = seats.any(|(seat, _)| seat.slot(&self.host).has_report());
+        let mut handles = SlotHandle::all_of(&self.shm, self.shm.index_of(rank)?);
+        let had_failed = handles.any(|(handle, _)| handle.slot(&self.shm).has_report());
         (!had_failed).then(|| encode(&Control::Death { rank }))
     }
 }
 
 /// The status in `context` of a rank on another node, as of the last read.
-pub(crate) fn standing_in(connection: &Connection<Handler>, context: Option<u64>) -> Standing {
+pub(crate) fn status_in(connection: &Connection<Handler>, context: Option<u64>) -> PeerStatus {
     match context.and_then(|context| connection.handler.endings.get(&context)) {
-        Some(Some(report)) => Standing::Failed(report.clone()),
-        Some(None) => Standing::Left,
-        None => connection.standing(),
+        Some(Some(report)) => PeerStatus::Failed(report.clone()),
+        Some(None) => PeerStatus::Left,
+        None => connection.status(),
     }
 }
 
@@ -172,26 +172,27 @@ pub(crate) fn forget_context(connection: &mut Connection<Handler>, context: u64)
 }
 
 /// Tells all connected ranks on other nodes. The rest hear of it when they send.
-pub(crate) fn fail_context(link: &Link, context: u64, report: &Report) {
-    lock(&link.handler.shared.contexts).insert(context, Some(report.clone()));
+pub(crate) fn fail_context(endpoint: &Endpoint, context: u64, report: &RemoteError) {
+    lock(&endpoint.handler.shared.contexts).insert(context, Some(report.clone()));
     let notice = encode(&Control::Notice { context, report: Some(report.clone()) });
-    link.connections().for_each(|mut connection| connection.tell_if_connected(&notice));
+    endpoint.connections().for_each(|mut connection| connection.send_control_if_connected(&notice));
 }
 
-pub(crate) fn close_context(link: &Link, context: u64) {
-    let shared = &link.handler.shared;
+pub(crate) fn close_context(endpoint: &Endpoint, context: u64) {
+    let shared = &endpoint.handler.shared;
     let mut contexts = lock(&shared.contexts);
     let failure = contexts.remove(&context).flatten();
     let has_failed = failure.is_some();
-    if let Some(report) = failure.filter(|_| link.network.is_some()) {
+    if let Some(report) = failure.filter(|_| endpoint.network.is_some()) {
         let mut last = lock(&shared.last_failures);
         last.truncate(FAILURES_KEPT - 1);
         last.push_front((context, report));
     }
     drop(contexts);
-    for mut connection in link.connections() {
+    for mut connection in endpoint.connections() {
         if forget_context(&mut connection, context) && !has_failed {
-            connection.tell_if_connected(&encode(&Control::Notice { context, report: None }));
+            connection
+                .send_control_if_connected(&encode(&Control::Notice { context, report: None }));
         }
     }
 }

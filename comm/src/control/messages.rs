@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use super::terms::Terms;
-use super::testimony::{LONGEST_ANSWER, Testimony};
-use crate::types::{ErrorKind, MAX_RANKS, Report, decode, encode, short_text};
+use super::init_signature::InitSignature;
+use super::wait_state::{LONGEST_ANSWER, WaitState};
+use crate::types::{ErrorKind, MAX_RANKS, RemoteError, decode, encode, short_text};
 use serde::{Deserialize, Serialize};
 
 /// From a context's lowest rank to the leaders of its other nodes.
@@ -12,11 +12,11 @@ use serde::{Deserialize, Serialize};
 pub(crate) struct Invitation {
     #[serde(deserialize_with = "short_text")]
     pub key: String,
-    pub terms: Terms,
+    pub signature: InitSignature,
     pub context: u64,
     /// Why the sender has given up since.
     #[serde(skip)]
-    pub withdrawn: Option<Report>,
+    pub withdrawn: Option<RemoteError>,
 }
 
 #[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -25,7 +25,7 @@ pub(crate) enum Control {
     /// The sender has failed in the context or, without an error, left it.
     Notice {
         context: u64,
-        report: Option<Report>,
+        report: Option<RemoteError>,
     },
     Ask {
         question: u64,
@@ -37,7 +37,7 @@ pub(crate) enum Control {
     Answer {
         question: u64,
         /// An array, since each entry can stand for many ranks and so their number needs a bound.
-        testimonies: Box<[Option<Testimony>; LONGEST_ANSWER]>,
+        states: Box<[Option<WaitState>; LONGEST_ANSWER]>,
     },
     /// A local peer of the sender has exited or died.
     Death {
@@ -59,8 +59,8 @@ impl Control {
 #[test]
 fn control_messages_survive_the_trip_and_any_damage() {
     let error = crate::Error::blaming(ErrorKind::Timeout, vec![3, 4, 65_535], "waited for them");
-    let terms = Terms::new(crate::Place::Cpu, &[0, 5]);
-    let testimony = Testimony {
+    let signature = InitSignature::new(crate::Place::Cpu, &[0, 5]);
+    let state = WaitState {
         rank: 9,
         here: vec![1, 2],
         elsewhere: vec![7],
@@ -68,16 +68,14 @@ fn control_messages_survive_the_trip_and_any_damage() {
         has_gpu_order_wait: true,
     };
     let messages = [
-        Control::Invite(Invitation { key: "k".into(), terms, context: 7, withdrawn: None }),
+        Control::Invite(Invitation { key: "k".into(), signature, context: 7, withdrawn: None }),
         Control::Notice { context: 1, report: None },
-        Control::Notice { context: 2, report: Some(Report::of(&error, 1, 8)) },
+        Control::Notice { context: 2, report: Some(RemoteError::of(&error, 1, 8)) },
         Control::Death { rank: 65_535 },
         Control::Ask { question: 3, about: 9, key: "dp".into(), freshness: Duration::from_secs(2) },
         Control::Answer {
             question: 3,
-            testimonies: Box::new(std::array::from_fn(|index| {
-                (index < 3).then(|| testimony.clone())
-            })),
+            states: Box::new(std::array::from_fn(|index| (index < 3).then(|| state.clone()))),
         },
     ];
     let samples = messages.each_ref().map(encode);

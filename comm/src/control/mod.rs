@@ -2,19 +2,19 @@
 
 mod blame;
 mod handler;
-mod inquest;
-mod inquiry;
+mod init_signature;
 mod messages;
-mod terms;
-mod testimony;
+mod mismatch;
 #[cfg(test)]
 mod tests;
+mod wait_graph;
+mod wait_state;
 
-pub(crate) use blame::{check_standings, keep_vigil};
+pub(crate) use blame::{check_deadline, check_statuses};
 pub(crate) use handler::{
-    Handler, Link, close_context, fail_context, forget_context, new_link, standing_in,
+    Endpoint, Handler, close_context, fail_context, forget_context, new_endpoint, status_in,
 };
-pub(crate) use inquest::{MAX_INQUEST_BYTES, state, verdict};
-pub(crate) use inquiry::Inquiry;
+pub(crate) use init_signature::InitSignature;
 pub(crate) use messages::{Control, Invitation};
-pub(crate) use terms::Terms;
+pub(crate) use mismatch::{MAX_CALL_RECORD_BYTES, call_record, mismatch_error};
+pub(crate) use wait_graph::WaitForGraph;

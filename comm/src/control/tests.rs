@@ -1,9 +1,9 @@
-use super::handler::{Link, new_link};
+use super::handler::{Endpoint, new_endpoint};
 use super::messages::Control;
 use crate::os::ParentOnly;
-use crate::transport::Standing;
-use crate::transport::mux::{Connection, Flow, Key, Purpose, frame_head};
-use crate::transport::shm::Host;
+use crate::transport::PeerStatus;
+use crate::transport::mux::{Connection, Flow, StreamId, StreamKind, frame_header};
+use crate::transport::shm::SharedMemory;
 use crate::transport::tcp::{Network, Peer};
 use crate::types::encode;
 use std::io::Write;
@@ -13,7 +13,7 @@ use std::net::TcpStream;
 
 /// Feeds `bytes` to a connection with the context 5 open. Returns what arrives on its stream for
 /// messages, and whether the connection has taken all of it for proper frames.
-fn feed(link: &Link, listener: &TcpListener, bytes: &[u8]) -> (Vec<u8>, bool) {
+fn feed(endpoint: &Endpoint, listener: &TcpListener, bytes: &[u8]) -> (Vec<u8>, bool) {
     let mut sender = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
     let (stream, _) = listener.accept().unwrap();
     stream.set_nonblocking(true).unwrap();
@@ -21,28 +21,32 @@ fn feed(link: &Link, listener: &TcpListener, bytes: &[u8]) -> (Vec<u8>, bool) {
     rustix::net::sockopt::set_socket_linger(&stream, Some(std::time::Duration::ZERO)).unwrap();
     sender.write_all(bytes).and_then(|()| sender.shutdown(Shutdown::Write)).unwrap();
 
-    let mut connection =
-        Connection::new(1, link.host.clone(), link.network.clone(), link.handler.clone());
+    let mut connection = Connection::new(
+        1,
+        endpoint.shm.clone(),
+        endpoint.network.clone(),
+        endpoint.handler.clone(),
+    );
     connection.connect(ParentOnly::new(stream));
-    while matches!(connection.standing(), Standing::Active) {
+    while matches!(connection.status(), PeerStatus::Active) {
         connection.drain();
     }
     let mut received = vec![0; 1000];
-    let len = connection.receive(Key::new(5, Purpose::Messages), &mut received).unwrap();
+    let len = connection.receive(StreamId::new(5, StreamKind::Messages), &mut received).unwrap();
     received.truncate(len);
-    (received, matches!(connection.standing(), Standing::Dead))
+    (received, matches!(connection.status(), PeerStatus::Dead))
 }
 
 #[test]
-fn frames_are_sorted_into_pipes_and_no_bytes_make_a_connection_panic() {
+fn frames_are_sorted_into_streams_and_no_bytes_make_a_connection_panic() {
     let peers = (0..2).map(|host| Peer { host, addresses: Vec::new() }).collect();
     let network = Network::new(peers, false, [0; 32], 0).unwrap();
-    let link = new_link(Host::alone(0, 0).unwrap(), Some(network));
-    link.handler.shared.open(5);
+    let endpoint = new_endpoint(SharedMemory::alone(0, 0).unwrap(), Some(network));
+    endpoint.handler.shared.open(5);
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
 
     let frame = |key, body: &[u8]| {
-        [&frame_head(key, body.len(), Flow::new(&key).grant())[..], body].concat()
+        [&frame_header(key, body.len(), Flow::new(&key).grant())[..], body].concat()
     };
     let ask = Control::Ask {
         question: 1,
@@ -51,21 +55,24 @@ fn frames_are_sorted_into_pipes_and_no_bytes_make_a_connection_panic() {
         freshness: std::time::Duration::ZERO,
     };
     let stream = [
-        frame(Key::new(5, Purpose::Messages), b"lean"),
-        frame(Key::new(6, Purpose::Messages), b"for a closed context"),
-        frame(Key::CONTROL, &encode(&ask)),
-        frame(Key::new(5, Purpose::Collectives), b"for another pipe"),
-        frame(Key::new(5, Purpose::Messages), b"comm"),
+        frame(StreamId::new(5, StreamKind::Messages), b"lean"),
+        frame(StreamId::new(6, StreamKind::Messages), b"for a closed context"),
+        frame(StreamId::CONTROL, &encode(&ask)),
+        frame(StreamId::new(5, StreamKind::Collectives), b"for another stream"),
+        frame(StreamId::new(5, StreamKind::Messages), b"comm"),
     ];
-    assert_eq!(feed(&link, &listener, &stream.concat()), (b"leancomm".to_vec(), true));
+    assert_eq!(feed(&endpoint, &listener, &stream.concat()), (b"leancomm".to_vec(), true));
 
-    for (key, bytes) in
-        [(Key::new(5, Purpose::Messages), (64 << 10) + 1), (Key::CONTROL, u32::MAX as usize)]
-    {
+    for (key, bytes) in [
+        (StreamId::new(5, StreamKind::Messages), (64 << 10) + 1),
+        (StreamId::CONTROL, u32::MAX as usize),
+    ] {
         assert_eq!(
-            feed(&link, &listener, &frame_head(key, bytes, Flow::new(&key).grant())),
+            feed(&endpoint, &listener, &frame_header(key, bytes, Flow::new(&key).grant())),
             (Vec::new(), false)
         );
     }
-    assert!(crate::types::fuzz(&[stream.concat()], |bytes| feed(&link, &listener, bytes).1) > 1000);
+    assert!(
+        crate::types::fuzz(&[stream.concat()], |bytes| feed(&endpoint, &listener, bytes).1) > 1000
+    );
 }

@@ -5,7 +5,7 @@ use std::collections::hash_map::Entry;
 use std::fmt;
 use std::sync::{Arc, Mutex};
 
-use super::workspace::Blocks;
+use super::workspace::WorkspacePool;
 use super::{Stream, Workspace};
 use crate::os::{ProcessLocal, lock};
 use crate::types::{Error, ErrorKind, Footprint, Place, Result};
@@ -62,7 +62,8 @@ impl DeviceContextPool {
         Ok(match lock(self.contexts.get()?).entry(place) {
             Entry::Occupied(entry) => entry.get().clone(),
             Entry::Vacant(entry) => {
-                let blocks = ProcessLocal::new(Arc::new(Blocks::new(self.first_workspace_bytes)));
+                let blocks =
+                    ProcessLocal::new(Arc::new(WorkspacePool::new(self.first_workspace_bytes)));
                 entry.insert(DeviceContext { stream: stream()?, blocks }).clone()
             }
         })
@@ -96,7 +97,7 @@ impl fmt::Debug for DeviceContextPool {
 #[derive(Clone)]
 pub struct DeviceContext {
     stream: Stream,
-    blocks: ProcessLocal<Arc<Blocks>>,
+    blocks: ProcessLocal<Arc<WorkspacePool>>,
 }
 
 impl DeviceContext {

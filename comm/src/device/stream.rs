@@ -27,12 +27,12 @@ use crate::types::{Element, Error, Place, Result};
 /// ```
 #[derive(Clone)]
 pub struct Stream {
-    queue: ProcessLocal<Queue>,
+    queue: ProcessLocal<StreamInner>,
     place: Place,
 }
 
 #[derive(Clone)]
-enum Queue {
+enum StreamInner {
     Cpu(Arc<CpuStream>),
     /// Holds the error of a `From` conversion, which cannot return it. Every use then fails.
     Device(Result<Arc<DeviceStream>>),
@@ -46,7 +46,9 @@ impl Stream {
     /// `Unavailable` if there is no such GPU, no driver, or no feature `cuda`.
     pub fn new(place: Place) -> Result<Self> {
         match place {
-            Place::Cpu => Ok(Self { queue: ProcessLocal::new(Queue::Cpu(Arc::default())), place }),
+            Place::Cpu => {
+                Ok(Self { queue: ProcessLocal::new(StreamInner::Cpu(Arc::default())), place })
+            }
             accelerator => Ok(Self::on_device(
                 place,
                 Ok(DeviceStream::create(Device::at(accelerator)?, false)?),
@@ -85,8 +87,8 @@ impl Stream {
     /// Records an event that stands for all the work queued so far.
     pub fn record(&self) -> Result<Event> {
         Ok(Event(ProcessLocal::new(match self.queue.get()? {
-            Queue::Cpu(stream) => Point::Cpu(stream.record()),
-            Queue::Device(_) => Point::Device(self.device()?.record()?),
+            StreamInner::Cpu(stream) => EventInner::Cpu(stream.record()),
+            StreamInner::Device(_) => EventInner::Device(self.device()?.record()?),
         })))
     }
 
@@ -96,8 +98,8 @@ impl Stream {
     /// stream can wait only for CPU streams, and a CUDA stream for the streams of any GPU.
     pub fn wait_event(&self, event: &Event) -> Result<()> {
         match event.0.get()? {
-            Point::Cpu(event) => self.cpu()?.wait_event(event),
-            Point::Device(event) => self.device()?.wait_event(event),
+            EventInner::Cpu(event) => self.cpu()?.wait_event(event),
+            EventInner::Device(event) => self.device()?.wait_event(event),
         }
     }
 
@@ -110,35 +112,35 @@ impl Stream {
     /// last sync. The stream stays usable.
     pub fn synchronize(&self) -> Result<()> {
         match self.queue.get()? {
-            Queue::Cpu(stream) => stream.synchronize(),
-            Queue::Device(_) => self.device()?.synchronize(),
+            StreamInner::Cpu(stream) => stream.synchronize(),
+            StreamInner::Device(_) => self.device()?.synchronize(),
         }
     }
 
     #[inline]
     pub(crate) fn cpu(&self) -> Result<&CpuStream> {
         match self.queue.get()? {
-            Queue::Cpu(stream) => Ok(stream),
-            Queue::Device(_) => Err(self.misplaced("the CPU")),
+            StreamInner::Cpu(stream) => Ok(stream),
+            StreamInner::Device(_) => Err(self.misplaced("the CPU")),
         }
     }
 
     pub(crate) fn is_same_as(&self, other: &Self) -> Result<bool> {
         match self.queue.get()? {
-            Queue::Cpu(stream) => Ok(std::ptr::eq(&**stream, other.cpu()?)),
-            Queue::Device(_) => Ok(self.device()?.raw() == other.device()?.raw()),
+            StreamInner::Cpu(stream) => Ok(std::ptr::eq(&**stream, other.cpu()?)),
+            StreamInner::Device(_) => Ok(self.device()?.raw() == other.device()?.raw()),
         }
     }
 
     pub(crate) fn on_device(place: Place, stream: Result<DeviceStream>) -> Self {
-        Self { queue: ProcessLocal::new(Queue::Device(stream.map(Arc::new))), place }
+        Self { queue: ProcessLocal::new(StreamInner::Device(stream.map(Arc::new))), place }
     }
 
     #[inline]
     pub(crate) fn device(&self) -> Result<&DeviceStream> {
         match self.queue.get()? {
-            Queue::Device(stream) => stream.as_deref().map_err(Error::clone),
-            Queue::Cpu(_) => Err(self.misplaced("a GPU")),
+            StreamInner::Device(stream) => stream.as_deref().map_err(Error::clone),
+            StreamInner::Cpu(_) => Err(self.misplaced("a GPU")),
         }
     }
 
@@ -172,10 +174,10 @@ impl fmt::Debug for Stream {
 /// # Ok::<(), leancomm::Error>(())
 /// ```
 #[derive(Clone)]
-pub struct Event(ProcessLocal<Point>);
+pub struct Event(ProcessLocal<EventInner>);
 
 #[derive(Clone)]
-enum Point {
+enum EventInner {
     Cpu(CpuEvent),
     Device(DeviceEvent),
 }
@@ -187,8 +189,8 @@ impl Event {
     #[must_use]
     pub fn is_done(&self) -> bool {
         self.0.get().map_or(true, |point| match point {
-            Point::Cpu(event) => event.is_done(),
-            Point::Device(event) => event.is_done(),
+            EventInner::Cpu(event) => event.is_done(),
+            EventInner::Device(event) => event.is_done(),
         })
     }
 
@@ -196,8 +198,8 @@ impl Event {
     /// a sync of the stream had reported it before the event was recorded.
     pub fn synchronize(&self) -> Result<()> {
         match self.0.get()? {
-            Point::Cpu(event) => event.synchronize(),
-            Point::Device(event) => event.synchronize(),
+            EventInner::Cpu(event) => event.synchronize(),
+            EventInner::Device(event) => event.synchronize(),
         }
     }
 }

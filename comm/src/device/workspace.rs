@@ -12,25 +12,25 @@ use crate::os::{ProcessLocal, lock};
 use crate::types::{Element, Error, MAX_MEMORY_BYTES, Place, Result};
 
 /// The workspace's memory. It has as many blocks as the most leases that were ever in use at once.
-pub(super) struct Blocks {
+pub(super) struct WorkspacePool {
     least_block_bytes: usize,
-    shelf: Mutex<Shelf>,
+    free_list: Mutex<FreeList>,
 }
 
 #[derive(Default)]
-struct Shelf {
-    free: Vec<Block>,
+struct FreeList {
+    free: Vec<WorkspaceBlock>,
     /// The size of all blocks, free or leased.
     bytes: usize,
 }
 
-impl Blocks {
+impl WorkspacePool {
     pub fn new(least_block_bytes: usize) -> Self {
-        Self { least_block_bytes, shelf: Mutex::default() }
+        Self { least_block_bytes, free_list: Mutex::default() }
     }
 
     pub fn bytes(&self) -> usize {
-        lock(&self.shelf).bytes
+        lock(&self.free_list).bytes
     }
 
     pub fn lease(self: &Arc<Self>, bytes: usize, stream: &Stream) -> Result<Workspace> {
@@ -39,22 +39,23 @@ impl Blocks {
                 "a workspace of {bytes} bytes is past the limit of 1 TiB"
             )));
         }
-        let mut shelf = lock(&self.shelf);
-        let closest = (shelf.free.iter().enumerate())
+        let mut free_list = lock(&self.free_list);
+        let closest = (free_list.free.iter().enumerate())
             .filter(|(_, block)| block.is_free_for(stream))
             .min_by_key(|(_, block)| (block.len() < bytes, block.len().abs_diff(bytes)))
             .map(|(index, block)| (index, block.len()));
 
         let block = match closest {
-            Some((index, len)) if len >= bytes => shelf.free.swap_remove(index),
+            Some((index, len)) if len >= bytes => free_list.free.swap_remove(index),
             too_small => {
                 // Grow by at least half, so that rising sizes don't allocate on every call.
                 let grown = too_small.map_or(0, |(_, len)| len + len / 2);
-                let block = Block::allocate(bytes.max(grown).max(self.least_block_bytes), stream)?;
-                shelf.bytes += block.len();
+                let block =
+                    WorkspaceBlock::allocate(bytes.max(grown).max(self.least_block_bytes), stream)?;
+                free_list.bytes += block.len();
                 if let Some((index, len)) = too_small {
-                    shelf.free.swap_remove(index);
-                    shelf.bytes -= len;
+                    free_list.free.swap_remove(index);
+                    free_list.bytes -= len;
                 }
                 block
             }
@@ -64,18 +65,18 @@ impl Blocks {
     }
 }
 
-enum Block {
-    Host(Storage),
+enum WorkspaceBlock {
+    SharedMemory(Storage),
     Device(DeviceMemory),
 }
 
-impl Block {
+impl WorkspaceBlock {
     fn allocate(bytes: usize, stream: &Stream) -> Result<Self> {
         if stream.place() != Place::Cpu {
             return DeviceMemory::zeroed(stream.device()?.device, bytes).map(Self::Device);
         }
         match bytemuck::allocation::try_zeroed_vec::<u64>(bytes.div_ceil(8)) {
-            Ok(words) => Ok(Self::Host(Storage::new(words))),
+            Ok(words) => Ok(Self::SharedMemory(Storage::new(words))),
             Err(()) => {
                 Err(Error::io(&format!("allocate a workspace of {bytes} bytes"), Errno::NOMEM))
             }
@@ -84,7 +85,7 @@ impl Block {
 
     fn len(&self) -> usize {
         match self {
-            Self::Host(storage) => storage.len(),
+            Self::SharedMemory(storage) => storage.len(),
             Self::Device(memory) => memory.bytes,
         }
     }
@@ -92,7 +93,7 @@ impl Block {
     /// A block that is busy on another stream is not free: `stream` would wait for that stream.
     fn is_free_for(&self, stream: &Stream) -> bool {
         match self {
-            Self::Host(storage) => {
+            Self::SharedMemory(storage) => {
                 storage.pending().is_none_or(|work| stream.cpu().is_ok_and(|own| own.has(&work)))
             }
             Self::Device(memory) => stream.device().is_ok_and(|stream| memory.is_free_for(stream)),
@@ -102,13 +103,13 @@ impl Block {
 
 struct Lease {
     /// `None` only while dropping.
-    block: Option<Block>,
-    home: Arc<Blocks>,
+    block: Option<WorkspaceBlock>,
+    home: Arc<WorkspacePool>,
 }
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        lock(&self.home.shelf).free.extend(self.block.take());
+        lock(&self.home.free_list).free.extend(self.block.take());
     }
 }
 
@@ -176,7 +177,7 @@ impl Workspace {
     /// graph is refused.
     pub fn lend<R>(&mut self, queue: impl FnOnce(u64) -> R) -> Result<R> {
         match &mut self.lease.get_mut()?.block {
-            Some(Block::Device(memory)) => memory.lend(self.stream.device()?, queue),
+            Some(WorkspaceBlock::Device(memory)) => memory.lend(self.stream.device()?, queue),
             _ => Err(Error::invalid("this workspace is on the CPU; use launch or write")),
         }
     }
@@ -184,7 +185,7 @@ impl Workspace {
 
 fn block_of(lease: &mut ProcessLocal<Lease>) -> Result<&mut Storage> {
     match &mut lease.get_mut()?.block {
-        Some(Block::Host(storage)) => Ok(storage),
+        Some(WorkspaceBlock::SharedMemory(storage)) => Ok(storage),
         _ => Err(Error::invalid("this workspace is on a GPU; use lend")),
     }
 }

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::marker::PhantomData;
 
-use crate::device::accel::{Device, DeviceOperand, DeviceStream, Keeper};
+use crate::device::accel::{Device, DeviceOperand, DeviceStream, HazardTracking};
 use crate::device::{Buf, BufMut, Readable, Source, Stream, Target, Writable, device_for_buffer};
 use crate::types::{Element, Error, MAX_MEMORY_BYTES, Place, Result};
 use crate::vendor::RawStream;
@@ -91,7 +91,7 @@ impl<T: Element> RawCudaBuffer<T> {
 
     fn operand(&self) -> DeviceOperand<'_> {
         let (device, pointer, bytes) = (self.device, self.pointer, self.len * size_of::<T>());
-        DeviceOperand { device, pointer, bytes, keeper: Keeper::Nobody }
+        DeviceOperand { device, pointer, bytes, tracking: HazardTracking::Nobody }
     }
 }
 

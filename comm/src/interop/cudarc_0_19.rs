@@ -13,7 +13,7 @@ use cudarc::driver::{
 };
 
 use crate::device::accel::{
-    Device, DeviceMemory, DeviceOperand, DeviceStream, Keeper, Loan, Owner,
+    BorrowedSlice, Device, DeviceMemory, DeviceOperand, DeviceStream, HazardTracking, Owner,
 };
 use crate::device::{Buf, BufMut, DeviceBuffer, Readable, Source, Stream, Target, Writable};
 use crate::types::{Element, Error, Place, Result};
@@ -60,7 +60,7 @@ fn operand<'a>(
         device,
         pointer,
         bytes,
-        keeper: Keeper::Stream(Loan { home, in_use: Some(in_use) }),
+        tracking: HazardTracking::Stream(BorrowedSlice { home, in_use: Some(in_use) }),
     })
 }
 

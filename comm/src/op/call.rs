@@ -16,10 +16,10 @@ impl Call {
 
     /// The call for a mismatch report. Its number is the same on all ranks, as their own numbers
     /// may be what differs.
-    pub const INQUEST: Self = Self::new(u64::MAX, Signature::Inquest);
+    pub const MISMATCH_REPORT: Self = Self::new(u64::MAX, Signature::MismatchReport);
 
     /// Stands for calls that differ. No rank makes it.
-    pub const DISCORD: Self = Self { sequence: 0, signature: [u64::MAX, 0] };
+    pub const MISMATCHED: Self = Self { sequence: 0, signature: [u64::MAX, 0] };
 
     #[inline]
     pub const fn new(sequence: u64, signature: Signature) -> Self {
@@ -101,7 +101,7 @@ impl Call {
     /// The same, with its number if it has one.
     pub fn numbered(&self) -> String {
         match Signature::decode(self.signature) {
-            Some(Signature::Create | Signature::Inquest | Signature::Op(Op::Message(_))) => {
+            Some(Signature::Create | Signature::MismatchReport | Signature::Op(Op::Message(_))) => {
                 self.what()
             }
             _ => format!("operation {}, {}", self.sequence, self.what()),

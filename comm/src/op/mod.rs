@@ -15,5 +15,5 @@ pub(crate) use blocks::{Blocks, Pairwise};
 pub(crate) use call::{Call, disagreement};
 pub(crate) use data::Data;
 pub(crate) use kinds::{Collective, Counts, Direction, Message, Op};
-pub(crate) use request::{Joint, OwnedRequest, Request, weight};
+pub(crate) use request::{GroupSignature, OwnedRequest, Request, weight};
 pub(crate) use signature::Signature;

@@ -61,14 +61,14 @@ impl Request<'_> {
 /// What stands for the collectives in a group. A lone one stands for itself, so that it may be in a
 /// group on some ranks only.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Joint {
+pub(crate) struct GroupSignature {
     collectives: u64,
     last: [u64; 2],
     list: u64,
     balance: u64,
 }
 
-impl Joint {
+impl GroupSignature {
     #[inline(always)]
     pub fn add(&mut self, op: Op) {
         if op.is_message() {

@@ -20,7 +20,7 @@ pub(crate) enum Signature {
     /// Stands in for an operation whose input was poisoned by an earlier failure.
     Skipped,
     /// The ranks are comparing their calls for a mismatch report.
-    Inquest,
+    MismatchReport,
 }
 
 const ALLTOALLV: u8 = 13;
@@ -44,7 +44,7 @@ impl Signature {
             Self::Group { list, balance } => return [GROUP as u64 | list << 16, balance],
             Self::Create => return [1, 0],
             Self::Skipped => return [2, 0],
-            Self::Inquest => return [3, 0],
+            Self::MismatchReport => return [3, 0],
         };
         match collective {
             Collective::Barrier => [4, 0],
@@ -73,7 +73,7 @@ impl Signature {
         let collective = match tag as u8 {
             1 => return Some(Self::Create),
             2 => return Some(Self::Skipped),
-            3 => return Some(Self::Inquest),
+            3 => return Some(Self::MismatchReport),
             4 => Collective::Barrier,
             5 => Collective::Split { key: count },
             6 => Collective::Allreduce { data, op },
@@ -104,7 +104,7 @@ impl Signature {
             Self::Group { .. } => "group",
             Self::Create => "create",
             Self::Skipped => "skipped",
-            Self::Inquest => "inquest",
+            Self::MismatchReport => "mismatch_report",
         }
     }
 
@@ -122,7 +122,7 @@ impl fmt::Display for Signature {
             Self::Group { list, .. } => write!(f, "group(list {})", short(*list)),
             Self::Create => f.write_str("create"),
             Self::Skipped => f.write_str("nothing, as earlier work on its buffer had failed"),
-            Self::Inquest => f.write_str("a comparison of the ranks' calls"),
+            Self::MismatchReport => f.write_str("a comparison of the ranks' calls"),
         }
     }
 }
@@ -132,7 +132,8 @@ fn every_signature_survives_the_trip() {
     use Collective::*;
     let (digest, balance, root) = (0xfedc_ba98_7654, u64::MAX - 5, 65_535);
     let group = Signature::Group { list: digest, balance };
-    let mut signatures = vec![Signature::Create, Signature::Skipped, Signature::Inquest, group];
+    let mut signatures =
+        vec![Signature::Create, Signature::Skipped, Signature::MismatchReport, group];
     for (&element, op) in ElementType::ALL.iter().zip(ReduceOp::ALL.into_iter().cycle()) {
         let data @ block = Data { element, count: 5 << 32 };
         let collectives = [

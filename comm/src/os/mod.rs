@@ -2,20 +2,20 @@
 //! environment.
 
 mod backoff;
+mod deadline;
 mod environment;
 mod fork;
 mod futex;
-mod patience;
 mod signal;
 mod socket;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub(crate) use backoff::Backoff;
+pub(crate) use deadline::{Deadline, DeadlineStatus, warn};
 pub(crate) use environment::{Environment, ancestors};
 pub(crate) use fork::{ParentOnly, ProcessLocal};
-pub(crate) use patience::{Patience, Verdict, warn};
-pub(crate) use signal::{Bell, Counter, Mailbox};
+pub(crate) use signal::{Counter, Doorbell, Mailbox};
 pub(crate) use socket::{Backlog, await_events, peer_of};
 
 /// Bytes from the kernel's generator.

@@ -1,6 +1,6 @@
 //! The signalling protocol, between threads and between processes alike.
 //!
-//! A writer publishes on a [`Counter`] or in a [`Mailbox`], and then rings its [`Bell`]. A reader
+//! A writer publishes on a [`Counter`] or in a [`Mailbox`], and then rings its [`Doorbell`]. A reader
 //! polls, and after a while sleeps on the writer's doorbell. All three may lie in zeroed memory.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
@@ -42,35 +42,35 @@ impl Counter {
 /// has seen all of those posts may overwrite its message of step `s`.
 #[derive(Default)]
 #[repr(transparent)]
-pub(crate) struct Mailbox<Letter>([Envelope<Letter>; 2]);
+pub(crate) struct Mailbox<InlineMessage>([MailboxEntry<InlineMessage>; 2]);
 
 /// A mailbox entry. The sequence flag shares a cache line with the start of the message.
 #[derive(Default)]
 #[repr(C, align(64))]
-struct Envelope<Letter> {
-    stamp: Counter,
-    letter: Letter,
+struct MailboxEntry<InlineMessage> {
+    sequence: Counter,
+    message: InlineMessage,
 }
 
-impl<Letter> Mailbox<Letter> {
+impl<InlineMessage> Mailbox<InlineMessage> {
     #[inline]
-    fn envelope(&self, step: u64) -> &Envelope<Letter> {
+    fn entry(&self, step: u64) -> &MailboxEntry<InlineMessage> {
         &self.0[(step % 2) as usize]
     }
 
     /// Readies the mailbox for the step after [`Counter::ORIGIN`].
     pub fn clear(&self) {
-        self.0.iter().for_each(|envelope| envelope.stamp.publish(Counter::ORIGIN));
+        self.0.iter().for_each(|entry| entry.sequence.publish(Counter::ORIGIN));
     }
 
     #[inline]
-    pub fn letter(&self, step: u64) -> &Letter {
-        &self.envelope(step).letter
+    pub fn message(&self, step: u64) -> &InlineMessage {
+        &self.entry(step).message
     }
 
     #[inline]
     pub fn post(&self, step: u64) {
-        self.envelope(step).stamp.publish(step);
+        self.entry(step).sequence.publish(step);
     }
 
     /// This rank's part of one exchange, once it has written its message for `step`. `spin` checks
@@ -79,20 +79,20 @@ impl<Letter> Mailbox<Letter> {
     pub fn exchange<E>(
         &self,
         step: u64,
-        bell: &Bell,
+        doorbell: &Doorbell,
         spin: impl FnOnce() -> bool,
         wait: impl FnOnce() -> Result<(), E>,
     ) -> Result<(), E> {
         self.post(step);
         let all_posted = spin();
         // Only now, because its fence would keep the reads above from overlapping with the post.
-        bell.ring();
+        doorbell.ring();
         if all_posted { Ok(()) } else { wait() }
     }
 
     #[inline]
     pub fn has_posted(&self, step: u64) -> bool {
-        self.envelope(step).stamp.has_reached(step)
+        self.entry(step).sequence.has_reached(step)
     }
 }
 
@@ -102,11 +102,11 @@ impl<Letter> Mailbox<Letter> {
 /// changes the word, so that a thread that is about to sleep stays awake.
 #[derive(Default)]
 #[repr(transparent)]
-pub(crate) struct Bell(AtomicU32);
+pub(crate) struct Doorbell(AtomicU32);
 
 const SLEEPERS: u32 = 1;
 
-impl Bell {
+impl Doorbell {
     /// Puts the count of rings just short of its wrap. A sleeper may then miss one ring.
     pub fn reset(&self) {
         self.0.store(Counter::ORIGIN as u32, Relaxed);
@@ -137,8 +137,9 @@ impl Bell {
 
     /// Sleeps on the doorbell that `absent` names, that of the first peer that is still awaited.
     pub fn sleep_on_first<'a>(absent: &mut dyn FnMut() -> Option<&'a Self>, limit: Duration) {
-        if let Some(bell) = absent() {
-            bell.sleep_unless(|| absent().is_none_or(|next| !std::ptr::eq(next, bell)), limit);
+        if let Some(doorbell) = absent() {
+            doorbell
+                .sleep_unless(|| absent().is_none_or(|next| !std::ptr::eq(next, doorbell)), limit);
         }
     }
 }

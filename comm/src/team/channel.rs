@@ -4,12 +4,12 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use crate::control::{Link, check_standings, close_context, fail_context, keep_vigil};
+use crate::control::{Endpoint, check_deadline, check_statuses, close_context, fail_context};
 use crate::op::{Algorithm, Call};
-use crate::os::Patience;
-use crate::transport::Standing;
-use crate::transport::shm::{Host, Phase, Seat, Slot, recount};
-use crate::types::{Error, ErrorKind, LocalRank, Report, Result, Table};
+use crate::os::Deadline;
+use crate::transport::PeerStatus;
+use crate::transport::shm::{Phase, SharedMemory, Slot, SlotHandle, recount};
+use crate::types::{Error, ErrorKind, LocalRank, RemoteError, Result, Table};
 use leancomm_kernels::Chunks;
 
 /// With up to this many members, each reads all the others' messages. It is also the tree's
@@ -27,12 +27,12 @@ pub(crate) enum Interrupt {
     Abort,
 }
 
-/// One rank's view of one context on its node. *Members* are numbered by their index in `seats`.
+/// One rank's view of one context on its node. *Members* are numbered by their index in `handles`.
 pub(crate) struct Channel {
-    pub link: Arc<Link>,
+    pub endpoint: Arc<Endpoint>,
     /// The transport's, one pointer nearer.
-    host: Arc<Host>,
-    pub seats: Table<LocalRank, Seat>,
+    shm: Arc<SharedMemory>,
+    pub handles: Table<LocalRank, SlotHandle>,
     /// This rank's number as a member.
     pub(super) own: LocalRank,
     /// The context has no members on other nodes.
@@ -47,16 +47,16 @@ pub(crate) struct Channel {
 
 impl Channel {
     pub(super) fn new(
-        link: Arc<Link>,
-        seats: Table<LocalRank, Seat>,
+        endpoint: Arc<Endpoint>,
+        handles: Table<LocalRank, SlotHandle>,
         own: LocalRank,
         is_whole: bool,
         timeout: Duration,
     ) -> Self {
         Self {
-            host: link.host.clone(),
-            link,
-            seats,
+            shm: endpoint.shm.clone(),
+            endpoint,
+            handles,
             own,
             is_whole,
             timeout,
@@ -66,25 +66,25 @@ impl Channel {
         }
     }
 
-    pub fn open_pipes(&self, id: u64) {
+    pub fn open_streams(&self, id: u64) {
         if self.id.set(id).is_ok() {
-            self.link.handler.shared.open(id);
+            self.endpoint.handler.shared.open(id);
         }
     }
 
     /// An id that no context of the job has, provided that this context takes another rank's id.
     pub fn spare_id(&self) -> u64 {
-        self.seats[self.own].id(self.host())
+        self.handles[self.own].id(self.shm())
     }
 
     #[inline]
-    pub(super) fn host(&self) -> &Host {
-        &self.host
+    pub(super) fn shm(&self) -> &SharedMemory {
+        &self.shm
     }
 
     /// A member's world rank.
     pub fn rank_of(&self, member: LocalRank) -> usize {
-        self.seats[member].rank(self.host())
+        self.handles[member].rank(self.shm())
     }
 
     /// This rank's number among the members.
@@ -95,7 +95,7 @@ impl Channel {
 
     #[inline]
     pub fn size(&self) -> usize {
-        self.seats.len()
+        self.handles.len()
     }
 
     /// Whether it has too many members for each to read all the others' inline messages.
@@ -118,29 +118,29 @@ impl Channel {
 
     /// How much of a staging buffer an operation may use.
     #[inline]
-    pub fn lane_bytes(&self) -> usize {
-        self.host().staging.usable_bytes
+    pub fn staging_bytes(&self) -> usize {
+        self.shm().staging.usable_bytes
     }
 
     #[inline]
     pub fn chunks(&self) -> &Chunks {
-        &self.host().chunks
+        &self.shm().chunks
     }
 
     pub fn heap_bytes(&self) -> usize {
-        size_of_val(&*self.seats)
+        size_of_val(&*self.handles)
     }
 
     #[inline]
     pub(super) fn slot(&self, member: LocalRank) -> &Slot {
-        self.seats[member].slot(self.host())
+        self.handles[member].slot(self.shm())
     }
 
     /// Makes the running session, and any later one, end with `Aborted` instead of waiting.
     pub fn interrupt(&self, reason: Interrupt) {
         if self.interrupt.set(reason).is_ok() {
-            self.ring_every_bell();
-            self.host().post_bell().ring();
+            self.ring_every_doorbell();
+            self.shm().doorbell().ring();
         }
     }
 
@@ -150,11 +150,11 @@ impl Channel {
     }
 
     /// As `check_interrupt`, but an overdue wait gets one more check, to name the ranks at fault.
-    pub fn check_interrupt_or_run_out(&self, patience: &mut Patience) -> Result<()> {
+    pub fn check_interrupt_or_expire(&self, deadline: &mut Deadline) -> Result<()> {
         if self.interrupt.get() != Some(&Interrupt::Overdue) {
             return self.check_interrupt();
         }
-        patience.run_out();
+        deadline.expire();
         Ok(())
     }
 
@@ -162,7 +162,7 @@ impl Channel {
     #[cold]
     pub fn interrupted(&self) -> Error {
         if self.interrupt.get() == Some(&Interrupt::Abort) {
-            let rank = self.link.rank;
+            let rank = self.endpoint.rank;
             return Error::blaming(
                 ErrorKind::Aborted,
                 vec![rank],
@@ -174,70 +174,70 @@ impl Channel {
 
     /// Tells the peers that this rank has stopped, and why. No session may run afterwards.
     pub fn fail(&self, error: &Error, sequence: u64) {
-        let host = self.host();
+        let shm = self.shm();
         if let (ErrorKind::PeerLost, [lost, ..]) = (error.kind(), error.ranks()) {
-            let _ = host.own.header().first_loss.compare_exchange(0, lost + 1, Relaxed, Relaxed);
+            let _ = shm.own.header().first_loss.compare_exchange(0, lost + 1, Relaxed, Relaxed);
         }
         if error.kind() == ErrorKind::Timeout {
-            host.own.header().last_timeout.publish(error.ranks().iter().copied());
+            shm.own.header().last_timeout.publish(error.ranks().iter().copied());
         }
         let is_abandoned = self.interrupt.get().is_some()
             && error.kind() == ErrorKind::Aborted
             && error.ranks().is_empty();
         if !is_abandoned {
-            let report = Report::of(error, self.link.rank, sequence);
-            self.seats[self.own].record(host, &report);
-            self.id.get().inspect(|&&id| fail_context(&self.link, id, &report));
+            let report = RemoteError::of(error, self.endpoint.rank, sequence);
+            self.handles[self.own].record(shm, &report);
+            self.id.get().inspect(|&&id| fail_context(&self.endpoint, id, &report));
         }
-        self.seats[self.own].enter(host, Phase::Failed);
-        self.ring_every_bell();
+        self.handles[self.own].enter(shm, Phase::Failed);
+        self.ring_every_doorbell();
     }
 
     /// Leaves the context. To be called once, with no session running or to come.
     pub fn close(&self) {
-        self.id.get().inspect(|&&id| close_context(&self.link, id));
-        self.host().slots.retire(self.host(), self.seats[self.own], &self.seats);
-        self.host().reclaim();
+        self.id.get().inspect(|&&id| close_context(&self.endpoint, id));
+        self.shm().slots.retire(self.shm(), self.handles[self.own], &self.handles);
+        self.shm().reclaim();
     }
 
     /// A waiter sleeps on the doorbell of whichever member it awaits.
-    fn ring_every_bell(&self) {
-        self.members().for_each(|member| self.slot(member).bell.ring());
+    fn ring_every_doorbell(&self) {
+        self.members().for_each(|member| self.slot(member).doorbell.ring());
     }
 
     /// Fails if one of `needed` is gone or has failed.
-    pub fn check_standing(&self, needed: impl Iterator<Item = LocalRank>) -> Result<()> {
-        self.check_standings(
-            needed.map(|member| (self.rank_of(member), self.seats[member].standing(self.host()))),
+    pub fn check_status(&self, needed: impl Iterator<Item = LocalRank>) -> Result<()> {
+        self.check_statuses(
+            needed.map(|member| (self.rank_of(member), self.handles[member].status(self.shm()))),
         )
     }
 
-    pub fn check_standings(
+    pub fn check_statuses(
         &self,
-        mut standings: impl Iterator<Item = (usize, Standing)>,
+        mut statuses: impl Iterator<Item = (usize, PeerStatus)>,
     ) -> Result<()> {
-        check_standings(&self.link, &mut standings, "removed or dropped the context")
+        check_statuses(&self.endpoint, &mut statuses, "removed or dropped the context")
     }
 
     /// Checks the deadline of a wait for the `awaited` world ranks.
-    pub fn keep_vigil(
+    pub fn check_deadline(
         &self,
         call: Call,
-        patience: &mut Patience,
+        deadline: &mut Deadline,
         mut awaited: impl Iterator<Item = usize>,
     ) -> Result<()> {
-        keep_vigil(&self.link, self.seats[self.own], call, patience, &mut awaited)
+        check_deadline(&self.endpoint, self.handles[self.own], call, deadline, &mut awaited)
     }
 
-    pub fn end_vigil(&self) {
-        self.slot(self.own).vigil.end();
+    pub fn clear_wait_record(&self) {
+        self.slot(self.own).wait_record.end();
     }
 
     #[inline]
     pub fn record_call(&self, call: Call) {
         self.slot(self.own).recorder.record(call);
         let (latest, index) =
-            (&self.host().own.header().latest_slot.0, self.seats[self.own].index());
+            (&self.shm().own.header().latest_slot.0, self.handles[self.own].index());
         if latest.load(Relaxed) != index {
             latest.store(index, Relaxed);
         }
@@ -250,7 +250,7 @@ impl Channel {
         let culprits = self.peers().filter(|&peer| error.ranks().contains(&self.rank_of(peer)));
         let quote = |member: LocalRank| {
             let calls = self.slot(member).recorder.calls();
-            let is_its_own = self.seats[member].phase(self.host()).is_some();
+            let is_its_own = self.handles[member].phase(self.shm()).is_some();
             (is_its_own && !calls.is_empty()).then(|| {
                 format!("\n  last calls of rank {}: {}", self.rank_of(member), recount(&calls))
             })

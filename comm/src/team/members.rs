@@ -7,14 +7,14 @@
 use std::collections::HashMap;
 
 use super::channel::Channel;
-use crate::control::{Link, standing_in};
-use crate::transport::mux::{Key, Purpose};
-use crate::transport::shm::Seat;
-use crate::transport::{Scratch, Standing};
+use crate::control::{Endpoint, status_in};
+use crate::transport::mux::{StreamId, StreamKind};
+use crate::transport::shm::SlotHandle;
+use crate::transport::{PeerStatus, Scratch};
 use crate::types::{ContextRank, LocalRank, NodeIndex, Result, Table};
 
 /// A node: the members that share memory.
-pub(crate) struct Island {
+pub(crate) struct Node {
     /// In ascending order.
     pub members: Vec<ContextRank>,
     pub leader: ContextRank,
@@ -30,36 +30,36 @@ pub(crate) struct Team {
     /// This rank's number as a member.
     pub own: ContextRank,
     /// In the order of their first members. Empty if there is only one.
-    pub islands: Table<NodeIndex, Island>,
-    pub own_island: NodeIndex,
+    pub nodes: Table<NodeIndex, Node>,
+    pub own_node: NodeIndex,
 }
 
 /// The nodes of these world ranks, if there are several.
-pub(super) fn islands_of(
-    link: &Link,
+pub(super) fn nodes_of(
+    endpoint: &Endpoint,
     ranks: &Table<ContextRank, usize>,
-) -> Table<NodeIndex, Island> {
-    let Some(network) = &link.network else { return Table::new([]) };
-    let (mut islands, mut places, mut hosts) = (Vec::new(), HashMap::new(), HashMap::new());
+) -> Table<NodeIndex, Node> {
+    let Some(network) = &endpoint.network else { return Table::new([]) };
+    let (mut nodes, mut indices, mut hosts) = (Vec::new(), HashMap::new(), HashMap::new());
     for (member, &rank) in ranks.iter().enumerate() {
         let (member, host) = (ContextRank(member), network.peers[rank].host);
-        let place =
-            *places.entry(if network.keeps_apart { rank } else { host }).or_insert_with(|| {
+        let index =
+            *indices.entry(if network.is_tcp_only { rank } else { host }).or_insert_with(|| {
                 let next = hosts.len();
-                islands.push(Island {
+                nodes.push(Node {
                     members: Vec::new(),
                     leader: member,
                     host: *hosts.entry(host).or_insert(next),
                 });
-                islands.len() - 1
+                nodes.len() - 1
             });
-        let island = &mut islands[place];
-        island.members.push(member);
-        if rank < ranks[island.leader] {
-            island.leader = member;
+        let node = &mut nodes[index];
+        node.members.push(member);
+        if rank < ranks[node.leader] {
+            node.leader = member;
         }
     }
-    Table::new(if islands.len() == 1 { Vec::new() } else { islands })
+    Table::new(if nodes.len() == 1 { Vec::new() } else { nodes })
 }
 
 impl Team {
@@ -69,98 +69,96 @@ impl Team {
     }
 
     #[inline]
-    pub fn spans_islands(&self) -> bool {
-        !self.islands.is_empty()
+    pub fn spans_nodes(&self) -> bool {
+        !self.nodes.is_empty()
     }
 
     pub fn members(&self) -> impl Iterator<Item = ContextRank> + Clone + use<> {
         (0..self.size()).map(ContextRank)
     }
 
-    pub fn nodes(&self) -> impl Iterator<Item = NodeIndex> + Clone + use<> {
-        (0..self.islands.len()).map(NodeIndex)
+    pub fn node_indices(&self) -> impl Iterator<Item = NodeIndex> + Clone + use<> {
+        (0..self.nodes.len()).map(NodeIndex)
     }
 
     // The next five are for a team that spans nodes.
 
-    pub fn island(&self) -> &Island {
-        &self.islands[self.own_island]
+    pub fn node(&self) -> &Node {
+        &self.nodes[self.own_node]
     }
 
     pub fn is_leader(&self) -> bool {
-        self.island().leader == self.own
+        self.node().leader == self.own
     }
 
     /// The local rank of this node's leader: its number in the channel.
-    pub fn leaders_seat(&self) -> LocalRank {
-        LocalRank(self.island().members.partition_point(|&member| member < self.island().leader))
+    pub fn local_leader(&self) -> LocalRank {
+        LocalRank(self.node().members.partition_point(|&member| member < self.node().leader))
     }
 
     /// The other nodes with their numbers, from the next one on, so that not all ranks start with
     /// the same node.
-    pub fn other_islands(&self) -> impl Iterator<Item = (NodeIndex, &Island)> + Clone {
-        let places =
-            (self.own_island.0 + 1..self.islands.len()).chain(0..self.own_island.0).map(NodeIndex);
-        places.map(|place| (place, &self.islands[place]))
+    pub fn other_nodes(&self) -> impl Iterator<Item = (NodeIndex, &Node)> + Clone {
+        let indices =
+            (self.own_node.0 + 1..self.nodes.len()).chain(0..self.own_node.0).map(NodeIndex);
+        indices.map(|index| (index, &self.nodes[index]))
     }
 
     /// How many hosts the nodes are on.
     pub fn hosts(&self) -> usize {
-        self.islands.iter().map(|island| island.host + 1).max().unwrap_or(1)
+        self.nodes.iter().map(|node| node.host + 1).max().unwrap_or(1)
     }
 
-    pub fn chief(&self) -> ContextRank {
-        chief_of(&self.islands, &self.ranks)
+    pub fn coordinator(&self) -> ContextRank {
+        coordinator_of(&self.nodes, &self.ranks)
     }
 
     /// The size of the pieces in which data crosses the network. It is the same on all ranks.
     pub fn piece_bytes(&self) -> usize {
-        self.channel.link.scratch.piece_bytes
+        self.channel.endpoint.scratch.piece_bytes
     }
 
     pub fn scratch(&self, bytes: usize) -> Result<Scratch<'_>> {
-        self.channel.link.scratch.borrow(bytes)
+        self.channel.endpoint.scratch.borrow(bytes)
     }
 
     pub fn heap_bytes(&self) -> usize {
-        let islands = self
-            .islands
-            .iter()
-            .map(|island| size_of::<Island>() + size_of_val(&island.members[..]));
-        self.channel.heap_bytes() + islands.sum::<usize>()
+        let nodes =
+            self.nodes.iter().map(|node| size_of::<Node>() + size_of_val(&node.members[..]));
+        self.channel.heap_bytes() + nodes.sum::<usize>()
     }
 
     /// A number that all members have, and no other context of the job.
     #[inline]
     pub fn id(&self) -> u64 {
-        *self.channel.id.get().expect("a team's pipes are open")
+        *self.channel.id.get().expect("a team's streams are open")
     }
 
     #[inline]
-    pub fn key(&self, purpose: Purpose) -> Key {
-        Key::new(self.id(), purpose)
+    pub fn key(&self, purpose: StreamKind) -> StreamId {
+        StreamId::new(self.id(), purpose)
     }
 
     /// A member's status. If it is on another node, as of the last read from its connection.
-    pub(super) fn standing(&self, member: ContextRank) -> Standing {
-        let Channel { link, id, .. } = &self.channel;
-        match self.seat_of(member) {
-            Some(seat) => seat.standing(&link.host),
-            None => standing_in(&link.connection(self.ranks[member]), id.get().copied()),
+    pub(super) fn status(&self, member: ContextRank) -> PeerStatus {
+        let Channel { endpoint, id, .. } = &self.channel;
+        match self.handle_of(member) {
+            Some(handle) => handle.status(&endpoint.shm),
+            None => status_in(&endpoint.connection(self.ranks[member]), id.get().copied()),
         }
     }
 
     /// `None` if the member is on another node.
     #[inline]
-    pub fn seat_of(&self, member: ContextRank) -> Option<Seat> {
-        Some(self.channel.seats[self.local_rank_of(member)?])
+    pub fn handle_of(&self, member: ContextRank) -> Option<SlotHandle> {
+        Some(self.channel.handles[self.local_rank_of(member)?])
     }
 
     /// `None` if the member is on another node.
     #[inline]
     pub fn local_rank_of(&self, member: ContextRank) -> Option<LocalRank> {
-        if self.spans_islands() {
-            self.island().members.binary_search(&member).ok()
+        if self.spans_nodes() {
+            self.node().members.binary_search(&member).ok()
         } else {
             Some(member.0)
         }
@@ -168,20 +166,19 @@ impl Team {
     }
 
     pub fn context_rank_of(&self, local: LocalRank) -> ContextRank {
-        if self.spans_islands() { self.island().members[local.0] } else { ContextRank(local.0) }
+        if self.spans_nodes() { self.node().members[local.0] } else { ContextRank(local.0) }
     }
 
     /// Fails if one of these members is gone or has failed.
-    pub fn check_standing(&self, needed: impl Iterator<Item = ContextRank>) -> Result<()> {
-        self.channel
-            .check_standings(needed.map(|member| (self.ranks[member], self.standing(member))))
+    pub fn check_status(&self, needed: impl Iterator<Item = ContextRank>) -> Result<()> {
+        self.channel.check_statuses(needed.map(|member| (self.ranks[member], self.status(member))))
     }
 }
 
-pub(super) fn chief_of(islands: &[Island], ranks: &Table<ContextRank, usize>) -> ContextRank {
-    islands
+pub(super) fn coordinator_of(nodes: &[Node], ranks: &Table<ContextRank, usize>) -> ContextRank {
+    nodes
         .iter()
-        .map(|island| island.leader)
+        .map(|node| node.leader)
         .min_by_key(|&leader| ranks[leader])
         .unwrap_or(ContextRank(0))
 }

@@ -4,18 +4,18 @@
 //! on it is a [`Session`]. Every wait here has a deadline, and notices failed peers.
 
 mod allgather;
-mod beside;
 mod channel;
-mod journal;
 mod members;
+mod operation_log;
 mod session;
 mod setup;
-mod traffic;
+mod side_channel;
+mod transfer;
 mod tree_exchange;
 
-pub(crate) use beside::{Note, Notes, Suspects};
 pub(crate) use channel::{Channel, Interrupt};
-pub(crate) use journal::{Journal, Posting, Tally};
 pub(crate) use members::Team;
+pub(crate) use operation_log::{LogCounter, LogEntry, OperationLog};
 pub(crate) use session::{Cursor, Session};
-pub(crate) use traffic::{Head, Transfer};
+pub(crate) use side_channel::{SideChannel, SideMessage, Suspects};
+pub(crate) use transfer::{Transfer, TransferHeader};

@@ -7,10 +7,10 @@
 
 use super::channel::Channel;
 use crate::op::Call;
-use crate::os::{Counter, Patience};
-use crate::transport::Standing;
-use crate::transport::shm::{HEAD_BYTES, Lane, Letter, Region};
-use crate::types::{LocalRank, Report, Result};
+use crate::os::{Counter, Deadline};
+use crate::transport::PeerStatus;
+use crate::transport::shm::{HEAD_BYTES, InlineMessage, Region, StagingBuffer};
+use crate::types::{LocalRank, RemoteError, Result};
 
 /// Where a channel stands between operations. It is the same on all members.
 pub(crate) struct Cursor {
@@ -30,7 +30,7 @@ pub(crate) struct Session<'a> {
     pub channel: &'a Channel,
     pub cursor: &'a mut Cursor,
     pub call: Call,
-    lane: Option<Lane>,
+    stage: Option<StagingBuffer>,
     /// The calls in the last exchange did not agree. All members have seen that.
     has_disagreed: bool,
 }
@@ -45,13 +45,13 @@ impl<'a> Session<'a> {
         algorithm: impl FnOnce(&mut Self) -> Result<()>,
     ) -> Result<()> {
         channel.record_call(call);
-        let mut session = Self { channel, cursor, call, lane: None, has_disagreed: false };
+        let mut session = Self { channel, cursor, call, stage: None, has_disagreed: false };
         let outcome = algorithm(&mut session);
         match &outcome {
-            Ok(()) => session.give_back_lane(),
+            Ok(()) => session.release_staging(),
             Err(error) => {
-                if let Some(lane) = session.lane {
-                    channel.host().staging.set_aside(lane, &channel.seats);
+                if let Some(stage) = session.stage {
+                    channel.shm().staging.set_aside(stage, &channel.handles);
                 }
                 channel.fail(error, call.sequence);
             }
@@ -71,7 +71,7 @@ impl<'a> Session<'a> {
 
     /// The members' calls in the last exchange.
     pub fn calls(&self) -> impl Iterator<Item = Call> + Clone {
-        self.channel.members().map(|member| self.letter(member, self.cursor.step).call.load())
+        self.channel.members().map(|member| self.message(member, self.cursor.step).call.load())
     }
 
     /// The call that stands for all members' in the last exchange, in which they have agreed.
@@ -92,19 +92,19 @@ impl<'a> Session<'a> {
         self.call = call;
     }
 
-    pub fn has_next_letter_from(&self, member: LocalRank) -> bool {
+    pub fn has_next_message_from(&self, member: LocalRank) -> bool {
         self.channel.slot(member).mailbox.has_posted(self.cursor.step.wrapping_add(1))
     }
 
     /// The payload of this rank's next inline message.
     #[inline]
     pub fn outgoing(&self) -> Region<'a> {
-        self.letter(self.channel.own, self.cursor.step.wrapping_add(1)).payload()
+        self.message(self.channel.own, self.cursor.step.wrapping_add(1)).payload()
     }
 
     /// Puts `data` in this rank's next inline message.
     #[inline(always)]
-    pub fn enclose(&self, data: &[u8]) {
+    pub fn write_inline(&self, data: &[u8]) {
         let payload = self.outgoing();
         // The peers poll the first cache line and so keep taking it away. Written last, just before
         // the sequence flag, it has to be won back only once.
@@ -118,12 +118,12 @@ impl<'a> Session<'a> {
     /// The payload that `member` sent in the last exchange.
     #[inline]
     pub fn incoming(&self, member: LocalRank) -> Region<'a> {
-        self.letter(member, self.cursor.step).payload()
+        self.message(member, self.cursor.step).payload()
     }
 
     #[inline]
-    fn letter(&self, member: LocalRank, step: u64) -> &'a Letter {
-        self.channel.slot(member).mailbox.letter(step)
+    fn message(&self, member: LocalRank, step: u64) -> &'a InlineMessage {
+        self.channel.slot(member).mailbox.message(step)
     }
 
     /// Posts this rank's inline message, waits for all the others, and checks that they agree.
@@ -141,7 +141,7 @@ impl<'a> Session<'a> {
         self.cursor.step = step;
 
         let slot = channel.slot(channel.own);
-        slot.mailbox.letter(step).call.store(self.call);
+        slot.mailbox.message(step).call.store(self.call);
         if channel.is_wide() {
             slot.mailbox.post(step);
             return self.exchange_through_tree();
@@ -151,10 +151,10 @@ impl<'a> Session<'a> {
             std::hint::spin_loop();
             let all_posted = channel.peers().all(|peer| {
                 let mailbox = &channel.slot(peer).mailbox;
-                let posted = channel.host().glance(|| mailbox.has_posted(step));
+                let posted = channel.shm().spin(|| mailbox.has_posted(step));
                 let rest = bytes_from(peer).saturating_sub(HEAD_BYTES);
                 if posted {
-                    mailbox.letter(step).payload().at(HEAD_BYTES).prefetch::<false>(rest);
+                    mailbox.message(step).payload().at(HEAD_BYTES).prefetch::<false>(rest);
                 }
                 posted
             });
@@ -162,7 +162,7 @@ impl<'a> Session<'a> {
                 // Nobody reads our other mailbox entry now. Prefetch its lines while the caller goes
                 // on.
                 let likely = channel.members().map(&bytes_from).max().unwrap_or(0);
-                let next = slot.mailbox.letter(step.wrapping_add(1)).payload();
+                let next = slot.mailbox.message(step.wrapping_add(1)).payload();
                 next.prefetch::<true>(1);
                 next.at(HEAD_BYTES).prefetch::<true>(likely.saturating_sub(HEAD_BYTES));
             }
@@ -171,29 +171,29 @@ impl<'a> Session<'a> {
         let posted = |member| channel.slot(member).mailbox.has_posted(step);
         // Nobody can finish while a message is missing, so all members are needed until then.
         let wait = || self.wait(channel.peers(), posted, channel.peers());
-        slot.mailbox.exchange(step, &slot.bell, spin, wait)?;
+        slot.mailbox.exchange(step, &slot.doorbell, spin, wait)?;
         let (call, mut balance) = self.call.split_balance();
         let in_order = |member| {
-            let (theirs, share) = self.letter(member, step).call.load().split_balance();
+            let (theirs, share) = self.message(member, step).call.load().split_balance();
             balance = balance.wrapping_add(share);
-            theirs == call && channel.seats[member].is_open(channel.host())
+            theirs == call && channel.handles[member].is_open(channel.shm())
         };
-        if channel.peers().all(in_order) && balance == 0 { Ok(()) } else { self.examine_letters() }
+        if channel.peers().all(in_order) && balance == 0 { Ok(()) } else { self.examine_messages() }
     }
 
     /// The slow path: some member's call differs from ours, if only in its balance, or its slot is
     /// not open.
     #[inline(never)]
-    pub fn examine_letters(&mut self) -> Result<()> {
-        let (channel, host) = (self.channel, self.channel.host());
+    pub fn examine_messages(&mut self) -> Result<()> {
+        let (channel, shm) = (self.channel, self.channel.shm());
         // Only in `create` can a slot have been reused or wiped. Its message is then not for us.
         if self.call == Call::CREATE {
             let is_wiped =
-                |peer| self.letter(peer, self.cursor.step).call.load().signature == [0; 2];
-            channel.check_standing(
+                |peer| self.message(peer, self.cursor.step).call.load().signature == [0; 2];
+            channel.check_status(
                 channel
                     .peers()
-                    .filter(|&peer| channel.seats[peer].phase(host).is_none() || is_wiped(peer)),
+                    .filter(|&peer| channel.handles[peer].phase(shm).is_none() || is_wiped(peer)),
             )?;
         }
         // A channel with only some of the context's ranks cannot check the balance.
@@ -217,58 +217,58 @@ impl<'a> Session<'a> {
 
     /// The error of `member`, if it has failed in this very operation.
     #[inline(never)]
-    pub fn has_given_up(&self, member: LocalRank) -> Option<Report> {
-        match self.channel.seats[member].standing(self.channel.host()) {
-            Standing::Failed(report) if report.sequence == self.call.sequence => Some(report),
+    pub fn has_given_up(&self, member: LocalRank) -> Option<RemoteError> {
+        match self.channel.handles[member].status(self.channel.shm()) {
+            PeerStatus::Failed(report) if report.sequence == self.call.sequence => Some(report),
             _ => None,
         }
     }
 
     /// Borrows a staging buffer if one is free, and says in the next message whether and where.
     #[inline]
-    pub fn offer_lane(&mut self) -> Option<Region<'a>> {
-        let host = self.channel.host();
-        if self.lane.is_none() {
-            self.lane = host.staging.borrow(&host.own);
+    pub fn offer_staging(&mut self) -> Option<Region<'a>> {
+        let shm = self.channel.shm();
+        if self.stage.is_none() {
+            self.stage = shm.staging.borrow(&shm.own);
         }
-        let offset = self.lane.as_ref().map_or(0, |lane| host.staging.offset(lane));
-        self.enclose(&offset.to_ne_bytes());
-        host.own.lane(offset, self.channel.lane_bytes())
+        let offset = self.stage.as_ref().map_or(0, |stage| shm.staging.offset(stage));
+        self.write_inline(&offset.to_ne_bytes());
+        shm.own.stage(offset, self.channel.staging_bytes())
     }
 
     /// The staging buffer that `member` offered in the last exchange.
     #[inline]
-    pub fn lane_of(&self, member: LocalRank) -> Option<Region<'a>> {
-        let segment = &self.channel.host().segments[self.channel.seats[member].owner()];
-        segment.lane(self.incoming(member).number(), self.channel.lane_bytes())
+    pub fn staging_of(&self, member: LocalRank) -> Option<Region<'a>> {
+        let segment = &self.channel.shm().segments[self.channel.handles[member].owner()];
+        segment.stage(self.incoming(member).number(), self.channel.staging_bytes())
     }
 
     /// Gives back the staging buffer, which no peer may be using.
     #[inline]
-    pub fn give_back_lane(&mut self) {
-        if let Some(lane) = self.lane.take() {
-            self.channel.host().staging.give_back(lane);
+    pub fn release_staging(&mut self) {
+        if let Some(stage) = self.stage.take() {
+            self.channel.shm().staging.give_back(stage);
         }
     }
 
     #[inline]
-    pub fn publish(&self, mark: usize) {
+    pub fn publish(&self, value: usize) {
         let slot = self.channel.slot(self.channel.own);
-        slot.progress.mark.publish(self.progress_at(mark));
-        slot.bell.ring();
+        slot.progress.value.publish(self.progress_at(value));
+        slot.doorbell.ring();
     }
 
-    /// Waits until all of `members` have published `mark` or a later one.
+    /// Waits until all of `members` have published `event` or a later one.
     #[inline]
-    pub fn await_mark(
+    pub fn await_progress(
         &self,
         members: impl Iterator<Item = LocalRank> + Clone,
-        mark: usize,
+        value: usize,
     ) -> Result<()> {
         self.channel.check_interrupt()?;
-        let progress = self.progress_at(mark);
-        let reached = |member| self.channel.slot(member).progress.mark.has_reached(progress);
-        if members.clone().all(|member| self.channel.host().glance(|| reached(member))) {
+        let progress = self.progress_at(value);
+        let reached = |member| self.channel.slot(member).progress.value.has_reached(progress);
+        if members.clone().all(|member| self.channel.shm().spin(|| reached(member))) {
             return Ok(());
         }
         self.wait(members.clone(), reached, members.filter(|&member| !reached(member)))
@@ -277,13 +277,13 @@ impl<'a> Session<'a> {
     /// Ends the operation's progress values. All members name the same `last`, and none has
     /// published a higher one.
     #[inline]
-    pub fn finish_marks(&mut self, last: usize) {
+    pub fn finish_progress(&mut self, last: usize) {
         self.cursor.origin = self.progress_at(last);
     }
 
     #[inline]
-    fn progress_at(&self, mark: usize) -> u64 {
-        self.cursor.origin.wrapping_add(mark as u64)
+    fn progress_at(&self, value: usize) -> u64 {
+        self.cursor.origin.wrapping_add(value as u64)
     }
 
     /// Waits until all of `members` have `arrived`. It fails if a `needed` member has gone, and at
@@ -302,35 +302,35 @@ impl<'a> Session<'a> {
             while arrived(awaited?) {
                 awaited = remaining.next();
             }
-            Some(&channel.slot(awaited?).bell)
+            Some(&channel.slot(awaited?).doorbell)
         };
-        let mut has_kept_vigil = false;
+        let mut has_wait_record = false;
         let outcome =
-            channel.host().await_bells(channel.timeout, &mut first_absent, &mut |patience| {
-                channel.check_interrupt_or_run_out(patience)?;
+            channel.shm().await_doorbells(channel.timeout, &mut first_absent, &mut |deadline| {
+                channel.check_interrupt_or_expire(deadline)?;
                 // Checked again for members that have gone: one may do its part and leave meanwhile.
-                let gone = |&member: &LocalRank| channel.seats[member].has_stopped(channel.host());
+                let gone = |&member: &LocalRank| channel.handles[member].has_stopped(channel.shm());
                 let gone: Vec<_> = needed.clone().filter(gone).collect();
-                channel.check_standing(needed.clone().filter(|member| gone.contains(member)))?;
-                has_kept_vigil = true;
+                channel.check_status(needed.clone().filter(|member| gone.contains(member)))?;
+                has_wait_record = true;
                 // In a tree, this rank may not see the members that have not posted. Only a long wait
                 // searches for them, as that reads a cache line from each.
-                let looks_around = channel.is_wide() && patience.waited() >= Patience::TICK;
+                let looks_around = channel.is_wide() && deadline.waited() >= Deadline::TICK;
                 let is_silent = |member| !channel.slot(member).mailbox.has_posted(self.cursor.step);
                 let silent = channel.peers().filter(|&member| looks_around && is_silent(member));
                 let have_all_posted = silent.clone().next().is_none();
                 let absent = silent
                     .chain(members.clone().filter(|&member| have_all_posted && !arrived(member)));
-                channel.keep_vigil(
+                channel.check_deadline(
                     self.call,
-                    patience,
+                    deadline,
                     absent.map(|member| channel.rank_of(member)),
                 )
             });
         // After an error the wait record stays, so that this rank does not seem idle until it has
         // published the error.
-        if has_kept_vigil && outcome.is_ok() {
-            channel.end_vigil();
+        if has_wait_record && outcome.is_ok() {
+            channel.clear_wait_record();
         }
         outcome
     }

@@ -25,9 +25,7 @@ impl Session<'_> {
         let has_summed =
             |member| channel.slot(member).progress.summed.has_reached(self.cursor.step);
         // No short circuit, so that all the lines are fetched at once.
-        if channel
-            .host()
-            .glance(|| members.clone().fold(true, |all, member| all & has_summed(member)))
+        if channel.shm().spin(|| members.clone().fold(true, |all, member| all & has_summed(member)))
         {
             return Ok(());
         }
@@ -48,21 +46,21 @@ impl Session<'_> {
         );
 
         // Other latecomers read only the root's summary, and may do so before the root has failed.
-        let is_open = |member: LocalRank| channel.seats[member].is_open(channel.host());
+        let is_open = |member: LocalRank| channel.handles[member].is_open(channel.shm());
         let is_late =
             children.clone().any(|child| !is_open(child) && self.has_given_up(child).is_some());
 
         let slot = channel.slot(own);
-        slot.progress.summary.store(joined.filter(|_| !is_late).unwrap_or(Call::DISCORD));
+        slot.progress.summary.store(joined.filter(|_| !is_late).unwrap_or(Call::MISMATCHED));
         slot.progress.summed.publish(self.cursor.step);
-        slot.bell.ring();
+        slot.doorbell.ring();
         self.await_summaries(once(ROOT))?;
 
         let are_open = children.chain([ROOT]).all(is_open);
         if are_open && self.summary_of(ROOT).split_balance() == (self.call.split_balance().0, 0) {
             Ok(())
         } else {
-            self.examine_letters()
+            self.examine_messages()
         }
     }
 }

@@ -13,16 +13,16 @@ use crate::types::{Error, Place};
 
 /// One context's events. Its operations end in the order in which they begin.
 #[derive(Clone)]
-pub(crate) struct Trace(Option<Arc<Writer>>);
+pub(crate) struct Trace(Option<Arc<ContextWriter>>);
 
-pub(super) struct Writer {
+pub(super) struct ContextWriter {
     file: Arc<TraceFile>,
     /// The context's number in the file.
     context: u64,
     ranks: Arc<[usize]>,
 }
 
-impl Writer {
+impl ContextWriter {
     #[cold]
     fn write(&self, event: &str, fields: std::fmt::Arguments<'_>) {
         self.file.write(event, format_args!("\"context\":{}{fields}", self.context));
@@ -62,7 +62,7 @@ impl Trace {
         ranks: &Arc<[usize]>,
     ) -> Self {
         Self(file.map(|file| {
-            let writer = Writer {
+            let writer = ContextWriter {
                 file: file.clone(),
                 context: file.contexts.fetch_add(1, Relaxed),
                 ranks: ranks.clone(),

@@ -5,19 +5,19 @@ use std::time::Duration;
 
 use super::mux::{Connection, ControlHandler};
 use super::scratch::ScratchPool;
-use super::shm::Host;
+use super::shm::SharedMemory;
 use super::tcp::Network;
 use crate::os::{Backoff, lock};
 use crate::types::Footprint;
 
 /// How long to linger for the final bytes to be acknowledged.
-const FAREWELL: Duration = Duration::from_secs(1);
+const LINGER: Duration = Duration::from_secs(1);
 
 /// A rank's manager and its contexts share it.
 pub(crate) struct Transport<H> {
     pub rank: usize,
     pub world_size: usize,
-    pub host: Arc<Host>,
+    pub shm: Arc<SharedMemory>,
     /// `None` if the job is one node.
     pub network: Option<Arc<Network>>,
     pub scratch: ScratchPool,
@@ -28,14 +28,14 @@ pub(crate) struct Transport<H> {
 }
 
 impl<H: ControlHandler> Transport<H> {
-    pub fn with_handler(host: Arc<Host>, network: Option<Network>, handler: H) -> Self {
-        let world_size = network.as_ref().map_or(host.ranks.len(), |network| network.peers.len());
+    pub fn with_handler(shm: Arc<SharedMemory>, network: Option<Network>, handler: H) -> Self {
+        let world_size = network.as_ref().map_or(shm.ranks.len(), |network| network.peers.len());
         let scratch = ScratchPool::new(network.as_ref().map_or(0, |network| network.staging_cap));
         let connections = (0..world_size).map(|_| OnceLock::new()).collect();
         Self {
-            rank: host.rank(),
+            rank: shm.rank(),
             world_size,
-            host,
+            shm,
             network: network.map(Arc::new),
             scratch,
             handler,
@@ -47,8 +47,8 @@ impl<H: ControlHandler> Transport<H> {
     #[inline]
     pub fn connection(&self, rank: usize) -> MutexGuard<'_, Connection<H>> {
         lock(self.connections[rank].get_or_init(|| {
-            let (host, network) = (self.host.clone(), self.network.clone());
-            Box::new(Mutex::new(Connection::new(rank, host, network, self.handler.clone())))
+            let (shm, network) = (self.shm.clone(), self.network.clone());
+            Box::new(Mutex::new(Connection::new(rank, shm, network, self.handler.clone())))
         }))
     }
 
@@ -59,41 +59,41 @@ impl<H: ControlHandler> Transport<H> {
 
     /// Tells the peers that wait in `create` that this rank will join no further context.
     pub fn depart(&self) {
-        self.host.depart();
+        self.shm.depart();
     }
 
     /// Sleeps until a byte stream has an event or a local peer rings the doorbell, unless
     /// `has_news`.
     pub fn await_news(&self, has_news: impl FnOnce() -> bool, limit: Duration) {
-        let sleep = || self.host.post_bell().sleep_unless(has_news, limit);
+        let sleep = || self.shm.doorbell().sleep_unless(has_news, limit);
         match &self.network {
-            Some(network) => network.with_service_reading(sleep),
+            Some(network) => network.with_progress_thread_reading(sleep),
             None => sleep(),
         }
     }
 
     /// The shared memory that this rank owns, and its staging for the network.
     pub fn footprint(&self) -> Footprint {
-        Footprint::on_host(self.host.bytes() + self.scratch.bytes())
+        Footprint::on_host(self.shm.bytes() + self.scratch.bytes())
     }
 
     /// A number that all ranks of the job have, and no other job's. It is no secret.
     pub fn job_id(&self) -> u64 {
-        self.network.as_ref().map_or_else(|| self.host.nonce(), |network| network.tag())
+        self.network.as_ref().map_or_else(|| self.shm.nonce(), |network| network.tag())
     }
 
     pub fn describe(&self) -> String {
         let Some(network) = &self.network else { return "shared memory".to_owned() };
         let addresses: Vec<_> =
             network.peers[self.rank].addresses.iter().map(ToString::to_string).collect();
-        let near = if network.keeps_apart { "" } else { "shared memory, and " };
+        let near = if network.is_tcp_only { "" } else { "shared memory, and " };
         format!("{near}TCP at {}", addresses.join(", "))
     }
 
     /// Waits a little for the other hosts' kernels to acknowledge all that was sent.
     pub fn settle_network(&self) {
-        Backoff::until(FAREWELL, || {
-            self.host.beat();
+        Backoff::until(LINGER, || {
+            self.shm.heartbeat();
             self.connections().all(|mut connection| {
                 let is_settled = connection.socket().is_none_or(|socket| socket.is_settled());
                 if !is_settled {

@@ -6,13 +6,13 @@
 
 mod endpoint;
 pub(crate) mod mux;
+mod progress;
 mod scratch;
-mod service;
 pub(crate) mod shm;
 mod status;
 pub(crate) mod tcp;
 
 pub(crate) use endpoint::Transport;
+pub(crate) use progress::ProgressThread;
 pub(crate) use scratch::Scratch;
-pub(crate) use service::Service;
-pub(crate) use status::Standing;
+pub(crate) use status::PeerStatus;

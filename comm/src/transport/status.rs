@@ -1,11 +1,11 @@
 //! What is known of a peer in one context.
 
-use crate::types::{Error, Report};
+use crate::types::{Error, RemoteError};
 
 /// A peer's status in one context.
-pub(crate) enum Standing {
+pub(crate) enum PeerStatus {
     Active,
-    Failed(Report),
+    Failed(RemoteError),
     /// It closed the context without an error.
     Left,
     Dead,

@@ -63,7 +63,7 @@ pub(super) enum Wording {
     /// It tells of a wait that was given up. This is what follows "waiting for".
     WaitFor(String),
     /// A remote error, which another rank has already worded for passing on.
-    Hearsay,
+    Remote,
 }
 
 impl Error {
@@ -145,7 +145,7 @@ impl Error {
 
     fn reworded(&self, message: String) -> Self {
         let wording = match self.wording() {
-            Wording::Hearsay => Wording::Own,
+            Wording::Remote => Wording::Own,
             wording => wording.clone(),
         };
         Self::worded(self.kind(), self.ranks().to_vec(), message, wording)

@@ -9,7 +9,7 @@ mod numbering;
 mod place;
 mod ranks;
 mod reduce_op;
-mod report;
+mod remote_error;
 mod tree;
 
 pub(crate) use numbering::{ContextRank, LocalRank, NodeIndex, SegmentIndex, Table};
@@ -27,7 +27,7 @@ pub(crate) use leancomm_kernels::ElementType;
 pub use place::Place;
 pub(crate) use ranks::{Listed, Ranks};
 pub use reduce_op::ReduceOp;
-pub(crate) use report::Report;
+pub(crate) use remote_error::RemoteError;
 pub(crate) use tree::Tree;
 
 /// The most ranks that a job may have.

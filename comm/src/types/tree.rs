@@ -26,7 +26,7 @@ impl Tree {
 
     /// For a broadcast from `source`: the neighbour from which `node` receives, and those to which
     /// it forwards.
-    pub fn spread(
+    pub fn broadcast_from(
         self,
         source: usize,
         node: usize,
@@ -52,8 +52,10 @@ fn data_from_any_source_reaches_each_node_once() {
     for source in 0..tree.nodes {
         let (mut reached, mut next) = (vec![source], 0);
         while let Some(&node) = reached.get(next) {
-            let onward = tree.spread(source, node).1;
-            reached.extend(onward.inspect(|&to| assert_eq!(tree.spread(source, to).0, Some(node))));
+            let onward = tree.broadcast_from(source, node).1;
+            reached.extend(
+                onward.inspect(|&to| assert_eq!(tree.broadcast_from(source, to).0, Some(node))),
+            );
             next += 1;
         }
         reached.sort_unstable();

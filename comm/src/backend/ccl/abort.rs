@@ -17,7 +17,7 @@ use std::sync::{Arc, Mutex, MutexGuard, Once, OnceLock, TryLockError, mpsc};
 use std::time::Duration;
 
 use crate::device::accel::Device;
-use crate::os::{Backoff, Patience, Verdict, lock, warn};
+use crate::os::{Backoff, Deadline, DeadlineStatus, lock, warn};
 use crate::types::{Error, Result};
 use crate::vendor::{Library, RawComm};
 
@@ -165,9 +165,9 @@ impl Handles {
     }
 
     fn leaves_in_time(&self, has_left: impl Fn() -> bool) -> bool {
-        let (mut patience, mut backoff) = (Patience::new(TIME_TO_LEAVE), Backoff::default());
+        let (mut deadline, mut backoff) = (Deadline::new(TIME_TO_LEAVE), Backoff::default());
         while !has_left() {
-            if patience.look() == Verdict::GiveUp {
+            if deadline.poll() == DeadlineStatus::GiveUp {
                 self.reported_stuck.call_once(|| self.report_stuck());
                 return false;
             }

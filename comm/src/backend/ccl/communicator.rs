@@ -24,7 +24,7 @@ pub(crate) struct CclOptions {
 }
 
 /// Polled during a wait for the library. An error ends the wait.
-pub(super) type GoOn<'a> = &'a mut (dyn FnMut() -> Result<()> + Send);
+pub(super) type KeepWaiting<'a> = &'a mut (dyn FnMut() -> Result<()> + Send);
 
 pub(crate) struct Communicator {
     pub handles: Arc<Handles>,
@@ -51,11 +51,16 @@ impl Communicator {
     }
 
     /// Creates the parent communicator.
-    pub fn connect(&self, id: &[u8], seat: (usize, usize), go_on: GoOn<'_>) -> Result<()> {
+    pub fn connect(
+        &self,
+        id: &[u8],
+        rank_and_size: (usize, usize),
+        keep_waiting: KeepWaiting<'_>,
+    ) -> Result<()> {
         let Handles { library, parent, .. } = &*self.handles;
         // SAFETY: the handles live until their abort has ended.
-        self.initialize(go_on, |_| unsafe {
-            library.init(id, seat, &self.config, parent.destination())
+        self.initialize(keep_waiting, |_| unsafe {
+            library.init(id, rank_and_size, &self.config, parent.destination())
         })
     }
 
@@ -65,11 +70,11 @@ impl Communicator {
     }
 
     /// Splits the child off, which all ranks must do.
-    pub fn make_blocking(&mut self, rank: usize, go_on: GoOn<'_>) -> Result<()> {
+    pub fn make_blocking(&mut self, rank: usize, keep_waiting: KeepWaiting<'_>) -> Result<()> {
         let Handles { library, child, .. } = &*self.handles;
         let config = Config { is_to_split: false, ..self.config };
         // SAFETY: the parent is alive and locked, and the handles live until their abort has ended.
-        self.initialize(go_on, |parent| unsafe {
+        self.initialize(keep_waiting, |parent| unsafe {
             library.split(parent, rank, &config, child.destination())
         })?;
         self.is_blocking = true;
@@ -79,13 +84,13 @@ impl Communicator {
     /// Runs `start` on its own thread, because a failure can leave an NCCL group open there.
     fn initialize(
         &self,
-        go_on: GoOn<'_>,
+        keep_waiting: KeepWaiting<'_>,
         start: impl FnOnce(RawComm) -> Result<CallState> + Send,
     ) -> Result<()> {
         let initialize = || {
             let (_entered, parent) = (self.device.enter()?, self.handles.parent.lock());
             let state = start(parent.get());
-            self.complete(parent.get(), state, go_on)
+            self.complete(parent.get(), state, keep_waiting)
         };
         std::thread::scope(|scope| {
             let thread = std::thread::Builder::new()
@@ -97,7 +102,7 @@ impl Communicator {
     }
 
     /// Returns once the steps are on `stream`, or never will be, or `leak` has said that they may
-    /// come at any time. `go_on` fails once the communicator is being aborted.
+    /// come at any time. `keep_waiting` fails once the communicator is being aborted.
     ///
     /// # Safety
     ///
@@ -108,24 +113,25 @@ impl Communicator {
         &self,
         steps: &[Step],
         stream: &DeviceStream,
-        go_on: impl Fn() -> Result<()>,
+        keep_waiting: impl Fn() -> Result<()>,
         leak: &mut dyn FnMut(&Error) -> bool,
     ) -> Result<()> {
         let Handles { library, parent, child, .. } = &*self.handles;
         let guard = if self.is_blocking { child.lock() } else { parent.lock() };
         let comm = guard.get();
         if comm.is_null() {
-            return go_on().and(Err(Error::new(ErrorKind::Aborted, "the context was closed")));
+            return keep_waiting()
+                .and(Err(Error::new(ErrorKind::Aborted, "the context was closed")));
         }
         // SAFETY: the caller's promise, and the handle is alive and locked.
         let Launch { accepted, state } = unsafe { library.launch(comm, steps, stream.raw()) };
         if self.is_blocking {
             return accepted.and(self.complete_blocking(comm, state));
         }
-        let completed = self.complete(comm, state, &go_on);
+        let completed = self.complete(comm, state, &keep_waiting);
         drop(guard);
         if let Err(error) = &completed
-            && go_on().is_err()
+            && keep_waiting().is_err()
         {
             self.handles.await_last_launch(&mut || leak(error)); // edge: no launch after giving up
         }
@@ -149,11 +155,11 @@ impl Communicator {
         &self,
         comm: RawComm,
         mut state: Result<CallState>,
-        mut go_on: impl FnMut() -> Result<()>,
+        mut keep_waiting: impl FnMut() -> Result<()>,
     ) -> Result<()> {
         let mut backoff = Backoff::default();
         while state? == CallState::Pending {
-            go_on()?;
+            keep_waiting()?;
             backoff.pause();
             // SAFETY: a communicator with a pending call is alive, and it is locked.
             state = unsafe { self.handles.library.poll(comm) };

@@ -1,15 +1,15 @@
 //! Issuing operations to a collective library, in order with their streams and buffers.
 
-use super::super::Bundle;
-use super::claims::{Claims, buffers_of};
+use super::super::GroupOperations;
+use super::hazards::{HazardGuards, buffers_of};
 use super::steps::Steps;
-use super::tracker::{Marks, Tracker};
+use super::tracker::{OperationEvents, Tracker};
 use super::watchdog::Watchdog;
 use crate::backend::interface::Backend;
 use crate::backend::operation::Operation;
 use crate::device::Stream;
 use crate::device::accel::{
-    Device, DeviceMemory, DeviceStream, Helper, Keeper, LastLaunch, Mark, Outcomes,
+    Device, DeviceMemory, DeviceStream, HazardTracking, Helper, LastLaunch, Outcomes, StreamEvent,
 };
 use crate::os::lock;
 use crate::transport::shm::SLOT_BYTES;
@@ -19,7 +19,7 @@ use std::sync::{Arc, Mutex};
 pub(crate) struct CclBackend {
     pub device: &'static Device,
     /// This rank's number in the context, and the context's size.
-    pub seat: (usize, usize),
+    pub rank_and_size: (usize, usize),
     pub tracker: Arc<Tracker>,
     /// The tracker, as streams and buffers hold it.
     pub outcomes: Arc<dyn Outcomes>,
@@ -73,31 +73,31 @@ impl CclBackend {
         operations: &[Operation<'_>],
         stream: &DeviceStream,
         order: &mut Option<LastLaunch>,
-    ) -> Result<(u64, Mark)> {
-        let mut claims = Claims::new(operations, stream);
+    ) -> Result<(u64, StreamEvent)> {
+        let mut guards = HazardGuards::new(operations, stream);
         self.tracker.admit()?;
-        claims.soundness().inspect_err(|_| self.refuse(operations))?;
+        guards.check_poison().inspect_err(|_| self.refuse(operations))?;
 
         let context = Arc::as_ptr(&self.tracker).addr();
         let mut queue = || {
-            claims.begin(order.as_ref().map(|last| &last.done))?;
+            guards.begin(order.as_ref().map(|last| &last.done))?;
             let other_context = order
                 .as_ref()
                 .filter(|last| last.context != context && !stream.has(&last.done))
                 .map(|last| last.done.clone());
-            let marks = Marks { other_context, reached: stream.mark()?, done: None };
-            let number = self.tracker.enter(operations, stream, marks)?;
+            let events = OperationEvents { other_context, reached: stream.event()?, done: None };
+            let number = self.tracker.enter(operations, stream, events)?;
             if self.checks_before_launch {
                 self.tracker.await_check()?; // edge: the check before the launch
             }
             let launched =
-                self.launch(operations, stream, Helper::Bridge, &mut |error| claims.leak(error));
+                self.launch(operations, stream, Helper::Bridge, &mut |error| guards.leak(error));
 
             // Also after a failure, as a kernel may have been launched.
-            claims.depend_on(&self.outcomes, number);
-            let done = stream.mark_or_drain()?;
+            guards.depend_on(&self.outcomes, number);
+            let done = stream.event_or_drain()?;
             *order = Some(LastLaunch { done: done.clone(), context }); // edge: before later NCCL work
-            claims.end(&done)?;
+            guards.end(&done)?;
             launched?;
             self.tracker.launched(number, done.clone());
             Ok((number, done))
@@ -118,7 +118,7 @@ impl CclBackend {
             .iter()
             .flat_map(buffers_of)
             .flatten()
-            .any(|buffer| matches!(buffer.keeper, Keeper::Owned(_)))
+            .any(|buffer| matches!(buffer.tracking, HazardTracking::Owned(_)))
         {
             return Err(DeviceMemory::not_in_graphs());
         }
@@ -145,7 +145,7 @@ impl CclBackend {
                 buffers_of(operation).map(|buffer| buffer.map(|buffer| buffer.pointer));
             (&operation.request, from.or(to).unwrap_or(0), to.unwrap_or(0))
         });
-        let steps = Steps::of(self.seat.0, self.seat.1, addressed);
+        let steps = Steps::of(self.rank_and_size.0, self.rank_and_size.1, addressed);
         for &(from, to, bytes) in &steps.copies {
             // SAFETY: the API layer has checked the lengths, and the caller ordered the stream.
             unsafe { stream.copy(from, to, bytes)? };
@@ -164,9 +164,9 @@ impl CclBackend {
         }
         // Non-blocking NCCL launches from its own thread, whose per-thread stream is another one.
         let bridge = self.device.helper(bridge)?;
-        bridge.follow(&stream.mark()?)?; // edge: onto the bridge
+        bridge.follow(&stream.event()?)?; // edge: onto the bridge
         let launched = launch_on(bridge);
-        stream.follow_or_wait(&bridge.mark_or_drain()?)?; // edge: off the bridge
+        stream.follow_or_wait(&bridge.event_or_drain()?)?; // edge: off the bridge
         launched
     }
 }
@@ -178,7 +178,7 @@ impl Backend for CclBackend {
 
     fn issue_group(
         &self,
-        Bundle { held: operations, .. }: &mut Bundle<'_>,
+        GroupOperations { held: operations, .. }: &mut GroupOperations<'_>,
         stream: &Stream,
     ) -> Result<()> {
         let is_message = |operation: &Operation<'_>| operation.request.op.is_message();

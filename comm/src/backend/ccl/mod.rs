@@ -4,8 +4,8 @@
 //! *tracker*, which checks its signature, watches it to its end, and aborts NCCL on a failure.
 
 mod abort;
-mod claims;
 mod communicator;
+mod hazards;
 mod issue;
 mod setup;
 mod steps;

@@ -8,11 +8,11 @@ use std::sync::{Arc, Mutex};
 
 use super::Watchdog;
 use super::abort::Handles;
-use super::communicator::{CclOptions, Communicator, GoOn};
+use super::communicator::{CclOptions, Communicator, KeepWaiting};
 use super::issue::CclBackend;
 use super::tracker::{Stage, Tracker, Watch, attribute, check_peers, local_suspects};
-use crate::backend::interface::Charter;
-use crate::backend::meeting::Meeting;
+use crate::backend::interface::InitArgs;
+use crate::backend::setup_exchange::SetupExchange;
 use crate::device::Stream;
 use crate::device::accel::{Device, DeviceStream};
 use crate::op::{Call, disagreement};
@@ -21,13 +21,13 @@ use crate::types::{Error, ErrorKind, Place, Ranks, Result};
 use crate::vendor::Library;
 
 /// What a rank needs before it can take part.
-struct Equipment {
+struct Resources {
     stream: DeviceStream,
     /// `None` in a context of one rank.
     library: Option<&'static dyn Library>,
 }
 
-impl Equipment {
+impl Resources {
     fn gather(device: &'static Device, ranks: usize) -> Result<Self> {
         let stream = DeviceStream::create(device, true)?;
         Ok(Self { stream, library: (ranks > 1).then(device.vendor.library).transpose()? })
@@ -48,28 +48,28 @@ impl CclBackend {
     /// Performs the rendezvous with the other members. Also returns the context's own stream. A
     /// rank that lacks its `device` still takes part, so that the others learn why.
     pub fn create(
-        charter: &Charter<'_>,
+        args: &InitArgs<'_>,
         place: Place,
         device: Result<&'static Device>,
         options: CclOptions,
         watchdog: &Arc<Watchdog>,
     ) -> Result<(Self, Stream)> {
-        let equipment = device.and_then(|device| Equipment::gather(device, charter.ranks.len()));
-        let (team, cursor) = charter.join(place)?;
-        let mut meeting = Meeting::new(team, cursor);
+        let resources = device.and_then(|device| Resources::gather(device, args.ranks.len()));
+        let (team, cursor) = args.join(place)?;
+        let mut setup = SetupExchange::new(team, cursor);
         let (stream, communicator) =
-            meeting.hold(equipment, charter.key, options).inspect_err(|error| {
-                charter.job.tell_launcher(error);
-                meeting.team.channel.close();
+            setup.hold(resources, args.key, options).inspect_err(|error| {
+                args.job.tell_launcher(error);
+                setup.team.channel.close();
             })?;
 
-        let (device, seat) = (stream.device, (meeting.team.own.0, meeting.team.size()));
+        let (device, rank_and_size) = (stream.device, (setup.team.own.0, setup.team.size()));
         let own_order = (communicator.is_none() || options.is_concurrent).then(Mutex::default);
         let poller = watchdog.poller.clone();
-        let tracker = Arc::new(Tracker::new(charter, device, meeting.team, communicator, poller));
+        let tracker = Arc::new(Tracker::new(args, device, setup.team, communicator, poller));
         let backend = Self {
             device,
-            seat,
+            rank_and_size,
             device_order: device.launch_order(),
             outcomes: tracker.clone(),
             tracker,
@@ -82,20 +82,20 @@ impl CclBackend {
     }
 }
 
-impl Meeting {
+impl SetupExchange {
     fn rank(&self) -> usize {
         self.team.ranks[self.team.own]
     }
 
     fn hold(
         &mut self,
-        equipment: Result<Equipment>,
+        resources: Result<Resources>,
         key: &str,
         options: CclOptions,
     ) -> Result<(DeviceStream, Option<Communicator>)> {
-        let claim = equipment.as_ref().map(|equipment| equipment.exclusive_claims(self.rank()));
+        let claim = resources.as_ref().map(|resources| resources.exclusive_claims(self.rank()));
         let claims = self.share(claim.map(String::into_bytes).map_err(Error::clone))?;
-        let Equipment { stream, library } = equipment?;
+        let Resources { stream, library } = resources?;
         let Some(library) = library else { return Ok((stream, None)) };
         self.check_claims(&claims, library)?;
         self.check_concurrency(options.is_concurrent)?;
@@ -139,27 +139,27 @@ impl Meeting {
 
     fn connect(&mut self, communicator: &mut Communicator, id: &[u8]) -> Result<()> {
         let (own, size) = (self.team.own.0, self.team.size());
-        self.watched(|go_on| communicator.connect(id, (own, size), go_on))?;
+        self.watched(|keep_waiting| communicator.connect(id, (own, size), keep_waiting))?;
         let can_block = communicator.can_be_blocking();
         if self.share(Ok(vec![can_block.into()]))?.iter().all(|answer| answer == &[1]) {
-            self.watched(|go_on| communicator.make_blocking(own, go_on))?;
+            self.watched(|keep_waiting| communicator.make_blocking(own, keep_waiting))?;
         }
         // Ensures that all have read the last inline messages, which the operation log overwrites.
         self.barrier()
     }
 
     /// Runs a step of NCCL's init under the deadline, and tells the peers if it fails.
-    fn watched<T>(&self, step: impl FnOnce(GoOn<'_>) -> Result<T>) -> Result<T> {
+    fn watched<T>(&self, step: impl FnOnce(KeepWaiting<'_>) -> Result<T>) -> Result<T> {
         let (team, mut watch) = (&self.team, Watch::new(&self.team));
         let outcome = step(&mut || {
-            team.journal().beat();
+            team.log().heartbeat();
             check_peers(team, 1)?;
-            watch.look(team, Call::CREATE, |silence| {
+            watch.poll(team, Call::CREATE, |silence| {
                 local_suspects(team, &[Stage::Running], 0, silence)
                     .unwrap_or(Suspects(Vec::new(), ""))
             })
         });
-        team.channel.end_vigil();
+        team.channel.clear_wait_record();
         outcome
             .map_err(|error| attribute(error, self.rank(), || check_peers(team, 1)))
             .inspect_err(|error| team.channel.fail(error, 0))

@@ -8,7 +8,7 @@ use super::Watchdog;
 use super::communicator::CclOptions;
 use super::issue::CclBackend;
 use crate::backend::Backend;
-use crate::backend::interface::Charter;
+use crate::backend::interface::InitArgs;
 use crate::backend::operation::Operation;
 use crate::bootstrap::{Job, Settings};
 use crate::device::accel::Device;
@@ -20,7 +20,7 @@ use crate::types::ErrorKind::{Aborted, Backend as BackendFailure, Mismatch, Peer
 use crate::types::{ElementType, ErrorKind, Result};
 use crate::vendor::mock;
 
-const PATIENT: Duration = Duration::from_secs(100);
+const LONG_TIMEOUT: Duration = Duration::from_secs(100);
 
 struct Rank {
     backend: CclBackend,
@@ -35,19 +35,19 @@ fn ranks<const N: usize>(timeout: Duration) -> [Rank; N] {
     let create = |job: Job| {
         let (job, key, ordinal) = (&Arc::new(job), &Arc::from("mock"), mock::new_device());
         let device = Device::of(&mock::VENDOR, ordinal).unwrap();
-        let charter = Charter {
+        let args = InitArgs {
             job,
             key,
             ranks: job.ranks.clone(),
-            timeout: if job.rank == 0 { timeout } else { PATIENT },
+            timeout: if job.rank == 0 { timeout } else { LONG_TIMEOUT },
             first_sequence: 0,
-            follows_roll_call: false,
+            follows_agreement: false,
             forced_algorithm: None,
             trace: Trace::create(None, key, device.place(), &job.ranks),
         };
-        let watchdog = Watchdog::new(&job.link);
+        let watchdog = Watchdog::new(&job.endpoint);
         let (backend, stream) =
-            CclBackend::create(&charter, device.place(), Ok(device), options, &watchdog).unwrap();
+            CclBackend::create(&args, device.place(), Ok(device), options, &watchdog).unwrap();
         Rank { backend, stream, ordinal }
     };
     std::thread::scope(|scope| {
@@ -80,7 +80,7 @@ impl Rank {
     /// Does not poll the tracker, so the watchdog must have found the failure.
     #[track_caller]
     fn is_aborted_with(&self, kind: ErrorKind, ranks: &[usize]) {
-        assert!(Backoff::until(PATIENT, || mock::device(self.ordinal).is_aborted));
+        assert!(Backoff::until(LONG_TIMEOUT, || mock::device(self.ordinal).is_aborted));
         let error = self.backend.tracker.failure.check().unwrap_err();
         assert_eq!((error.kind(), error.ranks()), (kind, ranks), "{error}");
     }
@@ -88,7 +88,7 @@ impl Rank {
 
 #[test]
 fn an_operation_has_ended_well_once_its_kernel_has_and_the_calls_agree() {
-    let [first, second] = ranks(PATIENT);
+    let [first, second] = ranks(LONG_TIMEOUT);
     first.broadcast(1);
     first.end_kernels(1);
     assert!(first.outcome(1).is_none());
@@ -100,7 +100,7 @@ fn an_operation_has_ended_well_once_its_kernel_has_and_the_calls_agree() {
 
 #[test]
 fn the_last_ended_kernel_is_found_in_a_queue_of_any_length() {
-    let all = ranks::<2>(PATIENT);
+    let all = ranks::<2>(LONG_TIMEOUT);
     (0..60).for_each(|_| all.iter().for_each(|rank| rank.broadcast(1)));
     for ended in [1, 2, 3, 17, 32, 59] {
         all[0].end_kernels(ended);
@@ -111,7 +111,7 @@ fn the_last_ended_kernel_is_found_in_a_queue_of_any_length() {
 
 #[test]
 fn a_mismatch_fails_its_operation_on_all_ranks_and_not_an_earlier_one() {
-    let all = ranks::<3>(PATIENT);
+    let all = ranks::<3>(LONG_TIMEOUT);
     all.iter().for_each(|rank| rank.broadcast(1));
     for rank in &all {
         rank.end_kernels(1);
@@ -126,7 +126,7 @@ fn a_mismatch_fails_its_operation_on_all_ranks_and_not_an_earlier_one() {
 
 #[test]
 fn a_kernel_that_ends_after_a_peers_abort_has_failed() {
-    let [first, second] = ranks(PATIENT);
+    let [first, second] = ranks(LONG_TIMEOUT);
     first.broadcast(1);
     second.broadcast(1);
     second.backend.abort();
@@ -137,7 +137,7 @@ fn a_kernel_that_ends_after_a_peers_abort_has_failed() {
 
 #[test]
 fn an_error_in_the_background_is_blamed_on_its_rank() {
-    let all = ranks::<2>(PATIENT);
+    let all = ranks::<2>(LONG_TIMEOUT);
     all.iter().for_each(|rank| rank.broadcast(1));
     mock::device(all[1].ordinal).has_async_error = true;
     all.iter().for_each(|rank| rank.is_aborted_with(BackendFailure, &[1]));
@@ -146,7 +146,7 @@ fn an_error_in_the_background_is_blamed_on_its_rank() {
 #[test]
 fn a_blocked_driver_holds_up_neither_a_loss_nor_a_deadline() {
     for leaves in [true, false] {
-        let [first, second] = ranks(if leaves { PATIENT } else { Duration::from_secs(2) });
+        let [first, second] = ranks(if leaves { LONG_TIMEOUT } else { Duration::from_secs(2) });
         mock::device(first.ordinal).is_driver_blocked = true;
         first.broadcast(1);
         let _second = (!leaves).then_some(second);

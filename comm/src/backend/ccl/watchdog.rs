@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 
 use super::abort::Handles;
 use super::tracker::{Awaited, Poller, Tracker};
-use crate::control::Link;
+use crate::control::Endpoint;
 use crate::os::lock;
 use crate::types::{Error, Result};
 
@@ -37,8 +37,8 @@ pub(crate) struct Watchdog {
 }
 
 impl Watchdog {
-    pub fn new(link: &Arc<Link>) -> Arc<Self> {
-        let poller = Arc::new(Poller::new(link));
+    pub fn new(endpoint: &Arc<Endpoint>) -> Arc<Self> {
+        let poller = Arc::new(Poller::new(endpoint));
         Arc::new(Self {
             watched: Mutex::default(),
             poller,
@@ -60,7 +60,7 @@ impl Watchdog {
                     .spawn(move || run(&this, &is_over))
             };
             spawn("leancomm-poll", Self::poll)
-                .and_then(|_| spawn("leancomm-watch", Self::patrol))
+                .and_then(|_| spawn("leancomm-watch", Self::run_watchdog))
                 .inspect_err(|_| is_over.store(true, Release))
                 .map_err(|cause| Error::io("start the watchdog's threads", cause))?;
         }
@@ -85,25 +85,25 @@ impl Watchdog {
         Handles::linger(&ending);
     }
 
-    fn copy_watched(&self, ledgers: &mut Vec<Weak<Tracker>>) {
-        ledgers.clone_from(&lock(&self.watched));
+    fn copy_watched(&self, trackers: &mut Vec<Weak<Tracker>>) {
+        trackers.clone_from(&lock(&self.watched));
     }
 
-    fn patrol(&self, is_over: &AtomicBool) {
-        let (mut ledgers, mut tick) = (Vec::new(), TICK);
+    fn run_watchdog(&self, is_over: &AtomicBool) {
+        let (mut trackers, mut tick) = (Vec::new(), TICK);
         loop {
             std::thread::sleep(std::mem::replace(&mut tick, TICK));
-            self.copy_watched(&mut ledgers);
+            self.copy_watched(&mut trackers);
             // Keeps only the trackers that have failed or ended, to stop watching them.
-            ledgers.retain(|tracker| match tracker.upgrade().map(|tracker| tracker.inspect()) {
-                Some(Ok(has_bad_news)) => {
-                    tick = if has_bad_news { QUICK_TICK } else { tick };
+            trackers.retain(|tracker| match tracker.upgrade().map(|tracker| tracker.inspect()) {
+                Some(Ok(has_pending_failure)) => {
+                    tick = if has_pending_failure { QUICK_TICK } else { tick };
                     false
                 }
                 _ => true,
             });
             let mut watched = lock(&self.watched);
-            watched.retain(|tracker| !ledgers.iter().any(|gone| gone.ptr_eq(tracker)));
+            watched.retain(|tracker| !trackers.iter().any(|gone| gone.ptr_eq(tracker)));
             if watched.is_empty() {
                 is_over.store(true, Release);
                 return self.poller.wake();
@@ -114,15 +114,15 @@ impl Watchdog {
     fn poll(&self, is_over: &AtomicBool) {
         // Linux's default timer slack would double the shortest pause.
         let _ = rustix::thread::set_current_timer_slack(NonZero::new(1000));
-        let (mut ledgers, mut last_moves, mut moved_at) = (Vec::new(), 0, Instant::now());
+        let (mut trackers, mut last_moves, mut moved_at) = (Vec::new(), 0, Instant::now());
         loop {
             self.poller.begin_round();
             if is_over.load(Acquire) {
                 return;
             }
-            self.copy_watched(&mut ledgers);
+            self.copy_watched(&mut trackers);
             let round = || {
-                let polled = ledgers.iter().filter_map(|tracker| tracker.upgrade()?.poll().ok());
+                let polled = trackers.iter().filter_map(|tracker| tracker.upgrade()?.poll().ok());
                 polled.fold((Awaited::Nothing, 0), |(most, sum), (awaited, moves)| {
                     (most.max(awaited), moves.wrapping_add(sum))
                 })

@@ -1,7 +1,7 @@
 //! Dispatches requests to the intra-node or the hierarchical algorithms.
 
 use super::fused::Fused;
-use super::inter_node::Crossing;
+use super::inter_node::Hierarchy;
 use super::intra_node;
 use super::mismatch::explain;
 use crate::backend::Entry;
@@ -13,12 +13,12 @@ use crate::types::Result;
 use leancomm_kernels::Kernel;
 
 /// The state that a team's collectives need, kept from one collective to the next.
-pub(in crate::backend) struct Tools {
+pub(in crate::backend) struct CollectiveState {
     pub cursor: Cursor,
     reducer: Reducer,
 }
 
-impl Tools {
+impl CollectiveState {
     pub fn new(team: &Team, cursor: Cursor) -> Self {
         Self { cursor, reducer: Reducer::new(team.channel.own(), team.channel.size()) }
     }
@@ -36,9 +36,9 @@ impl Tools {
         let request = || Request { op: Op::Collective(*collective), counts: *counts };
         let reducer = &mut self.reducer;
         Session::run(&team.channel, &mut self.cursor, call, |session| {
-            if team.spans_islands() {
-                return Crossing::run(team, session, reducer, [request()].iter(), |crossing| {
-                    crossing.collective(collective, counts, memory)
+            if team.spans_nodes() {
+                return Hierarchy::run(team, session, reducer, [request()].iter(), |hierarchy| {
+                    hierarchy.collective(collective, counts, memory)
                 });
             }
             intra_node::run(session, reducer, collective, counts, memory)
@@ -76,13 +76,13 @@ impl Tools {
         let requests = entries.iter().map(|(request, _)| request);
         let reducer = &mut self.reducer;
         Session::run(&team.channel, &mut self.cursor, call, |session| {
-            if team.spans_islands() {
-                return Crossing::run(team, session, reducer, requests, |crossing| {
+            if team.spans_nodes() {
+                return Hierarchy::run(team, session, reducer, requests, |hierarchy| {
                     fused.into_iter().try_for_each(|((element, op), message)| {
-                        crossing.allreduce_packed(element, op, message)
+                        hierarchy.allreduce_packed(element, op, message)
                     })?;
                     others.into_iter().try_for_each(|(collective, counts, memory)| {
-                        crossing.collective(&collective, &counts, memory)
+                        hierarchy.collective(&collective, &counts, memory)
                     })
                 });
             }

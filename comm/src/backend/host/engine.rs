@@ -3,11 +3,11 @@
 use std::iter::once;
 use std::sync::{Arc, Mutex};
 
-use super::collectives::Tools;
+use super::collectives::CollectiveState;
 use super::messages;
 use crate::backend::Entry;
 use crate::backend::failure::Failure;
-use crate::backend::interface::Charter;
+use crate::backend::interface::InitArgs;
 use crate::bootstrap::Job;
 use crate::device::host::{Access, Memory};
 use crate::op::{Call, Collective, Counts, Op, Request, Signature};
@@ -19,21 +19,21 @@ use crate::types::{Error, Result};
 pub(super) struct Engine {
     pub team: Team,
     /// `None` once the team is closed.
-    tools: Mutex<Option<Tools>>,
+    state: Mutex<Option<CollectiveState>>,
     pub failure: Failure,
     trace: Trace,
     job: Arc<Job>,
 }
 
 impl Engine {
-    pub fn new(charter: &Charter<'_>, team: Team, cursor: Cursor) -> Self {
-        let tools = Mutex::new(Some(Tools::new(&team, cursor)));
+    pub fn new(args: &InitArgs<'_>, team: Team, cursor: Cursor) -> Self {
+        let state = Mutex::new(Some(CollectiveState::new(&team, cursor)));
         Self {
             team,
-            tools,
-            failure: Failure::new(charter),
-            trace: charter.trace.clone(),
-            job: charter.job.clone(),
+            state,
+            failure: Failure::new(args),
+            trace: args.trace.clone(),
+            job: args.job.clone(),
         }
     }
 
@@ -58,11 +58,11 @@ impl Engine {
         match memory {
             Ok(memory) => {
                 self.trace.begin(call, once(request));
-                self.with_tools(call, |tools| {
-                    tools.run(&self.team, call, collective, &request.counts, memory)
+                self.with_state(call, |state| {
+                    state.run(&self.team, call, collective, &request.counts, memory)
                 })
             }
-            Err(spoilt) => self.skip(sequence, spoilt),
+            Err(poisoned) => self.skip(sequence, poisoned),
         }
     }
 
@@ -78,10 +78,10 @@ impl Engine {
         let inputs = access.lend(entries, |entry| &mut entry.1);
         let inputs = match (joint, inputs) {
             (None, inputs) => inputs,
-            (Some(_), Err(spoilt)) => self.skip(sequence, spoilt),
+            (Some(_), Err(poisoned)) => self.skip(sequence, poisoned),
             (Some(call), Ok(())) => {
                 self.trace.begin(call, entries.iter().map(|(request, _)| request));
-                Ok(self.with_tools(call, |tools| tools.run_group(&self.team, call, entries))?)
+                Ok(self.with_state(call, |state| state.run_group(&self.team, call, entries))?)
             }
         };
         let Some(&(first, _)) = entries.iter().find(|(request, _)| request.op.is_message()) else {
@@ -97,29 +97,33 @@ impl Engine {
     /// With a poisoned input this rank still takes part, so that its peers neither wait for it nor
     /// use its data. The context stays usable if all ranks do the same.
     #[cold]
-    fn skip(&self, sequence: u64, spoilt: Error) -> Result<()> {
+    fn skip(&self, sequence: u64, poisoned: Error) -> Result<()> {
         self.failure.check()?;
         let (call, barrier) = (Call::new(sequence, Signature::Skipped), Collective::Barrier);
         self.trace.begin(call, once(&Request::of(Op::Collective(barrier))));
-        let _ = self.with_tools(call, |tools| {
-            tools.run(&self.team, call, &barrier, &Counts::default(), Memory::default())
+        let _ = self.with_state(call, |state| {
+            state.run(&self.team, call, &barrier, &Counts::default(), Memory::default())
         });
-        Err(spoilt)
+        Err(poisoned)
     }
 
     /// Any failure of `run`, even a poisoned input, fails the context: the peer needs the message.
     #[inline]
     fn with_messages(&self, call: Call, run: impl FnOnce() -> Result<()>) -> Result<()> {
-        self.with_tools(call, |tools| {
-            Session::run(&self.team.channel, &mut tools.cursor, call, |_| run())
+        self.with_state(call, |state| {
+            Session::run(&self.team.channel, &mut state.cursor, call, |_| run())
         })
     }
 
     #[inline]
-    fn with_tools(&self, call: Call, run: impl FnOnce(&mut Tools) -> Result<()>) -> Result<()> {
-        let mut tools = lock(&self.tools);
+    fn with_state(
+        &self,
+        call: Call,
+        run: impl FnOnce(&mut CollectiveState) -> Result<()>,
+    ) -> Result<()> {
+        let mut state = lock(&self.state);
         self.failure.check()?;
-        let outcome = tools.as_mut().map_or_else(|| Err(self.team.channel.interrupted()), run);
+        let outcome = state.as_mut().map_or_else(|| Err(self.team.channel.interrupted()), run);
         outcome.map(|()| self.trace.end()).map_err(|error| self.fail(call, error))
     }
 
@@ -134,8 +138,8 @@ impl Engine {
         let channel = &self.team.channel;
         channel.interrupt(Interrupt::Abort);
         // Any running operation has failed by the time this lock is free.
-        let tools = lock(&self.tools);
-        if tools.is_some() && self.failure.check().is_ok() {
+        let state = lock(&self.state);
+        if state.is_some() && self.failure.check().is_ok() {
             let (error, call) = (channel.interrupted(), Call::between(last_issued()));
             channel.fail(&error, call.sequence);
             self.fail(call, error);
@@ -145,7 +149,7 @@ impl Engine {
     /// Ends the running operation, if any, and leaves the team.
     pub fn shut_down(&self, reason: Interrupt) {
         self.team.channel.interrupt(reason);
-        if lock(&self.tools).take().is_some() {
+        if lock(&self.state).take().is_some() {
             self.team.channel.close();
             self.trace.close();
         }

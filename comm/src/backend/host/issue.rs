@@ -1,8 +1,8 @@
 //! Numbering operations, and running or queueing them in the order of their streams.
 
-use super::super::Bundle;
+use super::super::GroupOperations;
 use super::engine::Engine;
-use crate::backend::interface::{Backend, Charter};
+use crate::backend::interface::{Backend, InitArgs};
 use crate::backend::operation::Operation;
 use crate::device::Stream;
 use crate::device::host::{Batch, Memory, Tail};
@@ -34,16 +34,16 @@ impl AsMut<Tail> for Issuer {
 
 impl HostBackend {
     /// Performs the rendezvous with the other members.
-    pub fn create(charter: &Charter<'_>) -> Result<Self> {
-        let (mut team, cursor) = charter.join(Place::Cpu)?;
-        team.channel.forced_algorithm = charter.forced_algorithm;
+    pub fn create(args: &InitArgs<'_>) -> Result<Self> {
+        let (mut team, cursor) = args.join(Place::Cpu)?;
+        team.channel.forced_algorithm = args.forced_algorithm;
         Ok(Self {
             issuer: Mutex::new(Issuer {
-                sequence: charter.first_sequence,
+                sequence: args.first_sequence,
                 tail: Tail::default(),
                 closed: false,
             }),
-            engine: Arc::new(Engine::new(charter, team, cursor)),
+            engine: Arc::new(Engine::new(args, team, cursor)),
         })
     }
 
@@ -84,7 +84,7 @@ impl Backend for HostBackend {
 
     fn issue_group(
         &self,
-        Bundle { entries, held, places, joint }: &mut Bundle<'_>,
+        GroupOperations { entries, held, places, joint }: &mut GroupOperations<'_>,
         stream: &Stream,
     ) -> Result<()> {
         let stream = stream.cpu()?;

@@ -3,8 +3,8 @@
 use crate::backend::Entry;
 use crate::device::host::Memory;
 use crate::op::{Call, Data, Direction, Message};
-use crate::team::{Head, Team, Transfer};
-use crate::transport::mux::Purpose;
+use crate::team::{Team, Transfer, TransferHeader};
+use crate::transport::mux::StreamKind;
 use crate::types::{ContextRank, Result};
 use leancomm_kernels::copy_slice;
 
@@ -13,10 +13,10 @@ fn transfer<'a>(
     &Message { direction, data, peer }: &Message,
     (source, target): Memory<'a>,
 ) -> Transfer<'a> {
-    let head = Head::of([data.encode()]);
+    let header = TransferHeader::of([data.encode()]);
     match direction {
-        Direction::Send => Transfer::to(ContextRank(peer), head, source.unwrap_or_default()),
-        Direction::Recv => Transfer::from(ContextRank(peer), head, target),
+        Direction::Send => Transfer::to(ContextRank(peer), header, source.unwrap_or_default()),
+        Direction::Recv => Transfer::from(ContextRank(peer), header, target),
     }
 }
 
@@ -83,14 +83,14 @@ pub(super) fn run_all(team: &Team, call: Call, entries: &mut [Entry<'_>]) -> Res
 fn run(team: &Team, call: Call, transfers: &mut [Transfer<'_>]) -> Result<()> {
     // A small send needs nothing from its receiver, so it would be lost silently if that has gone.
     team.refresh_deaths_now_and_then();
-    team.check_standing(
+    team.check_status(
         transfers.iter().filter(|transfer| !transfer.is_incoming()).map(|transfer| transfer.member),
     )?;
-    team.transfer(call, Purpose::Messages, transfers, false)?;
+    team.transfer(call, StreamKind::Messages, transfers, false)?;
     match transfers.iter().find(|transfer| transfer.differs()) {
         None => Ok(()),
         Some(transfer) => {
-            let [sent, expected] = [transfer.heard, transfer.head].map(|head| head.words[0]);
+            let [sent, expected] = [transfer.heard, transfer.header].map(|header| header.words[0]);
             Err(Data::mismatch(
                 (team.ranks[transfer.member], sent),
                 (team.ranks[team.own], expected),

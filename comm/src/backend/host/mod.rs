@@ -10,5 +10,5 @@ mod messages;
 mod mismatch;
 mod select;
 
-pub(super) use collectives::Tools;
+pub(super) use collectives::CollectiveState;
 pub(crate) use issue::HostBackend;

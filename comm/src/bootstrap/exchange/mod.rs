@@ -24,7 +24,7 @@ pub(super) const PEER_INFO_BYTES: usize = 256;
 /// For a job on one host that is to use TCP all the same.
 pub(super) fn through_memory(job: &Job, timeout: Duration) -> Result<Exchange<'static>> {
     let (team, mut cursor) =
-        Team::join(&job.link, "start-up", job.ranks.clone(), Place::Cpu, timeout, false)?;
+        Team::join(&job.endpoint, "start-up", job.ranks.clone(), Place::Cpu, timeout, false)?;
     Ok(Box::new(move |own| {
         let mut all = Vec::new();
         Session::run(&team.channel, &mut cursor, Call::CREATE, |session| {

@@ -17,7 +17,7 @@ use rustix::net::{self, RecvFlags, SendFlags};
 use super::mpi_state::{self, REMEDY};
 use super::{Exchange, hex, unhex};
 use crate::bootstrap::errors::check_deadline;
-use crate::os::{Patience, await_events, lock};
+use crate::os::{Deadline, await_events, lock};
 use crate::types::{Error, ErrorKind, Result};
 
 const MAX_LINE_BYTES: usize = 4096;
@@ -96,7 +96,7 @@ fn field<'a>(line: &'a str, name: &str) -> Option<&'a str> {
 /// The commands and replies of one exchange.
 struct PmiClient<'a> {
     socket: BorrowedFd<'a>,
-    deadline: Patience,
+    deadline: Deadline,
     rank_and_size: (usize, usize),
     unread: Vec<u8>,
     /// The barrier's reply can come between any others.
@@ -107,7 +107,7 @@ impl<'a> PmiClient<'a> {
     fn new(socket: BorrowedFd<'a>, timeout: Duration, rank_and_size: (usize, usize)) -> Self {
         Self {
             socket,
-            deadline: Patience::new(timeout),
+            deadline: Deadline::new(timeout),
             rank_and_size,
             unread: Vec::new(),
             has_passed_barrier: false,
@@ -126,7 +126,7 @@ impl<'a> PmiClient<'a> {
     /// The next reply, if it comes within a tick and is not the barrier's.
     fn receive(&mut self) -> Result<Option<String>> {
         if !self.unread.contains(&b'\n') {
-            await_events(&mut [PollFd::new(&self.socket, PollFlags::IN)], Patience::TICK);
+            await_events(&mut [PollFd::new(&self.socket, PollFlags::IN)], Deadline::TICK);
             let room = &mut [0; MAX_LINE_BYTES][self.unread.len()..];
             match net::recv(self.socket, &mut *room, RecvFlags::DONTWAIT) {
                 Err(Errno::AGAIN | Errno::INTR) => {}

@@ -22,7 +22,7 @@ use libloading::os::unix::{self as dl, RTLD_GLOBAL, RTLD_NOW};
 use super::mpi_state::{self, REMEDY};
 use super::{Exchange, hex, unhex};
 use crate::bootstrap::errors::check_deadline;
-use crate::os::{Backoff, Patience, ancestors, lock, warn};
+use crate::os::{Backoff, Deadline, ancestors, lock, warn};
 use crate::types::{Error, ErrorKind, Result};
 
 // From the PMIx standard. These have not changed since version 2.
@@ -118,9 +118,9 @@ pub(in crate::bootstrap) fn through_pmix(
         };
         let thread = std::thread::Builder::new().name("leancomm-pmix".to_owned()).spawn(allgather);
         thread.map_err(|cause| Error::io("start a thread for PMIx", cause))?;
-        let (mut deadline, mut has_warned) = (Patience::new(timeout), false);
+        let (mut deadline, mut has_warned) = (Deadline::new(timeout), false);
         loop {
-            match outcome.recv_timeout(Patience::TICK) {
+            match outcome.recv_timeout(Deadline::TICK) {
                 Ok(all) => return all,
                 Err(RecvTimeoutError::Timeout) => {
                     let checked = check_deadline(&mut deadline, (rank, size), || {

@@ -8,7 +8,7 @@ use rustix::event::PollFd;
 use super::protocol::RendezvousMessage::{Join, Waiting};
 use super::protocol::{Extent, Incoming, Participant, RendezvousSocket};
 use crate::bootstrap::errors::{claimed_twice, lost, other_size};
-use crate::os::{Patience, await_events};
+use crate::os::{Deadline, await_events};
 use crate::types::{Error, Result, encode};
 
 /// Until it is complete, the server calls `wait`, admits new clients, and calls `receive`.
@@ -51,7 +51,7 @@ impl<'a, S: RendezvousSocket> Gathering<'a, S> {
     ) -> Result<()> {
         self.own.check_deadline(&self.absent(), remark)?;
         let sockets = self.clients.values().chain(&self.unranked).filter_map(S::readable);
-        await_events(&mut sockets.chain(listener).collect::<Vec<_>>(), Patience::TICK);
+        await_events(&mut sockets.chain(listener).collect::<Vec<_>>(), Deadline::TICK);
         Ok(())
     }
 

@@ -4,8 +4,8 @@ use rustix::event::PollFd;
 use serde::{Deserialize, Serialize};
 
 use crate::bootstrap::errors::{check_deadline, lost};
-use crate::os::{Patience, await_events};
-use crate::types::{Error, Report, Result, encode, from_runs, to_runs};
+use crate::os::{Deadline, await_events};
+use crate::types::{Error, RemoteError, Result, encode, from_runs, to_runs};
 
 #[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) enum RendezvousMessage {
@@ -22,7 +22,7 @@ pub(super) enum RendezvousMessage {
     /// From a client, for each batch of descriptors.
     Ack,
     /// From either side: the rendezvous has failed.
-    Failed(Report),
+    Failed(RemoteError),
 }
 
 pub(super) enum Incoming {
@@ -64,7 +64,7 @@ pub(super) struct Participant<'a> {
     /// The world ranks that take part, in ascending order.
     pub ranks: &'a [usize],
     pub extent: Extent,
-    pub deadline: Patience,
+    pub deadline: Deadline,
 }
 
 impl Participant<'_> {
@@ -86,8 +86,8 @@ impl Participant<'_> {
     /// The encoded message that passes `error` on.
     pub fn failure(&self, error: &Error) -> Vec<u8> {
         encode(&RendezvousMessage::Failed(match self.extent {
-            Extent::Node => Report::verbatim(error),
-            Extent::Job => Report::of(error, self.rank, 0),
+            Extent::Node => RemoteError::verbatim(error),
+            Extent::Job => RemoteError::of(error, self.rank, 0),
         }))
     }
 
@@ -117,7 +117,7 @@ impl Participant<'_> {
                 }
                 Incoming::NothingYet => {
                     self.check_deadline(&awaited, "")?;
-                    await_events(socket.readable().as_mut_slice(), Patience::TICK);
+                    await_events(socket.readable().as_mut_slice(), Deadline::TICK);
                 }
             }
         }
@@ -131,7 +131,7 @@ fn messages_survive_the_trip_and_any_damage() {
         RendezvousMessage::Join { size: 3, data: vec![7; 256] },
         RendezvousMessage::Waiting { server: 0, absent: vec![1, 2, 9] },
         RendezvousMessage::Gathered(vec![1, 2]),
-        RendezvousMessage::Failed(Report::verbatim(&lost(3))),
+        RendezvousMessage::Failed(RemoteError::verbatim(&lost(3))),
     ];
     let samples = messages.each_ref().map(encode);
     assert_eq!(samples.each_ref().map(|bytes| decode(bytes)), messages.map(Some));

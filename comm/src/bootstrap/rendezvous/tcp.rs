@@ -17,8 +17,8 @@ use super::tcp_socket::FramedSocket;
 use crate::bootstrap::errors::{claimed_twice, lost};
 use crate::bootstrap::exchange::Exchange;
 use crate::bootstrap::settings::Settings;
-use crate::os::{Patience, await_events};
-use crate::transport::tcp::{Dial, Dialled, Door, Pass, Setback};
+use crate::os::{Deadline, await_events};
+use crate::transport::tcp::{ConnectError, Dial, Dialled, JobKey, Listener};
 use crate::types::{Error, ErrorKind, Result, encode, other_protocol};
 
 type JobGathering<'a> = Gathering<'a, FramedSocket>;
@@ -32,7 +32,7 @@ pub(in crate::bootstrap) fn through_master(
     size: usize,
     settings: &Settings,
 ) -> Exchange<'static> {
-    let key = Pass::new(settings.secret.as_bytes(), master.run.as_bytes());
+    let key = JobKey::new(settings.secret.as_bytes(), master.run.as_bytes());
     let (ranks, timeout) = (Vec::from_iter(0..size), settings.timeout);
     let (mut clients, mut to_server) = (BTreeMap::new(), None);
     Box::new(move |data| {
@@ -41,11 +41,11 @@ pub(in crate::bootstrap) fn through_master(
                 "MASTER_PORT is 0, but across hosts all ranks must know the port",
             ));
         }
-        let deadline = Patience::new(timeout);
+        let deadline = Deadline::new(timeout);
         let mut own = Participant { rank, ranks: &ranks, extent: Extent::Job, deadline };
         // A second rank 0 finds the port taken, or is on another host than the address.
         if rank == 0 {
-            let listener = if clients.is_empty() { listen(&master)? } else { Door::default() };
+            let listener = if clients.is_empty() { listen(&master)? } else { Listener::default() };
             let mut gathering = Gathering::new(own, &mut clients, data);
             return gather(&mut gathering, listener, &key)
                 .and_then(|()| hand_out(&mut gathering))
@@ -63,12 +63,12 @@ pub(in crate::bootstrap) fn through_master(
 }
 
 /// On all interfaces, since the name may mean another address to the others than it does here.
-fn listen(master: &MasterAddress) -> Result<Door> {
+fn listen(master: &MasterAddress) -> Result<Listener> {
     let everywhere = || Ok(vec![IpAddr::from(Ipv4Addr::UNSPECIFIED), Ipv6Addr::UNSPECIFIED.into()]);
     let ips = if master.is_loopback() { master.resolve() } else { everywhere() }?;
     let mut bind_error = io::Error::from(io::ErrorKind::AddrNotAvailable);
     for port in master.ports.clone() {
-        let mut listener = Door::default();
+        let mut listener = Listener::default();
         let mut bind_errors: Vec<_> =
             ips.iter().filter_map(|&ip| listener.listen(SocketAddr::new(ip, port)).err()).collect();
         bind_errors.sort_by_key(|cause| cause.kind() == io::ErrorKind::AddrInUse);
@@ -91,9 +91,9 @@ fn listen(master: &MasterAddress) -> Result<Door> {
         .with_remark("; choose another MASTER_PORT"))
 }
 
-fn gather(gathering: &mut JobGathering<'_>, mut listener: Door, key: &Pass) -> Result<()> {
+fn gather(gathering: &mut JobGathering<'_>, mut listener: Listener, key: &JobKey) -> Result<()> {
     while !gathering.is_complete() {
-        let remark = listener.turned_away.as_ref().map(|peer| format!(" ({peer} was turned away)"));
+        let remark = listener.rejected.as_ref().map(|peer| format!(" ({peer} was turned away)"));
         gathering.wait(listener.events(), &remark.unwrap_or_default())?;
         for (rank, stream) in listener.admit(key, 0, |_| true) {
             if let Some(earlier) = gathering.clients.insert(rank, FramedSocket::new(stream)) {
@@ -101,7 +101,7 @@ fn gather(gathering: &mut JobGathering<'_>, mut listener: Door, key: &Pass) -> R
                 return Err(claimed_twice(rank));
             }
         }
-        if let Some(cause) = listener.jam.take() {
+        if let Some(cause) = listener.accept_error.take() {
             return Err(Error::io("let another rank in", cause));
         }
         gathering.receive()?;
@@ -120,14 +120,18 @@ fn hand_out(gathering: &mut JobGathering<'_>) -> Result<Vec<u8>> {
                 return Err(lost(rank));
             }
             gathering.own.check_deadline(&[rank], "")?;
-            await_events(client.event(PollFlags::OUT).as_mut_slice(), Patience::TICK);
+            await_events(client.event(PollFlags::OUT).as_mut_slice(), Deadline::TICK);
         }
     }
     Ok(all)
 }
 
 /// Dials until rank 0 is there.
-fn connect(own: &mut Participant<'_>, master: &MasterAddress, key: &Pass) -> Result<FramedSocket> {
+fn connect(
+    own: &mut Participant<'_>,
+    master: &MasterAddress,
+    key: &JobKey,
+) -> Result<FramedSocket> {
     let (rank, timeout) = (own.rank, own.deadline.timeout());
     let (start, mut progress) = (Instant::now(), String::new());
     let is_overdue = || start.elapsed() >= TIME_TO_APPEAR.min(timeout / 2);
@@ -145,43 +149,43 @@ fn connect(own: &mut Participant<'_>, master: &MasterAddress, key: &Pass) -> Res
             Err(error) => progress = error.to_string(),
             Ok(addresses) => {
                 let mut dial = Dial::new(rank, 0, addresses);
-                let has_failed = |dial: &Dial, how: fn(&Setback) -> bool| {
-                    dial.setbacks.iter().any(|(_, error)| how(error))
+                let has_failed = |dial: &Dial, how: fn(&ConnectError) -> bool| {
+                    dial.connect_errors.iter().any(|(_, error)| how(error))
                 };
                 // A silent address must not keep the others from being tried again.
                 let is_stale = |dial: &Dial| {
-                    !dial.has_said_hello()
-                        && !dial.setbacks.is_empty()
+                    !dial.has_sent_hello()
+                        && !dial.connect_errors.is_empty()
                         && dial.last_start.elapsed() > Duration::from_secs(2)
                 };
                 while !dial.is_exhausted() && !is_stale(&dial) {
                     if let Dialled::Connected(stream) = dial.advance(key) {
                         return Ok(FramedSocket::new(stream));
                     }
-                    wait(&if dial.setbacks.is_empty() && !progress.is_empty() {
+                    wait(&if dial.connect_errors.is_empty() && !progress.is_empty() {
                         progress.clone()
                     } else {
                         dial.account()
                     })?;
-                    await_events(&mut dial.events().collect::<Vec<_>>(), Patience::TICK);
+                    await_events(&mut dial.events().collect::<Vec<_>>(), Deadline::TICK);
                 }
                 progress = dial.account();
                 if let Some(theirs) =
-                    dial.setbacks.iter().find_map(|(_, error)| error.other_protocol())
+                    dial.connect_errors.iter().find_map(|(_, error)| error.other_protocol())
                 {
                     return Err(other_protocol(theirs));
                 }
-                if has_failed(&dial, Setback::is_other_secret) {
+                if has_failed(&dial, ConnectError::is_other_secret) {
                     let message = format!(
                         "rank 0 at {master} has another secret; give all ranks the same LEANCOMM_SECRET, and each job its own MASTER_PORT"
                     );
                     return Err(Error::blaming(ErrorKind::Mismatch, vec![rank], message));
                 }
                 let is_up = has_failed(&dial, |error| {
-                    error.is(Errno::CONNREFUSED) || matches!(error, Setback::Stranger(_))
+                    error.is(Errno::CONNREFUSED) || matches!(error, ConnectError::HandshakeError(_))
                 });
                 let has_no_route = dial
-                    .setbacks
+                    .connect_errors
                     .iter()
                     .all(|(_, error)| error.is(Errno::NETUNREACH) || error.is(Errno::ADDRNOTAVAIL));
                 if has_no_route || !is_up && is_overdue() {

@@ -20,8 +20,8 @@ use super::unix_socket::{CREDENTIALS_PER_PACKET, JoinInfo, PacketSocket};
 use crate::bootstrap::errors::lost;
 use crate::bootstrap::exchange::hex;
 use crate::bootstrap::settings::{Settings, TransportChoice};
-use crate::os::{Patience, await_events, peer_of};
-use crate::transport::shm::{Credentials, Host};
+use crate::os::{Deadline, await_events, peer_of};
+use crate::transport::shm::{Credentials, SharedMemory};
 use crate::transport::tcp::sign;
 use crate::types::{Error, ErrorKind, Result, decode, encode};
 
@@ -38,8 +38,8 @@ pub(in crate::bootstrap) struct NodeRendezvous<'a> {
 }
 
 impl NodeRendezvous<'_> {
-    pub fn run(&self) -> Result<Host> {
-        Host::between_processes(self.rank, self.ranks, self.settings.staging_bytes, |own| {
+    pub fn run(&self) -> Result<SharedMemory> {
+        SharedMemory::between_processes(self.rank, self.ranks, self.settings.staging_bytes, |own| {
             self.swap(own)
         })
     }
@@ -56,7 +56,7 @@ impl NodeRendezvous<'_> {
         let address = SocketAddrUnix::new_abstract_name(name.as_bytes()).map_err(failed)?;
         let Self { rank, ranks, secret, settings, .. } = *self;
         let info = JoinInfo { rank, wants_tcp: settings.transport == TransportChoice::Tcp, secret };
-        let deadline = Patience::new(settings.timeout);
+        let deadline = Deadline::new(settings.timeout);
         let mut own = Participant { rank, ranks, extent: Extent::Node, deadline };
         loop {
             let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
@@ -209,7 +209,7 @@ fn hand_out(
         for batch in all.chunks(CREDENTIALS_PER_PACKET) {
             client.send_with(&message, batch, || own.check_deadline(&[rank], ""))?;
             loop {
-                await_events(client.readable().as_mut_slice(), Patience::TICK);
+                await_events(client.readable().as_mut_slice(), Deadline::TICK);
                 match client.receive()? {
                     Incoming::Message(Ack) => break,
                     Incoming::Message(_) | Incoming::Closed => return Err(lost(rank)),

@@ -13,9 +13,9 @@ use rustix::net::{
 use serde::{Deserialize, Serialize};
 
 use super::protocol::{Incoming, RendezvousMessage, RendezvousSocket};
-use crate::os::Patience;
+use crate::os::Deadline;
 use crate::transport::shm::Credentials;
-use crate::types::{Error, PROTOCOL, Report, Result, decode, other_protocol};
+use crate::types::{Error, PROTOCOL, RemoteError, Result, decode, other_protocol};
 
 /// Enough for the longest list of ranks.
 const MAX_PACKET_BYTES: usize = 16 << 10;
@@ -40,7 +40,7 @@ fn from_packet(packet: &[u8]) -> Option<RendezvousMessage> {
     let (version, message) = packet.split_first_chunk()?;
     match u32::from_le_bytes(*version) {
         PROTOCOL => decode(message),
-        theirs => Some(RendezvousMessage::Failed(Report::verbatim(&other_protocol(theirs)))),
+        theirs => Some(RendezvousMessage::Failed(RemoteError::verbatim(&other_protocol(theirs)))),
     }
 }
 
@@ -80,7 +80,7 @@ impl PacketSocket {
                 Err(Errno::AGAIN | Errno::TOOMANYREFS | Errno::INTR) => wait()?,
                 Err(errno) => return Err(Error::io("hand descriptors to another rank", errno)),
             }
-            std::thread::sleep(Patience::TICK);
+            std::thread::sleep(Deadline::TICK);
         }
     }
 }

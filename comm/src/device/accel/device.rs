@@ -84,7 +84,7 @@ impl Drop for BesideCaptures {
 /// The unused driver events, by `EventKind`.
 pub(super) type SpareEvents = [Mutex<Vec<Arc<PooledEvent>>>; 2];
 
-/// A driver event. It is never destroyed, so that dropping a `Mark` never calls the driver, which
+/// A driver event. It is never destroyed, so that dropping a `StreamEvent` never calls the driver, which
 /// may block.
 pub(super) struct PooledEvent {
     pub raw: RawEvent,
@@ -104,7 +104,7 @@ impl PooledEvent {
     }
 }
 
-/// Reached only if the last two clones of a `Mark` are dropped at once, or recording has failed.
+/// Reached only if the last two clones of a `StreamEvent` are dropped at once, or recording has failed.
 impl Drop for PooledEvent {
     fn drop(&mut self) {
         Arc::new(Self { ..*self }).keep_as_spare();

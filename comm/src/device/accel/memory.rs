@@ -4,7 +4,7 @@ use std::mem::ManuallyDrop;
 use std::sync::Mutex;
 
 use super::registry::Helper;
-use super::{Causes, Device, DeviceStream, Mark};
+use super::{Causes, Device, DeviceStream, StreamEvent};
 use crate::os::lock;
 use crate::types::{Error, MAX_MEMORY_BYTES, Result};
 use crate::vendor::Copying;
@@ -17,8 +17,8 @@ pub(crate) trait Owner: Send + Sync {
 
 /// A buffer's hazard tracking: the work that has been issued on it.
 #[derive(Default)]
-pub(crate) struct Trail {
-    pub last: Option<Mark>,
+pub(crate) struct Hazards {
+    pub last: Option<StreamEvent>,
     /// The operations that the contents come from.
     pub causes: Causes,
     /// A kernel that no event covers may still use the memory, so the memory is never freed.
@@ -28,7 +28,7 @@ pub(crate) struct Trail {
     pub late_write: Option<Error>,
 }
 
-impl Trail {
+impl Hazards {
     #[inline]
     pub fn check_usable(&self) -> Result<()> {
         self.late_write.clone().map_or(Ok(()), Err)
@@ -41,7 +41,7 @@ pub struct DeviceMemory {
     /// 0 if there are no bytes.
     pub(crate) pointer: u64,
     pub(crate) bytes: usize,
-    pub(crate) trail: Mutex<Trail>,
+    pub(crate) hazards: Mutex<Hazards>,
     owner: Option<Box<dyn Owner>>,
 }
 
@@ -50,7 +50,7 @@ impl DeviceMemory {
         if bytes > MAX_MEMORY_BYTES {
             return Err(Error::invalid("a device buffer cannot be larger than 1 TiB"));
         }
-        let mut memory = Self { device, pointer: 0, bytes, trail: Mutex::default(), owner: None };
+        let mut memory = Self { device, pointer: 0, bytes, hazards: Mutex::default(), owner: None };
         if bytes == 0 {
             return Ok(memory);
         }
@@ -64,7 +64,7 @@ impl DeviceMemory {
         })?;
         // SAFETY: the memory was just allocated, in this stream's order.
         unsafe { driver.zero(memory.pointer, bytes, stream.raw())? };
-        lock(&memory.trail).last = Some(stream.mark_or_drain()?); // edge: a new buffer's zeros
+        lock(&memory.hazards).last = Some(stream.event_or_drain()?); // edge: a new buffer's zeros
         Ok(memory)
     }
 
@@ -78,26 +78,27 @@ impl DeviceMemory {
         if owner.stream().is_capturing()? {
             return Err(Self::not_in_graphs());
         }
-        let (device, trail) = (owner.stream().device, Mutex::<Trail>::default());
-        lock(&trail).last = Some(owner.stream().mark()?); // edge: a slice that is taken over
-        Ok(Self { device, pointer, bytes, trail, owner: Some(owner) })
+        let (device, hazards) = (owner.stream().device, Mutex::<Hazards>::default());
+        lock(&hazards).last = Some(owner.stream().event()?); // edge: a slice that is taken over
+        Ok(Self { device, pointer, bytes, hazards, owner: Some(owner) })
     }
 
     /// Whether work on `stream` would not have to wait for another stream.
     pub(crate) fn is_free_for(&self, stream: &DeviceStream) -> bool {
         // One per-thread stream cannot be told from another, so they all count as one here.
-        let is_own =
-            |last: &Mark| stream.has(last) || stream.is_per_thread() && last.stream.is_none();
-        lock(&self.trail).last.as_ref().is_none_or(|last| is_own(last) || last.has_ended())
+        let is_own = |last: &StreamEvent| {
+            stream.has(last) || stream.is_per_thread() && last.stream.is_none()
+        };
+        lock(&self.hazards).last.as_ref().is_none_or(|last| is_own(last) || last.has_ended())
     }
 
     /// Waits for the queued work, and returns the operations that its outcome depends on.
     fn await_work(&self) -> Result<Causes> {
-        let trail = lock(&self.trail);
-        trail.check_usable()?;
-        let (last, causes) = (trail.last.clone(), trail.causes.clone());
-        drop(trail);
-        last.as_ref().map_or(Ok(()), Mark::wait)?; // edge: access from the host
+        let hazards = lock(&self.hazards);
+        hazards.check_usable()?;
+        let (last, causes) = (hazards.last.clone(), hazards.causes.clone());
+        drop(hazards);
+        last.as_ref().map_or(Ok(()), StreamEvent::wait)?; // edge: access from the host
         Ok(causes)
     }
 
@@ -115,7 +116,7 @@ impl DeviceMemory {
         assert_eq!(source.len(), self.bytes);
         let _entered = self.device.enter()?;
         self.await_work()?;
-        lock(&self.trail).causes.clear();
+        lock(&self.hazards).causes.clear();
         // SAFETY: the lengths are equal, and no work can be issued during the borrow.
         unsafe { self.copy(Copying::Upload { from: source, to: self.pointer }) }
     }
@@ -130,7 +131,7 @@ impl DeviceMemory {
             let stream = self.device.helper(Helper::Copies)?;
             // SAFETY: the caller's promise.
             unsafe { self.device.driver.copy(copying, stream.raw())? };
-            stream.mark_or_drain()?.wait()?; // edge: a copy to or from the host
+            stream.event_or_drain()?.wait()?; // edge: a copy to or from the host
         }
         Ok(())
     }
@@ -152,16 +153,16 @@ impl DeviceMemory {
         if stream.is_capturing()? {
             return Err(Self::not_in_graphs());
         }
-        let trail = self.trail.get_mut().unwrap_or_else(std::sync::PoisonError::into_inner);
-        trail.check_usable().and(trail.causes.so_far())?;
-        stream.follow(&trail.last)?; // edge: before lent work
-        lock(&stream.causes).merge(&trail.causes);
+        let hazards = self.hazards.get_mut().unwrap_or_else(std::sync::PoisonError::into_inner);
+        hazards.check_usable().and(hazards.causes.so_far())?;
+        stream.follow(&hazards.last)?; // edge: before lent work
+        lock(&stream.causes).merge(&hazards.causes);
 
         // Work that was queued before a panic still needs the memory.
         let outcome =
             std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| queue(self.pointer)));
         let _entered_again = self.device.enter()?;
-        trail.last = Some(stream.mark_or_drain()?); // edge: after lent work
+        hazards.last = Some(stream.event_or_drain()?); // edge: after lent work
         Ok(outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
     }
 
@@ -175,7 +176,8 @@ impl DeviceMemory {
     /// Any failure here leaks the memory.
     fn free(&mut self) -> Result<()> {
         let owner = self.owner.take().map(ManuallyDrop::new);
-        let Trail { last, is_leaked: false, .. } = std::mem::take(&mut *lock(&self.trail)) else {
+        let Hazards { last, is_leaked: false, .. } = std::mem::take(&mut *lock(&self.hazards))
+        else {
             return Ok(());
         };
         let _guards = (self.device.enter()?, self.device.beside_captures()?);
@@ -188,7 +190,7 @@ impl DeviceMemory {
             // SAFETY: the memory is ours, and the stream waits for all work on it.
             unsafe { self.device.driver.free(self.pointer, Some(stream.raw()))? };
         } else if self.pointer != 0 {
-            last.as_ref().map_or(Ok(()), Mark::wait)?; // edge: before a plain free
+            last.as_ref().map_or(Ok(()), StreamEvent::wait)?; // edge: before a plain free
             // SAFETY: the memory is ours, and all work on it is done.
             unsafe { self.device.driver.free(self.pointer, None)? };
         }

@@ -10,7 +10,7 @@
 
 mod causes;
 mod device;
-mod mark;
+mod event;
 mod memory;
 mod operand;
 mod registry;
@@ -18,8 +18,8 @@ mod stream;
 
 pub(crate) use causes::{Causes, Outcomes};
 pub(crate) use device::Device;
-pub(crate) use mark::Mark;
+pub(crate) use event::StreamEvent;
 pub(crate) use memory::{DeviceMemory, Owner};
-pub(crate) use operand::{Claim, DeviceOperand, Keeper, Loan};
+pub(crate) use operand::{BorrowedSlice, DeviceOperand, HazardGuard, HazardTracking};
 pub(crate) use registry::{Helper, LastLaunch};
 pub(crate) use stream::{DeviceEvent, DeviceStream};

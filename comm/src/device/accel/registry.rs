@@ -3,7 +3,7 @@
 use std::sync::{Mutex, OnceLock};
 
 use super::device::Device;
-use super::mark::Mark;
+use super::event::StreamEvent;
 use super::stream::DeviceStream;
 use crate::os::lock;
 use crate::types::{Place, Result};
@@ -24,7 +24,7 @@ pub(crate) enum Helper {
 }
 
 pub(crate) struct LastLaunch {
-    pub done: Mark,
+    pub done: StreamEvent,
     /// Identifies the communicator context that made the launch.
     pub context: usize,
 }

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use super::device::PooledEvent;
-use super::{Causes, Device, Mark};
+use super::{Causes, Device, StreamEvent};
 use crate::os::lock;
 use crate::types::{Error, Result};
 use crate::vendor::{Copying, EventKind, RawStream};
@@ -19,7 +19,7 @@ pub(crate) struct DeviceStream {
     /// Unlike a handle, it is never reused. `None` where we cannot tell one stream from another.
     id: Option<u64>,
     /// How many events have been recorded on this stream.
-    marks: AtomicU64,
+    events: AtomicU64,
     /// The operations whose outcome no sync has reported yet.
     pub causes: Mutex<Causes>,
     is_ours: bool,
@@ -39,7 +39,7 @@ impl DeviceStream {
             device,
             raw,
             id,
-            marks: AtomicU64::new(0),
+            events: AtomicU64::new(0),
             causes: Mutex::default(),
             is_ours: false,
             owner: None,
@@ -106,39 +106,39 @@ impl DeviceStream {
     }
 
     #[inline]
-    fn record_mark(&self, kind: EventKind) -> Result<Mark> {
+    fn record_event(&self, kind: EventKind) -> Result<StreamEvent> {
         let spare = lock(&self.device.spare_events[kind as usize]).pop();
-        let event = spare.map_or_else(|| PooledEvent::create(self.device, kind), Ok)?;
-        let earlier = self.marks.load(Acquire);
+        let pooled = spare.map_or_else(|| PooledEvent::create(self.device, kind), Ok)?;
+        let earlier = self.events.load(Acquire);
         // SAFETY: both handles are alive.
-        unsafe { self.device.driver.record(event.raw, self.raw())? };
-        let number = self.marks.fetch_add(1, AcqRel) + 1;
-        Ok(Mark { event: ManuallyDrop::new(event), stream: self.id, earlier, number })
+        unsafe { self.device.driver.record(pooled.raw, self.raw())? };
+        let number = self.events.fetch_add(1, AcqRel) + 1;
+        Ok(StreamEvent { pooled: ManuallyDrop::new(pooled), stream: self.id, earlier, number })
     }
 
     #[inline]
-    pub fn mark(&self) -> Result<Mark> {
-        self.record_mark(EventKind::Polled)
+    pub fn event(&self) -> Result<StreamEvent> {
+        self.record_event(EventKind::Polled)
     }
 
     /// Records an event after work that has just been queued. If recording fails, it waits for that
     /// work, because nothing else would keep the work's memory alive.
     #[inline]
-    pub fn mark_or_drain(&self) -> Result<Mark> {
-        self.mark().inspect_err(|_| {
+    pub fn event_or_drain(&self) -> Result<StreamEvent> {
+        self.event().inspect_err(|_| {
             let _beside = self.device.beside_captures();
             // SAFETY: the stream is alive. If this call fails too, the GPU has failed and runs
             // nothing more.
-            let _ = unsafe { self.device.driver.synchronize_stream(self.raw) }; // edge: work without a mark
+            let _ = unsafe { self.device.driver.synchronize_stream(self.raw) }; // edge: work without an event
         })
     }
 
     /// As `follow`, for a stream that may go on to free the work's memory. If the stream cannot be
     /// made to wait, the calling thread waits instead.
     #[inline]
-    pub fn follow_or_wait(&self, mark: &Mark) -> Result<()> {
-        self.follow(mark).inspect_err(|_| {
-            let _ = mark.wait(); // edge: a stream that cannot follow
+    pub fn follow_or_wait(&self, event: &StreamEvent) -> Result<()> {
+        self.follow(event).inspect_err(|_| {
+            let _ = event.wait(); // edge: a stream that cannot follow
         })
     }
 
@@ -152,19 +152,19 @@ impl DeviceStream {
         self.is_leaked.store(true, Relaxed);
     }
 
-    /// Whether `mark` is known to be on this stream.
+    /// Whether `event` is known to be on this stream.
     #[inline]
-    pub fn has(&self, mark: &Mark) -> bool {
-        self.id.is_some() && self.id == mark.stream
+    pub fn has(&self, event: &StreamEvent) -> bool {
+        self.id.is_some() && self.id == event.stream
     }
 
-    /// Makes later work wait for the event `mark`, if there is one.
+    /// Makes later work wait for the event `event`, if there is one.
     #[inline]
-    pub fn follow<'m>(&self, mark: impl Into<Option<&'m Mark>>) -> Result<()> {
-        match mark.into() {
+    pub fn follow<'m>(&self, event: impl Into<Option<&'m StreamEvent>>) -> Result<()> {
+        match event.into() {
             // SAFETY: both handles are alive.
-            Some(mark) if !self.has(mark) => unsafe {
-                self.device.driver.wait_event(self.raw, mark.raw())
+            Some(event) if !self.has(event) => unsafe {
+                self.device.driver.wait_event(self.raw, event.raw())
             },
             _ => Ok(()),
         }
@@ -183,12 +183,12 @@ impl DeviceStream {
     pub fn record(&self) -> Result<DeviceEvent> {
         let _entered = self.device.enter()?;
         let causes = lock(&self.causes).clone();
-        Ok(DeviceEvent { mark: self.record_mark(EventKind::BlockingSync)?, causes })
+        Ok(DeviceEvent { recorded: self.record_event(EventKind::BlockingSync)?, causes })
     }
 
     pub fn wait_event(&self, event: &DeviceEvent) -> Result<()> {
         let _entered = self.device.enter()?;
-        self.follow(&event.mark)?; // edge: wait_event
+        self.follow(&event.recorded)?; // edge: wait_event
         lock(&self.causes).merge(&event.causes);
         Ok(())
     }
@@ -199,7 +199,7 @@ impl DeviceStream {
         if self.is_capturing()? {
             return Err(Error::invalid("a stream cannot be synced while it captures a graph"));
         }
-        self.record_mark(EventKind::BlockingSync)?.wait()?; // edge: a stream's sync
+        self.record_event(EventKind::BlockingSync)?.wait()?; // edge: a stream's sync
         causes.settle().inspect_err(|_| lock(&self.causes).forget_failures())
     }
 }
@@ -225,18 +225,18 @@ impl Drop for DeviceStream {
 /// The GPU side of a public `Event`: all the work that a stream had when it was recorded.
 #[derive(Clone)]
 pub(crate) struct DeviceEvent {
-    mark: Mark,
+    recorded: StreamEvent,
     causes: Causes,
 }
 
 impl DeviceEvent {
     pub fn is_done(&self) -> bool {
-        self.mark.has_ended()
+        self.recorded.has_ended()
     }
 
     pub fn synchronize(&self) -> Result<()> {
-        let _entered = self.mark.device().enter()?;
-        self.mark.wait()?; // edge: an event's sync
+        let _entered = self.recorded.device().enter()?;
+        self.recorded.wait()?; // edge: an event's sync
         self.causes.settle()
     }
 }

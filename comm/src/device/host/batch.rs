@@ -57,7 +57,7 @@ impl<'a> Access<'a> {
     ) -> Result<()> {
         for Use { operation, block, writing } in self.0 {
             if matches!(writing, None | Some(Writing::Update)) {
-                block.soundness()?;
+                block.check_poison()?;
             }
             let memory = memory(&mut operations[*operation]);
             match writing {

@@ -9,12 +9,12 @@ use std::time::{Duration, Instant};
 use smallvec::SmallVec;
 
 use super::failures::{Failures, FirstFailure};
-use super::timeline::{Mark, Tail, Tails, Timeline, as_task_of, precedes};
-use crate::os::{Counter, Patience, lock};
+use super::timeline::{StreamPosition, Tail, Tails, Timeline, as_task_of, precedes};
+use crate::os::{Counter, Deadline, lock};
 use crate::types::{Error, ErrorKind, Result};
 
 /// Work on other streams that a ticket waits for: the last of a communicator and of two buffers.
-pub(super) type Dependencies = SmallVec<[Mark; 3]>;
+pub(super) type Dependencies = SmallVec<[StreamPosition; 3]>;
 
 /// How long the worker thread polls for more work before it sleeps.
 const LINGER: Duration = Duration::from_micros(200);
@@ -37,7 +37,7 @@ struct Queue {
     /// The number of tickets so far.
     issued: u64,
     /// Sorted by ticket. The work of the tickets in between runs on its callers' threads.
-    jobs: VecDeque<Job>,
+    jobs: VecDeque<QueuedWork>,
     failures: Failures,
     has_worker: bool,
     worker_is_idle: bool,
@@ -51,7 +51,7 @@ impl Queue {
     }
 }
 
-struct Job {
+struct QueuedWork {
     ticket: u64,
     dependencies: Dependencies,
     work: Work,
@@ -63,7 +63,7 @@ impl CpuStream {
         let mut dependencies = Dependencies::new();
         let mut queue = self.0.queue_with_worker()?;
         let ticket = self.issue(&mut queue, tails, &mut dependencies);
-        self.0.hand_over(queue, Job { ticket, dependencies, work });
+        self.0.hand_over(queue, QueuedWork { ticket, dependencies, work });
         Ok(())
     }
 
@@ -104,29 +104,34 @@ impl CpuStream {
 
     pub fn record(&self) -> CpuEvent {
         let queue = lock(&self.0.queue);
-        CpuEvent { mark: self.0.mark(queue.last_ticket()), failure: queue.failures.first.clone() }
+        CpuEvent {
+            position: self.0.position(queue.last_ticket()),
+            failure: queue.failures.first.clone(),
+        }
     }
 
     /// Makes later work wait until the event is done. The event's failure becomes this stream's
     /// too.
     pub fn wait_event(&self, event: &CpuEvent) -> Result<()> {
-        if self.has(&event.mark) || event.is_done() && event.outcome().is_ok() {
+        if self.has(&event.position) || event.is_done() && event.outcome().is_ok() {
             return Ok(());
         }
-        let (mut after, event) = (Tail::at(event.mark.clone()), event.clone());
+        let (mut after, event) = (Tail::at(event.position.clone()), event.clone());
         self.enqueue(&mut [Some(&mut after)], Box::new(move || event.outcome()))
     }
 
     /// Waits for all work so far. Its first failure is reported, and then forgotten.
     pub fn synchronize(&self) -> Result<()> {
         let event = self.record();
-        event.mark.wait()?;
-        event.outcome().inspect_err(|_| lock(&self.0.queue).failures.reported(event.mark.ticket))
+        event.position.wait()?;
+        event
+            .outcome()
+            .inspect_err(|_| lock(&self.0.queue).failures.reported(event.position.ticket))
     }
 
-    /// Whether `mark` is on this stream.
-    pub fn has(&self, mark: &Mark) -> bool {
-        Arc::ptr_eq(&mark.timeline, &self.0.timeline)
+    /// Whether `event` is on this stream.
+    pub fn has(&self, position: &StreamPosition) -> bool {
+        Arc::ptr_eq(&position.timeline, &self.0.timeline)
     }
 
     /// The heap memory of a stream that has never had work queued.
@@ -141,8 +146,8 @@ impl Drop for CpuStream {
 }
 
 impl Shared {
-    fn mark(&self, ticket: u64) -> Mark {
-        Mark { timeline: self.timeline.clone(), ticket }
+    fn position(&self, ticket: u64) -> StreamPosition {
+        StreamPosition { timeline: self.timeline.clone(), ticket }
     }
 
     fn queue_with_worker(self: &Arc<Self>) -> Result<MutexGuard<'_, Queue>> {
@@ -158,7 +163,7 @@ impl Shared {
         Ok(queue)
     }
 
-    fn hand_over(&self, mut queue: MutexGuard<'_, Queue>, job: Job) {
+    fn hand_over(&self, mut queue: MutexGuard<'_, Queue>, job: QueuedWork) {
         let place = queue.jobs.partition_point(|queued| precedes(queued.ticket, job.ticket));
         queue.jobs.insert(place, job);
         let wake = std::mem::take(&mut queue.worker_is_idle);
@@ -169,7 +174,7 @@ impl Shared {
     }
 
     fn work_off(&self) {
-        while let Some(Job { ticket, dependencies, work }) = self.next_job() {
+        while let Some(QueuedWork { ticket, dependencies, work }) = self.next_job() {
             // This thread is in no task now, so the wait cannot fail.
             let _ = self.await_dependencies(&dependencies);
             let outcome = as_task_of(&self.timeline, || catching_panics(work));
@@ -181,7 +186,7 @@ impl Shared {
     }
 
     /// The first job, once all earlier tickets are done. `None` when no more can come.
-    fn next_job(&self) -> Option<Job> {
+    fn next_job(&self) -> Option<QueuedWork> {
         let (mut queue, mut idle_since) = (lock(&self.queue), None);
         loop {
             match queue.jobs.front().map(|job| job.ticket.wrapping_sub(1)) {
@@ -191,7 +196,7 @@ impl Shared {
                 Some(previous) => {
                     drop(queue);
                     // Wait only briefly: a caller may give up its turn, which adds an earlier job.
-                    let _ = self.mark(previous).wait_at_most(Patience::TICK);
+                    let _ = self.position(previous).wait_at_most(Deadline::TICK);
                     queue = lock(&self.queue);
                 }
                 None if queue.dropped => return None,
@@ -214,22 +219,22 @@ impl Shared {
     #[cold]
     fn wait_or_give_up(self: &Arc<Self>, ticket: u64, dependencies: Dependencies) -> Result<()> {
         let waited = self
-            .mark(ticket.wrapping_sub(1))
+            .position(ticket.wrapping_sub(1))
             .wait()
             .and_then(|()| self.await_dependencies(&dependencies));
         if waited.is_err() {
             // If no thread can be started, the job waits for the next `enqueue` to start one.
             let queue = self.queue_with_worker().unwrap_or_else(|_| lock(&self.queue));
-            self.hand_over(queue, Job { ticket, dependencies, work: Box::new(|| Ok(())) });
+            self.hand_over(queue, QueuedWork { ticket, dependencies, work: Box::new(|| Ok(())) });
         }
         waited
     }
 
     /// Only the stream's first unfinished ticket may call this.
-    fn await_dependencies(&self, dependencies: &[Mark]) -> Result<()> {
+    fn await_dependencies(&self, dependencies: &[StreamPosition]) -> Result<()> {
         dependencies
             .iter()
-            .try_for_each(|mark| self.timeline.while_blocked_on(mark, || mark.wait()))
+            .try_for_each(|position| self.timeline.while_blocked_on(position, || position.wait()))
     }
 }
 
@@ -263,21 +268,21 @@ impl Drop for Turn<'_> {
 /// The GPU side of a public `Event`: all the work that a stream had when it was recorded.
 #[derive(Clone)]
 pub(crate) struct CpuEvent {
-    mark: Mark,
+    position: StreamPosition,
     failure: FirstFailure,
 }
 
 impl CpuEvent {
     pub fn is_done(&self) -> bool {
-        self.mark.is_done()
+        self.position.is_done()
     }
 
     pub fn synchronize(&self) -> Result<()> {
-        self.mark.wait()?;
+        self.position.wait()?;
         self.outcome()
     }
 
     fn outcome(&self) -> Result<()> {
-        self.failure.up_to(self.mark.ticket)
+        self.failure.up_to(self.position.ticket)
     }
 }

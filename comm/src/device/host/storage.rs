@@ -5,7 +5,7 @@
 use std::any::Any;
 use std::sync::{Arc, Mutex};
 
-use super::timeline::{Mark, Tail};
+use super::timeline::{StreamPosition, Tail};
 use crate::os::lock;
 use crate::types::{Error, Result};
 
@@ -49,7 +49,7 @@ impl Block {
         unsafe { std::slice::from_raw_parts_mut(self.start, self.len) }
     }
 
-    pub fn soundness(&self) -> Result<()> {
+    pub fn check_poison(&self) -> Result<()> {
         lock(&self.failure).clone().map_or(Ok(()), Err)
     }
 
@@ -78,18 +78,18 @@ impl Storage {
     }
 
     /// The last work on the memory, unless it is done.
-    pub(crate) fn pending(&self) -> Option<Mark> {
+    pub(crate) fn pending(&self) -> Option<StreamPosition> {
         lock(&self.0.tail).pending()
     }
 
     fn settle(&self) -> Result<()> {
-        self.pending().map_or(Ok(()), |mark| mark.wait())
+        self.pending().map_or(Ok(()), |position| position.wait())
     }
 
     /// Waits for the queued work and returns its failure.
     pub(crate) fn read(&self) -> Result<&[u8]> {
         self.settle()?;
-        self.0.soundness()?;
+        self.0.check_poison()?;
         // SAFETY: earlier work is done, and work that writes cannot be issued during the borrow.
         Ok(unsafe { self.0.bytes() })
     }

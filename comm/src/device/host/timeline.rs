@@ -4,26 +4,26 @@ use std::cell::RefCell;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use crate::os::{Bell, Counter, Patience, Verdict, lock};
+use crate::os::{Counter, Deadline, DeadlineStatus, Doorbell, lock};
 use crate::types::{Error, Result};
 
 /// The progress of one stream. Tickets start after [`Counter::ORIGIN`], and complete in order.
 pub(super) struct Timeline {
     completed: Counter,
-    bell: Bell,
+    doorbell: Doorbell,
     /// The event that the first unfinished ticket is waiting for, if any.
-    blocked_on: Mutex<Option<Mark>>,
+    blocked_on: Mutex<Option<StreamPosition>>,
 }
 
 impl Default for Timeline {
     fn default() -> Self {
         let timeline = Self {
             completed: Counter::default(),
-            bell: Bell::default(),
+            doorbell: Doorbell::default(),
             blocked_on: Mutex::default(),
         };
         timeline.completed.publish(Counter::ORIGIN);
-        timeline.bell.reset();
+        timeline.doorbell.reset();
         timeline
     }
 }
@@ -42,12 +42,12 @@ impl Timeline {
     #[inline]
     pub fn complete(&self, ticket: u64) {
         self.completed.publish(ticket);
-        self.bell.ring();
+        self.doorbell.ring();
     }
 
-    /// Runs `wait`, and meanwhile records that this timeline cannot advance before `mark` is done.
-    pub fn while_blocked_on<R>(&self, mark: &Mark, wait: impl FnOnce() -> R) -> R {
-        *lock(&self.blocked_on) = Some(mark.clone());
+    /// Runs `wait`, and meanwhile records that this timeline cannot advance before `event` is done.
+    pub fn while_blocked_on<R>(&self, position: &StreamPosition, wait: impl FnOnce() -> R) -> R {
+        *lock(&self.blocked_on) = Some(position.clone());
         let outcome = wait();
         *lock(&self.blocked_on) = None;
         outcome
@@ -69,12 +69,12 @@ pub(super) fn as_task_of<R>(timeline: &Arc<Timeline>, task: impl FnOnce() -> R) 
 
 /// An event on a CPU stream: a ticket on a timeline.
 #[derive(Clone)]
-pub(crate) struct Mark {
+pub(crate) struct StreamPosition {
     pub(super) timeline: Arc<Timeline>,
     pub(super) ticket: u64,
 }
 
-impl Mark {
+impl StreamPosition {
     #[inline]
     pub fn is_done(&self) -> bool {
         self.timeline.has_completed(self.ticket)
@@ -87,23 +87,23 @@ impl Mark {
 
     /// As `wait`, but for `timeout` at most. Returns whether the event is done.
     pub fn wait_at_most(&self, timeout: Duration) -> Result<bool> {
-        let mut patience = Patience::new(timeout);
-        self.wait_until(|| patience.look() == Verdict::GiveUp)
+        let mut deadline = Deadline::new(timeout);
+        self.wait_until(|| deadline.poll() == DeadlineStatus::GiveUp)
     }
 
-    fn wait_until(&self, mut tired: impl FnMut() -> bool) -> Result<bool> {
+    fn wait_until(&self, mut gives_up: impl FnMut() -> bool) -> Result<bool> {
         if self.is_done() {
             return Ok(true);
         }
         let running = RUNNING.try_with(|running| running.borrow().clone()).ok().flatten();
         let mut wait = || {
-            while !self.is_done() && !tired() {
+            while !self.is_done() && !gives_up() {
                 if running.as_ref().is_some_and(|running| self.depends_on(running, LONGEST_CHAIN)) {
                     return Err(Error::invalid(
                         "a task cannot wait for its own stream, or for work that waits for it",
                     ));
                 }
-                self.timeline.bell.sleep_unless(|| self.is_done(), Patience::TICK);
+                self.timeline.doorbell.sleep_unless(|| self.is_done(), Deadline::TICK);
             }
             Ok(self.is_done())
         };
@@ -114,10 +114,10 @@ impl Mark {
     }
 
     /// Whether the event cannot be done before the running task of `timeline` returns.
-    fn depends_on(&self, timeline: &Arc<Timeline>, links: usize) -> bool {
+    fn depends_on(&self, timeline: &Arc<Timeline>, hops: usize) -> bool {
         let held_up = Arc::ptr_eq(&self.timeline, timeline) || {
             let next = lock(&self.timeline.blocked_on).clone();
-            links > 0 && next.is_some_and(|next| next.depends_on(timeline, links - 1))
+            hops > 0 && next.is_some_and(|next| next.depends_on(timeline, hops - 1))
         };
         // Checked last: only now is it certain that the event's timeline is stuck.
         held_up && !self.is_done()
@@ -129,31 +129,35 @@ const LONGEST_CHAIN: usize = 256;
 
 /// The last work that was issued on a communicator or a buffer, whose work runs in order.
 #[derive(Clone, Default)]
-pub(crate) struct Tail(Option<Mark>);
+pub(crate) struct Tail(Option<StreamPosition>);
 
 /// The tails that one piece of work waits for and then advances.
 pub(super) type Tails<'a> = [Option<&'a mut Tail>];
 
 impl Tail {
-    pub(super) fn at(mark: Mark) -> Self {
-        Self(Some(mark))
+    pub(super) fn at(position: StreamPosition) -> Self {
+        Self(Some(position))
     }
 
     /// The last work, unless it is done.
-    pub fn pending(&self) -> Option<Mark> {
-        self.0.as_ref().filter(|mark| !mark.is_done()).cloned()
+    pub fn pending(&self) -> Option<StreamPosition> {
+        self.0.as_ref().filter(|position| !position.is_done()).cloned()
     }
 
     /// Makes `ticket` the last work. Returns the earlier work, if the ticket has to wait for it.
     #[inline]
-    pub(super) fn advance(&mut self, timeline: &Arc<Timeline>, ticket: u64) -> Option<Mark> {
+    pub(super) fn advance(
+        &mut self,
+        timeline: &Arc<Timeline>,
+        ticket: u64,
+    ) -> Option<StreamPosition> {
         match &mut self.0 {
             Some(last) if Arc::ptr_eq(&last.timeline, timeline) => {
                 last.ticket = ticket;
                 None
             }
             other => other
-                .replace(Mark { timeline: timeline.clone(), ticket })
+                .replace(StreamPosition { timeline: timeline.clone(), ticket })
                 .filter(|last| !last.is_done()),
         }
     }

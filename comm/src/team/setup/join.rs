@@ -12,212 +12,226 @@ use std::time::{Duration, Instant};
 
 use super::search::{Search, TIME_TO_NOTICE};
 use crate::control::{
-    Control, Invitation, Link, Terms, check_standings, close_context, forget_context, standing_in,
+    Control, Endpoint, InitSignature, Invitation, check_statuses, close_context, forget_context,
+    status_in,
 };
 use crate::op::{Call, disagreement};
-use crate::os::{Backoff, Patience, lock};
+use crate::os::{Backoff, Deadline, lock};
 use crate::team::channel::Channel;
-use crate::team::members::{Island, Team, chief_of, islands_of};
+use crate::team::members::{Node, Team, coordinator_of, nodes_of};
 use crate::team::session::{Cursor, Session};
-use crate::team::traffic::{Head, Transfer};
-use crate::transport::Standing;
-use crate::transport::mux::Purpose;
+use crate::team::transfer::{Transfer, TransferHeader};
+use crate::transport::PeerStatus;
+use crate::transport::mux::StreamKind;
 use crate::types::{
-    ContextRank, Error, ErrorKind, NodeIndex, Place, Report, Result, Table, encode,
+    ContextRank, Error, ErrorKind, NodeIndex, Place, RemoteError, Result, Table, encode,
 };
 
-const TIME_TO_KNOCK: Duration = Duration::from_millis(50);
+const TIME_TO_REQUEST_JOIN: Duration = Duration::from_millis(50);
 const READY: u8 = 1;
 
 impl Team {
     /// Joins the world `ranks`, which include this rank, under `key`. If the first of them has
-    /// chosen the others in a membership agreement (`summoned`), its death ends every wait, since
+    /// chosen the others in a membership agreement (`follows_agreement`), its death ends every wait, since
     /// some may then never have heard that they are to join.
     pub fn join(
-        link: &Arc<Link>,
+        endpoint: &Arc<Endpoint>,
         key: &str,
         ranks: Arc<[usize]>,
         place: Place,
         timeout: Duration,
-        summoned: bool,
+        follows_agreement: bool,
     ) -> Result<(Self, Cursor)> {
         let listed = ranks;
         let ranks = Table::new(listed.clone());
         let own = ranks
             .iter()
-            .position(|&rank| rank == link.rank)
+            .position(|&rank| rank == endpoint.rank)
             .map(ContextRank)
             .expect("the API layer has checked the list");
-        let (islands, terms) = (islands_of(link, &ranks), Terms::new(place, &ranks));
-        let Some(own_island) =
-            islands.iter().position(|island| island.members.contains(&own)).map(NodeIndex)
+        let (nodes, signature) = (nodes_of(endpoint, &ranks), InitSignature::new(place, &ranks));
+        let Some(own_node) =
+            nodes.iter().position(|node| node.members.contains(&own)).map(NodeIndex)
         else {
-            let (channel, cursor) =
-                Search::begin(link, key, &ranks, &terms, timeout)?.finish(true, &|| Ok(()))?;
-            return Ok((Self { channel, ranks, own, islands, own_island: NodeIndex(0) }, cursor));
+            let (channel, cursor) = Search::begin(endpoint, key, &ranks, &signature, timeout)?
+                .finish(true, &|| Ok(()))?;
+            return Ok((Self { channel, ranks, own, nodes, own_node: NodeIndex(0) }, cursor));
         };
 
-        let neighbours: Vec<_> =
-            islands[own_island].members.iter().map(|&member| ranks[member]).collect();
-        let mut search = Search::begin(link, key, &neighbours, &terms, timeout)?;
-        let errand = Errand {
-            link,
+        let local_peers: Vec<_> =
+            nodes[own_node].members.iter().map(|&member| ranks[member]).collect();
+        let mut search = Search::begin(endpoint, key, &local_peers, &signature, timeout)?;
+        let handshake = JoinHandshake {
+            endpoint,
             key,
             ranks: &ranks,
-            terms: &terms,
-            chief: ranks[chief_of(&islands, &ranks)],
+            signature: &signature,
+            coordinator: ranks[coordinator_of(&nodes, &ranks)],
             cause: Cell::new(None),
-            summoned,
+            follows_agreement,
         };
-        let others = || {
-            islands
-                .iter()
-                .filter(|island| island.leader != own)
-                .map(|island: &Island| ranks[island.leader])
-        };
-        let found = if errand.chief == link.rank {
-            let context = search.open_pipes();
-            others()
-                .for_each(|rank| link.connection(rank).tell(&encode(&errand.invitation(context))));
-            let standings =
-                || others().map(|rank| (rank, standing_in(&link.connection(rank), Some(context))));
+        let others =
+            || nodes.iter().filter(|node| node.leader != own).map(|node: &Node| ranks[node.leader]);
+        let found = if handshake.coordinator == endpoint.rank {
+            let context = search.open_streams();
+            others().for_each(|rank| {
+                endpoint.connection(rank).send_control(&encode(&handshake.invitation(context)))
+            });
+            let statuses = || {
+                others().map(|rank| (rank, status_in(&endpoint.connection(rank), Some(context))))
+            };
             search.finish(false, &|| {
-                errand.check_rivals().and_then(|()| errand.check_summoner()).and_then(|()| {
-                    check_standings(link, &mut standings(), "gave up on the context")
-                })
+                handshake.check_conflicts().and_then(|()| handshake.check_first_rank()).and_then(
+                    |()| check_statuses(endpoint, &mut statuses(), "gave up on the context"),
+                )
             })
         } else {
-            search.finish(false, &|| errand.check_rivals().and_then(|()| errand.check_summoner()))
+            search.finish(false, &|| {
+                handshake.check_conflicts().and_then(|()| handshake.check_first_rank())
+            })
         };
-        let is_awaited = islands[own_island].leader == own && errand.chief != link.rank;
-        let (channel, mut cursor) = found.inspect_err(|error| errand.decline(error, is_awaited))?;
+        let is_awaited = nodes[own_node].leader == own && handshake.coordinator != endpoint.rank;
+        let (channel, mut cursor) =
+            found.inspect_err(|error| handshake.decline(error, is_awaited))?;
 
-        let team = Self { channel, ranks: Table::new(listed), own, islands, own_island };
+        let team = Self { channel, ranks: Table::new(listed), own, nodes, own_node };
         if let Err(error) = Session::run(&team.channel, &mut cursor, Call::CREATE, |session| {
-            team.link_islands(session, &errand)
+            team.connect_nodes(session, &handshake)
         }) {
-            errand.decline(&error, is_awaited && team.channel.id.get().is_none());
+            handshake.decline(&error, is_awaited && team.channel.id.get().is_none());
             team.channel.close();
             return Err(error);
         }
         Ok((team, cursor))
     }
 
-    fn link_islands(&self, session: &mut Session<'_>, errand: &Errand<'_>) -> Result<()> {
-        let (channel, chief) = (&self.channel, self.chief());
+    fn connect_nodes(
+        &self,
+        session: &mut Session<'_>,
+        handshake: &JoinHandshake<'_>,
+    ) -> Result<()> {
+        let (channel, coordinator) = (&self.channel, self.coordinator());
         if !self.is_leader() {
             self.poll(|| {
                 // In this order: once the leader has its id, the key's next context may invite.
-                let rivals = errand.check_rivals();
-                if session.has_next_letter_from(self.leaders_seat()) {
+                let conflicts = handshake.check_conflicts();
+                if session.has_next_message_from(self.local_leader()) {
                     Ok(Vec::new())
                 } else {
-                    rivals.map(|()| vec![self.island().leader])
+                    conflicts.map(|()| vec![self.node().leader])
                 }
             })?;
-        } else if self.own != chief {
-            self.await_invitation(errand)?;
+        } else if self.own != coordinator {
+            self.await_invitation(handshake)?;
         }
-        session.enclose(&channel.id.get().unwrap_or(&0).to_ne_bytes());
+        session.write_inline(&channel.id.get().unwrap_or(&0).to_ne_bytes());
         session.exchange()?;
-        channel.open_pipes(session.incoming(self.leaders_seat()).number() as u64);
+        channel.open_streams(session.incoming(self.local_leader()).number() as u64);
         session.exchange()?;
 
-        let token = Head::of([0]);
+        let token = TransferHeader::of([0]);
         let run = |transfers: &mut [Transfer<'_>]| {
-            self.transfer(Call::CREATE, Purpose::Asides, transfers, true)
+            self.transfer(Call::CREATE, StreamKind::SideChannel, transfers, true)
         };
-        if self.own == chief {
-            let leaders = self.other_islands().map(|(_, island)| island.leader);
-            self.await_answers(errand, leaders.clone().collect())?;
+        if self.own == coordinator {
+            let leaders = self.other_nodes().map(|(_, node)| node.leader);
+            self.await_answers(handshake, leaders.clone().collect())?;
             run(&mut leaders.map(|leader| Transfer::to(leader, token, &[])).collect::<Vec<_>>())?;
         } else if self.is_leader() {
             run(&mut [
-                Transfer::to(chief, Head::default(), &[READY]),
-                Transfer::from(chief, token, &mut []),
+                Transfer::to(coordinator, TransferHeader::default(), &[READY]),
+                Transfer::from(coordinator, token, &mut []),
             ])?;
         }
         session.exchange()
     }
 
-    fn await_invitation(&self, errand: &Errand<'_>) -> Result<()> {
-        let (link, start, mut knock) = (errand.link, Instant::now(), None);
+    fn await_invitation(&self, handshake: &JoinHandshake<'_>) -> Result<()> {
+        let (endpoint, start, mut join_request) = (handshake.endpoint, Instant::now(), None);
         let outcome = self.poll(|| {
             // Held, so that a refusal is seen before the invitation to the coordinator's next try.
-            let mut connection = link.connection(errand.chief);
+            let mut connection = endpoint.connection(handshake.coordinator);
             connection.drain();
-            if let Standing::Failed(report) = standing_in(&connection, knock) {
-                errand.cause.set(knock);
+            if let PeerStatus::Failed(report) = status_in(&connection, join_request) {
+                handshake.cause.set(join_request);
                 return Err(report.to_error());
             }
-            errand.check_rivals()?;
-            if errand.take_invitation(&self.channel) {
+            handshake.check_conflicts()?;
+            if handshake.take_invitation(&self.channel) {
                 return Ok(Vec::new());
             }
             drop(connection);
-            errand.check_summoner()?;
-            if knock.is_none() && start.elapsed() >= TIME_TO_KNOCK {
+            handshake.check_first_rank()?;
+            if join_request.is_none() && start.elapsed() >= TIME_TO_REQUEST_JOIN {
                 // Under an id of its own, for the coordinator's refusal.
-                let context = *knock.insert(self.channel.spare_id());
-                link.handler.shared.open(context);
-                link.connection(errand.chief).tell(&encode(&errand.invitation(context)));
+                let context = *join_request.insert(self.channel.spare_id());
+                endpoint.handler.shared.open(context);
+                endpoint
+                    .connection(handshake.coordinator)
+                    .send_control(&encode(&handshake.invitation(context)));
             }
-            let standing = link.connection(errand.chief).standing();
+            let status = endpoint.connection(handshake.coordinator).status();
             self.channel
-                .check_standings([(errand.chief, standing)].into_iter())
-                .map(|()| vec![self.chief()])
+                .check_statuses([(handshake.coordinator, status)].into_iter())
+                .map(|()| vec![self.coordinator()])
         });
-        if let Some(context) = knock {
-            close_context(link, context);
-            link.connection(errand.chief).tell(&encode(&Control::Notice { context, report: None }));
+        if let Some(context) = join_request {
+            close_context(endpoint, context);
+            endpoint
+                .connection(handshake.coordinator)
+                .send_control(&encode(&Control::Notice { context, report: None }));
         }
         outcome
     }
 
-    fn await_answers(&self, errand: &Errand<'_>, mut silent: Vec<ContextRank>) -> Result<()> {
-        let (link, key) = (errand.link, self.key(Purpose::Asides));
+    fn await_answers(
+        &self,
+        handshake: &JoinHandshake<'_>,
+        mut silent: Vec<ContextRank>,
+    ) -> Result<()> {
+        let (endpoint, key) = (handshake.endpoint, self.key(StreamKind::SideChannel));
         self.poll(|| {
             silent.retain(|&leader| {
-                !matches!(link.connection(self.ranks[leader]).receive(key, &mut [0]), Ok(1))
+                !matches!(endpoint.connection(self.ranks[leader]).receive(key, &mut [0]), Ok(1))
             });
-            errand.check_rivals().and_then(|()| errand.check_summoner())?;
-            self.check_standing(self.other_islands().map(|(_, island)| island.leader))
+            handshake.check_conflicts().and_then(|()| handshake.check_first_rank())?;
+            self.check_status(self.other_nodes().map(|(_, node)| node.leader))
                 .map(|()| silent.clone())
         })
     }
 
     /// Waits until no member is `awaited` any longer, with all of this node still needed.
     fn poll(&self, mut awaited: impl FnMut() -> Result<Vec<ContextRank>>) -> Result<()> {
-        let (mut backoff, mut patience) = (Backoff::default(), Patience::new(self.channel.timeout));
+        let (mut backoff, mut deadline) = (Backoff::default(), Deadline::new(self.channel.timeout));
         while let members @ [_, ..] = &awaited()?[..] {
-            self.channel.link.host.refresh_deaths();
-            self.channel.check_standing(self.channel.peers())?;
-            self.channel.keep_vigil(
+            self.channel.endpoint.shm.refresh_deaths();
+            self.channel.check_status(self.channel.peers())?;
+            self.channel.check_deadline(
                 Call::CREATE,
-                &mut patience,
+                &mut deadline,
                 members.iter().map(|&member| self.ranks[member]),
             )?;
             backoff.pause();
         }
-        self.channel.end_vigil();
+        self.channel.clear_wait_record();
         Ok(())
     }
 }
 
 /// This rank's side of the inter-node handshake: it handles invitations from the network.
-struct Errand<'a> {
-    link: &'a Link,
+struct JoinHandshake<'a> {
+    endpoint: &'a Endpoint,
     key: &'a str,
     ranks: &'a [usize],
-    terms: &'a Terms,
+    signature: &'a InitSignature,
     /// A world rank.
-    chief: usize,
+    coordinator: usize,
     /// The id of the invitation or the join request over which this try has failed.
     cause: Cell<Option<u64>>,
-    summoned: bool,
+    follows_agreement: bool,
 }
 
-impl Errand<'_> {
+impl JoinHandshake<'_> {
     /// An invitation from a rank that is not on our list may be for the key's next context.
     fn concerns_us(&self, (sender, invitation): &(usize, Invitation)) -> bool {
         invitation.key == self.key && self.ranks.contains(sender)
@@ -226,7 +240,7 @@ impl Errand<'_> {
     fn invitation(&self, context: u64) -> Control {
         Control::Invite(Invitation {
             key: self.key.to_owned(),
-            terms: self.terms.clone(),
+            signature: self.signature.clone(),
             context,
             withdrawn: None,
         })
@@ -234,37 +248,39 @@ impl Errand<'_> {
 
     /// Takes the invitation if it has come. The byte streams open before it is seen to be gone.
     fn take_invitation(&self, channel: &Channel) -> bool {
-        let mut filed = lock(&self.link.handler.shared.invitations);
+        let mut filed = lock(&self.endpoint.handler.shared.invitations);
         let is_ours = |entry: &(usize, Invitation)| {
-            self.concerns_us(entry) && entry.1.terms == *self.terms && entry.1.withdrawn.is_none()
+            self.concerns_us(entry)
+                && entry.1.signature == *self.signature
+                && entry.1.withdrawn.is_none()
         };
         filed
             .iter()
             .position(is_ours)
-            .map(|index| channel.open_pipes(filed.remove(index).1.context))
+            .map(|index| channel.open_streams(filed.remove(index).1.context))
             .is_some()
     }
 
     /// Fails if the rank that chose the members is gone. On its own node its death is seen anyway.
-    fn check_summoner(&self) -> Result<()> {
+    fn check_first_rank(&self) -> Result<()> {
         let elsewhere = self.ranks[..1]
             .iter()
-            .filter(|&&rank| self.summoned && self.link.host.index_of(rank).is_none());
-        check_standings(
-            self.link,
-            &mut elsewhere.map(|&rank| (rank, self.link.connection(rank).standing())),
+            .filter(|&&rank| self.follows_agreement && self.endpoint.shm.index_of(rank).is_none());
+        check_statuses(
+            self.endpoint,
+            &mut elsewhere.map(|&rank| (rank, self.endpoint.connection(rank).status())),
             "left",
         )
     }
 
     /// Fails if a member invites with another init signature, or the coordinator has withdrawn.
-    fn check_rivals(&self) -> Result<()> {
-        for (sender, filed) in lock(&self.link.handler.shared.invitations)
+    fn check_conflicts(&self) -> Result<()> {
+        for (sender, filed) in lock(&self.endpoint.handler.shared.invitations)
             .iter()
             .filter(|entry| self.concerns_us(entry))
         {
-            let sides = [(*sender, &filed.terms), (self.link.rank, self.terms)];
-            let error = match (&filed.withdrawn, filed.terms == *self.terms) {
+            let sides = [(*sender, &filed.signature), (self.endpoint.rank, self.signature)];
+            let error = match (&filed.withdrawn, filed.signature == *self.signature) {
                 (Some(report), true) => report.to_error(),
                 (None, false) => disagreement(sides, |index| sides[index].1.text.clone()),
                 _ => continue,
@@ -281,28 +297,28 @@ impl Errand<'_> {
         if error.kind() == ErrorKind::Timeout {
             return;
         }
-        let report = Some(Report::of(error, self.link.rank, 0));
+        let report = Some(RemoteError::of(error, self.endpoint.rank, 0));
         // Any other open invitation from a sender that has failed this try is for its next try.
-        let cause = self.cause.get().filter(|_| self.chief != self.link.rank);
+        let cause = self.cause.get().filter(|_| self.coordinator != self.endpoint.rank);
         let is_stale = |filed: &Invitation| {
             cause.is_none_or(|cause| cause == filed.context || filed.withdrawn.is_some())
         };
-        let is_chief_gone =
-            error.ranks().contains(&self.chief) && error.kind() != ErrorKind::Mismatch;
+        let is_coordinator_gone =
+            error.ranks().contains(&self.coordinator) && error.kind() != ErrorKind::Mismatch;
         Backoff::until(
-            if is_awaited && !is_chief_gone && cause.is_none() {
+            if is_awaited && !is_coordinator_gone && cause.is_none() {
                 TIME_TO_NOTICE
             } else {
                 Duration::ZERO
             },
             || {
-                let ours: Vec<_> = lock(&self.link.handler.shared.invitations)
+                let ours: Vec<_> = lock(&self.endpoint.handler.shared.invitations)
                     .extract_if(.., |entry| self.concerns_us(entry) && is_stale(&entry.1))
                     .collect();
                 for (sender, Invitation { context, .. }) in &ours {
-                    let mut connection = self.link.connection(*sender);
+                    let mut connection = self.endpoint.connection(*sender);
                     forget_context(&mut connection, *context);
-                    connection.tell(&encode(&Control::Notice {
+                    connection.send_control(&encode(&Control::Notice {
                         context: *context,
                         report: report.clone(),
                     }));

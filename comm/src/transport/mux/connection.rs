@@ -6,33 +6,33 @@
 use std::collections::BTreeMap;
 use std::net::TcpStream;
 
-use super::Key;
+use super::StreamId;
 use super::flow::Flow;
 use super::handler::{Action, ControlHandler, MAX_CONTROL_BYTES};
-use super::wire::Wire;
+use super::raw::RawConnection;
 use crate::os::ParentOnly;
-use crate::transport::shm::{Host, Ring};
-use crate::transport::status::Standing;
+use crate::transport::shm::{Ring, SharedMemory};
+use crate::transport::status::PeerStatus;
 use crate::transport::tcp::{Network, Socket};
 use crate::types::{Error, ErrorKind, Result};
 use std::sync::Arc;
 
-const HEAD_BYTES: usize = 16;
+pub(super) const HEADER_BYTES: usize = 16;
 
 /// The most that `send` may put in front of a body.
 const MAX_PREFIX_BYTES: usize = 24;
 
 pub(crate) struct Connection<H> {
     peer: usize,
-    pub(super) host: Arc<Host>,
+    pub(super) shm: Arc<SharedMemory>,
     network: Option<Arc<Network>>,
     pub handler: H,
-    pub(super) wire: Wire,
-    pub(super) flows: BTreeMap<Key, Flow>,
-    head: [u8; HEAD_BYTES],
-    head_len: usize,
+    pub(super) raw: RawConnection,
+    pub(super) flows: BTreeMap<StreamId, Flow>,
+    header: [u8; HEADER_BYTES],
+    header_len: usize,
     /// The frame that is arriving, and how much of it is still to come.
-    pub(super) arriving: (Key, usize),
+    pub(super) arriving: (StreamId, usize),
     control: Vec<u8>,
     /// Why the connection cannot be made, or has been given up.
     fault: Option<Error>,
@@ -42,18 +42,23 @@ pub(crate) struct Connection<H> {
 }
 
 impl<H: ControlHandler> Connection<H> {
-    pub fn new(peer: usize, host: Arc<Host>, network: Option<Arc<Network>>, handler: H) -> Self {
-        let ring = host.index_of(peer).map(|index| Ring::new(&host, index));
+    pub fn new(
+        peer: usize,
+        shm: Arc<SharedMemory>,
+        network: Option<Arc<Network>>,
+        handler: H,
+    ) -> Self {
+        let ring = shm.index_of(peer).map(|index| Ring::new(&shm, index));
         Self {
             peer,
-            host,
+            shm,
             network,
             handler,
-            wire: ring.map_or_else(|| Wire::Tcp(Socket::default()), Wire::Ring),
+            raw: ring.map_or_else(|| RawConnection::Tcp(Socket::default()), RawConnection::Ring),
             flows: BTreeMap::new(),
-            head: [0; HEAD_BYTES],
-            head_len: 0,
-            arriving: (Key::CONTROL, 0),
+            header: [0; HEADER_BYTES],
+            header_len: 0,
+            arriving: (StreamId::CONTROL, 0),
             control: Vec::new(),
 
             fault: None,
@@ -64,70 +69,71 @@ impl<H: ControlHandler> Connection<H> {
 
     /// Sends `prefix` whole and some of `body`, or nothing. Returns how much of both it has sent.
     #[inline]
-    pub fn send(&mut self, key: Key, prefix: &[u8], body: &[u8]) -> Result<usize> {
+    pub fn send(&mut self, stream: StreamId, prefix: &[u8], body: &[u8]) -> Result<usize> {
         self.request();
-        let sent = self.put(key, prefix, body)?;
+        let sent = self.put(stream, prefix, body)?;
         if sent > 0 {
             return Ok(sent);
         }
         // Credit may be waiting behind other frames, except those that this caller is about to
         // take.
         self.is_attended = true;
-        let is_receiving = self.flows.get(&key).is_some_and(|flow| flow.ahead > 0);
-        self.read_until(if is_receiving { key } else { Key::CONTROL }, &mut []);
-        self.put(key, prefix, body)
+        let is_receiving = self.flows.get(&stream).is_some_and(|flow| flow.ahead > 0);
+        self.read_until(if is_receiving { stream } else { StreamId::CONTROL }, &mut []);
+        self.put(stream, prefix, body)
     }
 
     #[inline]
-    fn put(&mut self, key: Key, prefix: &[u8], body: &[u8]) -> Result<usize> {
-        let flow = self.flows.entry(key).or_insert_with_key(Flow::new);
+    fn put(&mut self, stream: StreamId, prefix: &[u8], body: &[u8]) -> Result<usize> {
+        let flow = self.flows.entry(stream).or_insert_with_key(Flow::new);
         let Some(credit) = flow.credit().checked_sub(prefix.len()) else { return Ok(0) };
         if credit == 0 && !body.is_empty() {
             return Ok(0);
         }
-        let Some(room) = self.wire.room(&self.host, body.len().min(credit), body.len())? else {
+        let Some(room) = self.raw.room(&self.shm, body.len().min(credit), body.len())? else {
             return Ok(0);
         };
         let bytes = prefix.len() + room;
-        let mut head = [0; HEAD_BYTES + MAX_PREFIX_BYTES];
-        head[..HEAD_BYTES].copy_from_slice(&frame_head(key, bytes, flow.grant()));
-        head[HEAD_BYTES..][..prefix.len()].copy_from_slice(prefix);
-        let mark = self.wire.write(&self.host, &head[..HEAD_BYTES + prefix.len()], &body[..room]);
+        let mut header = [0; HEADER_BYTES + MAX_PREFIX_BYTES];
+        header[..HEADER_BYTES].copy_from_slice(&frame_header(stream, bytes, flow.grant()));
+        header[HEADER_BYTES..][..prefix.len()].copy_from_slice(prefix);
+        let position =
+            self.raw.write(&self.shm, &header[..HEADER_BYTES + prefix.len()], &body[..room]);
         if bytes > 0 {
             flow.note_sent(bytes);
-            flow.wire_mark = mark;
+            flow.socket_position = position;
         }
         Ok(bytes)
     }
 
     /// Whether all that was sent on the stream would arrive even if this process ended now.
     #[inline]
-    pub fn has_delivered(&mut self, key: Key) -> bool {
-        let Wire::Tcp(socket) = &mut self.wire else { return true };
-        self.flows.get(&key).is_none_or(|flow| socket.has_sent(flow.wire_mark))
+    pub fn has_delivered(&mut self, stream: StreamId) -> bool {
+        let RawConnection::Tcp(socket) = &mut self.raw else { return true };
+        self.flows.get(&stream).is_none_or(|flow| socket.has_sent(flow.socket_position))
     }
 
     /// Says that the next `bytes` are wanted, so that the peer may send them.
     #[inline]
-    pub fn expect(&mut self, key: Key, bytes: usize) {
-        self.flows.entry(key).or_insert_with_key(Flow::new).expect(bytes);
+    pub fn expect(&mut self, stream: StreamId, bytes: usize) {
+        self.flows.entry(stream).or_insert_with_key(Flow::new).expect(bytes);
     }
 
     /// Fills `into` as far as bytes have arrived. Returns how far.
     #[inline]
-    pub fn receive(&mut self, key: Key, into: &mut [u8]) -> Result<usize> {
+    pub fn receive(&mut self, stream: StreamId, into: &mut [u8]) -> Result<usize> {
         self.request();
         self.is_attended = true;
-        let flow = self.flows.entry(key).or_insert_with_key(Flow::new);
+        let flow = self.flows.entry(stream).or_insert_with_key(Flow::new);
         flow.expect(into.len());
         let unpacked = flow.unpack(into);
-        if flow.owes_credit() || !flow.is_known && matches!(self.wire, Wire::Tcp(_)) {
-            self.put(key, &[], &[])?;
+        if flow.owes_credit() || !flow.is_known && matches!(self.raw, RawConnection::Tcp(_)) {
+            self.put(stream, &[], &[])?;
         }
         if unpacked == into.len() {
             return Ok(unpacked);
         }
-        let read = self.read_until(key, &mut into[unpacked..]);
+        let read = self.read_until(stream, &mut into[unpacked..]);
         Ok(unpacked + read)
     }
 
@@ -135,16 +141,16 @@ impl<H: ControlHandler> Connection<H> {
     /// to come, or nothing more has arrived. Other frames are buffered. Returns the bytes in
     /// `into`.
     #[inline]
-    fn read_until(&mut self, key: Key, into: &mut [u8]) -> usize {
+    fn read_until(&mut self, stream: StreamId, into: &mut [u8]) -> usize {
         while self.arriving.1 > 0 || self.begin_frame() {
             let (arriving, left) = self.arriving;
             if left == 0 {
-            } else if arriving == key && key != Key::CONTROL {
+            } else if arriving == stream && stream != StreamId::CONTROL {
                 let len = left.min(into.len());
                 let rest = into.len() - len;
-                let read = self.wire.read(&self.host, &mut into[..len], rest);
+                let read = self.raw.read(&self.shm, &mut into[..len], rest);
                 self.arriving.1 -= read;
-                self.flows.entry(key).and_modify(|flow| flow.note_consumed(read));
+                self.flows.entry(stream).and_modify(|flow| flow.note_consumed(read));
                 return read;
             } else if !self.put_aside() {
                 break;
@@ -156,61 +162,61 @@ impl<H: ControlHandler> Connection<H> {
     /// Returns whether a frame's header has arrived whole.
     #[inline]
     fn begin_frame(&mut self) -> bool {
-        self.head_len += self.wire.read(&self.host, &mut self.head[self.head_len..], 0);
-        if self.head_len < HEAD_BYTES || self.fault.is_some() {
+        self.header_len += self.raw.read(&self.shm, &mut self.header[self.header_len..], 0);
+        if self.header_len < HEADER_BYTES || self.fault.is_some() {
             return false;
         }
-        self.head_len = 0;
-        let head = u128::from_le_bytes(self.head);
-        let (key, bytes, limit) =
-            (Key(head as u64), (head >> 64) as u32 as usize, (head >> 96) as u32);
-        self.arriving = (key, bytes);
-        let is_proper = match self.flows.get_mut(&key) {
+        self.header_len = 0;
+        let header = u128::from_le_bytes(self.header);
+        let (stream, bytes, limit) =
+            (StreamId(header as u64), (header >> 64) as u32 as usize, (header >> 96) as u32);
+        self.arriving = (stream, bytes);
+        let is_proper = match self.flows.get_mut(&stream) {
             Some(flow) => flow.admit(bytes, limit),
-            None if key == Key::CONTROL => (1..=MAX_CONTROL_BYTES).contains(&bytes),
-            None => self.begin_pipe(key).is_none_or(|flow| flow.admit(bytes, limit)),
+            None if stream == StreamId::CONTROL => (1..=MAX_CONTROL_BYTES).contains(&bytes),
+            None => self.begin_stream(stream).is_none_or(|flow| flow.admit(bytes, limit)),
         };
         if !is_proper {
             self.refuse_junk();
         } else if bytes == 0 {
             // The credit may be for a thread that sleeps.
-            self.host.post_bell().ring();
+            self.shm.doorbell().ring();
         }
         is_proper
     }
 
     /// `None` if the handler refuses the stream.
     #[cold]
-    fn begin_pipe(&mut self, key: Key) -> Option<&mut Flow> {
-        let (is_accepted, reply) = self.handler.on_new_stream(key.context());
+    fn begin_stream(&mut self, stream: StreamId) -> Option<&mut Flow> {
+        let (is_accepted, reply) = self.handler.on_new_stream(stream.context());
         if let Some(reply) = reply {
-            self.tell_if_connected(&reply);
+            self.send_control_if_connected(&reply);
         }
-        is_accepted.then(|| self.flows.entry(key).or_insert_with_key(Flow::new))
+        is_accepted.then(|| self.flows.entry(stream).or_insert_with_key(Flow::new))
     }
 
     /// Buffers more of the arriving frame from the ring or socket. Returns whether there was any.
     fn put_aside(&mut self) -> bool {
-        let (key, left) = self.arriving;
+        let (stream, left) = self.arriving;
         let mut buffer = [0; 16 << 10];
         let buffer = &mut buffer[..left.min(16 << 10)];
-        let read = self.wire.read(&self.host, buffer, 0);
+        let read = self.raw.read(&self.shm, buffer, 0);
         self.arriving.1 -= read;
-        if key == Key::CONTROL {
+        if stream == StreamId::CONTROL {
             self.control.extend_from_slice(&buffer[..read]);
             if read == left {
                 match self.handler.on_frame(self.peer, &std::mem::take(&mut self.control)) {
                     Action::Nothing => {}
-                    Action::Reply(reply) => self.tell(&reply),
+                    Action::Reply(reply) => self.send_control(&reply),
                     Action::CloseStreams(context) => _ = self.close_streams(context),
                     Action::Disconnect => self.refuse_junk(),
                 }
             }
-        } else if let Some(flow) = self.flows.get_mut(&key) {
+        } else if let Some(flow) = self.flows.get_mut(&stream) {
             flow.inbox.extend(&buffer[..read]);
         }
         if read > 0 {
-            self.host.post_bell().ring();
+            self.shm.doorbell().ring();
         }
         read > 0
     }
@@ -225,44 +231,44 @@ impl<H: ControlHandler> Connection<H> {
     pub fn drain(&mut self) {
         self.request();
         self.socket().map(Socket::flush);
-        self.read_until(Key::CONTROL, &mut []);
+        self.read_until(StreamId::CONTROL, &mut []);
     }
 
     /// As `drain`, but only if the socket has bytes in its read-ahead buffer.
     #[inline]
     pub fn drain_what_is_read(&mut self) {
         if self.socket().is_some_and(|socket| socket.has_read_ahead()) {
-            self.read_until(Key::CONTROL, &mut []);
+            self.read_until(StreamId::CONTROL, &mut []);
         }
     }
 
     /// Queues a message for a rank on another node.
-    pub fn tell(&mut self, message: &[u8]) {
+    pub fn send_control(&mut self, message: &[u8]) {
         self.request();
         if let Some(socket) = self.socket() {
-            socket.write(&frame_head(Key::CONTROL, message.len(), 0), message);
+            socket.write(&frame_header(StreamId::CONTROL, message.len(), 0), message);
         }
     }
 
-    pub fn tell_if_connected(&mut self, message: &[u8]) {
+    pub fn send_control_if_connected(&mut self, message: &[u8]) {
         if self.is_requested {
-            self.tell(message);
+            self.send_control(message);
         }
     }
 
     /// Drops a context's streams. Returns whether it had any.
     pub fn close_streams(&mut self, context: u64) -> bool {
         let before = self.flows.len();
-        self.flows.retain(|key, _| key.context() != context);
+        self.flows.retain(|stream, _| stream.context() != context);
         self.flows.len() < before
     }
 
     /// For a rank on another node, as of the last read.
-    pub fn standing(&self) -> Standing {
-        match (&self.fault, &self.wire) {
-            (Some(error), _) => Standing::Unreachable(error.clone()),
-            (_, Wire::Tcp(socket)) if socket.has_ended() => Standing::Dead,
-            _ => Standing::Active,
+    pub fn status(&self) -> PeerStatus {
+        match (&self.fault, &self.raw) {
+            (Some(error), _) => PeerStatus::Unreachable(error.clone()),
+            (_, RawConnection::Tcp(socket)) if socket.has_ended() => PeerStatus::Dead,
+            _ => PeerStatus::Active,
         }
     }
 
@@ -281,15 +287,15 @@ impl<H: ControlHandler> Connection<H> {
 
     #[inline]
     pub fn socket(&mut self) -> Option<&mut Socket> {
-        match &mut self.wire {
-            Wire::Tcp(socket) => Some(socket),
-            Wire::Ring(_) => None,
+        match &mut self.raw {
+            RawConnection::Tcp(socket) => Some(socket),
+            RawConnection::Ring(_) => None,
         }
     }
 
     #[inline]
     fn request(&mut self) {
-        if !self.is_requested && matches!(self.wire, Wire::Tcp(_)) {
+        if !self.is_requested && matches!(self.raw, RawConnection::Tcp(_)) {
             self.is_requested = true;
             if let Some(network) = &self.network {
                 network.request(self.peer);
@@ -317,6 +323,6 @@ impl<H: ControlHandler> Connection<H> {
 }
 
 #[inline]
-pub(crate) fn frame_head(key: Key, bytes: usize, limit: u32) -> [u8; HEAD_BYTES] {
-    (u128::from(key.0) | (bytes as u128) << 64 | u128::from(limit) << 96).to_le_bytes()
+pub(crate) fn frame_header(stream: StreamId, bytes: usize, limit: u32) -> [u8; HEADER_BYTES] {
+    (u128::from(stream.0) | (bytes as u128) << 64 | u128::from(limit) << 96).to_le_bytes()
 }

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::num::Wrapping;
 
-use super::Key;
+use super::StreamId;
 
 /// The most requested bytes that a receiver allows in flight.
 const WINDOW_BYTES: u32 = 2 << 20;
@@ -19,7 +19,7 @@ pub(crate) struct Flow {
     /// How far the peer lets us send.
     limit: Wrapping<u32>,
     /// The socket's position after our last frame.
-    pub wire_mark: u64,
+    pub socket_position: u64,
     /// What has arrived while nobody was receiving.
     pub inbox: VecDeque<u8>,
     /// The end of the last frame that the peer has begun.
@@ -34,15 +34,15 @@ pub(crate) struct Flow {
 }
 
 impl Flow {
-    pub fn new(key: &Key) -> Self {
+    pub fn new(stream: &StreamId) -> Self {
         // A collective's receiver is never far behind, and a whole slice saves a round trip for
         // credit.
-        let eager = if key.is_for_collectives() { 384 << 10 } else { 64 << 10 };
+        let eager = if stream.is_for_collectives() { 384 << 10 } else { 64 << 10 };
         Self {
             eager,
             sent: START,
             limit: START + Wrapping(eager),
-            wire_mark: 0,
+            socket_position: 0,
             inbox: VecDeque::new(),
             announced: START,
             consumed: START,
@@ -119,7 +119,7 @@ impl Flow {
 
 #[test]
 fn credit_survives_the_wrap_of_its_32_bits_and_bounds_the_sender() {
-    let (mut sender, mut receiver) = (Flow::new(&Key::CONTROL), Flow::new(&Key::CONTROL));
+    let (mut sender, mut receiver) = (Flow::new(&StreamId::CONTROL), Flow::new(&StreamId::CONTROL));
     receiver.expect(9 << 30);
     while receiver.ahead > 0 {
         assert!(receiver.owes_credit() && sender.admit(0, receiver.grant()));

@@ -7,11 +7,11 @@
 mod connection;
 mod flow;
 mod handler;
-mod key;
+mod raw;
 mod shortcut;
-mod wire;
+mod stream_id;
 
-pub(crate) use connection::{Connection, frame_head};
+pub(crate) use connection::{Connection, frame_header};
 pub(crate) use flow::Flow;
 pub(crate) use handler::{Action, ControlHandler};
-pub(crate) use key::{Key, Purpose};
+pub(crate) use stream_id::{StreamId, StreamKind};

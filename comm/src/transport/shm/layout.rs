@@ -11,8 +11,8 @@ use std::sync::atomic::{AtomicBool, AtomicU16, AtomicU32, AtomicU64, AtomicUsize
 
 use super::region::Region;
 use crate::op::Call;
-use crate::os::{Bell, Counter, Mailbox};
-use crate::types::{MAX_KEY_BYTES, MAX_LOCAL_RANKS, Report};
+use crate::os::{Counter, Doorbell, Mailbox};
+use crate::types::{MAX_KEY_BYTES, MAX_LOCAL_RANKS, RemoteError};
 use leancomm_kernels::LINE;
 use std::ops::Range;
 
@@ -23,30 +23,32 @@ pub(super) const MAX_CONTEXTS: usize = 4096;
 pub(crate) const PAYLOAD_BYTES: usize = 1184;
 
 /// The part of a payload that shares a cache line with the sequence flag.
-pub(crate) const HEAD_BYTES: usize = LINE - size_of::<Counter>() - offset_of!(Letter, payload);
+pub(crate) const HEAD_BYTES: usize =
+    LINE - size_of::<Counter>() - offset_of!(InlineMessage, payload);
 
 pub(crate) const SLOT_BYTES: usize = size_of::<Slot>();
 
 /// The parts start at multiples of the largest common page size.
-pub(super) const SLOTS_OFFSET: usize = size_of::<Header>().next_multiple_of(64 << 10);
+pub(super) const SLOTS_OFFSET: usize = size_of::<SegmentHeader>().next_multiple_of(64 << 10);
 pub(super) const RINGS_OFFSET: usize = SLOTS_OFFSET + MAX_CONTEXTS * SLOT_BYTES;
 pub(super) const RINGS_BYTES: usize = MAX_LOCAL_RANKS * 2 * RING_HEAD_BYTES;
-pub(super) const LANES_OFFSET: usize = RINGS_OFFSET + RINGS_BYTES;
+pub(super) const STAGING_OFFSET: usize = RINGS_OFFSET + RINGS_BYTES;
 
 pub(super) const CELLS: usize = 62;
 pub(super) const CELL_BYTES: usize = LINE - size_of::<Counter>();
 pub(super) const RING_HEAD_BYTES: usize = size_of::<RingHead>();
 
-const _: () =
-    assert!(SLOT_BYTES == 4096 && RING_HEAD_BYTES == 4096 && LANES_OFFSET.is_multiple_of(64 << 10));
+const _: () = assert!(
+    SLOT_BYTES == 4096 && RING_HEAD_BYTES == 4096 && STAGING_OFFSET.is_multiple_of(64 << 10)
+);
 
 /// Two cache lines, since processors fetch them in pairs.
 #[repr(C, align(128))]
-pub(crate) struct Apart<T>(pub T);
+pub(crate) struct CachePadded<T>(pub T);
 
 #[repr(C)]
-pub(crate) struct Header {
-    pub lane_bytes: AtomicUsize,
+pub(crate) struct SegmentHeader {
+    pub staging_bytes: AtomicUsize,
     /// This and the next field are as this rank sees its processor. A sandbox or an emulator may
     /// show it a different one.
     pub cache_bytes: AtomicUsize,
@@ -56,21 +58,21 @@ pub(crate) struct Header {
     /// No slot from this index on is in use.
     pub slots_end: AtomicUsize,
     /// Rung when a slot starts to invite, and on departure.
-    pub invitation_bell: Bell,
+    pub invitation_doorbell: Doorbell,
     /// The rank will join no further context.
     pub departed: AtomicBool,
     /// One more than the first rank that this rank has lost; 0 before that.
     pub first_loss: AtomicUsize,
     /// One more than the number of the core where the rank last waited; 0 before that.
-    pub core: Apart<AtomicUsize>,
+    pub core: CachePadded<AtomicUsize>,
     /// When the rank was last seen to run. It is updated only in long waits, and by the watchdog.
-    pub heartbeat: Apart<AtomicU64>,
+    pub heartbeat: CachePadded<AtomicU64>,
     /// The slot of the context in which the rank has made its latest call.
-    pub latest_slot: Apart<AtomicUsize>,
+    pub latest_slot: CachePadded<AtomicUsize>,
     /// The rank's doorbell, rung for any event on its byte streams.
-    pub post_bell: Apart<Bell>,
+    pub doorbell: CachePadded<Doorbell>,
     /// Whom the rank has last given up waiting for, in any context, and when.
-    pub last_timeout: Vigil,
+    pub last_timeout: WaitRecord,
     /// When an operation of the rank's was last seen to wait behind another context's, only because
     /// its GPU runs them in issue order.
     pub gpu_order_wait: AtomicU64,
@@ -114,27 +116,27 @@ impl State {
 /// One rank's part of one context. Only the owner writes it, apart from the doorbell.
 #[repr(C)]
 pub(crate) struct Slot {
-    pub mailbox: Mailbox<Letter>,
+    pub mailbox: Mailbox<InlineMessage>,
     pub progress: Progress,
     /// Rung after each post, each step of progress and each change of phase.
-    pub bell: Bell,
+    pub doorbell: Doorbell,
     pub recorder: Recorder,
-    pub(super) key: Text<{ MAX_KEY_BYTES / 8 }>,
+    pub(super) key: AtomicBytes<{ MAX_KEY_BYTES / 8 }>,
     /// Why the owner stopped, so that its peers blame the same ranks and not the owner.
-    pub(super) fault: Text<{ Report::MAX_BYTES / 8 }>,
-    pub vigil: Vigil,
+    pub(super) fault: AtomicBytes<{ RemoteError::MAX_BYTES / 8 }>,
+    pub wait_record: WaitRecord,
 }
 
 #[repr(C, align(128))]
 pub(crate) struct Progress {
     /// How far the owner is within an operation that uses staging buffers.
-    pub mark: Counter,
+    pub value: Counter,
     /// In a wide channel: the last exchange for which the owner has summarized its subtree, and the
     /// summary.
     pub summed: Counter,
     pub summary: AtomicCall,
-    /// For a context whose data goes another way: see `journal`.
-    pub tallies: [Counter; 10],
+    /// For a context whose data goes another way: see `operation_log`.
+    pub counters: [Counter; 10],
 }
 
 /// A call in shared memory. The accesses are relaxed: the counter that publishes it orders them.
@@ -161,21 +163,21 @@ pub(crate) struct Recorder {
 }
 
 #[repr(C)]
-pub(crate) struct Letter {
+pub(crate) struct InlineMessage {
     pub call: AtomicCall,
     pub payload: UnsafeCell<[u8; PAYLOAD_BYTES]>,
 }
 
 /// Bytes that a peer may be reading while the slot goes to another context.
 #[repr(C)]
-pub(super) struct Text<const WORDS: usize> {
+pub(super) struct AtomicBytes<const WORDS: usize> {
     pub len: AtomicUsize,
     pub words: [AtomicU64; WORDS],
 }
 
 /// A wait record: whom the owner is waiting for, once the wait is long.
 #[repr(C)]
-pub(crate) struct Vigil {
+pub(crate) struct WaitRecord {
     /// When the record was last published, or 0 once the wait has ended.
     pub(super) published: AtomicU64,
     pub(super) count: AtomicUsize,
@@ -187,49 +189,52 @@ pub(crate) struct Vigil {
 #[repr(C)]
 pub(crate) struct RingHead {
     /// The cells and the bytes of bulk that the reader is done with. Only the reader writes them.
-    pub taken: Apart<[Counter; 2]>,
+    pub taken: CachePadded<[Counter; 2]>,
     pub cells: [Cell; CELLS],
 }
 
 #[repr(C, align(64))]
 pub(crate) struct Cell {
     /// The number of the record.
-    pub stamp: Counter,
+    pub sequence: Counter,
     pub bytes: UnsafeCell<[u8; CELL_BYTES]>,
 }
 
 /// Enough for a pipeline of pieces that stay in a core's cache. More would not be faster.
-const LARGEST_LANE: usize = 512 << 10;
+const LARGEST_STAGING_BUFFER: usize = 512 << 10;
 
-const MOST_LANES: usize = 56;
+const MOST_STAGING_BUFFERS: usize = 56;
 
-pub(super) const SPARE_LANES: usize = 8;
+pub(super) const SPARE_STAGING_BUFFERS: usize = 8;
 
 /// How a cap on staging is cut into buffers.
 #[derive(Clone, Copy)]
-pub(crate) struct Plan {
-    pub lane_bytes: usize,
-    pub lanes: usize,
+pub(crate) struct StagingLayout {
+    pub staging_bytes: usize,
+    pub buffers: usize,
 }
 
-impl Plan {
+impl StagingLayout {
     pub fn within(cap: usize) -> Self {
         let page = rustix::param::page_size();
-        let lane_bytes = cap.min(LARGEST_LANE) / page * page;
-        Self { lane_bytes, lanes: cap.checked_div(lane_bytes).unwrap_or(0).min(MOST_LANES) }
+        let staging_bytes = cap.min(LARGEST_STAGING_BUFFER) / page * page;
+        Self {
+            staging_bytes,
+            buffers: cap.checked_div(staging_bytes).unwrap_or(0).min(MOST_STAGING_BUFFERS),
+        }
     }
 
     pub fn segment_bytes(self) -> usize {
-        LANES_OFFSET + (self.lanes + SPARE_LANES) * self.lane_bytes
+        STAGING_OFFSET + (self.buffers + SPARE_STAGING_BUFFERS) * self.staging_bytes
     }
 
     pub fn range(self, index: u32) -> Range<usize> {
-        let start = LANES_OFFSET + index as usize * self.lane_bytes;
-        start..start + self.lane_bytes
+        let start = STAGING_OFFSET + index as usize * self.staging_bytes;
+        start..start + self.staging_bytes
     }
 }
 
-impl Letter {
+impl InlineMessage {
     #[inline]
     pub fn payload(&self) -> Region<'_> {
         Region::of_cell(&self.payload)

@@ -5,27 +5,27 @@
 //! time may borrow. The slots of one context's members form a [`Channel`], and an operation on it
 //! is a [`Session`].
 
-mod host;
+mod deaths;
 mod layout;
-mod life;
+mod memory;
+mod ping_pong;
 mod recorder;
 mod region;
 mod ring;
-mod seat;
 mod segment;
 mod segments;
-mod shuttle;
+mod slot_handle;
 mod slots;
 mod staging;
 mod status;
 mod waiter;
 
-pub(crate) use host::{Credentials, Host};
-pub(crate) use layout::{HEAD_BYTES, Letter, PAYLOAD_BYTES, Phase, SLOT_BYTES, Slot};
+pub(crate) use layout::{HEAD_BYTES, InlineMessage, PAYLOAD_BYTES, Phase, SLOT_BYTES, Slot};
+pub(crate) use memory::{Credentials, SharedMemory};
 pub(crate) use recorder::recount;
 pub(crate) use region::{Reducer, Region};
 pub(crate) use ring::Ring;
-pub(crate) use seat::Seat;
 pub(crate) use segments::Segments;
-pub(crate) use staging::Lane;
+pub(crate) use slot_handle::SlotHandle;
+pub(crate) use staging::StagingBuffer;
 pub(crate) use waiter::Wait;

@@ -7,10 +7,10 @@
 
 use std::sync::atomic::Ordering::{Acquire, Release};
 
-use super::host::Host;
 use super::layout::{CELL_BYTES, CELLS, RingHead};
+use super::memory::SharedMemory;
+use super::ping_pong::{PingPong, PingPongPosition};
 use super::region::Region;
-use super::shuttle::{Berth, Shuttles};
 use crate::os::Counter;
 use crate::types::{Result, SegmentIndex};
 use leancomm_kernels::LINE;
@@ -59,21 +59,21 @@ pub(crate) struct Ring {
     in_cell: std::ops::Range<usize>,
     in_bulk: usize,
     /// Where that bulk lies, if it is in a ping-pong buffer.
-    berth_in: Option<Berth>,
+    ping_pong_in: Option<PingPongPosition>,
     /// The same for the record that `room` has last measured.
-    berth_out: Option<Berth>,
-    shuttles: Shuttles,
+    ping_pong_out: Option<PingPongPosition>,
+    ping_pong: PingPong,
 }
 
 const OUT: usize = 0;
 const IN: usize = 1;
 
 impl Ring {
-    pub fn new(host: &Host, peer: SegmentIndex) -> Self {
+    pub fn new(shm: &SharedMemory, peer: SegmentIndex) -> Self {
         let start = Position::START;
         Self {
             peer,
-            bulk_bytes: host.ring_bytes(),
+            bulk_bytes: shm.ring_bytes(),
             is_open: [false; 2],
             next_cell: [0; 2],
             written: start,
@@ -83,28 +83,28 @@ impl Ring {
             cell: [0; CELL_BYTES],
             in_cell: 0..0,
             in_bulk: 0,
-            berth_in: None,
-            berth_out: None,
-            shuttles: Shuttles::new(host.ring_bytes(), host.index > peer),
+            ping_pong_in: None,
+            ping_pong_out: None,
+            ping_pong: PingPong::new(shm.ring_bytes(), shm.index > peer),
         }
     }
 
     #[inline]
-    fn outgoing<'h>(&self, host: &'h Host) -> (&'h RingHead, Region<'h>) {
-        host.own.ring(self.peer, 2 * self.bulk_bytes)
+    fn outgoing<'h>(&self, shm: &'h SharedMemory) -> (&'h RingHead, Region<'h>) {
+        shm.own.ring(self.peer, 2 * self.bulk_bytes)
     }
 
     #[inline]
-    fn incoming<'h>(&self, host: &'h Host) -> (&'h RingHead, Region<'h>) {
-        host.segments[self.peer].ring(host.index, 2 * self.bulk_bytes)
+    fn incoming<'h>(&self, shm: &'h SharedMemory) -> (&'h RingHead, Region<'h>) {
+        shm.segments[self.peer].ring(shm.index, 2 * self.bulk_bytes)
     }
 
     /// A ping-pong buffer lies after the bulk area of its ring.
     #[inline]
-    fn place_of<'h>(&self, host: &'h Host, berth: Berth) -> Region<'h> {
-        let is_ours = berth.is_upper == (host.index > self.peer);
-        let (_, bulk) = if is_ours { self.outgoing(host) } else { self.incoming(host) };
-        bulk.at(self.bulk_bytes + berth.offset)
+    fn place_of<'h>(&self, shm: &'h SharedMemory, position: PingPongPosition) -> Region<'h> {
+        let is_ours = position.is_upper == (shm.index > self.peer);
+        let (_, bulk) = if is_ours { self.outgoing(shm) } else { self.incoming(shm) };
+        bulk.at(self.bulk_bytes + position.offset)
     }
 
     #[inline]
@@ -119,12 +119,12 @@ impl Ring {
     }
 
     #[cold]
-    fn open(&mut self, host: &Host) -> Result<()> {
-        host.own.commit_ring(self.peer, 2 * self.bulk_bytes)?;
-        let (ring, Position { cells, bulk }) = (self.outgoing(host).0, Position::START);
-        ring.cells.iter().for_each(|cell| cell.stamp.publish(cells));
+    fn open(&mut self, shm: &SharedMemory) -> Result<()> {
+        shm.own.commit_ring(self.peer, 2 * self.bulk_bytes)?;
+        let (ring, Position { cells, bulk }) = (self.outgoing(shm).0, Position::START);
+        ring.cells.iter().for_each(|cell| cell.sequence.publish(cells));
         ring.taken.0.iter().zip([cells, bulk]).for_each(|(counter, start)| counter.publish(start));
-        host.own.header().open_rings[self.peer.0 / 64].fetch_or(1 << (self.peer.0 % 64), Release);
+        shm.own.header().open_rings[self.peer.0 / 64].fetch_or(1 << (self.peer.0 % 64), Release);
         self.is_open[OUT] = true;
         Ok(())
     }
@@ -132,17 +132,22 @@ impl Ring {
     /// How much of `wanted` bytes the next record can take, if there can be one. The message has
     /// `left` bytes still to go.
     #[inline(always)]
-    pub fn room(&mut self, host: &Host, wanted: usize, left: usize) -> Result<Option<usize>> {
+    pub fn room(
+        &mut self,
+        shm: &SharedMemory,
+        wanted: usize,
+        left: usize,
+    ) -> Result<Option<usize>> {
         if !self.is_open[OUT] {
-            self.open(host)?;
+            self.open(shm)?;
         }
         // Larger pieces than in a staging buffer, as a message of one record takes the fast path.
-        let best = wanted.min(host.chunks.piece_for(left).max(host.chunks.largest / 2));
-        let berth = self.shuttles.berth_for(best, left);
-        self.berth_out = berth.map(|(berth, _)| berth);
+        let best = wanted.min(shm.chunks.piece_for(left).max(shm.chunks.largest / 2));
+        let position = self.ping_pong.position_for(best, left);
+        self.ping_pong_out = position.map(|(position, _)| position);
         let in_ring =
             best.min(self.bulk_bytes / 2).min(self.bulk_bytes - self.offset(self.written.bulk));
-        let (piece, in_ring) = berth.map_or((in_ring, in_ring), |(_, piece)| (piece, 0));
+        let (piece, in_ring) = position.map_or((in_ring, in_ring), |(_, piece)| (piece, 0));
         let fits = |freed: Position| {
             let (cells, bulk) = self.written.since(freed);
             cells < CELLS && bulk + in_ring <= self.bulk_bytes
@@ -151,7 +156,7 @@ impl Ring {
             return Ok(Some(piece));
         }
         let [cells, bulk] =
-            self.outgoing(host).0.taken.0.each_ref().map(|counter| counter.lead_over(0) as u64);
+            self.outgoing(shm).0.taken.0.each_ref().map(|counter| counter.lead_over(0) as u64);
         let fits = fits(Position { cells, bulk });
         self.freed = Position { cells, bulk };
         Ok(fits.then_some(piece))
@@ -159,15 +164,15 @@ impl Ring {
 
     /// `head` fits in a cell, and `room` has just granted `body`.
     #[inline(always)]
-    pub fn write(&mut self, host: &Host, head: &[u8], body: &[u8]) {
-        let (ring, bulk) = self.outgoing(host);
+    pub fn write(&mut self, shm: &SharedMemory, head: &[u8], body: &[u8]) {
+        let (ring, bulk) = self.outgoing(shm);
         let cell = &ring.cells[self.next_cell[OUT]];
         let (bytes, mut in_cell, mut in_bulk) = (Region::of_cell(&cell.bytes), head.len(), 0);
         let mut described = 0;
-        if let Some(berth) = self.berth_out {
-            self.place_of(host, berth).write(body);
-            self.shuttles.note_written(berth, body.len());
-            described = (body.len() as u32) << Berth::BITS | berth.encode();
+        if let Some(position) = self.ping_pong_out {
+            self.place_of(shm, position).write(body);
+            self.ping_pong.note_written(position, body.len());
+            described = (body.len() as u32) << PingPongPosition::BITS | position.encode();
         } else if LENGTHS + head.len() + body.len() <= CELL_BYTES {
             bytes.at(LENGTHS + head.len()).write(body);
             in_cell += body.len();
@@ -176,7 +181,7 @@ impl Ring {
             place.prepare::<true>(body.len());
             place.write(body);
             in_bulk = body.len();
-            described = (in_bulk as u32) << Berth::BITS;
+            described = (in_bulk as u32) << PingPongPosition::BITS;
             self.written.bulk =
                 self.written.bulk.wrapping_add(in_bulk.next_multiple_of(LINE) as u64);
         }
@@ -184,9 +189,9 @@ impl Ring {
         bytes.write(&(described << 8 | in_cell as u32).to_ne_bytes());
         self.written.cells = self.written.cells.wrapping_add(1);
         self.pass_cell(OUT);
-        cell.stamp.publish(self.written.cells);
+        cell.sequence.publish(self.written.cells);
 
-        host.segments[self.peer].header().post_bell.0.ring();
+        shm.segments[self.peer].header().doorbell.0.ring();
         // The next message is likely to be like this one. Prefetch its cache lines meanwhile.
         let free = self.bulk_bytes - self.written.since(self.freed).1;
         bulk.at(self.offset(self.written.bulk)).prepare::<true>(in_bulk.min(free));
@@ -195,7 +200,7 @@ impl Ring {
     /// Spins briefly for the next record, which is to have a body of `expected` bytes.
     /// Returns the unread bytes of its cell.
     #[inline]
-    pub fn peek(&mut self, host: &Host, expected: usize) -> Option<&[u8]> {
+    pub fn peek(&mut self, shm: &SharedMemory, expected: usize) -> Option<&[u8]> {
         let is_unread = |this: &Self| !this.in_cell.is_empty() || this.in_bulk > 0;
         // Each poll of the cell prefetches a few lines of bulk, so that both come in one trip.
         let eager = if (CELL_BYTES / 2 + 1..=4 * LINE).contains(&expected) && self.is_open[IN] {
@@ -203,38 +208,39 @@ impl Ring {
         } else {
             0
         };
-        let bulk = self.incoming(host).1.at(self.offset(self.taken.bulk));
-        let look = |this: &mut Self| {
+        let bulk = self.incoming(shm).1.at(self.offset(self.taken.bulk));
+        let poll = |this: &mut Self| {
             bulk.prefetch::<false>(eager);
-            this.begin_record(host)
+            this.begin_record(shm)
         };
-        (is_unread(self) || host.glance(|| look(self))).then(|| &self.cell[self.in_cell.clone()])
+        (is_unread(self) || shm.spin(|| poll(self))).then(|| &self.cell[self.in_cell.clone()])
     }
 
     #[inline(always)]
-    fn begin_record(&mut self, host: &Host) -> bool {
-        let segment = &host.segments[self.peer];
+    fn begin_record(&mut self, shm: &SharedMemory) -> bool {
+        let segment = &shm.segments[self.peer];
         if !self.is_open[IN] {
-            self.is_open[IN] = segment.header().open_rings[host.index.0 / 64].load(Acquire)
-                >> (host.index.0 % 64)
+            self.is_open[IN] = segment.header().open_rings[shm.index.0 / 64].load(Acquire)
+                >> (shm.index.0 % 64)
                 & 1
                 == 1;
             if !self.is_open[IN] {
                 return false;
             }
         }
-        let (ring, bulk) = self.incoming(host);
+        let (ring, bulk) = self.incoming(shm);
         let cell = &ring.cells[self.next_cell[IN]];
-        if !cell.stamp.has_reached(self.taken.cells.wrapping_add(1)) {
+        if !cell.sequence.has_reached(self.taken.cells.wrapping_add(1)) {
             return false;
         }
         Region::of_cell(&cell.bytes).read(&mut self.cell);
         let lengths = bytemuck::pod_read_unaligned::<u32>(&self.cell[..LENGTHS]) as usize;
         (self.in_cell, self.in_bulk) =
-            (LENGTHS..LENGTHS + (lengths & 0xff), lengths >> (8 + Berth::BITS));
-        self.berth_in = self.shuttles.decode((lengths >> 8) as u32 % (1 << Berth::BITS));
-        match self.berth_in {
-            Some(berth) => self.place_of(host, berth).prepare::<true>(self.in_bulk),
+            (LENGTHS..LENGTHS + (lengths & 0xff), lengths >> (8 + PingPongPosition::BITS));
+        self.ping_pong_in =
+            self.ping_pong.decode((lengths >> 8) as u32 % (1 << PingPongPosition::BITS));
+        match self.ping_pong_in {
+            Some(position) => self.place_of(shm, position).prepare::<true>(self.in_bulk),
             None => bulk.at(self.offset(self.taken.bulk)).prepare::<false>(self.in_bulk),
         }
         self.taken.cells = self.taken.cells.wrapping_add(1);
@@ -245,10 +251,10 @@ impl Ring {
     #[inline(always)]
     fn pass_bulk(&mut self, bytes: usize) {
         self.in_bulk -= bytes;
-        if let Some(berth) = &mut self.berth_in {
-            berth.offset += bytes;
+        if let Some(position) = &mut self.ping_pong_in {
+            position.offset += bytes;
             if self.in_bulk == 0 {
-                self.shuttles.note_read(*berth);
+                self.ping_pong.note_read(*position);
             }
         } else {
             self.taken.bulk = self.taken.bulk.wrapping_add(bytes as u64);
@@ -261,27 +267,33 @@ impl Ring {
 
     /// Reads from one record at most. `rest` is how much more the reader wants after this.
     #[inline]
-    pub fn read(&mut self, host: &Host, into: &mut [u8], rest: usize) -> usize {
-        let is_there = !self.in_cell.is_empty() || self.in_bulk > 0 || self.begin_record(host);
-        if is_there { self.read_after(host, 0, into, rest) } else { 0 }
+    pub fn read(&mut self, shm: &SharedMemory, into: &mut [u8], rest: usize) -> usize {
+        let is_there = !self.in_cell.is_empty() || self.in_bulk > 0 || self.begin_record(shm);
+        if is_there { self.read_after(shm, 0, into, rest) } else { 0 }
     }
 
     /// As `read`, from the current record, after skipping `seen` bytes of its cell.
     #[inline(always)]
-    pub fn read_after(&mut self, host: &Host, seen: usize, into: &mut [u8], rest: usize) -> usize {
+    pub fn read_after(
+        &mut self,
+        shm: &SharedMemory,
+        seen: usize,
+        into: &mut [u8],
+        rest: usize,
+    ) -> usize {
         self.in_cell.start += seen;
-        let segment = &host.segments[self.peer];
-        let (ring, bulk) = self.incoming(host);
+        let segment = &shm.segments[self.peer];
+        let (ring, bulk) = self.incoming(shm);
         let (early, late) = into.split_at_mut(into.len().min(self.in_cell.len()));
         early.copy_from_slice(&self.cell[self.in_cell.start..][..early.len()]);
         self.in_cell.start += early.len();
         let from_bulk = late.len().min(self.in_bulk);
         if from_bulk > 0 {
-            let place = self.berth_in.map_or_else(
+            let place = self.ping_pong_in.map_or_else(
                 || bulk.at(self.offset(self.taken.bulk)),
-                |berth| self.place_of(host, berth),
+                |position| self.place_of(shm, position),
             );
-            if rest >= host.chunks.huge_bytes / 2 {
+            if rest >= shm.chunks.huge_bytes / 2 {
                 place.read_past_cache(&mut late[..from_bulk]);
             } else {
                 place.read(&mut late[..from_bulk]);
@@ -295,7 +307,7 @@ impl Ring {
             self.reported = Position { bulk: self.taken.bulk & !(LINE as u64 - 1), ..self.taken };
             ring.taken.0[0].publish(self.reported.cells);
             ring.taken.0[1].publish(self.reported.bulk);
-            segment.header().post_bell.0.ring();
+            segment.header().doorbell.0.ring();
         }
         early.len() + from_bulk
     }

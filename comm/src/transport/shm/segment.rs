@@ -18,8 +18,8 @@ use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 use rustix::process::{Resource, getrlimit};
 
 use super::layout::{
-    Header, LANES_OFFSET, MAX_CONTEXTS, Plan, RING_HEAD_BYTES, RINGS_OFFSET, RingHead, SLOT_BYTES,
-    SLOTS_OFFSET, Slot,
+    MAX_CONTEXTS, RING_HEAD_BYTES, RINGS_OFFSET, RingHead, SLOT_BYTES, SLOTS_OFFSET,
+    STAGING_OFFSET, SegmentHeader, Slot, StagingLayout,
 };
 use super::region::Region;
 use crate::os::random;
@@ -41,7 +41,7 @@ impl Segment {
     pub fn map(memory: &OwnedFd) -> Result<Self> {
         let failed = |errno| Error::io("map a rank's shared memory", errno);
         let len = fs::fstat(memory).map_err(failed)?.st_size as usize;
-        if len < LANES_OFFSET {
+        if len < STAGING_OFFSET {
             return Err(failed(Errno::INVAL));
         }
         let access = ProtFlags::READ | ProtFlags::WRITE;
@@ -54,7 +54,7 @@ impl Segment {
     }
 
     #[inline]
-    pub fn header(&self) -> &Header {
+    pub fn header(&self) -> &SegmentHeader {
         // SAFETY: the mapping starts with a header, which consists of atomics.
         unsafe { &*self.base.cast() }
     }
@@ -82,8 +82,8 @@ impl Segment {
 
     /// The staging buffer that starts at `offset`, if it lies in the segment's staging area.
     #[inline]
-    pub fn lane(&self, offset: usize, bytes: usize) -> Option<Region<'_>> {
-        let inside = offset >= LANES_OFFSET && offset.checked_add(bytes)? <= self.len;
+    pub fn stage(&self, offset: usize, bytes: usize) -> Option<Region<'_>> {
+        let inside = offset >= STAGING_OFFSET && offset.checked_add(bytes)? <= self.len;
         // SAFETY: the range is within the mapping, and no reference ever points into a staging
         // buffer.
         inside.then(|| unsafe { Region::new(self.base.add(offset), bytes) })
@@ -107,7 +107,7 @@ pub(super) fn slot_range(index: usize) -> Range<usize> {
 fn ring_range(reader: SegmentIndex, bulk_bytes: usize) -> Range<usize> {
     let bytes = RING_HEAD_BYTES + bulk_bytes;
     let start = RINGS_OFFSET + reader.0 * bytes;
-    assert!(start + bytes <= LANES_OFFSET && bulk_bytes.is_multiple_of(RING_HEAD_BYTES));
+    assert!(start + bytes <= STAGING_OFFSET && bulk_bytes.is_multiple_of(RING_HEAD_BYTES));
     start..start + bytes
 }
 
@@ -115,14 +115,14 @@ fn ring_range(reader: SegmentIndex, bulk_bytes: usize) -> Range<usize> {
 pub(crate) struct OwnSegment {
     mapping: Arc<Segment>,
     memory: OwnedFd,
-    pub plan: Plan,
+    pub staging_layout: StagingLayout,
 }
 
 impl OwnSegment {
     pub fn create(staging_cap: usize) -> Result<Self> {
         let failed = |errno| Error::io("create shared memory", errno);
-        let plan = Plan::within(staging_cap);
-        let len = plan.segment_bytes() as u64;
+        let staging_layout = StagingLayout::within(staging_cap);
+        let len = staging_layout.segment_bytes() as u64;
         // Past this limit the kernel would send SIGXFSZ.
         if getrlimit(Resource::Fsize).current.is_some_and(|limit| limit < len) {
             return Err(failed(Errno::FBIG));
@@ -132,14 +132,14 @@ impl OwnSegment {
         fs::ftruncate(&memory, len).map_err(failed)?;
         let seals = SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL;
         fs::fcntl_add_seals(&memory, seals).map_err(failed)?;
-        commit(&memory, 0..size_of::<Header>())?;
+        commit(&memory, 0..size_of::<SegmentHeader>())?;
 
         let mapping = Arc::new(Segment::map(&memory)?);
-        mapping.header().lane_bytes.store(plan.lane_bytes, Relaxed);
+        mapping.header().staging_bytes.store(staging_layout.staging_bytes, Relaxed);
         mapping.header().cache_bytes.store(Caches::here().own_bytes, Relaxed);
         mapping.header().smallest_piece.store(Caches::here().smallest_piece, Relaxed);
         mapping.header().nonce.store(u64::from_ne_bytes(random()?), Relaxed);
-        Ok(Self { mapping, memory, plan })
+        Ok(Self { mapping, memory, staging_layout })
     }
 
     pub fn mapping(&self) -> Arc<Segment> {
@@ -168,7 +168,7 @@ impl OwnSegment {
 
     pub fn depart(&self) {
         self.header().departed.store(true, Release);
-        self.header().invitation_bell.ring();
+        self.header().invitation_doorbell.ring();
     }
 }
 

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::life::Deaths;
+use super::deaths::Deaths;
 use super::segment::{OwnSegment, Segment};
-use crate::os::Bell;
+use crate::os::Doorbell;
 use crate::types::{SegmentIndex, Table};
 
 pub(crate) struct Segments {
@@ -27,8 +27,8 @@ impl Segments {
     }
     /// This rank's doorbell, rung for any event on its byte streams.
     #[inline]
-    pub fn post_bell(&self) -> &Bell {
-        &self.own.header().post_bell.0
+    pub fn doorbell(&self) -> &Doorbell {
+        &self.own.header().doorbell.0
     }
     pub fn refresh_deaths(&self) {
         self.deaths.refresh();

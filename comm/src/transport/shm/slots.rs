@@ -7,17 +7,17 @@ use std::sync::Mutex;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
 use super::layout::{MAX_CONTEXTS, Phase, SLOT_BYTES, SLOTS_OFFSET, State};
-use super::seat::Seat;
 use super::segment::slot_range;
 use super::segments::Segments;
+use super::slot_handle::SlotHandle;
 use crate::os::{Counter, lock};
 use crate::types::{Error, Result};
 
 #[derive(Default)]
-pub(crate) struct Slots(Mutex<Book>);
+pub(crate) struct Slots(Mutex<SlotUse>);
 
 #[derive(Default)]
-struct Book {
+struct SlotUse {
     /// By index, up to the last slot that is taken.
     taken: Vec<bool>,
     retired: Vec<Retired>,
@@ -25,64 +25,64 @@ struct Book {
 
 struct Retired {
     index: usize,
-    members: Box<[Seat]>,
+    members: Box<[SlotHandle]>,
 }
 
 impl Slots {
     /// Takes a slot and invites the peers to it under `key`.
-    pub fn claim(&self, host: &Segments, key: &str, invitation: &[u8]) -> Result<Seat> {
-        let mut book = lock(&self.0);
-        let index = book.taken.iter().position(|taken| !taken).unwrap_or(book.taken.len());
+    pub fn claim(&self, shm: &Segments, key: &str, invitation: &[u8]) -> Result<SlotHandle> {
+        let mut used = lock(&self.0);
+        let index = used.taken.iter().position(|taken| !taken).unwrap_or(used.taken.len());
         if index == MAX_CONTEXTS {
             return Err(Error::invalid(format!(
                 "a rank can hold {MAX_CONTEXTS} contexts at a time; remove some, on all their ranks"
             )));
         }
-        host.own.commit(slot_range(index))?;
-        if index == book.taken.len() {
-            book.taken.push(false);
+        shm.own.commit(slot_range(index))?;
+        if index == used.taken.len() {
+            used.taken.push(false);
         }
-        book.taken[index] = true;
+        used.taken[index] = true;
 
         // The generation changes first, so that no straggler takes the new contents for the old.
-        let header = host.own.header();
+        let header = shm.own.header();
         let state = State(header.directory[index].load(Acquire)).next_generation();
         header.directory[index].store(state.0, Release);
         std::sync::atomic::fence(Release);
-        let slot = host.own.slot(index);
+        let slot = shm.own.slot(index);
         slot.mailbox.clear();
-        slot.progress.mark.publish(Counter::ORIGIN);
+        slot.progress.value.publish(Counter::ORIGIN);
         slot.progress.summed.publish(Counter::ORIGIN);
-        slot.progress.tallies.iter().for_each(|tally| tally.publish(0));
-        slot.bell.reset();
+        slot.progress.counters.iter().for_each(|counter| counter.publish(0));
+        slot.doorbell.reset();
         slot.fault.write(&[]);
-        slot.vigil.end();
+        slot.wait_record.end();
         slot.recorder.begin();
         slot.key.write(key.as_bytes());
         slot.set_invitation(invitation);
 
-        let seat = Seat::new(host.index, index, state);
-        header.slots_end.store(book.taken.len(), Release);
-        seat.enter(host, Phase::Inviting);
-        header.invitation_bell.ring();
-        Ok(seat)
+        let handle = SlotHandle::new(shm.index, index, state);
+        header.slots_end.store(used.taken.len(), Release);
+        handle.enter(shm, Phase::Inviting);
+        header.invitation_doorbell.ring();
+        Ok(handle)
     }
 
     /// Closes `own` and keeps its slot until the `members` have let go.
-    pub fn retire(&self, host: &Segments, own: Seat, members: &[Seat]) {
-        own.enter(host, Phase::Closed);
+    pub fn retire(&self, shm: &Segments, own: SlotHandle, members: &[SlotHandle]) {
+        own.enter(shm, Phase::Closed);
         lock(&self.0).retired.push(Retired { index: own.index(), members: members.into() });
     }
 
-    pub fn reclaim(&self, host: &Segments) {
-        let Book { taken, retired } = &mut *lock(&self.0);
-        let let_go = |slot: &mut Retired| slot.members.iter().all(|seat| seat.has_let_go(host));
+    pub fn reclaim(&self, shm: &Segments) {
+        let SlotUse { taken, retired } = &mut *lock(&self.0);
+        let let_go = |slot: &mut Retired| slot.members.iter().all(|handle| handle.has_let_go(shm));
         for Retired { index, .. } in retired.extract_if(.., let_go) {
             taken[index] = false;
-            release_unshared_pages(host, taken, index);
+            release_unshared_pages(shm, taken, index);
         }
         taken.truncate(taken.iter().rposition(|&taken| taken).map_or(0, |last| last + 1));
-        host.own.header().slots_end.store(taken.len(), Release);
+        shm.own.header().slots_end.store(taken.len(), Release);
     }
 
     pub fn bytes(&self) -> usize {
@@ -91,14 +91,14 @@ impl Slots {
 }
 
 /// Gives back those pages of a freed slot on which no other slot is taken.
-fn release_unshared_pages(host: &Segments, taken: &[bool], index: usize) {
+fn release_unshared_pages(shm: &Segments, taken: &[bool], index: usize) {
     let page = rustix::param::page_size();
     let slot_at = |offset: usize| (offset - SLOTS_OFFSET) / SLOT_BYTES;
     let slot = slot_range(index);
     for start in (slot.start / page * page..slot.end).step_by(page) {
-        let mut neighbours = slot_at(start)..=slot_at(start + page - 1);
-        if neighbours.all(|neighbour| taken.get(neighbour) != Some(&true)) {
-            host.own.release(start..start + page);
+        let mut local_peers = slot_at(start)..=slot_at(start + page - 1);
+        if local_peers.all(|local_peer| taken.get(local_peer) != Some(&true)) {
+            shm.own.release(start..start + page);
         }
     }
 }

@@ -5,14 +5,14 @@ use std::time::Duration;
 
 use rustix::time::{ClockId, clock_gettime};
 
-use super::layout::{Slot, Text, Vigil};
+use super::layout::{AtomicBytes, Slot, WaitRecord};
 use super::segments::Segments;
-use crate::types::{Report, SegmentIndex, decode, encode};
+use crate::types::{RemoteError, SegmentIndex, decode, encode};
 use std::sync::atomic::AtomicU64;
 
 /// The end of a slot's `fault` field holds its invitation, for as long as the slot invites.
 const INVITATION_BYTES: usize = 384;
-const INVITATION_START: usize = Report::MAX_BYTES - INVITATION_BYTES;
+const INVITATION_START: usize = RemoteError::MAX_BYTES - INVITATION_BYTES;
 
 fn store(words: &[AtomicU64], bytes: &[u8]) {
     assert!(bytes.len() <= size_of_val(words));
@@ -27,7 +27,7 @@ fn load(words: &[AtomicU64], len: usize) -> Vec<u8> {
     words.iter().flat_map(|word| word.load(Acquire).to_le_bytes()).take(len).collect()
 }
 
-impl<const WORDS: usize> Text<WORDS> {
+impl<const WORDS: usize> AtomicBytes<WORDS> {
     pub(super) fn write(&self, bytes: &[u8]) {
         store(&self.words, bytes);
         self.len.store(bytes.len(), Release);
@@ -48,7 +48,7 @@ fn is_within(time: u64, freshness: Duration) -> bool {
     time != 0 && u128::from(milliseconds().abs_diff(time)) <= freshness.as_millis()
 }
 
-impl Vigil {
+impl WaitRecord {
     pub fn publish(&self, awaited: impl Iterator<Item = usize>) {
         let stored =
             self.awaited.iter().zip(awaited).map(|(place, rank)| place.store(rank as u16, Relaxed));
@@ -82,8 +82,8 @@ impl Slot {
         load(&self.fault.words[INVITATION_START / 8..], INVITATION_BYTES)
     }
 
-    pub(super) fn record(&self, report: &Report, is_inviting: bool) {
-        let limit = if is_inviting { INVITATION_START } else { Report::MAX_BYTES };
+    pub(super) fn record(&self, report: &RemoteError, is_inviting: bool) {
+        let limit = if is_inviting { INVITATION_START } else { RemoteError::MAX_BYTES };
         self.fault.write(&encode(&report.clone().within(limit)));
     }
 
@@ -91,14 +91,14 @@ impl Slot {
         self.fault.len.load(Acquire) > 0
     }
 
-    pub fn report(&self) -> Option<Report> {
+    pub fn report(&self) -> Option<RemoteError> {
         decode(&self.fault.read())
     }
 }
 
 impl Segments {
     /// Shows that this process is not stopped, and so that all its waits still stand.
-    pub fn beat(&self) {
+    pub fn heartbeat(&self) {
         self.own.header().heartbeat.0.store(milliseconds(), Release);
     }
 
@@ -110,7 +110,7 @@ impl Segments {
         is_within(self.segments[index].header().gpu_order_wait.load(Acquire), freshness)
     }
 
-    pub fn has_beaten(&self, index: SegmentIndex, freshness: Duration) -> bool {
+    pub fn has_heartbeat(&self, index: SegmentIndex, freshness: Duration) -> bool {
         is_within(self.segments[index].header().heartbeat.0.load(Acquire), freshness)
     }
 }

@@ -4,8 +4,8 @@ use std::hint::spin_loop;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use super::host::Host;
-use crate::os::{Bell, Patience};
+use super::memory::SharedMemory;
+use crate::os::{Deadline, Doorbell};
 use crate::types::Result;
 
 /// Polls between two reads of the clock.
@@ -20,35 +20,35 @@ pub(crate) trait Wait {
     fn is_over(&mut self) -> bool;
 
     /// Runs before each sleep, with the deaths refreshed, and ends the wait by failing.
-    fn inspect(&mut self, patience: &mut Patience) -> Result<()>;
+    fn inspect(&mut self, deadline: &mut Deadline) -> Result<()>;
 
     /// Sleeps for a tick at most, unless the wait is over. It has lasted for `waited`.
     fn sleep(&mut self, waited: Duration);
 }
 
-struct BellWait<'w, 'a> {
-    absent: &'w mut dyn FnMut() -> Option<&'a Bell>,
-    inspect: &'w mut dyn FnMut(&mut Patience) -> Result<()>,
+struct DoorbellWait<'w, 'a> {
+    absent: &'w mut dyn FnMut() -> Option<&'a Doorbell>,
+    inspect: &'w mut dyn FnMut(&mut Deadline) -> Result<()>,
 }
 
-impl Wait for BellWait<'_, '_> {
+impl Wait for DoorbellWait<'_, '_> {
     fn is_over(&mut self) -> bool {
         (self.absent)().is_none()
     }
 
-    fn inspect(&mut self, patience: &mut Patience) -> Result<()> {
-        (self.inspect)(patience)
+    fn inspect(&mut self, deadline: &mut Deadline) -> Result<()> {
+        (self.inspect)(deadline)
     }
 
     fn sleep(&mut self, _: Duration) {
-        Bell::sleep_on_first(self.absent, Patience::TICK);
+        Doorbell::sleep_on_first(self.absent, Deadline::TICK);
     }
 }
 
-impl Host {
+impl SharedMemory {
     /// Spins for a few microseconds at most, with no system call. Returns whether it is `ready`.
     #[inline]
-    pub fn glance(&self, mut ready: impl FnMut() -> bool) -> bool {
+    pub fn spin(&self, mut ready: impl FnMut() -> bool) -> bool {
         let mut polls = if self.is_crowded.load(Relaxed) { 0 } else { POLLS };
         while !ready() {
             if polls == 0 {
@@ -61,13 +61,13 @@ impl Host {
     }
 
     /// Waits until `absent` names no doorbell: that of a local peer that is still awaited.
-    pub fn await_bells<'a>(
+    pub fn await_doorbells<'a>(
         &self,
         timeout: Duration,
-        absent: &mut dyn FnMut() -> Option<&'a Bell>,
-        inspect: &mut dyn FnMut(&mut Patience) -> Result<()>,
+        absent: &mut dyn FnMut() -> Option<&'a Doorbell>,
+        inspect: &mut dyn FnMut(&mut Deadline) -> Result<()>,
     ) -> Result<()> {
-        self.wait(timeout, false, &mut BellWait { absent, inspect })
+        self.wait(timeout, false, &mut DoorbellWait { absent, inspect })
     }
 
     /// Spins briefly and then sleeps. `polls_sockets` says that each check costs system calls.
@@ -79,18 +79,18 @@ impl Host {
             if self.shares_its_core() || polls_sockets && start.elapsed() > SPIN / 10 {
                 std::thread::yield_now();
             }
-            if if polls_sockets { wait.is_over() } else { self.glance(|| wait.is_over()) } {
+            if if polls_sockets { wait.is_over() } else { self.spin(|| wait.is_over()) } {
                 return Ok(());
             }
         }
-        let mut patience = Patience::new(timeout);
+        let mut deadline = Deadline::new(timeout);
         while !wait.is_over() {
             self.deaths.refresh();
-            if let Err(error) = wait.inspect(&mut patience) {
+            if let Err(error) = wait.inspect(&mut deadline) {
                 // A peer may have done its part just before it left.
                 return if wait.is_over() { Ok(()) } else { Err(error) };
             }
-            wait.sleep(patience.waited());
+            wait.sleep(deadline.waited());
         }
         Ok(())
     }

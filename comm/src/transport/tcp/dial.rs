@@ -7,10 +7,10 @@ use std::time::{Duration, Instant};
 use rustix::event::{PollFd, PollFlags};
 use rustix::io::Errno;
 
-use super::admission::{
-    CHALLENGE_BYTES, Pass, Stranger, VERDICT_BYTES, Verdict, check_greeting, greeting,
+use super::handshake::{
+    CHALLENGE_BYTES, HandshakeError, HandshakeReply, JobKey, REPLY_BYTES, check_greeting, greeting,
 };
-use super::door::{new_socket, read_more, say};
+use super::listener::{new_socket, read_more, send_all_now};
 use crate::os::{ParentOnly, random};
 
 /// The head start that each address has over the next.
@@ -18,31 +18,35 @@ const HEAD_START: Duration = Duration::from_millis(200);
 
 /// Why connecting to one address failed.
 #[derive(Debug)]
-pub(crate) enum Setback {
+pub(crate) enum ConnectError {
     System(io::Error),
-    Stranger(Stranger),
+    HandshakeError(HandshakeError),
 }
 
-impl Setback {
+impl ConnectError {
     pub fn is(&self, errno: Errno) -> bool {
         matches!(self, Self::System(error) if error.raw_os_error() == Some(errno.raw_os_error()))
     }
 
     pub fn is_other_secret(&self) -> bool {
-        matches!(self, Self::Stranger(Stranger::OtherSecret))
+        matches!(self, Self::HandshakeError(HandshakeError::OtherSecret))
     }
 
     pub fn other_protocol(&self) -> Option<u32> {
-        if let Self::Stranger(Stranger::OtherVersion(theirs)) = self { Some(*theirs) } else { None }
+        if let Self::HandshakeError(HandshakeError::OtherVersion(theirs)) = self {
+            Some(*theirs)
+        } else {
+            None
+        }
     }
 }
 
-impl std::fmt::Display for Setback {
+impl std::fmt::Display for ConnectError {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         match self {
             Self::System(error) if self.is(Errno::MFILE) => write!(f, "{error}; raise `ulimit -n`"),
             Self::System(error) => error.fmt(f),
-            Self::Stranger(stranger) => write!(f, "{stranger} answers there"),
+            Self::HandshakeError(handshake_error) => write!(f, "{handshake_error} answers there"),
         }
     }
 }
@@ -51,7 +55,7 @@ pub(crate) enum Dialled {
     NotYet,
     Connected(ParentOnly<TcpStream>),
     /// The other side has a connection to this rank already, or is making one.
-    Superfluous,
+    Duplicate,
 }
 
 pub(crate) struct Dial {
@@ -61,7 +65,7 @@ pub(crate) struct Dial {
     untried: Vec<SocketAddr>,
     attempts: Vec<Attempt>,
     pub last_start: Instant,
-    pub setbacks: Vec<(SocketAddr, Setback)>,
+    pub connect_errors: Vec<(SocketAddr, ConnectError)>,
 }
 
 struct Attempt {
@@ -82,12 +86,12 @@ impl Dial {
             untried: addresses,
             attempts: Vec::new(),
             last_start: Instant::now(),
-            setbacks: Vec::new(),
+            connect_errors: Vec::new(),
         }
     }
 
     /// Whether the other side may be admitting this rank right now.
-    pub fn has_said_hello(&self) -> bool {
+    pub fn has_sent_hello(&self) -> bool {
         self.attempts.iter().any(|attempt| attempt.hello.is_some())
     }
 
@@ -97,46 +101,51 @@ impl Dial {
 
     /// What has come of each address so far.
     pub fn account(&self) -> String {
-        let failed = self.setbacks.iter().map(|(address, setback)| format!("{address}: {setback}"));
+        let failed = self
+            .connect_errors
+            .iter()
+            .map(|(address, connect_error)| format!("{address}: {connect_error}"));
         let silent = self.attempts.iter().map(|attempt| format!("{}: no answer", attempt.address));
         failed.chain(silent).collect::<Vec<_>>().join("; ")
     }
 
     /// What to wait for before the next `advance`.
     pub fn events(&self) -> impl Iterator<Item = PollFd<'_>> {
-        let has_said_hello = self.has_said_hello();
+        let has_sent_hello = self.has_sent_hello();
         let speaking =
-            self.attempts.iter().filter(move |attempt| attempt.hello.is_some() == has_said_hello);
+            self.attempts.iter().filter(move |attempt| attempt.hello.is_some() == has_sent_hello);
         speaking.map(|attempt| PollFd::new(&attempt.stream, PollFlags::IN))
     }
 
-    pub fn advance(&mut self, pass: &Pass) -> Dialled {
+    pub fn advance(&mut self, job_key: &JobKey) -> Dialled {
         let mut index = 0;
         while index < self.attempts.len() {
             // One hello at a time, so that the other side never admits this rank twice.
-            if self.has_said_hello() && self.attempts[index].hello.is_none() {
+            if self.has_sent_hello() && self.attempts[index].hello.is_none() {
                 index += 1;
                 continue;
             }
-            let setback = match self.attempts[index].advance(pass, self.from, self.to) {
+            let connect_error = match self.attempts[index].advance(job_key, self.from, self.to) {
                 Ok(None) => {
                     index += 1;
                     continue;
                 }
-                Ok(Some(Verdict::Welcome)) => {
+                Ok(Some(HandshakeReply::Accepted)) => {
                     return Dialled::Connected(self.attempts.remove(index).stream);
                 }
-                Ok(Some(Verdict::Superfluous)) => return Dialled::Superfluous,
-                Ok(Some(Verdict::WrongRank)) => Setback::Stranger(Stranger::OtherJob),
-                Err(setback) => setback,
+                Ok(Some(HandshakeReply::Duplicate)) => return Dialled::Duplicate,
+                Ok(Some(HandshakeReply::WrongRank)) => {
+                    ConnectError::HandshakeError(HandshakeError::OtherJob)
+                }
+                Err(connect_error) => connect_error,
             };
             let Attempt { address, heard, hello, .. } = self.attempts.remove(index);
-            match setback {
+            match connect_error {
                 // An overloaded listener has challenged this rank and then dropped it.
-                Setback::System(_) if hello.is_some() || !heard.is_empty() => {
+                ConnectError::System(_) if hello.is_some() || !heard.is_empty() => {
                     self.untried.push(address)
                 }
-                _ => self.setbacks.push((address, setback)),
+                _ => self.connect_errors.push((address, connect_error)),
             }
         }
         while let Some(address) = self
@@ -146,7 +155,7 @@ impl Dial {
             self.last_start = Instant::now();
             match Attempt::start(address) {
                 Ok(attempt) => self.attempts.push(attempt),
-                Err(error) => self.setbacks.push((address, Setback::System(error))),
+                Err(error) => self.connect_errors.push((address, ConnectError::System(error))),
             }
         }
         Dialled::NotYet
@@ -170,28 +179,35 @@ impl Attempt {
         }
     }
 
-    fn advance(&mut self, pass: &Pass, from: usize, to: usize) -> Result<Option<Verdict>, Setback> {
+    fn advance(
+        &mut self,
+        job_key: &JobKey,
+        from: usize,
+        to: usize,
+    ) -> Result<Option<HandshakeReply>, ConnectError> {
         if let Some(hello) = &self.hello {
-            read_more(&self.stream, &mut self.heard, VERDICT_BYTES).map_err(Setback::System)?;
-            let is_whole = self.heard.len() == VERDICT_BYTES;
+            read_more(&self.stream, &mut self.heard, REPLY_BYTES).map_err(ConnectError::System)?;
+            let is_whole = self.heard.len() == REPLY_BYTES;
             return is_whole
-                .then(|| pass.check_verdict(hello, &self.heard))
+                .then(|| job_key.check_reply(hello, &self.heard))
                 .transpose()
-                .map_err(Setback::Stranger);
+                .map_err(ConnectError::HandshakeError);
         }
         let read = read_more(&self.stream, &mut self.heard, CHALLENGE_BYTES);
-        check_greeting(&self.heard).map_err(|stranger| {
-            if matches!(stranger, Stranger::OtherVersion(_)) {
+        check_greeting(&self.heard).map_err(|handshake_error| {
+            if matches!(handshake_error, HandshakeError::OtherVersion(_)) {
                 // So that the other side can report the version mismatch too.
-                let _ = say(&self.stream, &greeting());
+                let _ = send_all_now(&self.stream, &greeting());
             }
-            Setback::Stranger(stranger)
+            ConnectError::HandshakeError(handshake_error)
         })?;
-        read.map_err(Setback::System)?;
+        read.map_err(ConnectError::System)?;
         if self.heard.len() == CHALLENGE_BYTES {
-            let nonce = random().map_err(|error| Setback::System(io::Error::other(error)))?;
-            let hello = pass.hello(&self.heard, from, to, nonce).map_err(Setback::Stranger)?;
-            say(&self.stream, &hello).map_err(Setback::System)?;
+            let nonce = random().map_err(|error| ConnectError::System(io::Error::other(error)))?;
+            let hello = job_key
+                .hello(&self.heard, from, to, nonce)
+                .map_err(ConnectError::HandshakeError)?;
+            send_all_now(&self.stream, &hello).map_err(ConnectError::System)?;
             (self.hello, self.heard) = (Some(hello), Vec::new());
         }
         Ok(None)

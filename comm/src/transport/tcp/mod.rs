@@ -3,16 +3,16 @@
 //! Callers read and write the sockets themselves. A *progress thread* makes the connections, and
 //! reads whatever no caller is reading, so that a busy rank still answers its peers.
 
-mod admission;
 mod dial;
-mod door;
+mod handshake;
 mod interfaces;
+mod listener;
 mod network;
 mod socket;
 
-pub(crate) use admission::{Pass, sign};
-pub(crate) use dial::{Dial, Dialled, Setback};
-pub(crate) use door::Door;
+pub(crate) use dial::{ConnectError, Dial, Dialled};
+pub(crate) use handshake::{JobKey, sign};
 pub(crate) use interfaces::{Interfaces, MAX_ADDRESSES, is_local};
+pub(crate) use listener::Listener;
 pub(crate) use network::{Network, Peer};
 pub(crate) use socket::Socket;

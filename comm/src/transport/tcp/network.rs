@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use rustix::event::{EventfdFlags, eventfd};
 
-use super::admission::{Pass, sign};
+use super::handshake::{JobKey, sign};
 use crate::os::lock;
 use crate::types::{Error, Result};
 
@@ -23,10 +23,10 @@ pub(crate) struct Network {
     /// By world rank, this rank included.
     pub peers: Vec<Peer>,
     /// Every rank is a node of its own, whatever its host.
-    pub keeps_apart: bool,
+    pub is_tcp_only: bool,
     /// The least of all ranks' staging caps.
     pub staging_cap: usize,
-    pub pass: Pass,
+    pub job_key: JobKey,
     /// Wakes the progress thread.
     pub waker: OwnedFd,
     /// The ranks to connect to.
@@ -39,18 +39,18 @@ impl Network {
     /// `key` is known to this job's ranks alone.
     pub fn new(
         peers: Vec<Peer>,
-        keeps_apart: bool,
+        is_tcp_only: bool,
         key: [u8; 32],
         staging_cap: usize,
     ) -> Result<Self> {
         let waker = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)
             .map_err(|errno| Error::io("create an eventfd", errno))?;
-        let pass = Pass::new(&key, &sign(&key, &[b"job"]));
+        let job_key = JobKey::new(&key, &sign(&key, &[b"job"]));
         Ok(Self {
             peers,
-            keeps_apart,
+            is_tcp_only,
             staging_cap,
-            pass,
+            job_key,
             waker,
             requests: Mutex::default(),
             sleepers: AtomicUsize::new(0),
@@ -58,7 +58,7 @@ impl Network {
     }
 
     pub fn tag(&self) -> u64 {
-        u64::from_le_bytes(self.pass.tag)
+        u64::from_le_bytes(self.job_key.tag)
     }
 
     pub fn wake(&self) {
@@ -72,7 +72,7 @@ impl Network {
 
     /// During `sleep`, has the progress thread read all sockets without delay and ring the rank's
     /// doorbell.
-    pub fn with_service_reading(&self, sleep: impl FnOnce()) {
+    pub fn with_progress_thread_reading(&self, sleep: impl FnOnce()) {
         if self.sleepers.fetch_add(1, SeqCst) == 0 {
             self.wake();
         }

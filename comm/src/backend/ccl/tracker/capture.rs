@@ -5,9 +5,9 @@ use std::time::Duration;
 use super::Watch;
 use super::collectives::{Stage, check_peers, local_suspects};
 use super::relay::Relay;
-use super::watch::Trouble;
+use super::watch::CallError;
 use crate::op::{Call, Op};
-use crate::team::{Suspects, Tally, Team};
+use crate::team::{LogCounter, Suspects, Team};
 use crate::types::{ContextRank, Result};
 
 pub(super) struct Capture {
@@ -25,26 +25,26 @@ impl Capture {
         let peers = call
             .is_message()
             .then(|| ops.filter_map(peer).filter(|&peer| peer != team.own).collect());
-        let journal = team.journal();
+        let log = team.log();
         let collectives =
-            journal.read(team.channel.own(), Tally::Captured) + u64::from(peers.is_none());
-        journal.publish(Tally::Captured, collectives);
+            log.read(team.channel.own(), LogCounter::Captured) + u64::from(peers.is_none());
+        log.publish(LogCounter::Captured, collectives);
         Self { call, collectives, peers, watch: None }
     }
 
     pub fn end(self, team: &Team) {
         if self.watch.is_some() {
-            team.channel.end_vigil();
+            team.channel.clear_wait_record();
         }
     }
 
     pub fn check_peers(&self, team: &Team) -> Result<()> {
         let Some(peers) = &self.peers else { return check_peers(team, u64::MAX) };
         team.refresh_deaths();
-        team.check_standing(peers.iter().copied())
+        team.check_status(peers.iter().copied())
     }
 
-    pub fn check_deadline(&mut self, team: &Team) -> Result<(), Trouble> {
+    pub fn check_deadline(&mut self, team: &Team) -> Result<(), CallError> {
         let suspects = |silence: Duration| match &self.peers {
             Some(peers) => Suspects(peers.clone(), "to capture its part"),
             None => {
@@ -54,6 +54,6 @@ impl Capture {
             }
         };
         let watch = self.watch.get_or_insert_with(|| Watch::new(team));
-        watch.look(team, self.call, suspects).map_err(|error| (error, self.call))
+        watch.poll(team, self.call, suspects).map_err(|error| (error, self.call))
     }
 }

@@ -7,17 +7,17 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use super::compare::{Difference, compare};
-use super::dispute::Dispute;
+use super::mismatch::MismatchReport;
 use super::relay::Relay;
-use super::watch::Trouble;
-use crate::control::state;
+use super::watch::CallError;
+use crate::control::call_record;
 use crate::op::{Call, Request};
-use crate::team::{Journal, Posting, Suspects, Tally, Team};
+use crate::team::{LogCounter, LogEntry, OperationLog, Suspects, Team};
 use crate::types::Result;
 
 pub(super) struct Collectives {
     /// Log entries that do not fit in the log yet, queued so that a caller never waits for a peer.
-    unposted: VecDeque<Posting>,
+    unposted: VecDeque<LogEntry>,
     posted: u64,
     /// The last collective that fits in the operation log, as of the last poll.
     room: u64,
@@ -30,14 +30,14 @@ pub(super) struct Collectives {
     /// This rank's calls after the first `forgotten`, with call records for those that have lists.
     unchecked: VecDeque<(Call, Option<Vec<u8>>)>,
     forgotten: u64,
-    dispute: Option<Box<Dispute>>,
+    report: Option<Box<MismatchReport>>,
 }
 
 /// Fails if `collective` needs a rank that has gone, as far as this rank can see.
 pub(in crate::backend::ccl) fn check_peers(team: &Team, collective: u64) -> Result<()> {
     team.refresh_deaths();
-    team.journal().check_peers(collective)?;
-    team.check_standing(Relay::partners(team).into_iter())
+    team.log().check_peers(collective)?;
+    team.check_status(Relay::partners(team).into_iter())
 }
 
 /// What a member may be keeping the others waiting for.
@@ -60,19 +60,19 @@ pub(in crate::backend::ccl) fn local_suspects(
     collective: u64,
     silence: Duration,
 ) -> Option<Suspects> {
-    let journal = team.journal();
-    let is_behind = |seat, tally| journal.read(seat, tally) < collective;
-    let is_blocked = |seat| journal.read(seat, Tally::DriverBlocked) > 0;
-    let is_late = |seat, stage| match stage {
-        Stage::Posted => is_behind(seat, Tally::Posted),
-        Stage::Captured => is_behind(seat, Tally::Captured),
-        Stage::Running => seat != team.channel.own() && !journal.has_beaten(seat, silence),
-        Stage::Started => is_behind(seat, Tally::Started) && !is_blocked(seat),
-        Stage::Answering => is_behind(seat, Tally::Started) && is_blocked(seat),
+    let log = team.log();
+    let is_behind = |local, counter| log.read(local, counter) < collective;
+    let is_blocked = |local| log.read(local, LogCounter::DriverBlocked) > 0;
+    let is_late = |local, stage| match stage {
+        Stage::Posted => is_behind(local, LogCounter::Posted),
+        Stage::Captured => is_behind(local, LogCounter::Captured),
+        Stage::Running => local != team.channel.own() && !log.has_heartbeat(local, silence),
+        Stage::Started => is_behind(local, LogCounter::Started) && !is_blocked(local),
+        Stage::Answering => is_behind(local, LogCounter::Started) && is_blocked(local),
     };
 
     let suspects = stages.iter().map(|&stage| {
-        let late = team.channel.members().filter(|&seat| is_late(seat, stage));
+        let late = team.channel.members().filter(|&local| is_late(local, stage));
         let why = match stage {
             Stage::Posted => "to make this call",
             Stage::Captured => "to capture this call",
@@ -82,24 +82,24 @@ pub(in crate::backend::ccl) fn local_suspects(
                 "(not known to have started it, as a free, a module load or a copy blocks the driver there)"
             }
         };
-        Suspects(late.map(|seat| team.context_rank_of(seat)).collect(), why)
+        Suspects(late.map(|local| team.context_rank_of(local)).collect(), why)
     });
     suspects.into_iter().find(|suspects| !suspects.0.is_empty())
 }
 
 impl Collectives {
     pub fn new(team: &Team) -> Self {
-        let relay = (team.spans_islands() && team.is_leader()).then(|| Box::new(Relay::new(team)));
+        let relay = (team.spans_nodes() && team.is_leader()).then(|| Box::new(Relay::new(team)));
         Self {
             unposted: VecDeque::new(),
             posted: 0,
-            room: Journal::RING,
+            room: OperationLog::RING,
             checked: 0,
             announced: [0; 2],
             relay,
             unchecked: VecDeque::new(),
             forgotten: 0,
-            dispute: None,
+            report: None,
         }
     }
 
@@ -107,101 +107,101 @@ impl Collectives {
     pub fn enter<'r>(
         &mut self,
         team: &Team,
-        posting: Posting,
+        entry: LogEntry,
         requests: impl Iterator<Item = &'r Request<'r>>,
     ) {
-        let statement =
-            posting.call.has_lists().then(|| state(posting.call, requests, team.size()));
-        self.unchecked.push_back((posting.call, statement));
+        let record = entry.call.has_lists().then(|| call_record(entry.call, requests, team.size()));
+        self.unchecked.push_back((entry.call, record));
         if self.unposted.is_empty() && self.posted < self.room {
             self.posted += 1;
-            team.journal().post(self.posted, posting);
+            team.log().post(self.posted, entry);
         } else {
-            self.unposted.push_back(posting);
+            self.unposted.push_back(entry);
         }
     }
 
     /// Posts and compares what it can, given the last collective whose kernel has `ended` here.
     /// Returns the last collective that has succeeded.
-    pub fn advance(&mut self, team: &Team, ended: u64) -> Result<u64, Trouble> {
+    pub fn advance(&mut self, team: &Team, ended: u64) -> Result<u64, CallError> {
         let finding = match self.post_and_compare(team, ended) {
             Ok(()) => None,
-            Err(Difference { trouble, needs_inquest: true }) => Some(trouble),
-            Err(Difference { trouble, .. }) => return Err(trouble),
+            Err(Difference { failure, needs_call_records: true }) => Some(failure),
+            Err(Difference { failure, .. }) => return Err(failure),
         };
-        let journal = team.journal();
+        let log = team.log();
         let mut good = ended.min(self.checked);
-        if team.spans_islands() {
-            // The order matters: `Cleared` is final once the next collective is `Disputed`.
-            let is_disputed = journal.read(team.leaders_seat(), Tally::Disputed) > 0;
-            self.checked = journal.read(team.leaders_seat(), Tally::Cleared);
-            good = journal.read(team.leaders_seat(), Tally::Confirmed);
-            self.attend_dispute(team, is_disputed, finding)?;
+        if team.spans_nodes() {
+            // The order matters: `Cleared` is final once the next collective is `Mismatched`.
+            let is_mismatched = log.read(team.local_leader(), LogCounter::Mismatched) > 0;
+            self.checked = log.read(team.local_leader(), LogCounter::Cleared);
+            good = log.read(team.local_leader(), LogCounter::Confirmed);
+            self.advance_report(team, is_mismatched, finding)?;
         } else {
-            journal.publish(Tally::Checked, self.checked);
-            self.attend_dispute(team, finding.is_some(), finding)?;
-            good = good.min(journal.unbroken()); // edge: no result from an aborted peer
+            log.publish(LogCounter::Checked, self.checked);
+            self.advance_report(team, finding.is_some(), finding)?;
+            good = good.min(log.unbroken()); // edge: no result from an aborted peer
         }
         Ok(good)
     }
 
     /// Starts or advances the mismatch report, which is on the collective after the last checked.
-    fn attend_dispute(
+    fn advance_report(
         &mut self,
         team: &Team,
-        is_disputed: bool,
-        finding: Option<Trouble>,
-    ) -> Result<(), Trouble> {
+        is_mismatched: bool,
+        finding: Option<CallError>,
+    ) -> Result<(), CallError> {
         self.unchecked.drain(
             ..(self.checked - std::mem::replace(&mut self.forgotten, self.checked)) as usize,
         );
-        if let Some((call, statement)) =
-            self.unchecked.front_mut().filter(|_| is_disputed && self.dispute.is_none())
+        if let Some((call, record)) =
+            self.unchecked.front_mut().filter(|_| is_mismatched && self.report.is_none())
         {
-            let statement =
-                statement.take().unwrap_or_else(|| state(*call, std::iter::empty(), team.size()));
-            self.dispute = Some(Box::new(Dispute::open(team, finding, &statement)));
+            let record = record
+                .take()
+                .unwrap_or_else(|| call_record(*call, std::iter::empty(), team.size()));
+            self.report = Some(Box::new(MismatchReport::open(team, finding, &record)));
         }
-        self.dispute.iter_mut().try_for_each(|dispute| dispute.advance(team))
+        self.report.iter_mut().try_for_each(|report| report.advance(team))
     }
 
     fn post_and_compare(&mut self, team: &Team, ended: u64) -> Result<(), Difference> {
-        let journal = team.journal();
-        let read = if team.spans_islands() {
-            journal.read(team.leaders_seat(), Tally::Checked)
+        let log = team.log();
+        let read = if team.spans_nodes() {
+            log.read(team.local_leader(), LogCounter::Checked)
         } else {
-            journal.of_all(Tally::Checked)
+            log.of_all(LogCounter::Checked)
         };
-        self.room = read + Journal::RING;
+        self.room = read + OperationLog::RING;
         while self.posted < self.room
-            && let Some(posting) = self.unposted.pop_front()
+            && let Some(entry) = self.unposted.pop_front()
         {
             self.posted += 1;
-            journal.post(self.posted, posting);
+            log.post(self.posted, entry);
         }
-        if team.spans_islands() {
+        if team.spans_nodes() {
             // A remote error can arrive later than the wrong data of an aborted kernel. So nothing
             // counts here until all ranks have said that their kernel ended without an abort.
-            journal.publish(Tally::Ended, ended);
+            log.publish(LogCounter::Ended, ended);
             if let Some(relay) = &mut self.relay {
                 return relay.advance(team);
             }
             if [self.posted, ended] != std::mem::replace(&mut self.announced, [self.posted, ended])
             {
-                journal.wake(team.leaders_seat());
+                log.wake(team.local_leader());
             }
             return Ok(());
         }
-        for collective in self.checked + 1..=journal.of_all(Tally::Posted) {
-            compare(team, journal.postings(collective))?;
+        for collective in self.checked + 1..=log.of_all(LogCounter::Posted) {
+            compare(team, log.entries(collective))?;
             self.checked = collective;
         }
         Ok(())
     }
 
     /// What the signatures show, while the lists are still being compared.
-    pub fn finding(&self) -> Option<Trouble> {
-        self.dispute.as_ref()?.finding.clone()
+    pub fn finding(&self) -> Option<CallError> {
+        self.report.as_ref()?.finding.clone()
     }
 
     pub fn check_peers(&self, team: &Team, collective: u64) -> Result<()> {
@@ -215,18 +215,18 @@ impl Collectives {
 
     pub fn suspects(&self, team: &Team, collective: u64, silence: Duration) -> Suspects {
         let local = |stages: &[Stage]| local_suspects(team, stages, collective, silence);
-        let abroad = || match &self.relay {
+        let remote = || match &self.relay {
             Some(relay) => relay.awaited(team, collective),
             None => Relay::next_hops(team),
         };
         local(&[Stage::Posted, Stage::Running, Stage::Started])
-            .or_else(|| Some(Suspects(abroad(), "")).filter(|abroad| !abroad.0.is_empty()))
+            .or_else(|| Some(Suspects(remote(), "")).filter(|remote| !remote.0.is_empty()))
             .or_else(|| local(&[Stage::Answering]))
             .unwrap_or(Suspects(Vec::new(), ""))
     }
 
     pub fn heap_bytes(&self) -> usize {
-        self.unposted.capacity() * size_of::<Posting>()
+        self.unposted.capacity() * size_of::<LogEntry>()
             + self.unchecked.capacity() * size_of::<(Call, Vec<u8>)>()
     }
 }

@@ -1,39 +1,39 @@
 //! Comparing the ranks' log entries for one collective.
 
-use super::watch::Trouble;
+use super::watch::CallError;
 use crate::op::Call;
-use crate::team::{Posting, Team};
+use crate::team::{LogEntry, Team};
 use crate::types::{Error, ErrorKind, Result};
 
 /// A collective in which the ranks differ.
 pub(super) struct Difference {
-    pub trouble: Trouble,
+    pub failure: CallError,
     /// The signatures do not show how, so a mismatch report is needed.
-    pub needs_inquest: bool,
+    pub needs_call_records: bool,
 }
 
-impl From<Trouble> for Difference {
-    fn from(trouble: Trouble) -> Self {
-        Self { trouble, needs_inquest: false }
+impl From<CallError> for Difference {
+    fn from(failure: CallError) -> Self {
+        Self { failure, needs_call_records: false }
     }
 }
 
 /// Compares the log entries of all members, given in order.
 pub(super) fn compare(
     team: &Team,
-    postings: impl Iterator<Item = Posting> + Clone,
+    entries: impl Iterator<Item = LogEntry> + Clone,
 ) -> Result<(), Difference> {
-    let calls = postings.clone().map(|posting| posting.call);
+    let calls = entries.clone().map(|entry| entry.call);
     let own = || calls.clone().nth(team.own.0).expect("this rank is a member");
     if !Call::agree(calls.clone()) {
         let calls: Vec<_> = team.ranks.iter().copied().zip(calls.clone()).collect();
-        let trouble = (Call::mismatch(&calls, |index| calls[index].1.what()), own());
+        let failure = (Call::mismatch(&calls, |index| calls[index].1.what()), own());
         return Err(Difference {
-            trouble,
-            needs_inquest: calls.iter().any(|(_, call)| call.has_lists()),
+            failure,
+            needs_call_records: calls.iter().any(|(_, call)| call.has_lists()),
         });
     }
-    if postings.fold(0u64, |sum, posting| sum.wrapping_add(posting.balance)) != 0 {
+    if entries.fold(0u64, |sum, entry| sum.wrapping_add(entry.balance)) != 0 {
         let message = "ranks disagree: a message has its send on one side of this collective and its recv on the other, \
                        and NCCL would mix the two up";
         return Err((Error::new(ErrorKind::Mismatch, message), own()).into());

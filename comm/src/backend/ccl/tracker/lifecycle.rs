@@ -2,16 +2,16 @@
 
 use super::super::abort::Handles;
 use super::super::communicator::Communicator;
-use super::book::Book;
 use super::capture::Capture;
-use super::poller::{Awaited, Marks, Poller};
-use super::watch::Trouble;
+use super::open::OpenOperations;
+use super::poller::{Awaited, OperationEvents, Poller};
+use super::watch::CallError;
 use crate::backend::failure::Failure;
-use crate::backend::interface::Charter;
+use crate::backend::interface::InitArgs;
 use crate::backend::operation::Operation;
 use crate::bootstrap::Job;
-use crate::device::accel::{Device, DeviceStream, Mark, Outcomes};
-use crate::op::{Call, Joint};
+use crate::device::accel::{Device, DeviceStream, Outcomes, StreamEvent};
+use crate::op::{Call, GroupSignature};
 use crate::os::{Backoff, lock};
 use crate::team::{Interrupt, Team};
 use crate::types::{Error, ErrorKind, Result};
@@ -24,7 +24,7 @@ use std::time::{Duration, Instant};
 const CALLS_BETWEEN_ADVANCES: u64 = 32;
 
 /// How long a drop lingers for peers to receive what this rank's kernels have already sent.
-const FAREWELL: Duration = Duration::from_secs(1);
+const LINGER: Duration = Duration::from_secs(1);
 
 /// How long a failure waits for the GPU to say whether the operation had already ended.
 const TIME_TO_ANSWER: Duration = Duration::from_millis(250);
@@ -40,9 +40,9 @@ pub(crate) struct Tracker {
     pub communicator: Option<Communicator>,
     poller: Arc<Poller>,
     /// `None` once the context has ended, so that streams and buffers keep no transport alive.
-    open: Mutex<Option<(Book, Arc<Job>)>>,
+    open: Mutex<Option<(OpenOperations, Arc<Job>)>>,
     sequence: AtomicU64,
-    /// A copy of `Book::finished`, for reading without the lock.
+    /// A copy of `OpenOperations::finished`, for reading without the lock.
     finished: AtomicU64,
     pub failure: Failure,
     is_removed: AtomicBool,
@@ -64,22 +64,25 @@ pub(crate) fn attribute(
 
 impl Tracker {
     pub fn new(
-        charter: &Charter<'_>,
+        args: &InitArgs<'_>,
         device: &'static Device,
         team: Team,
         communicator: Option<Communicator>,
         poller: Arc<Poller>,
     ) -> Self {
         Self {
-            rank: charter.job.rank,
+            rank: args.job.rank,
             device,
             timeout: team.channel.timeout,
             communicator,
             poller,
-            open: Mutex::new(Some((Book::new(team, charter.trace.clone()), charter.job.clone()))),
-            sequence: AtomicU64::new(charter.first_sequence),
+            open: Mutex::new(Some((
+                OpenOperations::new(team, args.trace.clone()),
+                args.job.clone(),
+            ))),
+            sequence: AtomicU64::new(args.first_sequence),
             finished: AtomicU64::new(0),
-            failure: Failure::new(charter),
+            failure: Failure::new(args),
             is_removed: AtomicBool::new(false),
         }
     }
@@ -101,26 +104,30 @@ impl Tracker {
     /// Runs `step` on the open operations, unless the context has failed or ended. An error from
     /// `step` fails the context.
     #[inline]
-    fn with_book<T>(&self, step: impl FnOnce(&mut Book) -> Result<T, Trouble>) -> Result<T> {
+    fn with_state<T>(
+        &self,
+        step: impl FnOnce(&mut OpenOperations) -> Result<T, CallError>,
+    ) -> Result<T> {
         let mut open = lock(&self.open);
         self.failure.check()?;
-        let (book, job) = open.as_mut().ok_or_else(|| self.failure.removed())?;
-        let outcome = step(book);
-        self.finished.store(book.finished, Release);
-        outcome.map_err(|trouble| self.fail(book, job, trouble))
+        let (state, job) = open.as_mut().ok_or_else(|| self.failure.removed())?;
+        let outcome = step(state);
+        self.finished.store(state.finished, Release);
+        outcome.map_err(|failure| self.fail(state, job, failure))
     }
 
     /// The order matters: peers and local readers must know before the abort lets any kernel end.
     #[cold]
-    fn fail(&self, book: &mut Book, job: &Job, (error, call): Trouble) -> Error {
-        let error =
-            attribute(error, self.rank, || book.check_peers().and_then(|()| book.compare_calls()));
+    fn fail(&self, state: &mut OpenOperations, job: &Job, (error, call): CallError) -> Error {
+        let error = attribute(error, self.rank, || {
+            state.check_peers().and_then(|()| state.compare_calls())
+        });
         let is_a_symptom = error.kind() == ErrorKind::Timeout || error.kind() == ErrorKind::Backend;
-        let (error, call) = book.finding().filter(|_| is_a_symptom).unwrap_or((error, call));
-        book.team.channel.fail(&error, call.sequence);
+        let (error, call) = state.finding().filter(|_| is_a_symptom).unwrap_or((error, call));
+        state.team.channel.fail(&error, call.sequence);
         job.tell_launcher(&error);
-        let error = self.failure.set(&book.team, call, error);
-        book.await_last_words();
+        let error = self.failure.set(&state.team, call, error);
+        state.await_notices();
         self.abort_communicator(&error); // edge: the abort
         error
     }
@@ -135,7 +142,7 @@ impl Tracker {
     #[inline]
     fn next_call(&self, operations: &[Operation<'_>]) -> Call {
         let sequence = self.sequence.load(Relaxed).wrapping_add(1);
-        let mut joint = Joint::default();
+        let mut joint = GroupSignature::default();
         operations.iter().for_each(|operation| joint.add(operation.request.op));
         joint.call(sequence).unwrap_or_else(|| Call::of(sequence, operations[0].request.op))
     }
@@ -147,35 +154,36 @@ impl Tracker {
         &self,
         operations: &[Operation<'_>],
         stream: &DeviceStream,
-        marks: Marks,
+        events: OperationEvents,
     ) -> Result<u64> {
         let requests = operations.iter().map(|operation| &operation.request);
         let mut call = self.next_call(operations);
-        self.with_book(|book| {
+        self.with_state(|state| {
             if operations[0].request.op.is_message() {
-                book.trace.begin(call, requests.clone());
+                state.trace.begin(call, requests.clone());
                 let messages = requests.filter_map(|request| request.op.message().copied());
-                book.enter_messages(call, messages, stream, marks)
+                state
+                    .enter_messages(call, messages, stream, events)
                     .map_err(|error| (error, call))?;
             } else {
                 call.sequence = self.sequence.fetch_add(1, Relaxed).wrapping_add(1);
-                book.trace.begin(call, requests.clone());
-                book.enter_collective(call, requests, stream, marks);
+                state.trace.begin(call, requests.clone());
+                state.enter_collective(call, requests, stream, events);
             }
-            Ok(book.last())
+            Ok(state.last())
         })
     }
 
     /// Waits until the peers' calls are known to agree with the last one entered.
     #[cold]
     pub fn await_check(&self) -> Result<()> {
-        self.wait(|| self.with_book(|book| book.advance().map(|()| book.is_last_checked())))
+        self.wait(|| self.with_state(|state| state.advance().map(|()| state.is_last_checked())))
     }
 
     /// A failure that comes to light here is for a later call to return.
     #[inline]
-    pub fn launched(&self, operation: u64, done: Mark) {
-        if let Ok(true) = self.with_book(|book| Ok(book.launched(done))) {
+    pub fn launched(&self, operation: u64, done: StreamEvent) {
+        if let Ok(true) = self.with_state(|state| Ok(state.launched(done))) {
             self.poller.wake();
         }
         if operation.is_multiple_of(CALLS_BETWEEN_ADVANCES) {
@@ -191,15 +199,15 @@ impl Tracker {
     ) -> Result<()> {
         let call = self.next_call(operations);
         let ops = operations.iter().map(|operation| operation.request.op);
-        self.with_book(|book| {
-            book.capture = Some(Capture::begin(&book.team, call, ops)); // edge: a captured call's deadline
+        self.with_state(|state| {
+            state.capture = Some(Capture::begin(&state.team, call, ops)); // edge: a captured call's deadline
             Ok(())
         })?;
         let launched = launch();
-        self.with_book(|book| {
+        self.with_state(|state| {
             launched.map_err(|error| (error, call))?;
-            if let Some(capture) = book.capture.take() {
-                capture.end(&book.team);
+            if let Some(capture) = state.capture.take() {
+                capture.end(&state.team);
             }
             Ok(())
         })
@@ -207,7 +215,7 @@ impl Tracker {
 
     /// The last open operation on `stream`, or 0.
     pub fn last_on(&self, stream: &DeviceStream) -> u64 {
-        self.with_book(|book| Ok(book.last_on(stream))).unwrap_or(0)
+        self.with_state(|state| Ok(state.last_on(stream))).unwrap_or(0)
     }
 
     /// Advances as far as possible without waiting for a peer, and returns any failure.
@@ -220,23 +228,27 @@ impl Tracker {
     /// abort ends kernels too, but the tracker has failed or ended by then.
     ///
     /// `in_driver` is told when this thread goes into the driver, and when it comes out.
-    fn advance<T>(&self, in_driver: impl Fn(bool), read: impl FnOnce(&Book) -> T) -> Result<T> {
-        let (known, last) = self.with_book(|book| Ok((book.progress, book.last())))?;
-        let marks = |number| {
+    fn advance<T>(
+        &self,
+        in_driver: impl Fn(bool),
+        read: impl FnOnce(&OpenOperations) -> T,
+    ) -> Result<T> {
+        let (known, last) = self.with_state(|state| Ok((state.progress, state.last())))?;
+        let events = |number| {
             in_driver(false);
-            let marks = self.with_book(|book| Ok(book.marks(number))).ok().flatten();
+            let events = self.with_state(|state| Ok(state.events(number))).ok().flatten();
             in_driver(true);
-            marks
+            events
         };
         in_driver(true);
         let progress =
-            (known.ended < last).then(|| known.query(self.device, last, marks)).transpose();
+            (known.ended < last).then(|| known.query(self.device, last, events)).transpose();
         in_driver(false);
-        self.with_book(|book| {
-            if let Some(progress) = progress.map_err(|error| (error, self.first_call(book)))? {
-                book.note(progress);
+        self.with_state(|state| {
+            if let Some(progress) = progress.map_err(|error| (error, self.first_call(state)))? {
+                state.note(progress);
             }
-            book.advance().map(|()| read(book))
+            state.advance().map(|()| read(state))
         })
     }
 
@@ -244,7 +256,7 @@ impl Tracker {
     pub fn poll(&self) -> Result<(Awaited, u64)> {
         self.advance(
             |is_in| self.poller.set_in_driver(is_in),
-            |book| (book.awaited(), book.moves()),
+            |state| (state.awaited(), state.moves()),
         )
     }
 
@@ -260,49 +272,49 @@ impl Tracker {
     /// Fails the context in the operation that is being issued. Returns the context's failure.
     #[cold]
     pub fn fail_here(&self, error: Error) -> Error {
-        let failed = self.with_book(|book| Err::<(), _>((error.clone(), self.last_call(book))));
+        let failed = self.with_state(|state| Err::<(), _>((error.clone(), self.last_call(state))));
         failed.err().unwrap_or(error)
     }
 
-    fn last_call(&self, book: &Book) -> Call {
-        book.last_open().unwrap_or(Call::between(self.sequence.load(Relaxed)))
+    fn last_call(&self, state: &OpenOperations) -> Call {
+        state.last_open().unwrap_or(Call::between(self.sequence.load(Relaxed)))
     }
 
-    fn first_call(&self, book: &Book) -> Call {
-        book.first_call().unwrap_or(Call::between(self.sequence.load(Relaxed)))
+    fn first_call(&self, state: &OpenOperations) -> Call {
+        state.first_call().unwrap_or(Call::between(self.sequence.load(Relaxed)))
     }
 
     /// The watchdog's check. It never waits for the driver. Returns whether a failure is pending.
     pub fn inspect(&self) -> Result<bool> {
-        self.with_book(|book| {
-            self.examine(book)?;
-            book.check_deadline().map(|()| book.bad_news.is_some())
+        self.with_state(|state| {
+            self.examine(state)?;
+            state.check_deadline().map(|()| state.pending_failure.is_some())
         })
     }
 
-    fn examine(&self, book: &mut Book) -> Result<(), Trouble> {
-        book.team.journal().beat();
-        let (operation, earlier_news) = (book.finished + 1, book.bad_news.take());
-        let Some(call) = book.first_call() else { return book.advance() };
-        if book.has_work_on_the_gpu() {
+    fn examine(&self, state: &mut OpenOperations) -> Result<(), CallError> {
+        state.team.log().heartbeat();
+        let (operation, earlier_failure) = (state.finished + 1, state.pending_failure.take());
+        let Some(call) = state.first_call() else { return state.advance() };
+        if state.has_work_on_the_gpu() {
             self.poller.wake();
         }
-        let waited = self.poller.time_in_driver().min(book.progress.asked.elapsed());
-        book.note_driver(book.has_work_on_the_gpu() && waited > DRIVER_IS_BLOCKED); // edge: a blocked driver
+        let waited = self.poller.time_in_driver().min(state.progress.asked.elapsed());
+        state.note_driver(state.has_work_on_the_gpu() && waited > DRIVER_IS_BLOCKED); // edge: a blocked driver
 
         // Failures are gathered first, and count only if the operation is still open afterwards.
-        let mut news = book.check_peers();
+        let mut news = state.check_peers();
         if let Some(communicator) = &self.communicator {
             news = news.and_then(|()| communicator.health()); // edge: asynchronous errors
         }
-        book.advance()?;
-        let Some(error) = news.err().filter(|_| book.finished < operation) else { return Ok(()) };
-        let since = earlier_news
+        state.advance()?;
+        let Some(error) = news.err().filter(|_| state.finished < operation) else { return Ok(()) };
+        let since = earlier_failure
             .filter(|&(earlier, _)| earlier == operation)
             .map_or_else(Instant::now, |(_, since)| since);
-        book.bad_news = Some((operation, since));
+        state.pending_failure = Some((operation, since));
         // A captured call that needs no peer returns by itself in that time.
-        if book.capture.is_none() && book.has_answer_since(since)
+        if state.capture.is_none() && state.has_answer_since(since)
             || since.elapsed() > TIME_TO_ANSWER
         {
             return Err((error, call));
@@ -315,34 +327,34 @@ impl Tracker {
         let since = Instant::now();
         self.poller.wake();
         Backoff::until(limit, || {
-            self.with_book(|book| Ok(book.has_answer_since(since))).unwrap_or(true)
+            self.with_state(|state| Ok(state.has_answer_since(since))).unwrap_or(true)
         });
     }
 
     pub fn abort(&self) {
         self.refresh(TIME_TO_ANSWER);
-        let _ = self.with_book(|book| {
-            book.advance()?;
-            book.team.channel.interrupt(Interrupt::Abort);
-            Err::<(), _>((book.team.channel.interrupted(), self.first_call(book)))
+        let _ = self.with_state(|state| {
+            state.advance()?;
+            state.team.channel.interrupt(Interrupt::Abort);
+            Err::<(), _>((state.team.channel.interrupted(), self.first_call(state)))
         });
     }
 
     /// Polls until `ready` or a failure, for at most `limit`. Returns `false` on timeout.
-    fn await_book(&self, limit: Duration, ready: impl Fn(&Book) -> bool) -> bool {
+    fn await_state(&self, limit: Duration, ready: impl Fn(&OpenOperations) -> bool) -> bool {
         Backoff::until(limit, || {
             self.poller.wake();
-            self.with_book(|book| book.advance().map(|()| ready(book))).unwrap_or(true)
+            self.with_state(|state| state.advance().map(|()| ready(state))).unwrap_or(true)
         })
     }
 
     pub fn drain_and_close(&self) -> Result<()> {
         self.is_removed.store(true, Relaxed);
-        let drained = self.await_book(self.timeout, |book| book.first_open().is_none());
+        let drained = self.await_state(self.timeout, |state| state.first_open().is_none());
         if drained {
-            self.await_book(self.timeout, |book| !book.is_awaited());
+            self.await_state(self.timeout, |state| !state.is_awaited());
         } else {
-            let _ = self.with_book(|book| self.examine(book).and_then(|()| book.run_out()));
+            let _ = self.with_state(|state| self.examine(state).and_then(|()| state.expire()));
         }
         let outcome = self.failure.on_removal(self.rank, Ok(drained), self.timeout);
         Handles::linger(self.end().cloned().as_slice());
@@ -351,23 +363,23 @@ impl Tracker {
 
     /// As `end`, after lingering for the peers to receive their data.
     pub fn abandon(&self) -> Option<&Arc<Handles>> {
-        self.refresh(FAREWELL);
-        let is_clear = |book: &Book| book.first_open().is_none() && !book.is_awaited();
-        self.await_book(FAREWELL, |book| book.has_work_on_the_gpu() || is_clear(book));
+        self.refresh(LINGER);
+        let is_clear = |state: &OpenOperations| state.first_open().is_none() && !state.is_awaited();
+        self.await_state(LINGER, |state| state.has_work_on_the_gpu() || is_clear(state));
         self.end()
     }
 
     /// Returns the handles that NCCL is now freeing, unless the context had ended before.
     fn end(&self) -> Option<&Arc<Handles>> {
         let mut open = lock(&self.open);
-        let (book, _) = open.take()?;
-        if let Some(call) = book.first_call() {
-            book.team.channel.interrupt(Interrupt::Abandon);
-            self.failure.set(&book.team, call, book.team.channel.interrupted());
+        let (state, _) = open.take()?;
+        if let Some(call) = state.first_call() {
+            state.team.channel.interrupt(Interrupt::Abandon);
+            self.failure.set(&state.team, call, state.team.channel.interrupted());
         }
-        book.team.channel.close();
-        book.trace.close();
-        book.await_last_words();
+        state.team.channel.close();
+        state.trace.close();
+        state.await_notices();
         self.abort_communicator(
             &self.failure.check().err().unwrap_or_else(|| self.failure.removed()),
         );
@@ -375,7 +387,7 @@ impl Tracker {
     }
 
     pub fn heap_bytes(&self) -> usize {
-        size_of::<Self>() + lock(&self.open).as_ref().map_or(0, |(book, _)| book.heap_bytes())
+        size_of::<Self>() + lock(&self.open).as_ref().map_or(0, |(state, _)| state.heap_bytes())
     }
 }
 
@@ -389,7 +401,7 @@ impl Outcomes for Tracker {
 
     fn settle(&self, operation: u64) -> Result<()> {
         if self.known(operation).is_none() {
-            let _ = self.wait(|| self.advance(|_| (), |book| book.finished >= operation));
+            let _ = self.wait(|| self.advance(|_| (), |state| state.finished >= operation));
         }
         self.known(operation).unwrap_or_else(|| Err(self.failure.removed()))
     }

@@ -3,10 +3,10 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use super::watch::Trouble;
+use super::watch::CallError;
 use crate::op::{Call, Data, Direction, Message, Op, weight};
-use crate::team::{Notes, Suspects, Team};
-use crate::transport::mux::Purpose;
+use crate::team::{SideChannel, Suspects, Team};
+use crate::transport::mux::StreamKind;
 use crate::types::{ContextRank, Result};
 
 // The first word of a side message.
@@ -14,7 +14,7 @@ const SENDING: u64 = 0;
 const ENDED: u64 = 1;
 
 const SENDS: usize = Direction::Send as usize;
-const RECEIPTS: usize = Direction::Recv as usize;
+const RECEIVES: usize = Direction::Recv as usize;
 
 /// One message: the other member, the direction, and its number in that direction, from 1.
 #[derive(Clone, Copy)]
@@ -25,7 +25,7 @@ pub(super) struct NumberedMessage {
 }
 
 struct Pair {
-    notes: Notes,
+    channel: SideChannel,
     is_flushed: bool,
     /// By direction.
     issued: [u64; 2],
@@ -51,7 +51,7 @@ pub(super) struct Messages {
 impl Pair {
     fn new(member: ContextRank) -> Self {
         Self {
-            notes: Notes::new(member, Purpose::Messages),
+            channel: SideChannel::new(member, StreamKind::Messages),
             is_flushed: true,
             issued: [0; 2],
             ended: [0; 2],
@@ -65,23 +65,23 @@ impl Pair {
     }
 
     fn listen(&mut self, team: &Team) -> Result<()> {
-        while let Some(note) = self.notes.next(team)? {
-            match note {
+        while let Some(message) = self.channel.next(team)? {
+            match message {
                 [SENDING, data, ..] => self.announced.push_back(data),
-                [_, sends, receipts, ..] => self.ended_there = [receipts, sends],
+                [_, sends, receives, ..] => self.ended_there = [receives, sends],
             }
         }
         Ok(())
     }
 
-    fn exchange_notes(&mut self, team: &Team) -> Result<()> {
+    fn exchange_side_messages(&mut self, team: &Team) -> Result<()> {
         if self.ended != std::mem::replace(&mut self.told, self.ended) {
-            self.notes.push([ENDED, self.ended[SENDS], self.ended[RECEIPTS], 0, 0]);
+            self.channel.push([ENDED, self.ended[SENDS], self.ended[RECEIVES], 0, 0]);
         }
-        self.is_flushed = self.notes.flush(team)?;
+        self.is_flushed = self.channel.flush(team)?;
         // The first read may reveal that the peer has quit, and the second gets its final bytes.
         self.listen(team)?;
-        self.has_quit = team.has_quit(self.notes.member);
+        self.has_quit = team.has_quit(self.channel.member);
         if self.has_quit { self.listen(team) } else { Ok(()) }
     }
 
@@ -102,8 +102,8 @@ impl Messages {
         pair.issued[way] += 1;
         if way == SENDS {
             self.balance = self.balance.wrapping_add(weight(team.own.0, member.0, 0));
-            pair.notes.push([SENDING, data.encode(), 0, 0, 0]);
-            pair.is_flushed = pair.notes.flush(team)?;
+            pair.channel.push([SENDING, data.encode(), 0, 0, 0]);
+            pair.is_flushed = pair.channel.flush(team)?;
         } else {
             self.balance = self.balance.wrapping_sub(weight(member.0, team.own.0, 0));
             pair.expected.push_back((data, Call::of(0, Op::Message(message))));
@@ -117,13 +117,13 @@ impl Messages {
     }
 
     /// To be called after the GPU was queried.
-    pub fn advance(&mut self, team: &Team) -> Result<(), Trouble> {
+    pub fn advance(&mut self, team: &Team) -> Result<(), CallError> {
         for (&member, pair) in self
             .pairs
             .iter_mut()
             .filter(|(_, pair)| !pair.is_settled() || !pair.expected.is_empty())
         {
-            pair.exchange_notes(team).map_err(|error| (error, Call::between(0)))?;
+            pair.exchange_side_messages(team).map_err(|error| (error, Call::between(0)))?;
             // A mismatch stays in the queues, so that every later check finds it too.
             while let (Some(&sent), Some(&(expected, call))) =
                 (pair.announced.front(), pair.expected.front())
@@ -154,11 +154,11 @@ impl Messages {
         let pair = &self.pairs[&member];
         if way == SENDS {
             // Across hosts the data may still be with NCCL's proxy, which ends with this rank.
-            let has_left = pair.is_flushed && team.is_on_island(member);
+            let has_left = pair.is_flushed && team.is_on_node(member);
             return has_left || pair.ended_there[SENDS] >= number;
         }
         let mut is_good = pair.checked >= number && (pair.is_flushed || !team.is_active(member));
-        is_good &= !pair.has_quit || pair.ended_there[RECEIPTS] >= number; // edge: no message from an aborted sender
+        is_good &= !pair.has_quit || pair.ended_there[RECEIVES] >= number; // edge: no message from an aborted sender
         is_good
     }
 

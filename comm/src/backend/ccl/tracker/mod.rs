@@ -5,18 +5,18 @@
 //!
 //! The tracker's lock is never held across a driver call, so the watchdog can always take it.
 
-mod book;
 mod capture;
 mod collectives;
 mod compare;
-mod dispute;
 mod lifecycle;
 mod messages;
+mod mismatch;
+mod open;
 mod poller;
 mod relay;
 mod watch;
 
 pub(super) use collectives::{Stage, check_peers, local_suspects};
 pub(crate) use lifecycle::{Tracker, attribute};
-pub(super) use poller::{Awaited, Marks, Poller};
+pub(super) use poller::{Awaited, OperationEvents, Poller};
 pub(super) use watch::Watch;

@@ -5,20 +5,20 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
-use crate::control::Link;
-use crate::device::accel::{Device, Mark};
-use crate::os::{Bell, lock};
+use crate::control::Endpoint;
+use crate::device::accel::{Device, StreamEvent};
+use crate::os::{Doorbell, lock};
 use crate::types::Result;
 
 /// The events around one operation.
 #[derive(Clone)]
-pub(crate) struct Marks {
+pub(crate) struct OperationEvents {
     /// The end of another context's work, if only the GPU's launch order makes this wait for it.
-    pub other_context: Option<Mark>,
+    pub other_context: Option<StreamEvent>,
     /// Done when the stream has reached the operation.
-    pub reached: Mark,
+    pub reached: StreamEvent,
     /// `None` while NCCL is launching the operation.
-    pub done: Option<Mark>,
+    pub done: Option<StreamEvent>,
 }
 
 /// A lower bound on the operations' progress at the time of a query.
@@ -37,20 +37,22 @@ impl GpuProgress {
         Self { asked: Instant::now(), ended, started: ended, is_behind_other_context: false }
     }
 
-    /// Queries the operations up to `last`. `marks` gives no events for those known to have ended.
+    /// Queries the operations up to `last`. `events` gives no events for those known to have ended.
     pub fn query(
         self,
         device: &Device,
         last: u64,
-        marks: impl Fn(u64) -> Option<Marks>,
+        events: impl Fn(u64) -> Option<OperationEvents>,
     ) -> Result<Self> {
         let mut now = Self::at(self.ended);
         let _guards = (device.enter()?, device.beside_captures()?);
         // The next operation first, as mostly it has not ended. Then bisection, for a long queue.
         let (mut probe, mut at_most) = (now.ended + 1, last);
         while now.ended < at_most {
-            let done = marks(probe).map(|marks| marks.done);
-            if done.map_or(Ok(true), |done| done.as_ref().map_or(Ok(false), Mark::is_done))? {
+            let done = events(probe).map(|events| events.done);
+            if done
+                .map_or(Ok(true), |done| done.as_ref().map_or(Ok(false), StreamEvent::is_done))?
+            {
                 now.ended = probe;
             } else {
                 at_most = probe - 1;
@@ -59,7 +61,7 @@ impl GpuProgress {
         }
         now.started = now.ended.max(self.started);
         if let Some(next) =
-            (now.started == now.ended && now.ended < last).then(|| marks(now.ended + 1)).flatten()
+            (now.started == now.ended && now.ended < last).then(|| events(now.ended + 1)).flatten()
         {
             if next.reached.is_done()? {
                 now.started += 1;
@@ -82,18 +84,18 @@ pub(crate) enum Awaited {
 
 /// What a manager's contexts share with its poller's thread.
 pub(crate) struct Poller {
-    link: Weak<Link>,
-    bell: Bell,
+    endpoint: Weak<Endpoint>,
+    doorbell: Doorbell,
     is_wanted: AtomicBool,
     /// When the poller entered the driver, while it is in there.
     in_driver_since: Mutex<Option<Instant>>,
 }
 
 impl Poller {
-    pub fn new(link: &Arc<Link>) -> Self {
+    pub fn new(endpoint: &Arc<Endpoint>) -> Self {
         Self {
-            link: Arc::downgrade(link),
-            bell: Bell::default(),
+            endpoint: Arc::downgrade(endpoint),
+            doorbell: Doorbell::default(),
             is_wanted: AtomicBool::new(false),
             in_driver_since: Mutex::default(),
         }
@@ -101,7 +103,7 @@ impl Poller {
 
     pub fn wake(&self) {
         self.is_wanted.store(true, SeqCst);
-        self.bell.ring();
+        self.doorbell.ring();
     }
 
     pub fn begin_round(&self) {
@@ -110,13 +112,13 @@ impl Poller {
 
     /// Sleeps until woken. Returns at once if `wake` was called since the round began.
     pub fn sleep(&self, limit: Duration) {
-        self.bell.sleep_unless(|| self.is_wanted.load(SeqCst), limit);
+        self.doorbell.sleep_unless(|| self.is_wanted.load(SeqCst), limit);
     }
 
     /// Sleeps until a local peer rings this rank's doorbell or data arrives, unless `has_news`.
     pub fn await_news(&self, has_news: impl FnOnce() -> bool, limit: Duration) {
-        if let Some(link) = self.link.upgrade() {
-            link.await_news(has_news, limit);
+        if let Some(endpoint) = self.endpoint.upgrade() {
+            endpoint.await_news(has_news, limit);
         }
     }
 

@@ -8,8 +8,8 @@ use std::collections::VecDeque;
 
 use super::compare::{Difference, compare};
 use crate::op::Call;
-use crate::team::{Note, Notes, Posting, Tally, Team};
-use crate::transport::mux::Purpose;
+use crate::team::{LogCounter, LogEntry, SideChannel, SideMessage, Team};
+use crate::transport::mux::StreamKind;
 use crate::types::{ContextRank, NodeIndex, Result};
 
 // The first word of a side message.
@@ -24,17 +24,17 @@ const RESULT: u64 = 3;
 
 /// What the coordinator knows of one node.
 #[derive(Default)]
-struct Account {
+struct NodeProgress {
     /// `WHOLE` and `MEMBER` side messages that are not compared yet.
-    postings: VecDeque<Note>,
+    entries: VecDeque<SideMessage>,
     ended: u64,
 }
 
 pub(super) struct Relay {
     /// The side channel to the coordinator, or on the coordinator one to each other leader.
-    lines: Vec<Notes>,
+    channels: Vec<SideChannel>,
     /// On the coordinator, by node.
-    accounts: Vec<Account>,
+    progress_by_node: Vec<NodeProgress>,
     /// The last posted and the last ended collective that this node has reported.
     told: [u64; 2],
     /// The values of a `RESULT`: the current ones, and those last sent to the other leaders.
@@ -42,149 +42,151 @@ pub(super) struct Relay {
     announced: [u64; 3],
 }
 
-impl Account {
-    fn take(&mut self, note: Note) {
-        match note {
+impl NodeProgress {
+    fn take(&mut self, message: SideMessage) {
+        match message {
             [ENDED, ended, ..] => self.ended = ended,
-            _ => self.postings.push_back(note),
+            _ => self.entries.push_back(message),
         }
     }
 
     /// How many side messages make up the next collective, if all have arrived.
     fn next(&self, members: usize) -> Option<usize> {
-        let notes = if self.postings.front()?[0] == WHOLE { 1 } else { members };
-        (self.postings.len() >= notes).then_some(notes)
+        let count = if self.entries.front()?[0] == WHOLE { 1 } else { members };
+        (self.entries.len() >= count).then_some(count)
     }
 }
 
 impl Relay {
     /// The members on other nodes that this rank hears from.
     pub fn partners(team: &Team) -> Vec<ContextRank> {
-        match team.spans_islands() && team.is_leader() {
-            true if team.own == team.chief() => {
-                team.other_islands().map(|(_, island)| island.leader).collect()
+        match team.spans_nodes() && team.is_leader() {
+            true if team.own == team.coordinator() => {
+                team.other_nodes().map(|(_, node)| node.leader).collect()
             }
-            true => vec![team.chief()],
+            true => vec![team.coordinator()],
             false => Vec::new(),
         }
     }
 
     /// The members through which this rank hears of other nodes.
     pub fn next_hops(team: &Team) -> Vec<ContextRank> {
-        match team.spans_islands() && !team.is_leader() {
-            true => vec![team.island().leader],
+        match team.spans_nodes() && !team.is_leader() {
+            true => vec![team.node().leader],
             false => Self::partners(team),
         }
     }
 
     pub fn new(team: &Team) -> Self {
-        let lines = Self::partners(team)
+        let channels = Self::partners(team)
             .into_iter()
-            .map(|member| Notes::new(member, Purpose::Asides))
+            .map(|member| SideChannel::new(member, StreamKind::SideChannel))
             .collect();
-        let accounts = team
-            .islands
+        let progress_by_node = team
+            .nodes
             .iter()
-            .filter(|_| team.own == team.chief())
-            .map(|_| Account::default())
+            .filter(|_| team.own == team.coordinator())
+            .map(|_| NodeProgress::default())
             .collect();
-        Self { lines, accounts, told: [0; 2], result: [0; 3], announced: [0; 3] }
+        Self { channels, progress_by_node, told: [0; 2], result: [0; 3], announced: [0; 3] }
     }
 
     pub fn advance(&mut self, team: &Team) -> Result<(), Difference> {
         let between = |error| (error, Call::between(0));
         let published = || {
-            [Tally::Checked, Tally::Cleared, Tally::Confirmed]
-                .map(|tally| team.journal().read(team.channel.own(), tally))
+            [LogCounter::Checked, LogCounter::Cleared, LogCounter::Confirmed]
+                .map(|counter| team.log().read(team.channel.own(), counter))
         };
         let before = published();
-        self.tell_of_this_island(team);
+        self.tell_of_this_node(team);
         self.listen(team).map_err(between)?;
-        let mut judged = Ok(());
-        if !self.accounts.is_empty() {
-            judged = self.judge(team);
+        let mut compared = Ok(());
+        if !self.progress_by_node.is_empty() {
+            compared = self.compare_nodes(team);
             self.announce();
         }
         let mut is_delivered = true;
-        for line in &mut self.lines {
-            is_delivered &= line.flush(team).map_err(between)? || !team.is_active(line.member);
+        for channel in &mut self.channels {
+            is_delivered &=
+                channel.flush(team).map_err(between)? || !team.is_active(channel.member);
         }
-        team.journal().publish(Tally::Cleared, self.result[0]);
-        team.journal().publish(Tally::Disputed, self.result[2]);
+        team.log().publish(LogCounter::Cleared, self.result[0]);
+        team.log().publish(LogCounter::Mismatched, self.result[2]);
         // The coordinator may exit as soon as it finishes, so the others must have heard by then.
-        if is_delivered || self.accounts.is_empty() {
-            team.journal().publish(Tally::Confirmed, self.result[1]);
+        if is_delivered || self.progress_by_node.is_empty() {
+            team.log().publish(LogCounter::Confirmed, self.result[1]);
         }
         if published() != before {
             // This rank too: the poller may have read the side message that a caller waits for.
-            team.channel.members().for_each(|seat| team.journal().wake(seat));
+            team.channel.members().for_each(|local| team.log().wake(local));
         }
-        judged
+        compared
     }
 
-    fn tell_of_this_island(&mut self, team: &Team) {
-        let journal = team.journal();
-        let mut tell =
-            |kind: u64, [a, b, c, d]: [u64; 4]| match self.accounts.get_mut(team.own_island.0) {
-                Some(own) => own.take([kind, a, b, c, d]),
-                None => self.lines[0].push([kind, a, b, c, d]),
-            };
-        let now = [journal.of_all(Tally::Posted), journal.of_all(Tally::Ended)];
-        for postings in (self.told[0] + 1..=now[0]).map(|collective| journal.postings(collective)) {
-            let balance =
-                postings.clone().fold(0u64, |sum, posting| sum.wrapping_add(posting.balance));
-            match Call::joined(postings.clone().map(|posting| posting.call)) {
-                Some(call) => tell(WHOLE, Posting { call, balance }.words()),
-                None => postings.for_each(|posting| tell(MEMBER, posting.words())),
+    fn tell_of_this_node(&mut self, team: &Team) {
+        let log = team.log();
+        let mut send = |kind: u64, [a, b, c, d]: [u64; 4]| match self
+            .progress_by_node
+            .get_mut(team.own_node.0)
+        {
+            Some(own) => own.take([kind, a, b, c, d]),
+            None => self.channels[0].push([kind, a, b, c, d]),
+        };
+        let now = [log.of_all(LogCounter::Posted), log.of_all(LogCounter::Ended)];
+        for entries in (self.told[0] + 1..=now[0]).map(|collective| log.entries(collective)) {
+            let balance = entries.clone().fold(0u64, |sum, entry| sum.wrapping_add(entry.balance));
+            match Call::joined(entries.clone().map(|entry| entry.call)) {
+                Some(call) => send(WHOLE, LogEntry { call, balance }.words()),
+                None => entries.for_each(|entry| send(MEMBER, entry.words())),
             }
         }
         if now[1] > self.told[1] {
-            tell(ENDED, [now[1], 0, 0, 0]);
+            send(ENDED, [now[1], 0, 0, 0]);
         }
         self.told = now;
-        journal.publish(Tally::Checked, now[0]);
+        log.publish(LogCounter::Checked, now[0]);
     }
 
     fn listen(&mut self, team: &Team) -> Result<()> {
-        for (line, (place, _)) in self.lines.iter_mut().zip(team.other_islands()) {
-            while let Some(note) = line.next(team)? {
-                match self.accounts.get_mut(place.0) {
-                    Some(account) => account.take(note),
-                    None => self.result = [note[1], note[2], note[3]],
+        for (channel, (index, _)) in self.channels.iter_mut().zip(team.other_nodes()) {
+            while let Some(message) = channel.next(team)? {
+                match self.progress_by_node.get_mut(index.0) {
+                    Some(progress) => progress.take(message),
+                    None => self.result = [message[1], message[2], message[3]],
                 }
             }
         }
         Ok(())
     }
 
-    fn judge(&mut self, team: &Team) -> Result<(), Difference> {
-        let islands = || team.islands.iter().map(|island| island.members.len());
+    fn compare_nodes(&mut self, team: &Team) -> Result<(), Difference> {
+        let nodes = || team.nodes.iter().map(|node| node.members.len());
         while self.result[2] == 0
             && self
-                .accounts
+                .progress_by_node
                 .iter()
-                .zip(islands())
-                .all(|(account, members)| account.next(members).is_some())
+                .zip(nodes())
+                .all(|(progress, members)| progress.next(members).is_some())
         {
-            let mut all = vec![Posting::from_words([0; 4]); team.size()];
-            for (account, island) in self.accounts.iter_mut().zip(team.islands.iter()) {
-                let notes = account.next(island.members.len()).unwrap_or(0);
-                let mut postings = account
-                    .postings
-                    .drain(..notes)
-                    .map(|[_, words @ ..]| Posting::from_words(words));
+            let mut all = vec![LogEntry::from_words([0; 4]); team.size()];
+            for (progress, node) in self.progress_by_node.iter_mut().zip(team.nodes.iter()) {
+                let count = progress.next(node.members.len()).unwrap_or(0);
+                let mut entries = progress
+                    .entries
+                    .drain(..count)
+                    .map(|[_, words @ ..]| LogEntry::from_words(words));
                 let mut last = all[0];
-                for &member in &island.members {
+                for &member in &node.members {
                     // A node's balances count once.
-                    last = postings
+                    last = entries
                         .next()
-                        .unwrap_or(Posting { call: last.call.split_balance().0, balance: 0 });
+                        .unwrap_or(LogEntry { call: last.call.split_balance().0, balance: 0 });
                     all[member.0] = last;
                 }
             }
             let compared = compare(team, all.into_iter());
             compared.inspect_err(|found| {
-                self.result[2] = if found.needs_inquest { self.result[0] + 1 } else { 0 }
+                self.result[2] = if found.needs_call_records { self.result[0] + 1 } else { 0 }
             })?;
             self.result[0] += 1;
         }
@@ -193,13 +195,13 @@ impl Relay {
 
     fn announce(&mut self) {
         let mut confirmed = self.result[0];
-        for Account { ended, .. } in &self.accounts {
-            confirmed = confirmed.min(*ended); // edge: ended on all islands
+        for NodeProgress { ended, .. } in &self.progress_by_node {
+            confirmed = confirmed.min(*ended); // edge: ended on all nodes
         }
         self.result[1] = confirmed;
         if self.result != std::mem::replace(&mut self.announced, self.result) {
-            self.lines.iter_mut().for_each(|line| {
-                line.push([RESULT, self.result[0], self.result[1], self.result[2], 0])
+            self.channels.iter_mut().for_each(|channel| {
+                channel.push([RESULT, self.result[0], self.result[1], self.result[2], 0])
             });
         }
     }
@@ -210,18 +212,18 @@ impl Relay {
 
     /// The members on other nodes that `collective` is waiting for.
     pub fn awaited(&self, team: &Team, collective: u64) -> Vec<ContextRank> {
-        let is_late = |place: NodeIndex| match self.accounts.get(place.0) {
-            Some(account) if self.result[0] < collective => {
-                account.next(team.islands[place].members.len()).is_none()
+        let is_late = |index: NodeIndex| match self.progress_by_node.get(index.0) {
+            Some(progress) if self.result[0] < collective => {
+                progress.next(team.nodes[index].members.len()).is_none()
             }
-            Some(account) => account.ended < collective || self.is_confirmed(collective),
+            Some(progress) => progress.ended < collective || self.is_confirmed(collective),
             None => true,
         };
-        self.lines
+        self.channels
             .iter()
-            .zip(team.other_islands())
-            .filter(|(_, (place, _))| is_late(*place))
-            .map(|(line, _)| line.member)
+            .zip(team.other_nodes())
+            .filter(|(_, (index, _))| is_late(*index))
+            .map(|(channel, _)| channel.member)
             .collect()
     }
 }

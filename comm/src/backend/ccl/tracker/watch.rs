@@ -3,32 +3,32 @@
 use std::time::Duration;
 
 use crate::op::Call;
-use crate::os::Patience;
+use crate::os::Deadline;
 use crate::team::{Suspects, Team};
 use crate::types::{Error, Result};
 
 /// A failure, and the call that it belongs to.
-pub(super) type Trouble = (Error, Call);
+pub(super) type CallError = (Error, Call);
 
 pub(in crate::backend::ccl) struct Watch {
-    pub patience: Patience,
+    pub deadline: Deadline,
 }
 
 impl Watch {
     pub fn new(team: &Team) -> Self {
-        Self { patience: Patience::new(team.channel.timeout) }
+        Self { deadline: Deadline::new(team.channel.timeout) }
     }
 
     /// Warns, or fails with `Timeout`, when it is time. `suspects` gets the time without a
     /// heartbeat after which a process counts as stopped.
-    pub fn look(
+    pub fn poll(
         &mut self,
         team: &Team,
         call: Call,
         suspects: impl FnOnce(Duration) -> Suspects,
     ) -> Result<()> {
         const NOBODY: &str = "NCCL, which all ranks have entered (NCCL_DEBUG=WARN may say more)";
-        let silence = (self.patience.timeout() / 4).max(5 * Patience::TICK);
-        team.keep_watch(call, &mut self.patience, suspects(silence), NOBODY)
+        let silence = (self.deadline.timeout() / 4).max(5 * Deadline::TICK);
+        team.check_gpu_deadline(call, &mut self.deadline, suspects(silence), NOBODY)
     }
 }

@@ -3,15 +3,15 @@
 //! Direct, a leader sends one message to each other leader. In the tree it has three neighbours,
 //! but sends each the whole result.
 
-use super::hierarchy::{Crossing, Transfers, cut};
+use super::hierarchy::{Hierarchy, Transfers, cut};
 use crate::backend::host::intra_node::{broadcast, copies};
 use crate::backend::host::select::{Choice, select};
 use crate::op::{Algorithm, Blocks};
-use crate::team::{Head, Transfer};
+use crate::team::{Transfer, TransferHeader};
 use crate::types::{ElementType, NodeIndex, ReduceOp, Result, Tree};
 use leancomm_kernels::Kernel;
 
-impl Crossing<'_, '_> {
+impl Hierarchy<'_, '_> {
     /// Each node allgathers its own blocks, the leaders exchange them, and each leader broadcasts
     /// what it received on its node.
     pub(super) fn allgather(
@@ -21,16 +21,16 @@ impl Crossing<'_, '_> {
         blocks: &Blocks<'_>,
     ) -> Result<()> {
         self.agree()?;
-        let (team, members) = (self.team, &self.team.island().members);
-        copies::allgather(self.session, source, target, |seat| {
-            blocks.at(team.context_rank_of(seat).0)
+        let (team, members) = (self.team, &self.team.node().members);
+        copies::allgather(self.session, source, target, |local| {
+            blocks.at(team.context_rank_of(local).0)
         })?;
 
         let starts =
             std::iter::once(0).chain(members.iter().map(|&member| blocks.at(member.0).end));
         let ends = members.iter().map(|&member| blocks.at(member.0).start).chain([target.len()]);
         let gaps = starts.zip(ends).filter(|(start, end)| start < end);
-        let (nodes, bytes) = (team.islands.len(), target.len());
+        let (nodes, bytes) = (team.nodes.len(), target.len());
         if team.is_leader()
             && select(&team.channel, Choice::Allgather { nodes, bytes }) == Algorithm::Tree
         {
@@ -42,20 +42,22 @@ impl Crossing<'_, '_> {
             let own: Vec<&[u8]> =
                 members.iter().map(|&member| &*std::mem::take(&mut by_member[member.0])).collect();
             let mut transfers = Transfers::new();
-            for (_, island) in team.other_islands() {
+            for (_, node) in team.other_nodes() {
                 transfers.extend(
-                    own.iter().map(|block| Transfer::to(island.leader, Head::default(), block)),
+                    own.iter()
+                        .map(|block| Transfer::to(node.leader, TransferHeader::default(), block)),
                 );
                 let theirs =
-                    island.members.iter().map(|&member| std::mem::take(&mut by_member[member.0]));
-                transfers.extend(
-                    theirs.map(|block| Transfer::from(island.leader, Head::default(), block)),
-                );
+                    node.members.iter().map(|&member| std::mem::take(&mut by_member[member.0]));
+                transfers
+                    .extend(theirs.map(|block| {
+                        Transfer::from(node.leader, TransferHeader::default(), block)
+                    }));
             }
             self.transfer(&mut transfers)?;
         }
         for (start, end) in gaps {
-            broadcast::run(self.session, team.leaders_seat(), &mut target[start..end])?;
+            broadcast::run(self.session, team.local_leader(), &mut target[start..end])?;
         }
         Ok(())
     }
@@ -64,7 +66,11 @@ impl Crossing<'_, '_> {
     fn merge_through_tree(&self, tree: Tree, target: &mut [u8]) -> Result<()> {
         let (kernel, piece_bytes) =
             (Kernel::best(ElementType::U8, ReduceOp::Max.kind()), self.team.piece_bytes() / 2);
-        target.chunks_mut(piece_bytes).try_for_each(|piece| self.climb(tree, kernel, piece))?;
-        target.chunks_mut(piece_bytes).try_for_each(|piece| self.spread(tree, NodeIndex(0), piece))
+        target
+            .chunks_mut(piece_bytes)
+            .try_for_each(|piece| self.tree_reduce(tree, kernel, piece))?;
+        target
+            .chunks_mut(piece_bytes)
+            .try_for_each(|piece| self.tree_broadcast(tree, NodeIndex(0), piece))
     }
 }

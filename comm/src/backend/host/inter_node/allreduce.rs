@@ -3,19 +3,19 @@
 //! Direct takes one round, and a leader sends its chunk to each other. The second takes two rounds
 //! and twice the chunk in all. The tree takes two hops for each of its levels.
 
-use super::hierarchy::{Agreement, Crossing, Transfers, cut};
-use super::reductions::Folding;
+use super::hierarchy::{Agreement, Hierarchy, Transfers, cut};
+use super::reductions::LeaderReduction;
 use crate::backend::host::fused::Operand;
 use crate::backend::host::intra_node::{broadcast, pieces};
 use crate::backend::host::select::{Choice, select};
 use crate::device::host::Memory;
 use crate::op::Algorithm;
-use crate::team::{Head, Transfer};
+use crate::team::{Transfer, TransferHeader};
 use crate::types::{ElementType, NodeIndex, ReduceOp, Result, Tree};
 use leancomm_kernels::{LINE, Partial};
 use std::ops::Range;
 
-impl Crossing<'_, '_> {
+impl Hierarchy<'_, '_> {
     /// The leaders allgather their slices of the result, and each broadcasts it on its node.
     pub(super) fn allreduce(
         &mut self,
@@ -26,20 +26,20 @@ impl Crossing<'_, '_> {
         if target.is_empty() {
             return self.agree();
         }
-        let (team, islands) = (self.team, self.team.islands.len());
-        if select(&team.channel, Choice::Allreduce { nodes: islands, hosts: team.hosts() })
+        let (team, nodes) = (self.team, self.team.nodes.len());
+        if select(&team.channel, Choice::Allreduce { nodes: nodes, hosts: team.hosts() })
             == Algorithm::Tree
         {
             return self.allreduce_through_tree(
-                Tree::binary(islands),
+                Tree::binary(nodes),
                 Partial::new(element, op.kind(), team.size(), true),
                 (source, target),
             );
         }
-        let mut folding = Folding::new(team, element, op);
+        let mut reduction = LeaderReduction::new(team, element, op);
         let (growth, chunk_bytes) =
-            (folding.partial.growth(), folding.share_bytes(islands, LINE) * islands);
-        let needs_a_copy = growth > 1 || team.island().members.len() > 1;
+            (reduction.partial.growth(), reduction.share_bytes(nodes, LINE) * nodes);
+        let needs_a_copy = growth > 1 || team.node().members.len() > 1;
         let mut copy = needs_a_copy.then(|| team.scratch(chunk_bytes * growth)).transpose()?;
 
         for chunk in pieces(0..target.len(), chunk_bytes) {
@@ -47,28 +47,28 @@ impl Crossing<'_, '_> {
                 (chunk.len(), source.map(|source| &source[chunk.clone()]), &mut target[chunk]);
             if let Some(copy) = &mut copy {
                 let partial = copy.first(len * growth);
-                folding.partial.begin(input.unwrap_or(result), partial);
-                self.reduce_on_leader(folding.partial.kernel, partial)?;
+                reduction.partial.begin(input.unwrap_or(result), partial);
+                self.reduce_on_leader(reduction.partial.kernel, partial)?;
                 input = Some(partial);
             }
             if team.is_leader() {
                 let choice = Choice::AllreduceChunk {
-                    nodes: islands,
+                    nodes: nodes,
                     bytes: len * growth,
                     room: team.piece_bytes(),
                 };
                 let goes_whole = select(&team.channel, choice) == Algorithm::Direct;
-                let slice_bytes = len.div_ceil(islands).next_multiple_of(LINE);
-                let slice = |NodeIndex(place)| {
+                let slice_bytes = len.div_ceil(nodes).next_multiple_of(LINE);
+                let slice = |NodeIndex(index)| {
                     if goes_whole {
                         0..len
                     } else {
-                        len.min(place * slice_bytes)..len.min((place + 1) * slice_bytes)
+                        len.min(index * slice_bytes)..len.min((index + 1) * slice_bytes)
                     }
                 };
-                folding.collect(self, input.unwrap_or(result), slice)?;
-                let own = slice(team.own_island);
-                folding.fold(
+                reduction.collect(self, input.unwrap_or(result), slice)?;
+                let own = slice(team.own_node);
+                reduction.fold(
                     input.map(|input| &input[own.start * growth..own.end * growth]),
                     &mut result[own],
                 );
@@ -76,7 +76,7 @@ impl Crossing<'_, '_> {
                     self.swap_slices(result, slice)?;
                 }
             }
-            broadcast::run(self.session, team.leaders_seat(), result)?;
+            broadcast::run(self.session, team.local_leader(), result)?;
         }
         self.agreement = Agreement::Reached;
         Ok(())
@@ -88,16 +88,17 @@ impl Crossing<'_, '_> {
         slice: impl Fn(NodeIndex) -> Range<usize>,
     ) -> Result<()> {
         let (team, mut transfers) = (self.team, Transfers::new());
-        for (island, slice) in team.islands.iter().zip(cut(result, team.nodes().map(slice))) {
-            if island.leader == team.own {
+        for (node, slice) in team.nodes.iter().zip(cut(result, team.node_indices().map(slice))) {
+            if node.leader == team.own {
                 let own = &*slice;
                 transfers.insert_many(
                     0,
-                    team.other_islands()
-                        .map(|(_, other)| Transfer::to(other.leader, Head::default(), own)),
+                    team.other_nodes().map(|(_, other)| {
+                        Transfer::to(other.leader, TransferHeader::default(), own)
+                    }),
                 );
             } else {
-                transfers.push(Transfer::from(island.leader, Head::default(), slice));
+                transfers.push(Transfer::from(node.leader, TransferHeader::default(), slice));
             }
         }
         self.transfer(&mut transfers)
@@ -119,17 +120,17 @@ impl Crossing<'_, '_> {
             partial.begin(&source.unwrap_or(target)[chunk.clone()], sum);
             self.reduce_on_leader(partial.kernel, sum)?;
             if team.is_leader() {
-                self.climb(tree, partial.kernel, sum)?;
+                self.tree_reduce(tree, partial.kernel, sum)?;
             }
-            if team.is_leader() && team.own_island == NodeIndex(0) {
+            if team.is_leader() && team.own_node == NodeIndex(0) {
                 partial.finish(sum, &mut target[chunk]);
             }
         }
         for piece in target.chunks_mut(team.piece_bytes()) {
             if team.is_leader() {
-                self.spread(tree, NodeIndex(0), piece)?;
+                self.tree_broadcast(tree, NodeIndex(0), piece)?;
             }
-            broadcast::run(self.session, team.leaders_seat(), piece)?;
+            broadcast::run(self.session, team.local_leader(), piece)?;
         }
         Ok(())
     }

@@ -1,11 +1,11 @@
 //! From a collective to its algorithm between nodes.
 
-use super::hierarchy::Crossing;
+use super::hierarchy::Hierarchy;
 use crate::device::host::Memory;
 use crate::op::{Blocks, Collective, Counts, Pairwise};
 use crate::types::{ContextRank, Result};
 
-impl Crossing<'_, '_> {
+impl Hierarchy<'_, '_> {
     pub fn collective(
         &mut self,
         collective: &Collective,

@@ -3,8 +3,8 @@
 use super::super::mismatch::compare_calls;
 use crate::backend::host::select::{Choice, select};
 use crate::op::{Algorithm, Call, Request, Signature};
-use crate::team::{Head, Session, Team, Transfer};
-use crate::transport::mux::Purpose;
+use crate::team::{Session, Team, Transfer, TransferHeader};
+use crate::transport::mux::StreamKind;
 use crate::transport::shm::Reducer;
 use crate::types::{Error, ErrorKind, NodeIndex, Result, Tree};
 use smallvec::SmallVec;
@@ -16,13 +16,13 @@ pub(crate) enum Agreement {
     /// The members on this node have not agreed yet.
     None,
     /// The members on this node have agreed on this call.
-    Island(Call),
+    Node(Call),
     Reached,
     Missed,
 }
 
 /// One operation of a team that spans nodes.
-pub(crate) struct Crossing<'c, 's> {
+pub(crate) struct Hierarchy<'c, 's> {
     pub team: &'c Team,
     pub session: &'c mut Session<'s>,
     pub reducer: &'c mut Reducer,
@@ -30,7 +30,7 @@ pub(crate) struct Crossing<'c, 's> {
     pub agreement: Agreement,
 }
 
-impl<'c, 's> Crossing<'c, 's> {
+impl<'c, 's> Hierarchy<'c, 's> {
     /// Runs `collectives`, which `requests` describe.
     pub fn run<'r>(
         team: &'c Team,
@@ -42,7 +42,7 @@ impl<'c, 's> Crossing<'c, 's> {
         let mut this =
             Self { team, call: session.call(), session, reducer, agreement: Agreement::None };
         let outcome = this.session.exchange().and_then(|()| {
-            this.agreement = Agreement::Island(this.session.joined_call());
+            this.agreement = Agreement::Node(this.session.joined_call());
             if Signature::has_balance(this.call.signature) {
                 // These headers differ between nodes, so no payload can follow them.
                 this.agree()?;
@@ -51,7 +51,7 @@ impl<'c, 's> Crossing<'c, 's> {
         });
         match outcome {
             Err(_) if this.session.has_disagreed() || this.agreement == Agreement::Missed => {
-                this.hold_inquest(requests)
+                this.report_mismatch(requests)
             }
             outcome => outcome,
         }
@@ -78,49 +78,48 @@ impl<'c, 's> Crossing<'c, 's> {
         incoming: impl Iterator<Item = &'a mut [u8]>,
     ) -> Result<()> {
         let team = self.team;
-        let nodes = team.islands.len();
-        if let Agreement::Island(call) = self.agreement
+        let nodes = team.nodes.len();
+        if let Agreement::Node(call) = self.agreement
             && select(&team.channel, Choice::Agreement { nodes }) == Algorithm::Tree
         {
             let all = self.join_calls(Tree::binary(nodes), call)?;
-            self.conclude(all != Call::DISCORD && Call::agree([all]))?;
+            self.conclude(all != Call::MISMATCHED && Call::agree([all]))?;
         }
-        let own_call = if let Agreement::Island(call) = self.agreement { Some(call) } else { None };
-        let head = own_call.map_or(Head::default(), |call| Head::of(call.words()));
+        let own_call = if let Agreement::Node(call) = self.agreement { Some(call) } else { None };
+        let header =
+            own_call.map_or(TransferHeader::default(), |call| TransferHeader::of(call.words()));
         let mut transfers = Transfers::new();
         transfers.extend(
-            team.other_islands()
-                .map(|(place, island)| Transfer::to(island.leader, head, outgoing(place))),
+            team.other_nodes()
+                .map(|(index, node)| Transfer::to(node.leader, header, outgoing(index))),
         );
-        let sources =
-            team.islands.iter().zip(incoming).filter(|(island, _)| island.leader != team.own);
-        transfers.extend(sources.map(|(island, into)| Transfer::from(island.leader, head, into)));
-        team.transfer(self.call, Purpose::Collectives, &mut transfers, own_call.is_some())?;
+        let sources = team.nodes.iter().zip(incoming).filter(|(node, _)| node.leader != team.own);
+        transfers.extend(sources.map(|(node, into)| Transfer::from(node.leader, header, into)));
+        team.transfer(self.call, StreamKind::Collectives, &mut transfers, own_call.is_some())?;
 
         let Some(own_call) = own_call else { return Ok(()) };
         let heard = transfers.iter().filter(|transfer| transfer.is_incoming());
         self.conclude(Call::agree(
             heard.map(|transfer| Call::from_words(transfer.heard.words)).chain([own_call]),
         ))?;
-        team.other_islands()
-            .try_for_each(|(_, island)| team.check_lateness(island.leader, self.call))
+        team.other_nodes().try_for_each(|(_, node)| team.check_lateness(node.leader, self.call))
     }
 
     /// Always fails, with the same `Mismatch` on every rank if nothing else goes wrong.
     #[cold]
-    fn hold_inquest<'r>(
+    fn report_mismatch<'r>(
         &mut self,
         mut requests: impl Iterator<Item = &'r Request<'r>>,
     ) -> Result<()> {
         let team = self.team;
         if self.agreement == Agreement::Missed {
             // The node is waiting in an exchange. This one tells it.
-            self.session.turn_to(Call::INQUEST);
+            self.session.turn_to(Call::MISMATCH_REPORT);
             let _ = self.session.exchange();
         } else if self.agreement == Agreement::None && team.is_leader() {
             // The other leaders learn of it from a header that no other can equal.
             self.agreement =
-                Agreement::Island(Call { sequence: team.own.0 as u64, ..Call::INQUEST });
+                Agreement::Node(Call { sequence: team.own.0 as u64, ..Call::MISMATCH_REPORT });
             let swapped = self.swap(|_| &[], std::iter::repeat_with(|| &mut [][..]));
             swapped.or_else(|error| {
                 if self.agreement == Agreement::Missed { Ok(()) } else { Err(error) }
@@ -142,7 +141,7 @@ impl<'c, 's> Crossing<'c, 's> {
 
     /// Transfers that follow the agreement.
     pub fn transfer(&self, transfers: &mut [Transfer<'_>]) -> Result<()> {
-        self.team.transfer(self.call, Purpose::Collectives, transfers, false)
+        self.team.transfer(self.call, StreamKind::Collectives, transfers, false)
     }
 }
 

@@ -17,4 +17,4 @@ mod reduce_scatter;
 mod reductions;
 mod tree;
 
-pub(crate) use hierarchy::Crossing;
+pub(crate) use hierarchy::Hierarchy;

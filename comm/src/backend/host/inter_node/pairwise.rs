@@ -1,12 +1,12 @@
 //! Alltoall, gather and scatter between nodes: a pairwise exchange among all members.
 
-use super::hierarchy::{Crossing, Transfers, cut};
+use super::hierarchy::{Hierarchy, Transfers, cut};
 use crate::op::Pairwise;
-use crate::team::{Head, Transfer};
+use crate::team::{Transfer, TransferHeader};
 use crate::types::{ContextRank, Result};
 use leancomm_kernels::copy_slice;
 
-impl Crossing<'_, '_> {
+impl Hierarchy<'_, '_> {
     /// Alltoall, gather and scatter: each byte has one receiver, and goes directly to it.
     pub(super) fn pairwise(
         &mut self,
@@ -19,7 +19,11 @@ impl Crossing<'_, '_> {
         let receivers = (own + 1..size).chain(0..own);
         let mut transfers: Transfers<'_> = receivers
             .map(|member| {
-                Transfer::to(ContextRank(member), Head::default(), &source[sent.at(member)])
+                Transfer::to(
+                    ContextRank(member),
+                    TransferHeader::default(),
+                    &source[sent.at(member)],
+                )
             })
             .collect();
         for (member, block) in cut(target, (0..size).map(|member| received.at(member))).enumerate()
@@ -31,7 +35,11 @@ impl Crossing<'_, '_> {
                     block.len() >= self.team.channel.chunks().huge_bytes,
                 );
             } else {
-                transfers.push(Transfer::from(ContextRank(member), Head::default(), block));
+                transfers.push(Transfer::from(
+                    ContextRank(member),
+                    TransferHeader::default(),
+                    block,
+                ));
             }
         }
         self.transfer(&mut transfers)

@@ -12,8 +12,8 @@ use std::ops::Range;
 
 use smallvec::SmallVec;
 
-use super::hierarchy::{Crossing, cut};
-use crate::backend::host::intra_node::folds;
+use super::hierarchy::{Hierarchy, cut};
+use crate::backend::host::intra_node::reductions;
 use crate::backend::host::select::reduction_tree;
 use crate::team::Team;
 use crate::transport::Scratch;
@@ -21,7 +21,7 @@ use crate::types::{ElementType, NodeIndex, ReduceOp, Result, Tree};
 use leancomm_kernels::{Kernel, Partial};
 
 /// How a leader reduces the slices that it has collected.
-pub(super) struct Folding<'t> {
+pub(super) struct LeaderReduction<'t> {
     team: &'t Team,
     pub partial: Partial,
     /// The nodes of each host. Empty if one pass over all nodes gives the same bits.
@@ -30,13 +30,13 @@ pub(super) struct Folding<'t> {
     slots: Option<Scratch<'t>>,
 }
 
-impl<'t> Folding<'t> {
+impl<'t> LeaderReduction<'t> {
     pub fn new(team: &'t Team, element: ElementType, op: ReduceOp) -> Self {
         let hosts = team.hosts();
         let has_stages = hosts > 1 && (hosts < team.size() || reduction_tree(hosts).is_some());
         let mut stages = vec![SmallVec::new(); if has_stages { hosts } else { 0 }];
-        for (place, island) in team.islands.iter().enumerate().filter(|_| has_stages) {
-            stages[island.host].push(place);
+        for (index, node) in team.nodes.iter().enumerate().filter(|_| has_stages) {
+            stages[node.host].push(index);
         }
         Self {
             team,
@@ -54,31 +54,29 @@ impl<'t> Folding<'t> {
     /// Sends each node its `slice` of this node's partial result, and collects this node's slices.
     pub fn collect(
         &mut self,
-        crossing: &mut Crossing<'_, '_>,
+        hierarchy: &mut Hierarchy<'_, '_>,
         partial: &[u8],
         slice: impl Fn(NodeIndex) -> Range<usize>,
     ) -> Result<()> {
-        let (growth, islands) = (self.partial.growth(), self.team.islands.len());
-        let len = slice(self.team.own_island).len() * growth;
+        let (growth, nodes) = (self.partial.growth(), self.team.nodes.len());
+        let len = slice(self.team.own_node).len() * growth;
         let slots = match &mut self.slots {
             Some(slots) => slots,
             // The first chunk is the largest, but a chunk that is sent whole may follow.
-            empty => empty.insert(self.team.scratch(islands * len)?),
+            empty => empty.insert(self.team.scratch(nodes * len)?),
         };
-        let slots = cut(
-            slots.first(islands * len),
-            (0..islands).map(|place| place * len..(place + 1) * len),
-        );
-        crossing
-            .swap(|place| &partial[slice(place).start * growth..slice(place).end * growth], slots)
+        let slots =
+            cut(slots.first(nodes * len), (0..nodes).map(|index| index * len..(index + 1) * len));
+        hierarchy
+            .swap(|index| &partial[slice(index).start * growth..slice(index).end * growth], slots)
     }
 
     /// Reduces the collected slices with this node's `own`, which is in `result` if `None`.
     pub fn fold(&mut self, own: Option<&[u8]>, result: &mut [u8]) {
-        let (len, islands, own_island) =
-            (result.len() * self.partial.growth(), self.team.islands.len(), self.team.own_island.0);
+        let (len, nodes, own_node) =
+            (result.len() * self.partial.growth(), self.team.nodes.len(), self.team.own_node.0);
         let Some(slots) =
-            self.slots.as_mut().filter(|_| len > 0).map(|slots| slots.first(islands * len))
+            self.slots.as_mut().filter(|_| len > 0).map(|slots| slots.first(nodes * len))
         else {
             return;
         };
@@ -86,22 +84,22 @@ impl<'t> Folding<'t> {
             let inputs = slots
                 .chunks(len)
                 .enumerate()
-                .map(|(place, slot)| if place == own_island { own } else { Some(slot) });
+                .map(|(index, slot)| if index == own_node { own } else { Some(slot) });
             return self.partial.kernel.fold(inputs, result);
         }
-        slots[own_island * len..][..len].copy_from_slice(own.unwrap_or(result));
-        let mut fold_into = |first: usize, others: &mut dyn Iterator<Item = usize>| {
+        slots[own_node * len..][..len].copy_from_slice(own.unwrap_or(result));
+        let mut reduce_into = |first: usize, others: &mut dyn Iterator<Item = usize>| {
             let (output, rest) = slots[first * len..].split_at_mut(len);
-            let others = others.map(|place| Some(&rest[(place - first - 1) * len..][..len]));
+            let others = others.map(|index| Some(&rest[(index - first - 1) * len..][..len]));
             self.partial.kernel.fold(std::iter::once(None).chain(others), output);
         };
         for host in self.stages.iter().filter(|host| host.len() > 1) {
-            fold_into(host[0], &mut host[1..].iter().copied());
+            reduce_into(host[0], &mut host[1..].iter().copied());
         }
         let hosts = self.stages.len();
         let tree = reduction_tree(hosts).unwrap_or(Tree { nodes: hosts, fan_out: hosts });
         for host in (0..hosts).rev().filter(|&host| !tree.children(host).is_empty()) {
-            fold_into(
+            reduce_into(
                 self.stages[host][0],
                 &mut tree.children(host).map(|child| self.stages[child][0]),
             );
@@ -110,11 +108,11 @@ impl<'t> Folding<'t> {
     }
 }
 
-impl Crossing<'_, '_> {
+impl Hierarchy<'_, '_> {
     /// Leaves the node's partial result in the leader's `partial`.
     pub(super) fn reduce_on_leader(&mut self, kernel: Kernel, partial: &mut [u8]) -> Result<()> {
         let memory =
             if self.team.is_leader() { (None, partial) } else { (Some(&*partial), &mut [][..]) };
-        folds::reduce(self.session, self.reducer, kernel, self.team.leaders_seat(), memory)
+        reductions::reduce(self.session, self.reducer, kernel, self.team.local_leader(), memory)
     }
 }

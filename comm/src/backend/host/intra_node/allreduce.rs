@@ -12,7 +12,7 @@
 use std::ops::Range;
 
 use super::round_trip::{self, RoundTrip};
-use super::transfer::{self, Transfer};
+use super::transfer::{self, LocalAlgorithm};
 use crate::backend::host::fused::Operand;
 use crate::backend::host::select::{Choice, select};
 use crate::op::Algorithm;
@@ -44,33 +44,33 @@ struct Allreduce<'a, M> {
     message: M,
 }
 
-impl<M: Operand> Transfer for Allreduce<'_, M> {
+impl<M: Operand> LocalAlgorithm for Allreduce<'_, M> {
     #[inline]
-    fn by_letter(&mut self, session: &mut Session<'_>, range: Range<usize>) -> Result<()> {
+    fn inline(&mut self, session: &mut Session<'_>, range: Range<usize>) -> Result<()> {
         self.message.visit(range.clone(), |at, (source, target)| match at {
-            0 => session.enclose(source.unwrap_or(target)),
+            0 => session.write_inline(source.unwrap_or(target)),
             _ => session.outgoing().at(at).write(source.unwrap_or(target)),
         });
         session.exchange_expecting(|_| range.len())?;
         if select(session.channel(), Choice::InlineAllreduce) == Algorithm::ShardedInline {
-            return self.share_letters_out(session, range);
+            return self.reduce_shards(session, range);
         }
         self.reduce(range, |peer| session.incoming(peer), false);
         Ok(())
     }
 
-    fn by_lanes(&mut self, session: &mut Session<'_>, start: usize) -> Result<bool> {
+    fn staged(&mut self, session: &mut Session<'_>, start: usize) -> Result<bool> {
         let channel = session.channel();
         let Some(cut) = Cut::new(start..self.message.len(), channel) else {
             return Ok(false);
         };
-        let lane = session.offer_lane();
+        let stage = session.offer_staging();
         let chunks = cut.chunks;
-        let mut slices = lane.map(|lane| Slices { allreduce: self, lane, cut });
+        let mut slices = stage.map(|stage| Slices { allreduce: self, stage, cut });
         slices.iter_mut().for_each(|slices| slices.fill(session, 0));
         session.exchange()?;
         match slices {
-            Some(slices) if channel.peers().all(|peer| session.lane_of(peer).is_some()) => {
+            Some(slices) if channel.peers().all(|peer| session.staging_of(peer).is_some()) => {
                 round_trip::run(session, chunks, slices).map(|()| true)
             }
             _ => Ok(false),
@@ -81,7 +81,7 @@ impl<M: Operand> Transfer for Allreduce<'_, M> {
 impl<M: Operand> Allreduce<'_, M> {
     /// Divides the reduction among the ranks, once all have posted the bytes in `range`.
     #[inline(never)]
-    fn share_letters_out(&mut self, session: &mut Session<'_>, range: Range<usize>) -> Result<()> {
+    fn reduce_shards(&mut self, session: &mut Session<'_>, range: Range<usize>) -> Result<()> {
         let (own, share) = (
             session.channel().own().0,
             range.len().div_ceil(session.channel().size()).next_multiple_of(LINE),
@@ -115,7 +115,7 @@ impl<M: Operand> Allreduce<'_, M> {
 
 struct Slices<'s, 'a, M> {
     allreduce: &'s mut Allreduce<'a, M>,
-    lane: Region<'s>,
+    stage: Region<'s>,
     cut: Cut,
 }
 
@@ -123,7 +123,7 @@ impl<M: Operand> RoundTrip for Slices<'_, '_, M> {
     fn fill(&mut self, session: &Session<'_>, chunk: usize) {
         let (channel, cut) = (session.channel(), &self.cut);
         for owner in channel.peers() {
-            let copy = self.lane.at(cut.offset(chunk, owner, channel.own()));
+            let copy = self.stage.at(cut.offset(chunk, owner, channel.own()));
             self.allreduce.message.visit(cut.slice(chunk, owner), |at, (source, target)| {
                 copy.at(at).write(source.unwrap_or(target))
             });
@@ -133,8 +133,8 @@ impl<M: Operand> RoundTrip for Slices<'_, '_, M> {
     fn answer(&mut self, session: &Session<'_>, chunk: usize) {
         let (channel, cut) = (session.channel(), &self.cut);
         let copy_from = |peer| {
-            let lane = session.lane_of(peer).expect("all ranks have offered a lane");
-            lane.at(cut.offset(chunk, channel.own(), peer))
+            let stage = session.staging_of(peer).expect("all ranks have offered a staging buffer");
+            stage.at(cut.offset(chunk, channel.own(), peer))
         };
         channel.peers().for_each(|peer| copy_from(peer).prefetch::<true>(cut.slice_bytes));
         self.allreduce.reduce(cut.slice(chunk, channel.own()), copy_from, true);
@@ -143,7 +143,7 @@ impl<M: Operand> RoundTrip for Slices<'_, '_, M> {
     fn drain(&mut self, session: &Session<'_>, chunk: usize) {
         let (channel, cut) = (session.channel(), &self.cut);
         for owner in channel.peers() {
-            let result = self.lane.at(cut.offset(chunk, owner, channel.own()));
+            let result = self.stage.at(cut.offset(chunk, owner, channel.own()));
             // Prefetched for writing, because these lines are filled again next.
             result.prefetch::<true>(cut.slice_bytes);
             self.allreduce
@@ -165,8 +165,9 @@ struct Cut {
 impl Cut {
     /// `None` if a staging buffer is too small for this many ranks.
     fn new(whole: Range<usize>, channel: &Channel) -> Option<Self> {
-        let (ranks, lane_bytes) = (channel.size(), channel.lane_bytes());
-        let largest = (lane_bytes / (2 * (ranks - 1)) / LINE * LINE).min(channel.chunks().largest);
+        let (ranks, staging_bytes) = (channel.size(), channel.staging_bytes());
+        let largest =
+            (staging_bytes / (2 * (ranks - 1)) / LINE * LINE).min(channel.chunks().largest);
         if largest == 0 {
             return None;
         }

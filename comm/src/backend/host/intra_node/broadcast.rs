@@ -8,8 +8,8 @@ use std::iter::once;
 use std::ops::Range;
 use std::time::Instant;
 
-use super::route::Route;
-use super::transfer::{self, Transfer};
+use super::cache_route::CacheRoute;
+use super::transfer::{self, LocalAlgorithm};
 use crate::team::Session;
 use crate::types::{LocalRank, Result};
 
@@ -40,13 +40,13 @@ fn read(piece: usize) -> usize {
     2 * piece + 2
 }
 
-impl Transfer for Broadcast<'_> {
+impl LocalAlgorithm for Broadcast<'_> {
     #[inline]
-    fn by_letter(&mut self, session: &mut Session<'_>, range: Range<usize>) -> Result<()> {
+    fn inline(&mut self, session: &mut Session<'_>, range: Range<usize>) -> Result<()> {
         let (root, data) = (self.root, &mut self.data[range]);
         let is_root = session.channel().own() == root;
         if is_root {
-            session.enclose(data);
+            session.write_inline(data);
         }
         session.exchange_expecting(|member| if member == root { data.len() } else { 0 })?;
         if !is_root {
@@ -55,54 +55,54 @@ impl Transfer for Broadcast<'_> {
         Ok(())
     }
 
-    fn by_lanes(&mut self, session: &mut Session<'_>, start: usize) -> Result<bool> {
-        let lane_bytes = session.channel().lane_bytes();
-        if lane_bytes == 0 {
+    fn staged(&mut self, session: &mut Session<'_>, start: usize) -> Result<bool> {
+        let staging_bytes = session.channel().staging_bytes();
+        if staging_bytes == 0 {
             return Ok(false);
         }
         let data = &mut self.data[start..];
-        let piece_bytes = session.channel().chunks().piece_for(data.len()).min(lane_bytes / 2);
-        let ring = Ring { piece_bytes, places: lane_bytes / piece_bytes };
+        let piece_bytes = session.channel().chunks().piece_for(data.len()).min(staging_bytes / 2);
+        let pipeline = Pipeline { piece_bytes, places: staging_bytes / piece_bytes };
 
         let is_root = session.channel().own() == self.root;
         let moved = if is_root {
-            ring.send(session, data)?
+            pipeline.send(session, data)?
         } else {
-            ring.receive(session, self.root, data)?
+            pipeline.receive(session, self.root, data)?
         };
         if moved {
-            session.finish_marks(read(data.len().div_ceil(piece_bytes) - 1));
+            session.finish_progress(read(data.len().div_ceil(piece_bytes) - 1));
         }
         Ok(moved)
     }
 }
 
-struct Ring {
+struct Pipeline {
     piece_bytes: usize,
     places: usize,
 }
 
-impl Ring {
+impl Pipeline {
     fn offset(&self, piece: usize) -> usize {
         piece % self.places * self.piece_bytes
     }
 
     fn send(&self, session: &mut Session<'_>, data: &[u8]) -> Result<bool> {
-        let lane = session.offer_lane();
-        if let Some(lane) = lane {
-            lane.prepare::<true>(data.len());
-            lane.write(&data[..data.len().min(self.piece_bytes)]);
+        let stage = session.offer_staging();
+        if let Some(stage) = stage {
+            stage.prepare::<true>(data.len());
+            stage.write(&data[..data.len().min(self.piece_bytes)]);
         }
         session.exchange()?;
-        let Some(lane) = lane else { return Ok(false) };
+        let Some(stage) = stage else { return Ok(false) };
 
         let (readers, pieces) = (session.channel().peers(), data.chunks(self.piece_bytes));
-        let (last, mut route) = (pieces.len() - 1, Route::default());
+        let (last, mut route) = (pieces.len() - 1, CacheRoute::default());
         for (piece, bytes) in pieces.enumerate().skip(1) {
             if let Some(in_its_place) = piece.checked_sub(self.places) {
-                session.await_mark(readers.clone(), read(in_its_place))?;
+                session.await_progress(readers.clone(), read(in_its_place))?;
             }
-            let place = lane.at(self.offset(piece));
+            let place = stage.at(self.offset(piece));
             if data.len() >= session.channel().chunks().huge_bytes
                 && route.goes_past_cache(piece, Instant::now)
             {
@@ -113,18 +113,18 @@ impl Ring {
             session.publish(written(piece));
         }
         // The staging buffer is only borrowed for this operation.
-        session.await_mark(readers, read(last)).map(|()| true)
+        session.await_progress(readers, read(last)).map(|()| true)
     }
 
     fn receive(&self, session: &mut Session<'_>, root: LocalRank, data: &mut [u8]) -> Result<bool> {
         session.exchange()?;
-        let Some(lane) = session.lane_of(root) else { return Ok(false) };
+        let Some(stage) = session.staging_of(root) else { return Ok(false) };
         let is_huge = data.len() >= session.channel().chunks().huge_bytes;
         for (piece, bytes) in data.chunks_mut(self.piece_bytes).enumerate() {
             if piece > 0 {
-                session.await_mark(once(root), written(piece))?;
+                session.await_progress(once(root), written(piece))?;
             }
-            let place = lane.at(self.offset(piece));
+            let place = stage.at(self.offset(piece));
             place.prepare::<false>(bytes.len());
             if is_huge {
                 place.read_past_cache(bytes);

@@ -3,7 +3,7 @@
 
 use std::ops::Range;
 
-use super::deal::{self, Hand, Shape, within};
+use super::block_exchange::{self, BlockBuffers, Shape, within};
 use crate::op::Pairwise;
 use crate::team::Session;
 use crate::transport::shm::Region;
@@ -54,7 +54,7 @@ pub(super) fn alltoallv(
     let shape = Shape::alltoall(longest);
     let source = (source, |member: LocalRank| sent.at(member.0));
     let target = (target, |member: LocalRank| received.at(member.0));
-    deal::run_uneven(session, shape, &mut Copies::new(session, shape, source, target))
+    block_exchange::run_uneven(session, shape, &mut Copies::new(session, shape, source, target))
 }
 
 #[inline(always)]
@@ -64,7 +64,7 @@ fn run(
     source: (&[u8], impl Fn(LocalRank) -> Range<usize>),
     target: (&mut [u8], impl Fn(LocalRank) -> Range<usize>),
 ) -> Result<()> {
-    deal::run(session, shape, Copies::new(session, shape, source, target))
+    block_exchange::run(session, shape, Copies::new(session, shape, source, target))
 }
 
 struct Copies<'a, P, Q> {
@@ -105,7 +105,9 @@ impl<'a, P, Q> Copies<'a, P, Q> {
     }
 }
 
-impl<P: Fn(LocalRank) -> Range<usize>, Q: Fn(LocalRank) -> Range<usize>> Hand for Copies<'_, P, Q> {
+impl<P: Fn(LocalRank) -> Range<usize>, Q: Fn(LocalRank) -> Range<usize>> BlockBuffers
+    for Copies<'_, P, Q>
+{
     #[inline(always)]
     fn part_for(&self, reader: LocalRank) -> &[u8] {
         &self.source[(self.part_for)(reader)]

@@ -1,15 +1,15 @@
 //! Intra-node collectives, among members that share memory.
 
 pub(super) mod allreduce;
+mod block_exchange;
 pub(super) mod broadcast;
+mod cache_route;
 pub(super) mod copies;
-mod deal;
-pub(super) mod folds;
+pub(super) mod reductions;
 mod round_trip;
-mod route;
 mod transfer;
 
-pub(crate) use deal::Shape;
+pub(crate) use block_exchange::Shape;
 pub(super) use transfer::pieces;
 
 use crate::device::host::Memory;
@@ -49,14 +49,14 @@ fn run_by_blocks(
     let (source, target) = (memory.0.unwrap_or_default(), memory.1);
     let own = session.channel().own().0;
     match *collective {
-        Collective::Reduce { data, op, root } => folds::reduce(
+        Collective::Reduce { data, op, root } => reductions::reduce(
             session,
             reducer,
             Kernel::best(data.element, op.kind()),
             LocalRank(root),
             (memory.0, target),
         ),
-        Collective::ReduceScatter { block, op } => folds::reduce_scatter(
+        Collective::ReduceScatter { block, op } => reductions::reduce_scatter(
             session,
             reducer,
             Kernel::best(block.element, op.kind()),

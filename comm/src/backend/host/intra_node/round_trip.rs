@@ -46,14 +46,14 @@ pub(super) fn run(
     for pair in pieces(0..chunks, 2) {
         for chunk in pair.clone() {
             if chunk > 0 {
-                session.await_mark(peers.clone(), filled(chunk))?;
+                session.await_progress(peers.clone(), filled(chunk))?;
             }
             trip.answer(session, chunk);
             session.publish(answered(chunk));
             trip.meanwhile(chunk);
         }
         for chunk in pair {
-            session.await_mark(peers.clone(), answered(chunk))?;
+            session.await_progress(peers.clone(), answered(chunk))?;
             trip.drain(session, chunk);
             if chunk + 2 < chunks {
                 trip.fill(session, chunk + 2);
@@ -61,6 +61,6 @@ pub(super) fn run(
             }
         }
     }
-    session.finish_marks(answered(chunks - 1));
+    session.finish_progress(answered(chunks - 1));
     Ok(())
 }

@@ -9,22 +9,22 @@ use crate::transport::shm::PAYLOAD_BYTES;
 use crate::types::Result;
 
 /// After this many inline messages the ranks look for free staging buffers again.
-const LETTERS_BETWEEN_OFFERS: usize = 128;
+const ROUNDS_BETWEEN_OFFERS: usize = 128;
 
 /// An algorithm in both of its forms, inline and staged.
-pub(crate) trait Transfer {
+pub(crate) trait LocalAlgorithm {
     /// How many of the bytes fit in one inline message.
     #[inline]
-    fn letter_bytes(&self) -> usize {
+    fn inline_capacity(&self) -> usize {
         PAYLOAD_BYTES
     }
 
     /// Moves the bytes in `range`, which fit in one inline message.
-    fn by_letter(&mut self, session: &mut Session<'_>, range: Range<usize>) -> Result<()>;
+    fn inline(&mut self, session: &mut Session<'_>, range: Range<usize>) -> Result<()>;
 
     /// Offers staging buffers in one exchange. If all that are needed were free, moves the bytes
     /// from `start` on and returns `true`.
-    fn by_lanes(&mut self, session: &mut Session<'_>, start: usize) -> Result<bool>;
+    fn staged(&mut self, session: &mut Session<'_>, start: usize) -> Result<bool>;
 }
 
 /// Moves `bytes` bytes: through staging buffers if they are worth it and free, and otherwise
@@ -32,11 +32,11 @@ pub(crate) trait Transfer {
 #[inline(always)]
 pub(super) fn run(
     session: &mut Session<'_>,
-    mut transfer: impl Transfer,
+    mut transfer: impl LocalAlgorithm,
     bytes: usize,
 ) -> Result<()> {
-    if is_short(session, bytes, transfer.letter_bytes()) {
-        transfer.by_letter(session, 0..bytes)
+    if is_short(session, bytes, transfer.inline_capacity()) {
+        transfer.inline(session, 0..bytes)
     } else {
         // Moved first, so that a short message's state can stay in registers.
         run_long(session, &mut { transfer }, bytes)
@@ -53,18 +53,18 @@ pub(super) fn is_short(session: &Session<'_>, bytes: usize, inline_bytes: usize)
 #[inline(never)]
 pub(super) fn run_long(
     session: &mut Session<'_>,
-    transfer: &mut dyn Transfer,
+    transfer: &mut dyn LocalAlgorithm,
     bytes: usize,
 ) -> Result<()> {
-    let letter_bytes = transfer.letter_bytes();
+    let inline_capacity = transfer.inline_capacity();
     let algorithm =
-        select(session.channel(), Choice::IntraNode { bytes, inline_bytes: letter_bytes });
-    for stretch in pieces(0..bytes, LETTERS_BETWEEN_OFFERS * letter_bytes) {
-        if algorithm == Algorithm::Staged && transfer.by_lanes(session, stretch.start)? {
+        select(session.channel(), Choice::IntraNode { bytes, inline_bytes: inline_capacity });
+    for stretch in pieces(0..bytes, ROUNDS_BETWEEN_OFFERS * inline_capacity) {
+        if algorithm == Algorithm::Staged && transfer.staged(session, stretch.start)? {
             break;
         }
-        session.give_back_lane();
-        pieces(stretch, letter_bytes).try_for_each(|range| transfer.by_letter(session, range))?;
+        session.release_staging();
+        pieces(stretch, inline_capacity).try_for_each(|range| transfer.inline(session, range))?;
     }
     Ok(())
 }

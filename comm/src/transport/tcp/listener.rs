@@ -8,25 +8,27 @@ use std::time::{Duration, Instant};
 use rustix::event::{PollFd, PollFlags};
 use rustix::net::{self, AddressFamily, SendFlags, SocketFlags, SocketType, sockopt};
 
-use super::admission::{HELLO_BYTES, Pass, Stranger, VERDICT_BYTES, Verdict, check_greeting};
+use super::handshake::{
+    HELLO_BYTES, HandshakeError, HandshakeReply, JobKey, REPLY_BYTES, check_greeting,
+};
 use crate::os::{ParentOnly, random};
 
 /// Beyond this many, the oldest pending connection is dropped. A real rank then dials again.
-const MOST_VISITORS: usize = 64;
-const LONGEST_VISIT: Duration = Duration::from_secs(10);
+const MOST_PENDING: usize = 64;
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
-pub(crate) struct Door {
-    listeners: Vec<ParentOnly<TcpListener>>,
+pub(crate) struct Listener {
+    sockets: Vec<ParentOnly<TcpListener>>,
     /// The pending connections, which have been sent a challenge, oldest first.
-    visitors: VecDeque<Visitor>,
+    pending: VecDeque<PendingConnection>,
     /// The last peer that looked like a rank and was rejected, for an error message.
-    pub turned_away: Option<String>,
+    pub rejected: Option<String>,
     /// Why no connection could be accepted at the last try.
-    pub jam: Option<io::Error>,
+    pub accept_error: Option<io::Error>,
 }
 
-struct Visitor {
+struct PendingConnection {
     stream: ParentOnly<TcpStream>,
     challenge: Vec<u8>,
     hello: Vec<u8>,
@@ -57,11 +59,11 @@ pub(super) fn read_more(
 }
 
 /// A handshake's few bytes always fit in a new socket.
-pub(super) fn say(stream: &TcpStream, bytes: &[u8]) -> io::Result<()> {
+pub(super) fn send_all_now(stream: &TcpStream, bytes: &[u8]) -> io::Result<()> {
     Ok(net::send(stream, bytes, SendFlags::NOSIGNAL).map(drop)?)
 }
 
-impl Door {
+impl Listener {
     /// Also listens at `address`. Returns it with the port that it has got.
     pub fn listen(&mut self, address: SocketAddr) -> io::Result<SocketAddr> {
         let socket = new_socket(address)?;
@@ -74,88 +76,92 @@ impl Door {
         }
         net::bind(&socket, &address)?;
         net::listen(&socket, 4096)?;
-        let listener = TcpListener::from(socket);
-        let bound = listener.local_addr()?;
-        self.listeners.push(ParentOnly::new(listener));
+        let socket = TcpListener::from(socket);
+        let bound = socket.local_addr()?;
+        self.sockets.push(ParentOnly::new(socket));
         Ok(bound)
     }
 
     /// What to wait for before the next `admit`.
     pub fn events(&self) -> impl Iterator<Item = PollFd<'_>> {
-        let listeners = self.listeners.iter().filter(|_| self.jam.is_none());
-        let listeners = listeners.map(|listener| PollFd::new(listener, PollFlags::IN));
-        listeners
-            .chain(self.visitors.iter().map(|visitor| PollFd::new(&visitor.stream, PollFlags::IN)))
+        let sockets = self.sockets.iter().filter(|_| self.accept_error.is_none());
+        let sockets = sockets.map(|socket| PollFd::new(socket, PollFlags::IN));
+        sockets
+            .chain(self.pending.iter().map(|pending| PollFd::new(&pending.stream, PollFlags::IN)))
     }
 
     /// Advances all handshakes. Returns the peers that have proved their rank and are `wanted`.
     pub fn admit(
         &mut self,
-        pass: &Pass,
+        job_key: &JobKey,
         own_rank: usize,
         mut wanted: impl FnMut(usize) -> bool,
     ) -> Vec<(usize, ParentOnly<TcpStream>)> {
         let mut admitted = Vec::new();
-        for mut visitor in std::mem::take(&mut self.visitors) {
-            let is_there = read_more(&visitor.stream, &mut visitor.hello, HELLO_BYTES).is_ok();
-            let judged = match check_greeting(&visitor.hello) {
-                Ok(()) if visitor.hello.len() == HELLO_BYTES => {
-                    pass.check_hello(&visitor.challenge, &visitor.hello)
+        for mut pending in std::mem::take(&mut self.pending) {
+            let is_there = read_more(&pending.stream, &mut pending.hello, HELLO_BYTES).is_ok();
+            let compared = match check_greeting(&pending.hello) {
+                Ok(()) if pending.hello.len() == HELLO_BYTES => {
+                    job_key.check_hello(&pending.challenge, &pending.hello)
                 }
-                Ok(()) if is_there && visitor.since.elapsed() < LONGEST_VISIT => {
-                    self.visitors.push_back(visitor);
+                Ok(()) if is_there && pending.since.elapsed() < HANDSHAKE_TIMEOUT => {
+                    self.pending.push_back(pending);
                     continue;
                 }
-                other => other.and(Err(Stranger::Junk)),
+                other => other.and(Err(HandshakeError::Junk)),
             };
-            match judged {
+            match compared {
                 Ok([from, to]) => {
-                    let verdict = match to == own_rank {
-                        true if wanted(from) => Verdict::Welcome,
-                        true => Verdict::Superfluous,
-                        false => Verdict::WrongRank,
+                    let reply = match to == own_rank {
+                        true if wanted(from) => HandshakeReply::Accepted,
+                        true => HandshakeReply::Duplicate,
+                        false => HandshakeReply::WrongRank,
                     };
-                    let _ = say(&visitor.stream, &pass.verdict(&visitor.hello, verdict));
-                    admitted
-                        .extend((verdict == Verdict::Welcome).then_some((from, visitor.stream)));
+                    let _ = send_all_now(&pending.stream, &job_key.reply(&pending.hello, reply));
+                    admitted.extend(
+                        (reply == HandshakeReply::Accepted).then_some((from, pending.stream)),
+                    );
                 }
-                Err(Stranger::Junk) => {}
-                Err(stranger) => {
-                    let _ = say(&visitor.stream, &[0; VERDICT_BYTES]);
+                Err(HandshakeError::Junk) => {}
+                Err(handshake_error) => {
+                    let _ = send_all_now(&pending.stream, &[0; REPLY_BYTES]);
                     let address =
-                        visitor.stream.peer_addr().map(|address| format!(" at {}", address.ip()));
-                    self.turned_away = Some(format!("{stranger}{}", address.unwrap_or_default()));
+                        pending.stream.peer_addr().map(|address| format!(" at {}", address.ip()));
+                    self.rejected =
+                        Some(format!("{handshake_error}{}", address.unwrap_or_default()));
                 }
             }
         }
-        self.challenge_newcomers(pass);
+        self.challenge_new_connections(job_key);
         admitted
     }
 
-    fn challenge_newcomers(&mut self, pass: &Pass) {
-        self.jam = None;
-        for listener in &self.listeners {
+    fn challenge_new_connections(&mut self, job_key: &JobKey) {
+        self.accept_error = None;
+        for socket in &self.sockets {
             // A few at a time, so that a flood from outside the job does not evict a rank before
             // its hello is read.
-            for _ in 0..MOST_VISITORS / 4 {
-                let stream = match listener.accept() {
+            for _ in 0..MOST_PENDING / 4 {
+                let stream = match socket.accept() {
                     Ok((stream, _)) => ParentOnly::new(stream),
                     Err(error) => {
-                        let is_jam = matches!(
+                        let is_exhausted = matches!(
                             error.raw_os_error(),
                             Some(libc::EMFILE | libc::ENFILE | libc::ENOMEM | libc::ENOBUFS)
                         );
-                        if is_jam && self.visitors.pop_front().is_none() {
-                            self.jam = Some(error);
+                        if is_exhausted && self.pending.pop_front().is_none() {
+                            self.accept_error = Some(error);
                         }
                         break;
                     }
                 };
-                let Ok(challenge) = random().map(|nonce| pass.challenge(nonce)) else { continue };
+                let Ok(challenge) = random().map(|nonce| job_key.challenge(nonce)) else {
+                    continue;
+                };
                 let greeted = stream.set_nonblocking(true).and_then(|()| stream.set_nodelay(true));
-                if greeted.and_then(|()| say(&stream, &challenge)).is_ok() {
-                    self.visitors.drain(..(self.visitors.len() + 1).saturating_sub(MOST_VISITORS));
-                    self.visitors.push_back(Visitor {
+                if greeted.and_then(|()| send_all_now(&stream, &challenge)).is_ok() {
+                    self.pending.drain(..(self.pending.len() + 1).saturating_sub(MOST_PENDING));
+                    self.pending.push_back(PendingConnection {
                         stream,
                         challenge,
                         hello: Vec::new(),

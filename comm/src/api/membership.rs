@@ -10,31 +10,31 @@ use std::sync::Arc;
 
 use super::registry::Registry;
 use super::{CommContext, ContextOptions};
-use crate::types::{Error, ErrorKind, Place, Report, Result, decode, digest_of_text, encode};
+use crate::types::{Error, ErrorKind, Place, RemoteError, Result, decode, digest_of_text, encode};
 
-pub(super) struct RollCall<'a> {
+pub(super) struct MembershipAgreement<'a> {
     registry: &'a Arc<Registry<CommContext>>,
     /// The key of the two-rank contexts.
     key: String,
     options: ContextOptions,
 }
 
-fn tell(pair: &CommContext, outcome: Result<&[usize], Report>) -> Result<()> {
+fn send_list(pair: &CommContext, outcome: Result<&[usize], RemoteError>) -> Result<()> {
     let (other, bytes) = (1 - pair.rank(), &encode(&outcome));
     pair.group().send(&[bytes.len() as u32], other).send(bytes, other).launch()
 }
 
-fn hear(pair: &CommContext) -> Result<Vec<usize>> {
+fn receive_list(pair: &CommContext) -> Result<Vec<usize>> {
     let (other, mut len) = (1 - pair.rank(), [0u32]);
     pair.recv(&mut len, other)?;
     let mut bytes = vec![0; len[0].min(1 << 20) as usize];
     pair.recv(&mut bytes, other)?;
-    let heard: Result<_, Report> = decode(&bytes)
+    let heard: Result<_, RemoteError> = decode(&bytes)
         .ok_or_else(|| Error::new(ErrorKind::Mismatch, "a survivor's list of ranks is garbled"))?;
     heard.map_err(|report| report.to_error())
 }
 
-impl<'a> RollCall<'a> {
+impl<'a> MembershipAgreement<'a> {
     /// There is a limit because the coordinator holds a context for each of the other ranks.
     pub const MOST_RANKS: usize = 2048;
 
@@ -44,38 +44,43 @@ impl<'a> RollCall<'a> {
         key: &str,
         options: &ContextOptions,
     ) -> Self {
-        let key = format!("roll call {:016x} for {key:.48}", digest_of_text(key));
+        let key = format!("membership {:016x} for {key:.48}", digest_of_text(key));
         Self { registry, key, options: ContextOptions { place: Place::Cpu, ..options.clone() } }
     }
 
     /// Runs the agreement, and returns the survivors' world ranks. `ranks` is this rank's own list
     /// of survivors, itself included.
-    pub fn hold(&self, mut ranks: Vec<usize>) -> Result<Vec<usize>> {
+    pub fn run(&self, mut ranks: Vec<usize>) -> Result<Vec<usize>> {
         while ranks[0] != self.registry.job.rank {
             match self.answer(&ranks) {
                 Err(error) if error.kind() == ErrorKind::PeerLost => _ = ranks.remove(0),
-                ruling => return ruling,
+                outcome => return outcome,
             }
         }
         let mut pairs = Vec::new();
-        let ruling = self.call(ranks, &mut pairs);
-        let told = ruling.as_deref().map_err(|error| Report::of(error, self.registry.job.rank, 0));
+        let outcome = self.coordinate(ranks, &mut pairs);
+        let told =
+            outcome.as_deref().map_err(|error| RemoteError::of(error, self.registry.job.rank, 0));
         // If a rank has gone since, the others notice when they create the new context.
-        pairs.iter().for_each(|pair| _ = tell(pair, told.clone()));
-        ruling
+        pairs.iter().for_each(|pair| _ = send_list(pair, told.clone()));
+        outcome
     }
 
-    fn meet(&self, caller: usize, other: usize) -> Result<CommContext> {
-        self.registry.reserve(&self.key)?.build(&self.options.clone().ranks([caller, other]))
+    fn meet(&self, coordinator: usize, other: usize) -> Result<CommContext> {
+        self.registry.reserve(&self.key)?.build(&self.options.clone().ranks([coordinator, other]))
     }
 
     fn answer(&self, ranks: &[usize]) -> Result<Vec<usize>> {
         let pair = self.meet(ranks[0], self.registry.job.rank)?;
-        tell(&pair, Ok(ranks))?;
-        hear(&pair)
+        send_list(&pair, Ok(ranks))?;
+        receive_list(&pair)
     }
 
-    fn call(&self, mut ranks: Vec<usize>, pairs: &mut Vec<CommContext>) -> Result<Vec<usize>> {
+    fn coordinate(
+        &self,
+        mut ranks: Vec<usize>,
+        pairs: &mut Vec<CommContext>,
+    ) -> Result<Vec<usize>> {
         let own = ranks[0];
         for other in ranks.clone().into_iter().skip(1) {
             if !ranks.contains(&other) {
@@ -83,7 +88,7 @@ impl<'a> RollCall<'a> {
             }
             let heard = self.meet(own, other).and_then(|pair| {
                 pairs.push(pair.clone());
-                hear(&pair)
+                receive_list(&pair)
             });
             match heard.map(BTreeSet::from_iter) {
                 Ok(theirs) => ranks.retain(|rank| theirs.contains(rank)),

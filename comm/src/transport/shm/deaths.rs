@@ -18,14 +18,14 @@ use crate::types::{Error, Result, SegmentIndex};
 ///
 /// The notice is a pidfd, which forked children cannot keep alive. Where the kernel or a sandbox
 /// has none, it is a Unix pipe, and a death with surviving children shows only as a timeout.
-pub(super) fn lifeline() -> Result<(Option<OwnedFd>, OwnedFd)> {
+pub(super) fn exit_watch() -> Result<(Option<OwnedFd>, OwnedFd)> {
     match pidfd_open(getpid(), PidfdFlags::empty()) {
         Ok(pidfd) => Ok((None, pidfd)),
-        Err(_) => pipe_lifeline(),
+        Err(_) => pipe_exit_watch(),
     }
 }
 
-fn pipe_lifeline() -> Result<(Option<OwnedFd>, OwnedFd)> {
+fn pipe_exit_watch() -> Result<(Option<OwnedFd>, OwnedFd)> {
     let (notice, kept) =
         pipe_with(PipeFlags::CLOEXEC).map_err(|errno| Error::io("create a pipe", errno))?;
     Ok((Some(kept), notice))
@@ -43,7 +43,7 @@ pub(crate) struct Deaths {
 
 impl Deaths {
     /// Watches a notice for each rank. Keeps the write end of this rank's Unix pipe open, if any.
-    pub fn watch(mut notices: Vec<OwnedFd>, lifeline: Option<OwnedFd>) -> Result<Self> {
+    pub fn watch(mut notices: Vec<OwnedFd>, exit_watch: Option<OwnedFd>) -> Result<Self> {
         let failed = |errno| Error::io("watch the peers' processes", errno);
         let epoll = epoll::create(CreateFlags::CLOEXEC).map_err(failed)?;
         for (rank, notice) in notices.iter().enumerate() {
@@ -51,7 +51,7 @@ impl Deaths {
             epoll::add(&epoll, notice, EventData::new_u64(rank as u64), once).map_err(failed)?;
         }
         let dead = notices.iter().map(|_| AtomicBool::new(false)).collect();
-        notices.extend(lifeline);
+        notices.extend(exit_watch);
         Ok(Self { epoll: Some(epoll), dead, period: AtomicI64::new(0), _open: notices })
     }
 
@@ -88,8 +88,8 @@ impl Deaths {
 
 #[test]
 fn a_pipe_serves_where_there_is_no_pidfd() {
-    let (kept, notice) = pipe_lifeline().unwrap();
-    let deaths = Deaths::watch(vec![lifeline().unwrap().1, notice], None).unwrap();
+    let (kept, notice) = pipe_exit_watch().unwrap();
+    let deaths = Deaths::watch(vec![exit_watch().unwrap().1, notice], None).unwrap();
     deaths.refresh();
     assert!(!deaths.has_died(SegmentIndex(1)));
     drop(kept);

@@ -4,20 +4,20 @@ use std::time::Duration;
 
 use super::Team;
 use crate::op::Call;
-use crate::os::Patience;
-use crate::transport::Standing;
-use crate::transport::mux::{Key, Purpose};
+use crate::os::Deadline;
+use crate::transport::PeerStatus;
+use crate::transport::mux::{StreamId, StreamKind};
 use crate::transport::shm::Wait;
 use crate::types::{ContextRank, Result};
 
 /// A header: up to three words in front of a body, which must be as the receiver expects.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub(crate) struct Head {
+pub(crate) struct TransferHeader {
     pub words: [u64; 3],
     bytes: usize,
 }
 
-impl Head {
+impl TransferHeader {
     #[inline]
     pub fn of<const N: usize>(given: [u64; N]) -> Self {
         let mut words = [0; 3];
@@ -26,7 +26,7 @@ impl Head {
     }
 }
 
-enum Body<'a> {
+enum TransferBody<'a> {
     Out(&'a [u8]),
     In(&'a mut [u8]),
 }
@@ -34,10 +34,10 @@ enum Body<'a> {
 /// Bytes for or from one other member.
 pub(crate) struct Transfer<'a> {
     pub member: ContextRank,
-    pub head: Head,
+    pub header: TransferHeader,
     /// The header that has arrived. If it differs, the body is left alone.
-    pub heard: Head,
-    body: Body<'a>,
+    pub heard: TransferHeader,
+    body: TransferBody<'a>,
     /// The bytes of header and body that have moved.
     moved: usize,
     is_done: bool,
@@ -45,98 +45,104 @@ pub(crate) struct Transfer<'a> {
 
 impl<'a> Transfer<'a> {
     #[inline]
-    pub fn to(member: ContextRank, head: Head, body: &'a [u8]) -> Self {
-        Self::new(member, head, Body::Out(body), body.len())
+    pub fn to(member: ContextRank, header: TransferHeader, body: &'a [u8]) -> Self {
+        Self::new(member, header, TransferBody::Out(body), body.len())
     }
 
     #[inline]
-    pub fn from(member: ContextRank, head: Head, body: &'a mut [u8]) -> Self {
+    pub fn from(member: ContextRank, header: TransferHeader, body: &'a mut [u8]) -> Self {
         let len = body.len();
-        Self::new(member, head, Body::In(body), len)
+        Self::new(member, header, TransferBody::In(body), len)
     }
 
     #[inline]
-    fn new(member: ContextRank, head: Head, body: Body<'a>, len: usize) -> Self {
-        Self { member, head, heard: head, body, moved: 0, is_done: head.bytes + len == 0 }
+    fn new(
+        member: ContextRank,
+        header: TransferHeader,
+        body: TransferBody<'a>,
+        len: usize,
+    ) -> Self {
+        Self { member, header, heard: header, body, moved: 0, is_done: header.bytes + len == 0 }
     }
 
     #[inline]
     pub fn is_incoming(&self) -> bool {
-        matches!(self.body, Body::In(_))
+        matches!(self.body, TransferBody::In(_))
     }
 
     #[inline]
-    fn has_moved_its_head(&self) -> bool {
-        self.moved >= self.head.bytes
+    fn has_moved_its_header(&self) -> bool {
+        self.moved >= self.header.bytes
     }
 
     #[inline]
     pub fn differs(&self) -> bool {
-        self.has_moved_its_head() && self.heard != self.head
+        self.has_moved_its_header() && self.heard != self.header
     }
 
     /// Has handed over all its bytes, and only waits for them to leave this host.
     fn is_leaving(&self) -> bool {
-        matches!(self.body, Body::Out(body) if self.moved == self.head.bytes + body.len())
+        matches!(self.body, TransferBody::Out(body) if self.moved == self.header.bytes + body.len())
     }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Progress {
+enum StepOutcome {
     Stuck,
     Moved,
     Done,
 }
 
-struct Traffic<'t, 'a> {
+struct Transferring<'t, 'a> {
     team: &'t Team,
-    key: Key,
+    key: StreamId,
     transfers: &'t mut [Transfer<'a>],
     /// After a header that differs, the other headers still have to move.
     needs_all_heads: bool,
     has_difference: bool,
     call: Call,
-    needs_island: bool,
+    needs_node: bool,
     has_slept: bool,
     /// The outcome of the last step.
-    progress: Result<Progress>,
+    progress: Result<StepOutcome>,
 }
 
 impl Team {
     /// Carries out `transfers`, and stops early if a header differs. Those with the same member and
     /// direction must be next to each other, and go in that order.
     ///
-    /// With `needs_island` it also fails if any member on this node is gone.
+    /// With `needs_node` it also fails if any member on this node is gone.
     #[inline]
     pub fn transfer(
         &self,
         call: Call,
-        purpose: Purpose,
+        purpose: StreamKind,
         transfers: &mut [Transfer<'_>],
-        needs_island: bool,
+        needs_node: bool,
     ) -> Result<()> {
         self.channel.check_interrupt()?;
-        let (key, needs_all_heads) = (self.key(purpose), !matches!(purpose, Purpose::Messages));
-        let progress = Ok(Progress::Stuck);
-        let mut traffic = Traffic {
+        let (key, needs_all_heads) = (self.key(purpose), !matches!(purpose, StreamKind::Messages));
+        let progress = Ok(StepOutcome::Stuck);
+        let mut traffic = Transferring {
             team: self,
             key,
             call,
             transfers,
-            needs_island,
+            needs_node,
             needs_all_heads,
             has_difference: false,
             has_slept: false,
             progress,
         };
         traffic.ask_ahead();
-        let (host, polls_sockets) = (self.channel.host(), self.spans_islands());
+        let (shm, polls_sockets) = (self.channel.shm(), self.spans_nodes());
         loop {
-            if !(if polls_sockets { traffic.is_over() } else { host.glance(|| traffic.is_over()) })
-            {
+            if !(if polls_sockets { traffic.is_over() } else { shm.spin(|| traffic.is_over()) }) {
                 traffic.wait()?;
             }
-            if std::mem::replace(&mut traffic.progress, Ok(Progress::Stuck))? == Progress::Done {
+            if std::mem::replace(&mut traffic.progress, Ok(StepOutcome::Stuck))?
+                == StepOutcome::Done
+            {
                 return Ok(());
             }
         }
@@ -144,83 +150,85 @@ impl Team {
 
     /// Sends a message whole to an active member on this node, if its ring has room for that.
     #[inline]
-    pub fn send_at_once(&self, member: ContextRank, head: u64, body: &[u8]) -> bool {
-        let link = &*self.channel.link;
+    pub fn send_at_once(&self, member: ContextRank, header: u64, body: &[u8]) -> bool {
+        let endpoint = &*self.channel.endpoint;
         self.refresh_deaths_now_and_then();
-        self.seat_of(member).is_some_and(|seat| seat.is_active(&link.host))
+        self.handle_of(member).is_some_and(|handle| handle.is_active(&endpoint.shm))
             && self.channel.check_interrupt().is_ok()
-            && link.connection(self.ranks[member]).send_whole(
-                self.key(Purpose::Messages),
-                head,
+            && endpoint.connection(self.ranks[member]).send_whole(
+                self.key(StreamKind::Messages),
+                header,
                 body,
             )
     }
 
     /// Receives a message that a local peer has sent whole, or sends in the next microseconds.
     #[inline]
-    pub fn receive_at_once(&self, member: ContextRank, head: u64, body: &mut [u8]) -> bool {
-        let link = &*self.channel.link;
+    pub fn receive_at_once(&self, member: ContextRank, header: u64, body: &mut [u8]) -> bool {
+        let endpoint = &*self.channel.endpoint;
         self.channel.check_interrupt().is_ok()
-            && link.connection(self.ranks[member]).receive_whole(
-                self.key(Purpose::Messages),
-                head,
+            && endpoint.connection(self.ranks[member]).receive_whole(
+                self.key(StreamKind::Messages),
+                header,
                 body,
             )
     }
 
     #[inline]
     pub fn refresh_deaths_now_and_then(&self) {
-        self.channel.link.host.refresh_deaths_now_and_then();
+        self.channel.endpoint.shm.refresh_deaths_now_and_then();
     }
 
     /// Fails if a member has died on the node of one of these leaders, which have yet to begin the
     /// operation.
-    fn check_islands_behind(&self, leaders: impl Iterator<Item = ContextRank>) -> Result<()> {
+    fn check_nodes_behind(&self, leaders: impl Iterator<Item = ContextRank>) -> Result<()> {
         let mut dead = Vec::new();
         for leader in leaders {
-            let connection = self.channel.link.connection(self.ranks[leader]);
+            let connection = self.channel.endpoint.connection(self.ranks[leader]);
             dead.extend(
-                connection.handler.dead_neighbours.iter().filter(|rank| self.ranks.contains(rank)),
+                connection.handler.dead_local_peers.iter().filter(|rank| self.ranks.contains(rank)),
             );
         }
-        self.channel.check_standings(dead.into_iter().map(|rank| (rank, Standing::Dead)))
+        self.channel.check_statuses(dead.into_iter().map(|rank| (rank, PeerStatus::Dead)))
     }
 
     /// Fails if `member` is known to have given up on this very operation, so that this rank is
     /// late.
     pub fn check_lateness(&self, member: ContextRank, call: Call) -> Result<()> {
-        let link = &self.channel.link;
-        link.connection(self.ranks[member]).drain_what_is_read();
-        match self.standing(member) {
-            Standing::Failed(report) if report.sequence == call.sequence => Err(report.to_error()),
+        let endpoint = &self.channel.endpoint;
+        endpoint.connection(self.ranks[member]).drain_what_is_read();
+        match self.status(member) {
+            PeerStatus::Failed(report) if report.sequence == call.sequence => {
+                Err(report.to_error())
+            }
             _ => Ok(()),
         }
     }
 }
 
-impl Traffic<'_, '_> {
+impl Transferring<'_, '_> {
     /// Lets the credit for large bodies travel with our own first frames.
     #[inline]
     fn ask_ahead(&self) {
         for transfer in self.transfers.iter() {
-            if let Body::In(body) = &transfer.body
+            if let TransferBody::In(body) = &transfer.body
                 && body.len() > 16 << 10
             {
                 let mut connection =
-                    self.team.channel.link.connection(self.team.ranks[transfer.member]);
-                connection.expect(self.key, transfer.head.bytes + body.len());
+                    self.team.channel.endpoint.connection(self.team.ranks[transfer.member]);
+                connection.expect(self.key, transfer.header.bytes + body.len());
             }
         }
     }
 
     #[inline]
     fn is_pending(&self, transfer: &Transfer<'_>) -> bool {
-        let only_its_head_counts = self.has_difference && transfer.has_moved_its_head();
-        !transfer.is_done && !only_its_head_counts
+        let only_its_header_counts = self.has_difference && transfer.has_moved_its_header();
+        !transfer.is_done && !only_its_header_counts
     }
 
     #[inline]
-    fn step(&mut self) -> Result<Progress> {
+    fn step(&mut self) -> Result<StepOutcome> {
         let (mut has_moved, mut is_done, mut blocked) = (false, true, None);
         for index in 0..self.transfers.len() {
             let transfer = &self.transfers[index];
@@ -234,7 +242,7 @@ impl Traffic<'_, '_> {
             let transfer = &self.transfers[index];
             if transfer.differs() {
                 if !self.needs_all_heads {
-                    return Ok(Progress::Done);
+                    return Ok(StepOutcome::Done);
                 }
                 self.has_difference = true;
             } else if !transfer.is_done {
@@ -243,44 +251,45 @@ impl Traffic<'_, '_> {
             }
         }
         Ok(if is_done {
-            Progress::Done
+            StepOutcome::Done
         } else if has_moved {
-            Progress::Moved
+            StepOutcome::Moved
         } else {
-            Progress::Stuck
+            StepOutcome::Stuck
         })
     }
 
     /// Returns whether anything has moved.
     #[inline]
     fn advance(&mut self, index: usize) -> Result<bool> {
-        let link = &*self.team.channel.link;
-        let Transfer { member, head, heard, body, moved, is_done } = &mut self.transfers[index];
-        let (mut connection, before) = (link.connection(self.team.ranks[*member]), *moved);
+        let endpoint = &*self.team.channel.endpoint;
+        let Transfer { member, header, heard, body, moved, is_done } = &mut self.transfers[index];
+        let (mut connection, before) = (endpoint.connection(self.team.ranks[*member]), *moved);
         match body {
-            Body::Out(body) => {
-                if *moved < head.bytes + body.len() {
+            TransferBody::Out(body) => {
+                if *moved < header.bytes + body.len() {
                     let prefix =
-                        &bytemuck::bytes_of(&head.words)[head.bytes.min(*moved)..head.bytes];
+                        &bytemuck::bytes_of(&header.words)[header.bytes.min(*moved)..header.bytes];
                     *moved += connection.send(
                         self.key,
                         prefix,
-                        &body[moved.saturating_sub(head.bytes)..],
+                        &body[moved.saturating_sub(header.bytes)..],
                     )?;
                 }
-                *is_done = *moved == head.bytes + body.len() && connection.has_delivered(self.key);
+                *is_done =
+                    *moved == header.bytes + body.len() && connection.has_delivered(self.key);
             }
-            Body::In(body) => {
-                if *moved < head.bytes {
+            TransferBody::In(body) => {
+                if *moved < header.bytes {
                     *moved += connection.receive(
                         self.key,
-                        &mut bytemuck::bytes_of_mut(&mut heard.words)[*moved..head.bytes],
+                        &mut bytemuck::bytes_of_mut(&mut heard.words)[*moved..header.bytes],
                     )?;
                 }
-                if *moved >= head.bytes && heard == head && !body.is_empty() {
-                    *moved += connection.receive(self.key, &mut body[*moved - head.bytes..])?;
+                if *moved >= header.bytes && heard == header && !body.is_empty() {
+                    *moved += connection.receive(self.key, &mut body[*moved - header.bytes..])?;
                 }
-                *is_done = *moved == head.bytes + body.len();
+                *is_done = *moved == header.bytes + body.len();
             }
         }
         Ok(*moved > before)
@@ -289,23 +298,23 @@ impl Traffic<'_, '_> {
     #[inline(never)]
     fn wait(&mut self) -> Result<()> {
         let Team { channel, .. } = self.team;
-        channel.host().wait(channel.timeout, self.team.spans_islands(), self)?;
+        channel.shm().wait(channel.timeout, self.team.spans_nodes(), self)?;
         // After an error the wait record stays, so that this rank does not seem idle until it has said why.
         if std::mem::take(&mut self.has_slept) && self.progress.is_ok() {
-            channel.end_vigil();
+            channel.clear_wait_record();
         }
         Ok(())
     }
 }
 
 /// Until something moves.
-impl Wait for Traffic<'_, '_> {
+impl Wait for Transferring<'_, '_> {
     #[inline]
     fn is_over(&mut self) -> bool {
-        if matches!(self.progress, Ok(Progress::Stuck)) {
+        if matches!(self.progress, Ok(StepOutcome::Stuck)) {
             self.progress = self.step();
         }
-        !matches!(self.progress, Ok(Progress::Stuck))
+        !matches!(self.progress, Ok(StepOutcome::Stuck))
     }
 
     fn sleep(&mut self, waited: Duration) {
@@ -315,37 +324,37 @@ impl Wait for Traffic<'_, '_> {
             .iter()
             .any(|transfer| self.is_pending(transfer) && transfer.is_leaving());
         let limit = if is_leaving {
-            (waited / 10).clamp(Duration::from_micros(100), Patience::TICK)
+            (waited / 10).clamp(Duration::from_micros(100), Deadline::TICK)
         } else {
-            Patience::TICK
+            Deadline::TICK
         };
-        self.team.channel.link.await_news(|| self.is_over(), limit);
+        self.team.channel.endpoint.await_news(|| self.is_over(), limit);
     }
 
-    fn inspect(&mut self, patience: &mut Patience) -> Result<()> {
+    fn inspect(&mut self, deadline: &mut Deadline) -> Result<()> {
         self.has_slept = true;
-        let (call, needs_island) = (self.call, self.needs_island);
+        let (call, needs_node) = (self.call, self.needs_node);
         let team = self.team;
-        team.channel.check_interrupt_or_run_out(patience)?;
+        team.channel.check_interrupt_or_expire(deadline)?;
         let pending = self.transfers.iter().filter(|transfer| self.is_pending(transfer));
         let mut last = None;
         let awaited = pending
             .clone()
             .map(|transfer| transfer.member)
             .filter(move |&member| last.replace(member) != Some(member));
-        let island = team
-            .islands
-            .get(team.own_island.0)
-            .filter(|_| needs_island)
-            .map_or(&[][..], |island| &island.members);
-        team.check_standing(awaited.clone().chain(island.iter().copied()))?;
-        if needs_island {
-            team.check_islands_behind(
+        let node = team
+            .nodes
+            .get(team.own_node.0)
+            .filter(|_| needs_node)
+            .map_or(&[][..], |node| &node.members);
+        team.check_status(awaited.clone().chain(node.iter().copied()))?;
+        if needs_node {
+            team.check_nodes_behind(
                 pending
-                    .filter(|transfer| transfer.is_incoming() && !transfer.has_moved_its_head())
+                    .filter(|transfer| transfer.is_incoming() && !transfer.has_moved_its_header())
                     .map(|transfer| transfer.member),
             )?;
         }
-        team.channel.keep_vigil(call, patience, awaited.map(|member| team.ranks[member]))
+        team.channel.check_deadline(call, deadline, awaited.map(|member| team.ranks[member]))
     }
 }

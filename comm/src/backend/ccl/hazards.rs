@@ -5,7 +5,9 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use crate::backend::operation::Operation;
-use crate::device::accel::{Claim, DeviceOperand, DeviceStream, Keeper, Mark, Outcomes};
+use crate::device::accel::{
+    DeviceOperand, DeviceStream, HazardGuard, HazardTracking, Outcomes, StreamEvent,
+};
 use crate::device::{Source, Target};
 use crate::types::{Error, Result};
 
@@ -22,24 +24,24 @@ pub(super) fn buffers_of<'a>(
 /// A key that tells buffers apart. An owned buffer may be the source of several operations.
 #[inline]
 fn identity(buffer: &DeviceOperand<'_>) -> usize {
-    match buffer.keeper {
-        Keeper::Owned(memory) => std::ptr::from_ref(memory).addr(),
+    match buffer.tracking {
+        HazardTracking::Owned(memory) => std::ptr::from_ref(memory).addr(),
         _ => std::ptr::from_ref(buffer).addr(),
     }
 }
 
-pub(super) struct Claims<'a> {
+pub(super) struct HazardGuards<'a> {
     operations: &'a [Operation<'a>],
     stream: &'a DeviceStream,
     /// The slices' own streams, once each.
     homes: SmallVec<[&'a DeviceStream; 2]>,
     /// Sorted by `identity`, the order in which all callers lock them.
-    sources: SmallVec<[(usize, Claim<'a>); 1]>,
+    sources: SmallVec<[(usize, HazardGuard<'a>); 1]>,
     /// One for each operation. Nobody else can be using these buffers.
-    targets: SmallVec<[Option<Claim<'a>>; 1]>,
+    targets: SmallVec<[Option<HazardGuard<'a>>; 1]>,
 }
 
-impl<'a> Claims<'a> {
+impl<'a> HazardGuards<'a> {
     #[inline]
     pub fn new(operations: &'a [Operation<'a>], stream: &'a DeviceStream) -> Self {
         let mut sources: SmallVec<[_; 1]> =
@@ -47,24 +49,24 @@ impl<'a> Claims<'a> {
         sources.sort_unstable_by_key(|source| identity(source));
         sources.dedup_by_key(|source| identity(source));
         let sources =
-            sources.into_iter().map(|source| (identity(source), source.claim(stream))).collect();
+            sources.into_iter().map(|source| (identity(source), source.guard(stream))).collect();
         let targets = operations
             .iter()
-            .map(|operation| buffers_of(operation)[1].map(|target| target.claim(stream)))
+            .map(|operation| buffers_of(operation)[1].map(|target| target.guard(stream)))
             .collect();
-        let mut claims = Self { operations, stream, homes: SmallVec::new(), sources, targets };
-        let sources = claims.sources.iter().map(|(_, claim)| claim);
-        for home in sources.chain(claims.targets.iter().flatten()).filter_map(|claim| claim.home) {
-            if claims.homes.iter().all(|known| known.raw() != home.raw()) {
-                claims.homes.push(home);
+        let mut guards = Self { operations, stream, homes: SmallVec::new(), sources, targets };
+        let sources = guards.sources.iter().map(|(_, guard)| guard);
+        for home in sources.chain(guards.targets.iter().flatten()).filter_map(|guard| guard.home) {
+            if guards.homes.iter().all(|known| known.raw() != home.raw()) {
+                guards.homes.push(home);
             }
         }
-        claims
+        guards
     }
 
     /// Fails if a buffer cannot be used now, or a failure is known to have poisoned an input.
     #[inline]
-    pub fn soundness(&self) -> Result<()> {
+    pub fn check_poison(&self) -> Result<()> {
         for home in &self.homes {
             // Waiting for this stream would pull the operation's stream into its graph.
             if home.is_capturing()? {
@@ -73,7 +75,7 @@ impl<'a> Claims<'a> {
                 ));
             }
         }
-        self.all().try_for_each(Claim::check_usable)?;
+        self.all().try_for_each(HazardGuard::check_usable)?;
         let read = self
             .targets
             .iter()
@@ -81,40 +83,40 @@ impl<'a> Claims<'a> {
             .filter(|(_, operation)| operation.operands.reads_target);
         self.sources
             .iter()
-            .map(|(_, claim)| claim)
+            .map(|(_, guard)| guard)
             .chain(read.filter_map(|(target, _)| target.as_ref()))
-            .try_for_each(Claim::soundness)
+            .try_for_each(HazardGuard::check_poison)
     }
 
     #[inline]
-    fn all(&self) -> impl Iterator<Item = &Claim<'a>> {
-        self.sources.iter().map(|(_, claim)| claim).chain(self.targets.iter().flatten())
+    fn all(&self) -> impl Iterator<Item = &HazardGuard<'a>> {
+        self.sources.iter().map(|(_, guard)| guard).chain(self.targets.iter().flatten())
     }
 
     /// Orders the stream after `earlier` and the buffers' work so far, with one wait per stream.
     #[inline]
-    pub fn begin(&self, earlier: Option<&Mark>) -> Result<()> {
-        let mut latest = SmallVec::<[&Mark; 4]>::new();
-        let mut add = |mark| {
-            if !self.stream.has(mark) && !latest.iter().any(|later| later.covers(mark)) {
-                latest.retain(|other| !mark.covers(other));
-                latest.push(mark);
+    pub fn begin(&self, earlier: Option<&StreamEvent>) -> Result<()> {
+        let mut latest = SmallVec::<[&StreamEvent; 4]>::new();
+        let mut add = |event| {
+            if !self.stream.has(event) && !latest.iter().any(|later| later.covers(event)) {
+                latest.retain(|other| !event.covers(other));
+                latest.push(event);
             }
         };
         earlier.map(&mut add); // edge: after earlier NCCL work
-        self.all().filter_map(Claim::last_work).for_each(add); // edge: after a buffer's earlier work
-        latest.into_iter().try_for_each(|mark| self.stream.follow(mark))?;
+        self.all().filter_map(HazardGuard::last_work).for_each(add); // edge: after a buffer's earlier work
+        latest.into_iter().try_for_each(|event| self.stream.follow(event))?;
         for home in &self.homes {
-            self.stream.follow(&home.mark()?)?; // edge: after a slice's own stream
+            self.stream.follow(&home.event()?)?; // edge: after a slice's own stream
         }
         Ok(())
     }
 
     /// Orders the buffers' later work, and their freeing, after `done`.
     #[inline]
-    pub fn end(&mut self, done: &Mark) -> Result<()> {
-        let sources = self.sources.iter_mut().map(|(_, claim)| claim);
-        sources.chain(self.targets.iter_mut().flatten()).for_each(|claim| claim.end(done));
+    pub fn end(&mut self, done: &StreamEvent) -> Result<()> {
+        let sources = self.sources.iter_mut().map(|(_, guard)| guard);
+        sources.chain(self.targets.iter_mut().flatten()).for_each(|guard| guard.end(done));
         for home in &self.homes {
             home.follow_or_wait(done)?; // edge: before a slice's own stream
         }
@@ -125,7 +127,7 @@ impl<'a> Claims<'a> {
     /// could: they may belong to the application.
     #[cold]
     pub fn leak(&mut self, failure: &Error) -> bool {
-        let can_leak = self.stream.can_be_leaked() && self.all().all(Claim::can_be_leaked);
+        let can_leak = self.stream.can_be_leaked() && self.all().all(HazardGuard::can_be_leaked);
         if can_leak {
             self.stream.leak(); // edge: a stream for a late kernel
             self.sources.iter_mut().for_each(|(_, source)| source.leak(None));

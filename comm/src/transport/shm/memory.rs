@@ -6,32 +6,32 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
+use super::deaths::Deaths;
 use super::layout::{RING_HEAD_BYTES, RINGS_BYTES};
-use super::life::Deaths;
-use super::seat::Seat;
 use super::segment::{OwnSegment, Segment};
 use super::segments::Segments;
+use super::slot_handle::SlotHandle;
 use super::slots::Slots;
-use super::staging::Staging;
-use super::{layout, life};
+use super::staging::StagingPool;
+use super::{deaths, layout};
 use crate::types::{Result, SegmentIndex, Table};
 use leancomm_kernels::{Caches, Chunks};
 
 /// What a rank hands to the others on its host: its segment, and the notice of its death.
 pub(crate) type Credentials = [OwnedFd; 2];
 
-pub(crate) struct Host {
+pub(crate) struct SharedMemory {
     mapped: Segments,
     pub slots: Slots,
-    pub staging: Staging,
+    pub staging: StagingPool,
     pub chunks: Chunks,
     /// Another rank was last seen on this rank's core, so spinning would keep it from running.
     pub(super) is_crowded: AtomicBool,
     /// Invitations over which a creation has failed already.
-    pub spent: Mutex<Vec<Seat>>,
+    pub spent: Mutex<Vec<SlotHandle>>,
 }
 
-impl Host {
+impl SharedMemory {
     /// Connects this process to its peers. `swap` turns this rank's credentials into those of all
     /// `ranks`.
     pub fn between_processes(
@@ -41,7 +41,7 @@ impl Host {
         swap: impl FnOnce(Credentials) -> Result<Vec<Credentials>>,
     ) -> Result<Self> {
         let own = OwnSegment::create(staging_cap)?;
-        let (lifeline, notice) = life::lifeline()?;
+        let (exit_watch, notice) = deaths::exit_watch()?;
         let index = ranks.partition_point(|&other| other < rank);
         let mut segments = Vec::new();
         let mut notices = Vec::new();
@@ -53,7 +53,13 @@ impl Host {
             });
             notices.push(notice);
         }
-        Ok(Self::new(ranks.into(), index, own, segments.into(), Deaths::watch(notices, lifeline)?))
+        Ok(Self::new(
+            ranks.into(),
+            index,
+            own,
+            segments.into(),
+            Deaths::watch(notices, exit_watch)?,
+        ))
     }
 
     /// A node with a single rank.
@@ -69,10 +75,10 @@ impl Host {
             (0..ranks).map(|_| OwnSegment::create(staging_cap)).collect::<Result<_>>()?;
         let segments: Arc<[_]> = owned.iter().map(OwnSegment::mapping).collect();
         let ranks: Arc<[_]> = (0..ranks).collect();
-        let host = |(index, own)| {
+        let shm = |(index, own)| {
             Self::new(ranks.clone(), index, own, segments.clone(), Deaths::default())
         };
-        Ok(owned.into_iter().enumerate().map(host).collect())
+        Ok(owned.into_iter().enumerate().map(shm).collect())
     }
 
     fn new(
@@ -82,7 +88,7 @@ impl Host {
         segments: Arc<[Arc<Segment>]>,
         deaths: Deaths,
     ) -> Self {
-        let (staging, mut caches) = (Staging::new(&own, &segments), Caches::here());
+        let (staging, mut caches) = (StagingPool::new(&own, &segments), Caches::here());
         for header in segments.iter().map(|segment| segment.header()) {
             caches.own_bytes = caches.own_bytes.min(header.cache_bytes.load(Relaxed));
             caches.smallest_piece = caches.smallest_piece.max(header.smallest_piece.load(Relaxed));
@@ -114,7 +120,7 @@ impl Host {
     /// The shared memory that this rank owns.
     pub fn bytes(&self) -> usize {
         self.reclaim();
-        size_of::<layout::Header>()
+        size_of::<layout::SegmentHeader>()
             + self.slots.bytes()
             + self.staging.bytes()
             + self.open_rings() * (RING_HEAD_BYTES + 2 * self.ring_bytes())
@@ -140,7 +146,7 @@ impl Host {
     }
 }
 
-impl Deref for Host {
+impl Deref for SharedMemory {
     type Target = Segments;
 
     #[inline]

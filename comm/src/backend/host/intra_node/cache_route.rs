@@ -12,13 +12,13 @@ const STRETCH: usize = 64;
 const STRETCHES_BETWEEN_TRIALS: usize = 16;
 
 #[derive(Default)]
-pub(super) struct Route {
+pub(super) struct CacheRoute {
     half_way: Option<Instant>,
     /// The time through the cache, and the time when bypassing it.
     times: [Duration; 2],
 }
 
-impl Route {
+impl CacheRoute {
     /// To be called before each piece, in order.
     pub fn goes_past_cache(&mut self, piece: usize, now: impl Fn() -> Instant) -> bool {
         let trial = piece / STRETCH % STRETCHES_BETWEEN_TRIALS;
@@ -36,7 +36,7 @@ impl Route {
 
 #[test]
 fn it_follows_the_faster_way_when_that_changes() {
-    let (mut route, mut clock) = (Route::default(), Instant::now());
+    let (mut route, mut clock) = (CacheRoute::default(), Instant::now());
     let round = STRETCH * STRETCHES_BETWEEN_TRIALS;
     for (start, past_is_faster) in [(0, true), (round, false), (2 * round, true)] {
         let slow_pieces = (start..start + round).filter(|&piece| {

@@ -9,20 +9,20 @@ use crate::op::{Call, OwnedRequest, Request, Signature};
 use crate::types::{Error, ErrorKind, decode, encode};
 
 /// For all ranks' call records together. What does not fit is left out of the error message.
-pub(crate) const MAX_INQUEST_BYTES: usize = 32 << 20;
+pub(crate) const MAX_CALL_RECORD_BYTES: usize = 32 << 20;
 
-struct Statement {
+struct CallRecord {
     call: Call,
     requests: Vec<OwnedRequest>,
 }
 
 /// Encodes this rank's call record, within its share of the size limit for this many `members`.
-pub(crate) fn state<'r>(
+pub(crate) fn call_record<'r>(
     call: Call,
     requests: impl Iterator<Item = &'r Request<'r>>,
     members: usize,
 ) -> Vec<u8> {
-    let (mut bytes, limit) = (0, MAX_INQUEST_BYTES / members / 2);
+    let (mut bytes, limit) = (0, MAX_CALL_RECORD_BYTES / members / 2);
     let fits = |request: &&Request<'_>| {
         bytes += 26 + 10 * (request.counts[0].len() + request.counts[1].len());
         bytes <= limit
@@ -33,7 +33,7 @@ pub(crate) fn state<'r>(
     encode(&(call.words(), told))
 }
 
-impl Statement {
+impl CallRecord {
     fn read(bytes: &[u8]) -> Option<Self> {
         let (call, requests): (_, Vec<_>) = decode(bytes)?;
         let request =
@@ -49,20 +49,20 @@ impl Statement {
 }
 
 /// The error for the members' call records, given in order. `None` if a record cannot be read.
-pub(crate) fn verdict(ranks: &[usize], statements: &[Vec<u8>]) -> Option<Error> {
-    let statements: Vec<_> =
-        statements.iter().map(|bytes| Statement::read(bytes)).collect::<Option<_>>()?;
+pub(crate) fn mismatch_error(ranks: &[usize], records: &[Vec<u8>]) -> Option<Error> {
+    let records: Vec<_> =
+        records.iter().map(|bytes| CallRecord::read(bytes)).collect::<Option<_>>()?;
     let calls: Vec<_> =
-        ranks.iter().copied().zip(statements.iter().map(|statement| statement.call)).collect();
-    let longest = statements.iter().map(|statement| statement.requests.len()).max()?;
+        ranks.iter().copied().zip(records.iter().map(|record| record.call)).collect();
+    let longest = records.iter().map(|record| record.requests.len()).max()?;
     if Call::joined(calls.iter().map(|(_, call)| *call)).is_some() {
-        let unpaired = (0..longest).find_map(|place| unpaired_counts(ranks, &statements, place));
+        let unpaired = (0..longest).find_map(|place| unpaired_counts(ranks, &records, place));
         return Some(
             unpaired.unwrap_or_else(|| Call::mismatch(&calls, |index| calls[index].1.what())),
         );
     }
 
-    let groups = statements.iter().filter(|statement| statement.call.is_group());
+    let groups = records.iter().filter(|record| record.call.is_group());
     let differs = |&place: &usize| {
         groups
             .clone()
@@ -71,13 +71,11 @@ pub(crate) fn verdict(ranks: &[usize], statements: &[Vec<u8>]) -> Option<Error> 
     };
     let place = (0..longest).find(differs).unwrap_or(0);
     Some(Call::mismatch(&calls, |index| {
-        match (&statements[index], statements[index].requests.get(place)) {
-            (Statement { call, requests }, _) if requests.is_empty() => call.what(),
+        match (&records[index], records[index].requests.get(place)) {
+            (CallRecord { call, requests }, _) if requests.is_empty() => call.what(),
             // For example a skipped call, which runs as a barrier.
-            (Statement { call, .. }, _) if call.op().is_none() && !call.is_group() => call.what(),
-            (statement, _) if !statement.call.is_group() => {
-                statement.requests[0].lend().to_string()
-            }
+            (CallRecord { call, .. }, _) if call.op().is_none() && !call.is_group() => call.what(),
+            (record, _) if !record.call.is_group() => record.requests[0].lend().to_string(),
             (_, Some(request)) => {
                 format!("a group whose collective {} is {}", place + 1, request.lend())
             }
@@ -87,9 +85,9 @@ pub(crate) fn verdict(ranks: &[usize], statements: &[Vec<u8>]) -> Option<Error> 
 }
 
 /// The error if the counts of the `alltoallv` at `place` do not pair up.
-fn unpaired_counts(ranks: &[usize], statements: &[Statement], place: usize) -> Option<Error> {
+fn unpaired_counts(ranks: &[usize], records: &[CallRecord], place: usize) -> Option<Error> {
     const MOST_SHOWN: usize = 4;
-    let request = |member: usize| statements[member].requests.get(place);
+    let request = |member: usize| records[member].requests.get(place);
     let counts = |from: usize, to: usize| {
         Some((*request(from)?.counts[0].get(to)?, *request(to)?.counts[1].get(from)?))
     };
@@ -106,9 +104,9 @@ fn unpaired_counts(ranks: &[usize], statements: &[Statement], place: usize) -> O
     // Blames few ranks without which the rest agree: greedily, the rank in the most unequal pairs.
     let mut culprits = BTreeSet::new();
     while !open.is_empty() {
-        let mut disputes = vec![0; ranks.len()];
-        open.iter().flat_map(|&(from, to)| [from, to]).for_each(|member| disputes[member] += 1);
-        let worst = (0..ranks.len()).max_by_key(|&member| (disputes[member], ranks[member]))?;
+        let mut conflicts = vec![0; ranks.len()];
+        open.iter().flat_map(|&(from, to)| [from, to]).for_each(|member| conflicts[member] += 1);
+        let worst = (0..ranks.len()).max_by_key(|&member| (conflicts[member], ranks[member]))?;
         open.retain(|&(from, to)| from != worst && to != worst);
         culprits.insert(worst);
     }
@@ -120,17 +118,19 @@ fn unpaired_counts(ranks: &[usize], statements: &[Statement], place: usize) -> O
 }
 
 #[test]
-fn no_statement_makes_the_verdict_panic() {
+fn no_call_record_makes_the_comparison_panic() {
     let element = crate::types::ElementType::F32;
     let op = crate::op::Op::Collective(crate::op::Collective::Alltoallv { element, balance: 1 });
     let request = Request { op, counts: [&[1, 2], &[1, 3]] };
     let list = Signature::Group { list: 7, balance: 2 };
     let samples = [
-        state(Call::of(4, op), [request].iter(), 2),
-        state(Call::new(4, list), [request; 2].iter(), 2),
+        call_record(Call::of(4, op), [request].iter(), 2),
+        call_record(Call::new(4, list), [request; 2].iter(), 2),
     ];
     let judge = |bytes: &[u8]| {
-        samples.iter().all(|other| verdict(&[0, 1], &[other.clone(), bytes.to_vec()]).is_some())
+        samples
+            .iter()
+            .all(|other| mismatch_error(&[0, 1], &[other.clone(), bytes.to_vec()]).is_some())
     };
     assert!(crate::types::fuzz(&samples, judge) > 5000);
 }

@@ -9,24 +9,24 @@ use super::Watch;
 use super::capture::Capture;
 use super::collectives::Collectives;
 use super::messages::{Messages, NumberedMessage};
-use super::poller::{Awaited, GpuProgress, Marks};
-use super::watch::Trouble;
+use super::poller::{Awaited, GpuProgress, OperationEvents};
+use super::watch::CallError;
 use crate::backend::ccl::steps::uses_messages;
-use crate::device::accel::{DeviceStream, Mark};
+use crate::device::accel::{DeviceStream, StreamEvent};
 use crate::op::{Call, Message, Request};
-use crate::team::{Posting, Tally, Team};
+use crate::team::{LogCounter, LogEntry, Team};
 use crate::trace::Trace;
 use crate::types::Result;
 
 /// One open operation: a collective, a group of collectives, or some messages.
-struct Entry {
+struct OpenOperation {
     call: Call,
     /// How many collectives there have been, up to and including this entry.
     collectives: u64,
     messages: Option<SmallVec<[NumberedMessage; 2]>>,
     /// The stream's handle, or `None` for the per-thread stream, which differs between threads.
     stream: Option<usize>,
-    marks: Marks,
+    events: OperationEvents,
 }
 
 #[inline]
@@ -35,20 +35,20 @@ fn handle_of(stream: &DeviceStream) -> Option<usize> {
 }
 
 /// Entries are numbered from 1, and end on the GPU in that order.
-pub(super) struct Book {
+pub(super) struct OpenOperations {
     pub team: Team,
     pub trace: Trace,
     collectives: Collectives,
     messages: Messages,
     /// The entries after the last finished one.
-    open: VecDeque<Entry>,
+    open: VecDeque<OpenOperation>,
     pub finished: u64,
     pub progress: GpuProgress,
     /// While this is set, `progress` may be far behind.
     is_driver_blocked: bool,
     pub capture: Option<Capture>,
     /// While a failure waits for the GPU's answer: the first open entry, and when the wait began.
-    pub bad_news: Option<(u64, Instant)>,
+    pub pending_failure: Option<(u64, Instant)>,
     /// How many collectives there are among all entries, and among the finished ones.
     entered_collectives: u64,
     finished_collectives: u64,
@@ -56,7 +56,7 @@ pub(super) struct Book {
     watch: Option<Watch>,
 }
 
-impl Book {
+impl OpenOperations {
     pub fn new(team: Team, trace: Trace) -> Self {
         Self {
             collectives: Collectives::new(&team),
@@ -68,7 +68,7 @@ impl Book {
             progress: GpuProgress::at(0),
             is_driver_blocked: false,
             capture: None,
-            bad_news: None,
+            pending_failure: None,
             entered_collectives: 0,
             finished_collectives: 0,
             watch: None,
@@ -81,7 +81,7 @@ impl Book {
     }
 
     #[inline]
-    fn entry(&self, number: u64) -> &Entry {
+    fn entry(&self, number: u64) -> &OpenOperation {
         &self.open[(number - self.finished - 1) as usize]
     }
 
@@ -108,7 +108,8 @@ impl Book {
     }
 
     pub fn last_on(&self, stream: &DeviceStream) -> u64 {
-        let is_on_it = |entry: &Entry| entry.stream.is_some() && entry.stream == handle_of(stream);
+        let is_on_it =
+            |entry: &OpenOperation| entry.stream.is_some() && entry.stream == handle_of(stream);
         self.open.iter().rposition(is_on_it).map_or(0, |index| self.finished + 1 + index as u64)
     }
 
@@ -117,7 +118,7 @@ impl Book {
     }
 
     pub fn heap_bytes(&self) -> usize {
-        self.open.capacity() * size_of::<Entry>()
+        self.open.capacity() * size_of::<OpenOperation>()
             + self.team.heap_bytes()
             + self.collectives.heap_bytes()
             + self.messages.heap_bytes()
@@ -129,17 +130,17 @@ impl Book {
         call: Call,
         requests: impl Iterator<Item = &'r Request<'r>> + Clone,
         stream: &DeviceStream,
-        marks: Marks,
+        events: OperationEvents,
     ) {
         self.entered_collectives += 1;
         let uses_messages =
             requests.clone().filter_map(|request| request.op.collective()).any(uses_messages);
         self.collectives.enter(
             &self.team,
-            Posting { call, balance: if uses_messages { self.messages.balance } else { 0 } },
+            LogEntry { call, balance: if uses_messages { self.messages.balance } else { 0 } },
             requests,
         );
-        self.enter(call, None, stream, marks);
+        self.enter(call, None, stream, events);
     }
 
     pub fn enter_messages(
@@ -147,12 +148,12 @@ impl Book {
         call: Call,
         messages: impl Iterator<Item = Message>,
         stream: &DeviceStream,
-        marks: Marks,
+        events: OperationEvents,
     ) -> Result<()> {
         let messages =
             messages.filter_map(|message| self.messages.enter(&self.team, message).transpose());
         let messages = messages.collect::<Result<_>>()?;
-        self.enter(call, Some(messages), stream, marks);
+        self.enter(call, Some(messages), stream, events);
         Ok(())
     }
 
@@ -162,25 +163,25 @@ impl Book {
         call: Call,
         messages: Option<SmallVec<[NumberedMessage; 2]>>,
         stream: &DeviceStream,
-        marks: Marks,
+        events: OperationEvents,
     ) {
         self.team.channel.record_call(call);
         let (collectives, stream) = (self.entered_collectives, handle_of(stream));
-        self.open.push_back(Entry { call, collectives, messages, stream, marks });
+        self.open.push_back(OpenOperation { call, collectives, messages, stream, events });
     }
 
     /// Records the last entry's launch. Returns whether other hosts now depend on the poller, which
     /// may be asleep.
     #[inline]
-    pub fn launched(&mut self, done: Mark) -> bool {
+    pub fn launched(&mut self, done: StreamEvent) -> bool {
         if let Some(entry) = self.open.back_mut() {
-            entry.marks.done = Some(done);
+            entry.events.done = Some(done);
         }
-        self.team.spans_islands() && self.progress.ended + 1 == self.last()
+        self.team.spans_nodes() && self.progress.ended + 1 == self.last()
     }
 
     pub fn awaited(&self) -> Awaited {
-        match self.team.spans_islands() {
+        match self.team.spans_nodes() {
             true if self.finished < self.progress.ended => Awaited::News,
             true if self.has_work_on_the_gpu() => Awaited::Kernel,
             _ => Awaited::Nothing,
@@ -193,8 +194,8 @@ impl Book {
     }
 
     /// `None` for an entry that has ended on the GPU.
-    pub fn marks(&self, number: u64) -> Option<Marks> {
-        (number > self.progress.ended).then(|| self.entry(number).marks.clone())
+    pub fn events(&self, number: u64) -> Option<OperationEvents> {
+        (number > self.progress.ended).then(|| self.entry(number).events.clone())
     }
 
     /// Merges in a query's result. Another thread may have recorded later progress meanwhile.
@@ -209,15 +210,15 @@ impl Book {
         let (asked, started) =
             (progress.asked.max(known.asked), progress.started.max(known.started));
         self.progress = GpuProgress { asked, ended, started, ..progress };
-        self.team.journal().publish(Tally::Started, self.collectives_up_to(started));
+        self.team.log().publish(LogCounter::Started, self.collectives_up_to(started));
         if progress.is_behind_other_context {
-            self.team.note_gpu_order_wait(); // edge: the word on the GPU's one order
+            self.team.note_gpu_order_wait(); // edge: the hint at the GPU's one order
         }
     }
 
     pub fn note_driver(&mut self, is_blocked: bool) {
         if is_blocked != std::mem::replace(&mut self.is_driver_blocked, is_blocked) {
-            self.team.journal().publish(Tally::DriverBlocked, is_blocked.into());
+            self.team.log().publish(LogCounter::DriverBlocked, is_blocked.into());
         }
     }
 
@@ -227,7 +228,7 @@ impl Book {
     }
 
     /// Does all that can be done without waiting, and without asking the GPU.
-    pub fn advance(&mut self) -> Result<(), Trouble> {
+    pub fn advance(&mut self) -> Result<(), CallError> {
         if self.open.is_empty() {
             return self.messages.advance(&self.team);
         }
@@ -242,18 +243,18 @@ impl Book {
             self.trace.end();
             self.end_watch();
         }
-        self.team.journal().publish(Tally::Finished, self.finished_collectives);
+        self.team.log().publish(LogCounter::Finished, self.finished_collectives);
         Ok(())
     }
 
-    fn has_ended_well(&self, entry: &Entry, good: u64) -> bool {
+    fn has_ended_well(&self, entry: &OpenOperation, good: u64) -> bool {
         if let Some(messages) = &entry.messages {
             return messages.iter().all(|message| self.messages.is_good(&self.team, message));
         }
         // Barriers have no kernel. They are over when the streams of all ranks have reached them.
         let is_barrier = entry.call.op().is_some_and(|op| op.is_barrier());
         entry.collectives <= good
-            && (!is_barrier || self.team.journal().of_all(Tally::Started) >= entry.collectives)
+            && (!is_barrier || self.team.log().of_all(LogCounter::Started) >= entry.collectives)
     }
 
     /// Fails if the call under capture, or the first open entry, needs a rank that has gone. While
@@ -279,7 +280,7 @@ impl Book {
             .collect();
         self.messages.advance(&self.team).map_err(|(error, _)| error)?;
         let needed = messages().flat_map(|messages| self.messages.needed(messages));
-        self.team.check_standing(needed.filter(|member| gone.contains(member)))
+        self.team.check_status(needed.filter(|member| gone.contains(member)))
     }
 
     /// As `advance`, but without finishing anything.
@@ -292,32 +293,32 @@ impl Book {
     }
 
     /// The mismatch that this rank has seen, while it waits for the full report.
-    pub fn finding(&self) -> Option<Trouble> {
+    pub fn finding(&self) -> Option<CallError> {
         self.collectives.finding()
     }
 
     /// Whether a peer that is still there has yet to finish something that this rank has.
     pub fn is_awaited(&self) -> bool {
         self.team.refresh_deaths();
-        self.team.journal().is_awaited(self.finished_collectives)
+        self.team.log().is_awaited(self.finished_collectives)
             || self.messages.is_awaited(&self.team)
     }
 
     /// Waits briefly for the final bytes to arrive, before NCCL is aborted. A receiver on another
     /// node must learn of the abort before it gets any wrong data.
-    pub fn await_last_words(&self) {
-        if self.team.spans_islands() && self.open.iter().any(|entry| entry.messages.is_some()) {
+    pub fn await_notices(&self) {
+        if self.team.spans_nodes() && self.open.iter().any(|entry| entry.messages.is_some()) {
             self.team.settle_network();
         }
     }
 
     fn end_watch(&mut self) {
         if self.watch.take().is_some() {
-            self.team.channel.end_vigil();
+            self.team.channel.clear_wait_record();
         }
     }
 
-    fn is_checked(&self, entry: &Entry) -> bool {
+    fn is_checked(&self, entry: &OpenOperation) -> bool {
         match &entry.messages {
             Some(messages) => self.messages.are_checked(messages),
             None => self.collectives.checked >= entry.collectives,
@@ -329,8 +330,8 @@ impl Book {
     }
 
     /// Gives up on the first open entry now, if it is waiting for peers.
-    pub fn run_out(&mut self) -> Result<(), Trouble> {
-        self.watch.get_or_insert_with(|| Watch::new(&self.team)).patience.run_out();
+    pub fn expire(&mut self) -> Result<(), CallError> {
+        self.watch.get_or_insert_with(|| Watch::new(&self.team)).deadline.expire();
         self.check_deadline()
     }
 
@@ -339,21 +340,19 @@ impl Book {
     fn waiting_for_peers(&self) -> Option<usize> {
         let first = self.open.front()?;
         if self.is_driver_blocked {
-            let is_unfinished = |entry: &Entry| match &entry.messages {
+            let is_unfinished = |entry: &OpenOperation| match &entry.messages {
                 Some(messages) => self.messages.needed(messages).next().is_some(),
-                None => {
-                    self.team.spans_islands() || self.team.journal().is_awaited(entry.collectives)
-                }
+                None => self.team.spans_nodes() || self.team.log().is_awaited(entry.collectives),
             };
             let unchecked = self.open.iter().position(|entry| !self.is_checked(entry));
             return unchecked.or_else(|| self.open.iter().position(is_unfinished));
         }
         let has_started = self.progress.started > self.finished;
-        (has_started || !self.is_checked(first) || first.marks.done.is_none()).then_some(0)
+        (has_started || !self.is_checked(first) || first.events.done.is_none()).then_some(0)
     }
 
     /// Checks the deadline of an open entry, or else of the call that is being captured.
-    pub fn check_deadline(&mut self) -> Result<(), Trouble> {
+    pub fn check_deadline(&mut self) -> Result<(), CallError> {
         let Some(first) = self.waiting_for_peers().map(|index| &self.open[index]) else {
             self.end_watch();
             return self
@@ -362,7 +361,7 @@ impl Book {
                 .try_for_each(|capture| capture.check_deadline(&self.team));
         };
         let watch = self.watch.get_or_insert_with(|| Watch::new(&self.team));
-        let looked = watch.look(&self.team, first.call, |silence| match &first.messages {
+        let looked = watch.poll(&self.team, first.call, |silence| match &first.messages {
             Some(messages) => self.messages.suspects(messages),
             None => self.collectives.suspects(&self.team, first.collectives, silence),
         });

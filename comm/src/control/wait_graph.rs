@@ -7,13 +7,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use super::handler::Link;
+use super::handler::Endpoint;
 use super::messages::Control;
-use super::testimony::Testimony;
+use super::wait_state::WaitState;
 use crate::op::Call;
-use crate::os::{Backoff, Patience, lock};
-use crate::transport::Standing;
-use crate::transport::shm::{Host, Seat};
+use crate::os::{Backoff, Deadline, lock};
+use crate::transport::PeerStatus;
+use crate::transport::shm::{SharedMemory, SlotHandle};
 use crate::types::{ErrorKind, Ranks, encode};
 
 /// How long a rank on another host may take to answer, and after how long its local peers are
@@ -21,28 +21,28 @@ use crate::types::{ErrorKind, Ranks, encode};
 const TIME_TO_ANSWER: Duration = Duration::from_secs(1);
 const TIME_TO_ASK_AROUND: Duration = Duration::from_millis(200);
 
-const MOST_NEIGHBOURS_ASKED: usize = 15;
+const MOST_LOCAL_PEERS_ASKED: usize = 15;
 
-pub(crate) struct Inquiry<'a> {
-    link: &'a Link,
-    seat: Seat,
+pub(crate) struct WaitForGraph<'a> {
+    endpoint: &'a Endpoint,
+    handle: SlotHandle,
     call: Call,
     key: String,
     /// A rank without a heartbeat for this long is stopped, and so waits for nobody.
     freshness: Duration,
-    heard: BTreeMap<usize, Testimony>,
+    heard: BTreeMap<usize, WaitState>,
     /// The ranks on whose whole node nobody has answered.
     cut_off: BTreeSet<usize>,
 }
 
-impl<'a> Inquiry<'a> {
-    pub fn new(link: &'a Link, seat: Seat, call: Call, timeout: Duration) -> Self {
-        let freshness = (timeout / 3).clamp(5 * Patience::TICK, Duration::from_secs(2));
+impl<'a> WaitForGraph<'a> {
+    pub fn new(endpoint: &'a Endpoint, handle: SlotHandle, call: Call, timeout: Duration) -> Self {
+        let freshness = (timeout / 3).clamp(5 * Deadline::TICK, Duration::from_secs(2));
         Self {
-            link,
-            seat,
+            endpoint,
+            handle,
             call,
-            key: seat.key(&link.host),
+            key: handle.key(&endpoint.shm),
             freshness,
             heard: BTreeMap::new(),
             cut_off: BTreeSet::new(),
@@ -52,37 +52,41 @@ impl<'a> Inquiry<'a> {
     /// The ranks that block the `awaited` ranks, and a text about them. `None` if all of them are
     /// waiting for each other in this context.
     pub fn follow(&mut self, awaited: &BTreeSet<usize>) -> Option<(Vec<usize>, String)> {
-        let absent = self.ends(awaited, |testimony| testimony.here.clone());
+        let absent = self.ends(awaited, |state| state.here.clone());
         let first = *absent.first()?;
         // A rank that waits for this rank in another context cannot arrive, whoever else it waits
         // for. But this rank may have joined that operation, and be waiting there in turn.
-        let start =
-            match absent.iter().all(|rank| self.heard[rank].elsewhere.contains(&self.link.rank)) {
-                true => Testimony::of(&self.link.host, self.link.rank, &self.key, self.freshness)
+        let start = match absent
+            .iter()
+            .all(|rank| self.heard[rank].elsewhere.contains(&self.endpoint.rank))
+        {
+            true => {
+                WaitState::of(&self.endpoint.shm, self.endpoint.rank, &self.key, self.freshness)
                     .elsewhere
                     .into_iter()
-                    .collect(),
-                false => absent.clone(),
-            };
-        let idle =
-            self.ends(&start, |testimony| [&testimony.here[..], &testimony.elsewhere].concat());
+                    .collect()
+            }
+            false => absent.clone(),
+        };
+        let idle = self.ends(&start, |state| [&state.here[..], &state.elsewhere].concat());
         if idle.is_empty() || idle == absent {
             return Some(self.describe(&absent));
         }
         let (ranks, mut whom) = self.describe(&idle);
-        let go_between = absent.difference(&idle).next().copied().unwrap_or(first);
-        if !idle.contains(&go_between) {
-            whom += &format!(", and so for rank {go_between} ({})", self.heard[&go_between].doing);
+        let intermediary = absent.difference(&idle).next().copied().unwrap_or(first);
+        if !idle.contains(&intermediary) {
+            whom +=
+                &format!(", and so for rank {intermediary} ({})", self.heard[&intermediary].doing);
         }
         Some((ranks, whom))
     }
 
     /// After `follow`: an awaited rank in the graph that is held up by its GPU's issue order.
     pub fn find_gpu_order_wait(&self, awaited: &BTreeSet<usize>) -> Option<usize> {
-        let own = Testimony::of(&self.link.host, self.link.rank, &self.key, self.freshness);
+        let own = WaitState::of(&self.endpoint.shm, self.endpoint.rank, &self.key, self.freshness);
         let is_awaited = |rank: &usize| {
             let waits_for_it =
-                |by: &Testimony| by.here.contains(rank) || by.elsewhere.contains(rank);
+                |by: &WaitState| by.here.contains(rank) || by.elsewhere.contains(rank);
             awaited.contains(rank) || self.heard.values().any(waits_for_it)
         };
         let held_up = self.heard.values().chain([&own]).filter(|heard| heard.has_gpu_order_wait);
@@ -101,7 +105,7 @@ impl<'a> Inquiry<'a> {
 
     fn describe(&self, found: &BTreeSet<usize>) -> (Vec<usize>, String) {
         let beside =
-            found.intersection(&self.cut_off).flat_map(|&rank| neighbours_of(self.link, rank));
+            found.intersection(&self.cut_off).flat_map(|&rank| local_peers_of(self.endpoint, rank));
         let ranks: Vec<_> =
             beside.chain(found.iter().copied()).collect::<BTreeSet<_>>().into_iter().collect();
         let whom = match found
@@ -110,10 +114,10 @@ impl<'a> Inquiry<'a> {
             .filter(|heard| !heard.doing.is_empty())
         {
             None => Ranks(&ranks).to_string(),
-            Some(Testimony { rank, doing, .. }) if ranks.len() > 1 => {
+            Some(WaitState { rank, doing, .. }) if ranks.len() > 1 => {
                 format!("{} (rank {rank}: {doing})", Ranks(&ranks))
             }
-            Some(Testimony { doing, .. }) => format!("{} ({doing})", Ranks(&ranks)),
+            Some(WaitState { doing, .. }) => format!("{} ({doing})", Ranks(&ranks)),
         };
         (ranks, whom)
     }
@@ -122,12 +126,12 @@ impl<'a> Inquiry<'a> {
     fn ends(
         &mut self,
         start: &BTreeSet<usize>,
-        next: impl Fn(&Testimony) -> Vec<usize>,
+        next: impl Fn(&WaitState) -> Vec<usize>,
     ) -> BTreeSet<usize> {
-        let (mut seen, mut ends) = (BTreeSet::from([self.link.rank]), BTreeSet::new());
+        let (mut seen, mut ends) = (BTreeSet::from([self.endpoint.rank]), BTreeSet::new());
         let mut front: Vec<_> = start.iter().copied().collect();
         loop {
-            front.retain(|&rank| rank < self.link.world_size && seen.insert(rank));
+            front.retain(|&rank| rank < self.endpoint.world_size && seen.insert(rank));
             if front.is_empty() {
                 return ends;
             }
@@ -138,30 +142,30 @@ impl<'a> Inquiry<'a> {
     }
 
     fn hear(&mut self, ranks: &[usize]) {
-        let link = self.link;
+        let endpoint = self.endpoint;
         let unheard = ranks.iter().filter(|rank| !self.heard.contains_key(rank));
         let (near, far): (Vec<_>, Vec<_>) =
-            unheard.partition(|&&rank| link.host.index_of(rank).is_some());
+            unheard.partition(|&&rank| endpoint.shm.index_of(rank).is_some());
         self.heard.extend(
             near.into_iter()
-                .map(|rank| (rank, Testimony::of(&link.host, rank, &self.key, self.freshness))),
+                .map(|rank| (rank, WaitState::of(&endpoint.shm, rank, &self.key, self.freshness))),
         );
         if far.is_empty() {
             return;
         }
-        let question = link.handler.shared.open_question();
+        let question = endpoint.handler.shared.open_question();
         let mut asked: Vec<_> = far.into_iter().map(|rank| (rank, rank)).collect();
         self.ask(question, &mut asked, 0, TIME_TO_ASK_AROUND);
         // A stopped rank cannot answer, but its local peers can read its slots.
         let silent: Vec<_> = asked.iter().map(|&(_, about)| about).collect();
         let around = |&about: &usize| {
-            neighbours_of(link, about)
-                .take(MOST_NEIGHBOURS_ASKED)
-                .map(move |witness| (witness, about))
+            local_peers_of(endpoint, about)
+                .take(MOST_LOCAL_PEERS_ASKED)
+                .map(move |reporter| (reporter, about))
         };
         asked.extend(silent.iter().flat_map(around));
         self.ask(question, &mut asked, silent.len(), TIME_TO_ANSWER - TIME_TO_ASK_AROUND);
-        lock(&link.handler.shared.answers).remove(&question);
+        lock(&endpoint.handler.shared.answers).remove(&question);
 
         for rank in silent {
             if self.heard.contains_key(&rank) {
@@ -169,19 +173,21 @@ impl<'a> Inquiry<'a> {
             }
             // A local peer of it that is known to be dead shows that the host can be reached.
             let is_silent =
-                |&(witness, _): &(usize, usize)| match link.connection(witness).standing() {
-                    Standing::Unreachable(error) => error.kind() != ErrorKind::PeerLost,
-                    standing => matches!(standing, Standing::Active),
+                |&(reporter, _): &(usize, usize)| match endpoint.connection(reporter).status() {
+                    PeerStatus::Unreachable(error) => error.kind() != ErrorKind::PeerLost,
+                    status => matches!(status, PeerStatus::Active),
                 };
             if asked.iter().filter(|&&(_, about)| about == rank).all(is_silent) {
                 self.cut_off.insert(rank);
             }
-            let mut doing =
-                format!("stopped or cut off: no answer from {}", link.connection(rank).address());
-            if let Some(call) = collective_before(self.seat, &link.host, self.call) {
+            let mut doing = format!(
+                "stopped or cut off: no answer from {}",
+                endpoint.connection(rank).address()
+            );
+            if let Some(call) = collective_before(self.handle, &endpoint.shm, self.call) {
                 doing += &format!("; it got at least as far as {}", call.numbered());
             }
-            self.heard.insert(rank, Testimony { rank, doing, ..Testimony::default() });
+            self.heard.insert(rank, WaitState { rank, doing, ..WaitState::default() });
         }
     }
 
@@ -194,21 +200,21 @@ impl<'a> Inquiry<'a> {
         earlier: usize,
         limit: Duration,
     ) {
-        let link = self.link;
-        for &(witness, about) in &asked[earlier..] {
+        let endpoint = self.endpoint;
+        for &(reporter, about) in &asked[earlier..] {
             let ask =
                 Control::Ask { question, about, key: self.key.clone(), freshness: self.freshness };
-            link.connection(witness).tell(&encode(&ask));
+            endpoint.connection(reporter).send_control(&encode(&ask));
         }
         Backoff::until(limit, || {
-            link.host.beat();
-            asked.iter().for_each(|&(witness, _)| link.connection(witness).drain());
-            for testimony in lock(&link.handler.shared.answers)
+            endpoint.shm.heartbeat();
+            asked.iter().for_each(|&(reporter, _)| endpoint.connection(reporter).drain());
+            for state in lock(&endpoint.handler.shared.answers)
                 .get_mut(&question)
                 .into_iter()
                 .flat_map(std::mem::take)
             {
-                self.heard.entry(testimony.rank).or_insert(testimony);
+                self.heard.entry(state.rank).or_insert(state);
             }
             asked.retain(|(_, about)| !self.heard.contains_key(about));
             asked.is_empty()
@@ -217,9 +223,12 @@ impl<'a> Inquiry<'a> {
 }
 
 /// The local peers of a rank on another node.
-fn neighbours_of(link: &Link, rank: usize) -> impl Iterator<Item = usize> {
-    let peers =
-        link.network.iter().filter(|network| !network.keeps_apart).map(|network| &network.peers);
+fn local_peers_of(endpoint: &Endpoint, rank: usize) -> impl Iterator<Item = usize> {
+    let peers = endpoint
+        .network
+        .iter()
+        .filter(|network| !network.is_tcp_only)
+        .map(|network| &network.peers);
     peers.flat_map(move |peers| {
         (0..peers.len())
             .filter(move |&other| other != rank && peers[other].host == peers[rank].host)
@@ -228,8 +237,8 @@ fn neighbours_of(link: &Link, rank: usize) -> impl Iterator<Item = usize> {
 
 /// This rank's collective before `call`, which all members have begun, if it is still on
 /// record.
-fn collective_before(seat: Seat, host: &Host, call: Call) -> Option<Call> {
+fn collective_before(handle: SlotHandle, shm: &SharedMemory, call: Call) -> Option<Call> {
     let is_it =
         |earlier: &Call| !earlier.is_message() && earlier.sequence.wrapping_add(1) == call.sequence;
-    seat.slot(host).recorder.calls().into_iter().find(is_it)
+    handle.slot(shm).recorder.calls().into_iter().find(is_it)
 }

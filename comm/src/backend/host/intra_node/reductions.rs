@@ -4,7 +4,7 @@
 
 use std::ops::Range;
 
-use super::deal::{self, Hand, Shape};
+use super::block_exchange::{self, BlockBuffers, Shape};
 use crate::device::host::Memory;
 use crate::team::Session;
 use crate::transport::shm::{Reducer, Region};
@@ -25,10 +25,10 @@ pub(in crate::backend::host) fn reduce(
     }
     let longest = source.map_or(target.len(), <[u8]>::len);
     let shape = Shape::gather(root, longest);
-    deal::run(
+    block_exchange::run(
         session,
         shape,
-        Folds { reducer, kernel, own: root, source, stride: 0, longest, target },
+        Reductions { reducer, kernel, own: root, source, stride: 0, longest, target },
     )
 }
 
@@ -46,14 +46,14 @@ pub(super) fn reduce_scatter(
     }
     let (own, longest) = (session.channel().own(), target.len());
     let shape = Shape::alltoall(longest);
-    deal::run(
+    block_exchange::run(
         session,
         shape,
-        Folds { reducer, kernel, own, source: Some(source), stride: longest, longest, target },
+        Reductions { reducer, kernel, own, source: Some(source), stride: longest, longest, target },
     )
 }
 
-struct Folds<'a> {
+struct Reductions<'a> {
     reducer: &'a mut Reducer,
     kernel: Kernel,
     own: LocalRank,
@@ -64,7 +64,7 @@ struct Folds<'a> {
     target: &'a mut [u8],
 }
 
-impl Hand for Folds<'_> {
+impl BlockBuffers for Reductions<'_> {
     #[inline(always)]
     fn part_for(&self, reader: LocalRank) -> &[u8] {
         self.source.map_or(&[], |source| &source[reader.0 * self.stride..][..self.longest])

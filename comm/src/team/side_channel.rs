@@ -4,38 +4,44 @@
 use std::collections::BTreeSet;
 
 use super::Team;
-use super::journal::Journal;
-use crate::control::Inquiry;
+use super::operation_log::OperationLog;
+use crate::control::WaitForGraph;
 use crate::op::Call;
-use crate::os::{Patience, Verdict};
-use crate::transport::Standing;
-use crate::transport::mux::Purpose;
+use crate::os::{Deadline, DeadlineStatus};
+use crate::transport::PeerStatus;
+use crate::transport::mux::StreamKind;
 use crate::types::{ContextRank, Ranks, Result};
 
-pub(crate) type Note = [u64; 5];
+pub(crate) type SideMessage = [u64; 5];
 
 /// The side messages to and from one member.
-pub(crate) struct Notes {
+pub(crate) struct SideChannel {
     pub member: ContextRank,
-    purpose: Purpose,
+    purpose: StreamKind,
     unsent: Vec<u8>,
-    arriving: Note,
+    arriving: SideMessage,
     arrived_bytes: usize,
 }
 
-impl Notes {
-    pub fn new(member: ContextRank, purpose: Purpose) -> Self {
-        Self { member, purpose, unsent: Vec::new(), arriving: Note::default(), arrived_bytes: 0 }
+impl SideChannel {
+    pub fn new(member: ContextRank, purpose: StreamKind) -> Self {
+        Self {
+            member,
+            purpose,
+            unsent: Vec::new(),
+            arriving: SideMessage::default(),
+            arrived_bytes: 0,
+        }
     }
 
-    pub fn push(&mut self, note: Note) {
-        self.unsent.extend_from_slice(bytemuck::bytes_of(&note));
+    pub fn push(&mut self, message: SideMessage) {
+        self.unsent.extend_from_slice(bytemuck::bytes_of(&message));
     }
 
     /// Sends what it can. Returns whether all messages would arrive even if this process ended now.
     pub fn flush(&mut self, team: &Team) -> Result<bool> {
-        let (link, key) = (&team.channel.link, team.key(self.purpose));
-        let mut connection = link.connection(team.ranks[self.member]);
+        let (endpoint, key) = (&team.channel.endpoint, team.key(self.purpose));
+        let mut connection = endpoint.connection(team.ranks[self.member]);
         while !self.unsent.is_empty() {
             match connection.send(key, &[], &self.unsent)? {
                 0 => return Ok(false),
@@ -45,10 +51,10 @@ impl Notes {
         Ok(connection.has_delivered(key))
     }
 
-    pub fn next(&mut self, team: &Team) -> Result<Option<Note>> {
-        let (link, key) = (&team.channel.link, team.key(self.purpose));
-        let mut connection = link.connection(team.ranks[self.member]);
-        while self.arrived_bytes < size_of::<Note>() {
+    pub fn next(&mut self, team: &Team) -> Result<Option<SideMessage>> {
+        let (endpoint, key) = (&team.channel.endpoint, team.key(self.purpose));
+        let mut connection = endpoint.connection(team.ranks[self.member]);
+        while self.arrived_bytes < size_of::<SideMessage>() {
             match connection.receive(
                 key,
                 &mut bytemuck::bytes_of_mut(&mut self.arriving)[self.arrived_bytes..],
@@ -67,56 +73,56 @@ impl Notes {
 pub(crate) struct Suspects(pub Vec<ContextRank>, pub &'static str);
 
 impl Team {
-    pub fn is_on_island(&self, member: ContextRank) -> bool {
-        self.seat_of(member).is_some()
+    pub fn is_on_node(&self, member: ContextRank) -> bool {
+        self.handle_of(member).is_some()
     }
 
     #[inline]
-    pub fn journal(&self) -> Journal<'_> {
-        Journal(&self.channel)
+    pub fn log(&self) -> OperationLog<'_> {
+        OperationLog(&self.channel)
     }
 
     pub fn refresh_deaths(&self) {
-        self.channel.link.host.refresh_deaths();
+        self.channel.endpoint.shm.refresh_deaths();
     }
 
     pub fn is_active(&self, member: ContextRank) -> bool {
-        matches!(self.standing(member), Standing::Active)
+        matches!(self.status(member), PeerStatus::Active)
     }
 
     /// Whether the member has failed or left, and so may have aborted its kernels.
     pub fn has_quit(&self, member: ContextRank) -> bool {
-        matches!(self.standing(member), Standing::Failed(_) | Standing::Left)
+        matches!(self.status(member), PeerStatus::Failed(_) | PeerStatus::Left)
     }
 
     /// Records that an operation waits behind another context's, as its GPU keeps issue order.
     pub fn note_gpu_order_wait(&self) {
-        self.channel.link.host.note_gpu_order_wait();
+        self.channel.endpoint.shm.note_gpu_order_wait();
     }
 
     /// Waits a little until what was sent across the network has arrived.
     pub fn settle_network(&self) {
-        self.channel.link.settle_network();
+        self.channel.endpoint.settle_network();
     }
 
     /// Checks a deadline. `nobody` is what is being waited for if no rank is at fault.
-    pub fn keep_watch(
+    pub fn check_gpu_deadline(
         &self,
         call: Call,
-        patience: &mut Patience,
+        deadline: &mut Deadline,
         Suspects(members, why): Suspects,
         nobody: &str,
     ) -> Result<()> {
-        let (link, seat) = (&self.channel.link, self.channel.seats[self.channel.own()]);
+        let (endpoint, handle) = (&self.channel.endpoint, self.channel.handles[self.channel.own()]);
         let awaited: BTreeSet<_> = members.iter().map(|&member| self.ranks[member]).collect();
-        seat.slot(&link.host).vigil.publish(awaited.iter().copied());
-        let verdict = patience.look();
-        if verdict == Verdict::Wait {
+        handle.slot(&endpoint.shm).wait_record.publish(awaited.iter().copied());
+        let status = deadline.poll();
+        if status == DeadlineStatus::Wait {
             return Ok(());
         }
         let suspects: Vec<_> = awaited.iter().copied().collect();
-        let mut inquiry = Inquiry::new(link, seat, call, patience.timeout());
-        let mut found = match inquiry.follow(&awaited) {
+        let mut graph = WaitForGraph::new(endpoint, handle, call, deadline.timeout());
+        let mut found = match graph.follow(&awaited) {
             Some((ranks, whom))
                 if (ranks != suspects || why.is_empty()) && !members.contains(&self.own) =>
             {
@@ -125,12 +131,12 @@ impl Team {
             _ if why.is_empty() => (Vec::new(), nobody.to_owned()),
             _ => (suspects.clone(), format!("{} {why}", Ranks(&suspects))),
         };
-        if let Some(rank) = inquiry.find_gpu_order_wait(&awaited) {
+        if let Some(rank) = graph.find_gpu_order_wait(&awaited) {
             found.1 += &format!(
                 "; on rank {rank} an operation waits behind another context's, as a GPU runs them in \
                  the order of issue unless the contexts have ContextOptions::concurrent"
             );
         }
-        patience.conclude_inquiry(verdict, &call.scope(&seat.key(&link.host)), found)
+        deadline.conclude_diagnosis(status, &call.scope(&handle.key(&endpoint.shm)), found)
     }
 }

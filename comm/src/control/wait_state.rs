@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use crate::op::Call;
-use crate::transport::shm::{Phase, Seat, Segments};
+use crate::transport::shm::{Phase, Segments, SlotHandle};
 use crate::types::{from_runs, to_runs, truncate};
 use serde::{Deserialize, Serialize};
 
@@ -13,7 +13,7 @@ pub(super) const LONGEST_ANSWER: usize = 32;
 
 /// A rank's wait state, as seen from the context with a given key.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Testimony {
+pub(crate) struct WaitState {
     pub rank: usize,
     /// Whom it waits for in that context, or has given up on there.
     #[serde(serialize_with = "to_runs::<96, _>", deserialize_with = "from_runs")]
@@ -26,81 +26,81 @@ pub(crate) struct Testimony {
     pub has_gpu_order_wait: bool,
 }
 
-impl Testimony {
+impl WaitState {
     /// The wait states of `rank` and of the ranks on this node that it waits for, even indirectly.
     pub(super) fn starting_at(
-        host: &Segments,
+        shm: &Segments,
         rank: usize,
         key: &str,
         freshness: Duration,
     ) -> Vec<Self> {
         let (mut ranks, mut found) = (vec![rank], Vec::new());
         while let Some(&rank) = ranks.get(found.len()).filter(|_| found.len() < LONGEST_ANSWER) {
-            let testimony = Self::of(host, rank, key, freshness);
-            for &next in testimony.here.iter().chain(&testimony.elsewhere) {
-                if host.index_of(next).is_some() && !ranks.contains(&next) {
+            let state = Self::of(shm, rank, key, freshness);
+            for &next in state.here.iter().chain(&state.elsewhere) {
+                if shm.index_of(next).is_some() && !ranks.contains(&next) {
                     ranks.push(next);
                 }
             }
-            found.push(testimony);
+            found.push(state);
         }
         found
     }
 
     /// What a world rank of this node is doing, as seen from the context `key`.
-    pub fn of(host: &Segments, rank: usize, key: &str, freshness: Duration) -> Testimony {
-        let mut testimony = Testimony { rank, ..Testimony::default() };
-        let Some(index) = host.index_of(rank) else { return testimony };
+    pub fn of(shm: &Segments, rank: usize, key: &str, freshness: Duration) -> WaitState {
+        let mut state = WaitState { rank, ..WaitState::default() };
+        let Some(index) = shm.index_of(rank) else { return state };
         let (mut last_seen, mut since, mut busy) = (None, None, None);
-        let standing_for =
-            if host.has_beaten(index, freshness) { Duration::MAX } else { Duration::ZERO };
+        let valid_for =
+            if shm.has_heartbeat(index, freshness) { Duration::MAX } else { Duration::ZERO };
         let mut has_context = false;
-        let latest_slot = host.segments[index].header().latest_slot.0.load(Relaxed);
-        for (seat, phase) in Seat::all_of(host, index).filter(|(_, phase)| *phase != Phase::Closed)
+        let latest_slot = shm.segments[index].header().latest_slot.0.load(Relaxed);
+        for (handle, phase) in
+            SlotHandle::all_of(shm, index).filter(|(_, phase)| *phase != Phase::Closed)
         {
-            let (slot, its_key) = (seat.slot(host), seat.key(host));
+            let (slot, its_key) = (handle.slot(shm), handle.key(shm));
             let (awaited, call) = (
-                slot.vigil.read(standing_for),
+                slot.wait_record.read(valid_for),
                 slot.recorder.calls().pop().unwrap_or(Call::CREATE),
             );
             if its_key == key {
                 has_context = true;
-                testimony.here = slot
+                state.here = slot
                     .report()
                     .filter(|_| phase == Phase::Failed)
                     .map_or(awaited, |report| report.culprits);
                 last_seen =
                     (call != Call::CREATE).then(|| format!("last seen in {}", call.numbered()));
             } else if phase != Phase::Failed && !awaited.is_empty() {
-                testimony.elsewhere.extend(awaited);
+                state.elsewhere.extend(awaited);
                 busy = Some(if call == Call::CREATE {
                     call.scope(&its_key)
                 } else {
                     format!("waiting in {}", call.scope(&its_key))
                 });
-            } else if seat.index() == latest_slot && call != Call::CREATE {
+            } else if handle.index() == latest_slot && call != Call::CREATE {
                 since = Some(format!("its latest call was in {}", call.scope(&its_key)));
             }
         }
         // Deadlines run out at about the same time. The first to give up is not the one at fault.
-        let given_up = host.segments[index].header().last_timeout.read(3 * freshness);
+        let given_up = shm.segments[index].header().last_timeout.read(3 * freshness);
         if !has_context && !given_up.is_empty() {
             // It may have removed this very context because of that timeout.
-            testimony.here.clone_from(&given_up);
+            state.here.clone_from(&given_up);
         }
         if busy.is_none() && !given_up.is_empty() {
-            (testimony.elsewhere, busy) =
-                (given_up, Some("it has just given up waiting".to_owned()));
+            (state.elsewhere, busy) = (given_up, Some("it has just given up waiting".to_owned()));
         }
-        for ranks in [&mut testimony.here, &mut testimony.elsewhere] {
+        for ranks in [&mut state.here, &mut state.elsewhere] {
             ranks.retain(|&other| other != rank);
             ranks.sort_unstable();
             ranks.dedup();
         }
-        testimony.has_gpu_order_wait = host.has_gpu_order_wait(index, freshness);
-        testimony.doing =
+        state.has_gpu_order_wait = shm.has_gpu_order_wait(index, freshness);
+        state.doing =
             [last_seen, busy.or(since)].into_iter().flatten().collect::<Vec<_>>().join("; ");
-        truncate(&mut testimony.doing, 1000);
-        testimony
+        truncate(&mut state.doing, 1000);
+        state
     }
 }

@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
+use super::membership::MembershipAgreement;
 use super::registry::Registry;
-use super::roll_call::RollCall;
 use super::{CommContext, ContextOptions, calls};
 use crate::op::Collective;
 use crate::types::{Error, ErrorKind, Place, Result, digest_of_text};
@@ -71,7 +71,9 @@ impl CommContext {
             .inspect_err(skip)?;
         let registry = self.registry().inspect_err(skip)?;
         let reservation = registry.reserve(key).inspect_err(skip)?;
-        self.collective(&mut Ok(calls::meeting(Collective::Split { key: digest_of_text(key) })))?;
+        self.collective(&mut Ok(calls::without_buffers(Collective::Split {
+            key: digest_of_text(key),
+        })))?;
 
         // The colors are exchanged on the CPU whatever this context's place, which takes a
         // temporary context.
@@ -140,13 +142,13 @@ impl CommContext {
         let (mut reservation, exclude) = (registry.reserve(key)?, BTreeSet::from_iter(exclude));
         let mut ranks: Vec<_> =
             self.world_ranks().iter().copied().filter(|rank| !exclude.contains(rank)).collect();
-        if self.size() > RollCall::MOST_RANKS {
+        if self.size() > MembershipAgreement::MOST_RANKS {
             return reservation.fill(&self.options_for(ranks.into_iter())).map_err(failed);
         }
-        reservation.follows_roll_call = true;
-        let roll_call = RollCall::new(&registry, key, &self.origin().options);
+        reservation.follows_agreement = true;
+        let agreement = MembershipAgreement::new(&registry, key, &self.origin().options);
         loop {
-            ranks = roll_call.hold(ranks).map_err(failed)?;
+            ranks = agreement.run(ranks).map_err(failed)?;
             if !ranks.contains(&own) {
                 let message = format!("other survivors have excluded this rank, {own}");
                 return Err(failed(Error::blaming(ErrorKind::Mismatch, vec![own], message)));

@@ -6,7 +6,7 @@ use crate::device::{Source, Target};
 use crate::op::{Collective, Data, Direction, Op, Request};
 use crate::types::{Error, Place, ReduceOp};
 
-pub(super) enum Flaw {
+pub(super) enum ArgumentError {
     AverageOfIntegers,
     /// A buffer does not have the number of elements that it `needs`. `rule` explains that number.
     Length {
@@ -25,19 +25,19 @@ pub(super) enum Flaw {
     Elsewhere(&'static str, Place),
 }
 
-type Checked = Result<(), Flaw>;
+type Checked = Result<(), ArgumentError>;
 
 #[inline]
-fn require(holds: bool, flaw: Flaw) -> Checked {
-    if holds { Ok(()) } else { Err(flaw) }
+fn require(holds: bool, argument_error: ArgumentError) -> Checked {
+    if holds { Ok(()) } else { Err(argument_error) }
 }
 
 #[inline]
 fn reducible(data: Data, op: ReduceOp) -> Checked {
-    require(op != ReduceOp::Avg || data.element.is_float(), Flaw::AverageOfIntegers)
+    require(op != ReduceOp::Avg || data.element.is_float(), ArgumentError::AverageOfIntegers)
 }
 
-impl Flaw {
+impl ArgumentError {
     #[inline(always)]
     pub fn find(operation: &Operation<'_>, comm: &CommContext) -> Checked {
         let Operation { request, operands } = operation;
@@ -136,10 +136,10 @@ impl Flaw {
                     .then_some((message.data, request))
             })
         };
-        let mut receipts = own_messages(Direction::Recv);
+        let mut receives = own_messages(Direction::Recv);
         let unmatched = own_messages(Direction::Send)
-            .find(|(data, _)| receipts.next().is_none_or(|(expected, _)| expected != *data));
-        unmatched.or_else(|| receipts.next()).map(|(_, request)| request)
+            .find(|(data, _)| receives.next().is_none_or(|(expected, _)| expected != *data));
+        unmatched.or_else(|| receives.next()).map(|(_, request)| request)
     }
 
     #[cold]

@@ -12,10 +12,10 @@ const WARN_AFTER: Duration = Duration::from_secs(60);
 const LONGEST_GAP: Duration = Duration::from_secs(1);
 
 /// The grace period: longer than a rank on another host may take to answer.
-const RESPITE: Duration = Duration::from_millis(1500);
+const GRACE_PERIOD: Duration = Duration::from_millis(1500);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Verdict {
+pub(crate) enum DeadlineStatus {
     Wait,
     /// Given once: after a minute, or half of a shorter timeout.
     Warn,
@@ -23,18 +23,18 @@ pub(crate) enum Verdict {
 }
 
 /// The deadline of one wait.
-pub(crate) struct Patience {
+pub(crate) struct Deadline {
     timeout: Duration,
     waited: Duration,
-    last_look: Instant,
+    last_poll: Instant,
     warned: bool,
     /// The ranks that the warning has named.
     suspects: Vec<usize>,
     /// The grace period. Once it is set, no other is granted.
-    respite: Option<Duration>,
+    grace_period: Option<Duration>,
 }
 
-impl Patience {
+impl Deadline {
     /// How long a waiter may sleep between checks. It bounds how late a death is noticed.
     pub const TICK: Duration = Duration::from_millis(20);
 
@@ -42,10 +42,10 @@ impl Patience {
         Self {
             timeout,
             waited: Duration::ZERO,
-            last_look: Instant::now(),
+            last_poll: Instant::now(),
             warned: false,
             suspects: Vec::new(),
-            respite: None,
+            grace_period: None,
         }
     }
 
@@ -58,24 +58,24 @@ impl Patience {
     }
 
     /// Makes the next check the last.
-    pub fn run_out(&mut self) {
-        (self.waited, self.respite) = (self.timeout, Some(Duration::ZERO));
+    pub fn expire(&mut self) {
+        (self.waited, self.grace_period) = (self.timeout, Some(Duration::ZERO));
     }
 
-    pub fn look(&mut self) -> Verdict {
-        self.look_at(Instant::now())
+    pub fn poll(&mut self) -> DeadlineStatus {
+        self.poll_at(Instant::now())
     }
 
-    fn look_at(&mut self, now: Instant) -> Verdict {
-        self.waited = self.waited.saturating_add((now - self.last_look).min(LONGEST_GAP));
-        self.last_look = now;
-        if self.waited >= self.timeout.saturating_add(self.respite.unwrap_or_default()) {
-            Verdict::GiveUp
+    fn poll_at(&mut self, now: Instant) -> DeadlineStatus {
+        self.waited = self.waited.saturating_add((now - self.last_poll).min(LONGEST_GAP));
+        self.last_poll = now;
+        if self.waited >= self.timeout.saturating_add(self.grace_period.unwrap_or_default()) {
+            DeadlineStatus::GiveUp
         } else if !self.warned && self.waited >= WARN_AFTER.min(self.timeout / 2) {
             self.warned = true;
-            Verdict::Warn
+            DeadlineStatus::Warn
         } else {
-            Verdict::Wait
+            DeadlineStatus::Wait
         }
     }
 
@@ -83,37 +83,37 @@ impl Patience {
     ///
     /// Deadlines run out together, and ranks that then move on or fail can seem idle or deadlocked
     /// for a moment. So blame that has shifted since the warning must outlast a grace period.
-    fn doubts(&mut self, ranks: &[usize]) -> bool {
-        let doubts = self.respite.is_none() && ranks != self.suspects;
-        if doubts {
-            (self.waited, self.last_look) = (self.timeout, Instant::now());
-            (self.respite, self.warned) = (Some(RESPITE.min(self.timeout / 2)), true);
+    fn needs_recheck(&mut self, ranks: &[usize]) -> bool {
+        let needs_recheck = self.grace_period.is_none() && ranks != self.suspects;
+        if needs_recheck {
+            (self.waited, self.last_poll) = (self.timeout, Instant::now());
+            (self.grace_period, self.warned) = (Some(GRACE_PERIOD.min(self.timeout / 2)), true);
         }
-        doubts
+        needs_recheck
     }
 
     /// As `conclude`, for blame from the wait-for graph, which may be transient.
-    pub fn conclude_inquiry(
+    pub fn conclude_diagnosis(
         &mut self,
-        verdict: Verdict,
+        status: DeadlineStatus,
         scope: &str,
         found: (Vec<usize>, String),
     ) -> Result<()> {
-        if verdict == Verdict::GiveUp && self.doubts(&found.0) {
+        if status == DeadlineStatus::GiveUp && self.needs_recheck(&found.0) {
             return Ok(());
         }
-        self.conclude(verdict, scope, found)
+        self.conclude(status, scope, found)
     }
 
     /// Acts on a status other than `Wait`, about the `ranks` that `whom` describes. A warning
     /// starts with `scope`.
     pub fn conclude(
         &mut self,
-        verdict: Verdict,
+        status: DeadlineStatus,
         scope: &str,
         (ranks, whom): (Vec<usize>, String),
     ) -> Result<()> {
-        if verdict == Verdict::GiveUp {
+        if status == DeadlineStatus::GiveUp {
             return Err(Error::timeout(ranks, self.timeout, &whom));
         }
         warn(&format!(
@@ -142,27 +142,28 @@ mod tests {
 
     #[test]
     fn ten_minutes_warn_once_after_one() {
-        let mut patience = Patience::new(Duration::from_secs(600));
-        let start = patience.last_look;
-        let verdicts = (1..=600).map(|s| (s, patience.look_at(start + Duration::from_secs(s))));
-        let events: Vec<_> = verdicts.filter(|(_, verdict)| *verdict != Verdict::Wait).collect();
-        assert_eq!(events, [(60, Verdict::Warn), (600, Verdict::GiveUp)]);
+        let mut deadline = Deadline::new(Duration::from_secs(600));
+        let start = deadline.last_poll;
+        let statuses = (1..=600).map(|s| (s, deadline.poll_at(start + Duration::from_secs(s))));
+        let events: Vec<_> =
+            statuses.filter(|(_, status)| *status != DeadlineStatus::Wait).collect();
+        assert_eq!(events, [(60, DeadlineStatus::Warn), (600, DeadlineStatus::GiveUp)]);
     }
 
     #[test]
-    fn blame_that_has_shifted_gets_one_respite() {
+    fn blame_that_has_shifted_gets_one_grace_period() {
         let second = Duration::from_secs(1);
-        let mut patience = Patience { suspects: vec![3], ..Patience::new(2 * second) };
-        assert!(!patience.doubts(&[3]) && patience.doubts(&[1]));
-        assert_eq!(patience.look_at(patience.last_look + second / 2), Verdict::Wait);
-        assert_eq!(patience.look_at(patience.last_look + second / 2), Verdict::GiveUp);
-        assert!(!patience.doubts(&[2]));
+        let mut deadline = Deadline { suspects: vec![3], ..Deadline::new(2 * second) };
+        assert!(!deadline.needs_recheck(&[3]) && deadline.needs_recheck(&[1]));
+        assert_eq!(deadline.poll_at(deadline.last_poll + second / 2), DeadlineStatus::Wait);
+        assert_eq!(deadline.poll_at(deadline.last_poll + second / 2), DeadlineStatus::GiveUp);
+        assert!(!deadline.needs_recheck(&[2]));
     }
 
     #[test]
     fn time_spent_suspended_does_not_count() {
-        let mut patience = Patience::new(Duration::from_secs(30));
-        let an_hour_later = patience.last_look + Duration::from_secs(3600);
-        assert_eq!(patience.look_at(an_hour_later), Verdict::Wait);
+        let mut deadline = Deadline::new(Duration::from_secs(30));
+        let an_hour_later = deadline.last_poll + Duration::from_secs(3600);
+        assert_eq!(deadline.poll_at(an_hour_later), DeadlineStatus::Wait);
     }
 }

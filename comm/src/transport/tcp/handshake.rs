@@ -17,18 +17,18 @@ const MAGIC: &[u8; 8] = b"leancomm";
 pub(super) const GREETING_BYTES: usize = 12;
 pub(super) const CHALLENGE_BYTES: usize = GREETING_BYTES + 8 + 16;
 pub(super) const HELLO_BYTES: usize = GREETING_BYTES + 8 + 16 + 32;
-pub(super) const VERDICT_BYTES: usize = 1 + 32;
+pub(super) const REPLY_BYTES: usize = 1 + 32;
 
 /// Why the other side is not one of this job's ranks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Stranger {
+pub(crate) enum HandshakeError {
     Junk,
     OtherVersion(u32),
     OtherJob,
     OtherSecret,
 }
 
-impl std::fmt::Display for Stranger {
+impl std::fmt::Display for HandshakeError {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         match self {
             Self::Junk => f.write_str("some other program"),
@@ -42,10 +42,10 @@ impl std::fmt::Display for Stranger {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Verdict {
-    Welcome = 1,
+pub(super) enum HandshakeReply {
+    Accepted = 1,
     /// The two are already connected, or the listener is dialing too and is about to connect.
-    Superfluous,
+    Duplicate,
     WrongRank,
 }
 
@@ -69,25 +69,25 @@ fn number_at(bytes: &[u8], offset: usize) -> Option<u32> {
 }
 
 /// Checks as much of a greeting as has arrived.
-pub(super) fn check_greeting(bytes: &[u8]) -> Result<(), Stranger> {
+pub(super) fn check_greeting(bytes: &[u8]) -> Result<(), HandshakeError> {
     if !bytes.iter().zip(MAGIC).all(|(got, expected)| got == expected) {
-        return Err(Stranger::Junk);
+        return Err(HandshakeError::Junk);
     }
     match number_at(bytes, MAGIC.len()) {
-        Some(theirs) if theirs != PROTOCOL => Err(Stranger::OtherVersion(theirs)),
+        Some(theirs) if theirs != PROTOCOL => Err(HandshakeError::OtherVersion(theirs)),
         _ => Ok(()),
     }
 }
 
 /// The job key, which the ranks of one job have in common.
 #[derive(Clone)]
-pub(crate) struct Pass {
+pub(crate) struct JobKey {
     key: [u8; 32],
     /// Not secret. It tells another job from a wrong key.
     pub(super) tag: [u8; 8],
 }
 
-impl Pass {
+impl JobKey {
     pub fn new(secret: &[u8], job: &[u8]) -> Self {
         let tag = *sign(job, &[b"tag"]).first_chunk().expect("a digest is longer");
         Self { key: sign(secret, &[b"pass", job]), tag }
@@ -103,10 +103,10 @@ impl Pass {
         from: usize,
         to: usize,
         nonce: [u8; 16],
-    ) -> Result<Vec<u8>, Stranger> {
+    ) -> Result<Vec<u8>, HandshakeError> {
         check_greeting(challenge)?;
         if challenge.get(GREETING_BYTES..).is_none_or(|rest| !rest.starts_with(&self.tag)) {
-            return Err(Stranger::OtherJob);
+            return Err(HandshakeError::OtherJob);
         }
         let [from, to] = [from, to].map(|rank| (rank as u32).to_le_bytes());
         let hello = [&greeting()[..], &from, &to, &nonce].concat();
@@ -119,27 +119,33 @@ impl Pass {
         &self,
         challenge: &[u8],
         hello: &[u8],
-    ) -> Result<[usize; 2], Stranger> {
+    ) -> Result<[usize; 2], HandshakeError> {
         check_greeting(hello)?;
-        let (signed, proof) = hello.split_at_checked(HELLO_BYTES - 32).ok_or(Stranger::Junk)?;
+        let (signed, proof) =
+            hello.split_at_checked(HELLO_BYTES - 32).ok_or(HandshakeError::Junk)?;
         // In constant time.
         let verified = authenticator(&self.key, &[b"hello", challenge, signed]).verify_slice(proof);
-        verified.map_err(|_| Stranger::OtherSecret)?;
-        let rank_at = |offset| number_at(signed, GREETING_BYTES + offset).ok_or(Stranger::Junk);
+        verified.map_err(|_| HandshakeError::OtherSecret)?;
+        let rank_at =
+            |offset| number_at(signed, GREETING_BYTES + offset).ok_or(HandshakeError::Junk);
         Ok([rank_at(0)? as usize, rank_at(4)? as usize])
     }
 
-    pub(super) fn verdict(&self, hello: &[u8], verdict: Verdict) -> Vec<u8> {
-        let code = verdict as u8;
-        [&[code][..], &sign(&self.key, &[b"verdict", hello, &[code]])].concat()
+    pub(super) fn reply(&self, hello: &[u8], reply: HandshakeReply) -> Vec<u8> {
+        let code = reply as u8;
+        [&[code][..], &sign(&self.key, &[b"reply", hello, &[code]])].concat()
     }
 
-    pub(super) fn check_verdict(&self, hello: &[u8], verdict: &[u8]) -> Result<Verdict, Stranger> {
-        let (&code, proof) = verdict.split_first().ok_or(Stranger::Junk)?;
-        let verified = authenticator(&self.key, &[b"verdict", hello, &[code]]).verify_slice(proof);
-        verified.map_err(|_| Stranger::OtherSecret)?;
-        let all = [Verdict::Welcome, Verdict::Superfluous, Verdict::WrongRank];
-        all.into_iter().find(|&verdict| verdict as u8 == code).ok_or(Stranger::Junk)
+    pub(super) fn check_reply(
+        &self,
+        hello: &[u8],
+        reply: &[u8],
+    ) -> Result<HandshakeReply, HandshakeError> {
+        let (&code, proof) = reply.split_first().ok_or(HandshakeError::Junk)?;
+        let verified = authenticator(&self.key, &[b"reply", hello, &[code]]).verify_slice(proof);
+        verified.map_err(|_| HandshakeError::OtherSecret)?;
+        let all = [HandshakeReply::Accepted, HandshakeReply::Duplicate, HandshakeReply::WrongRank];
+        all.into_iter().find(|&reply| reply as u8 == code).ok_or(HandshakeError::Junk)
     }
 }
 
@@ -150,45 +156,48 @@ mod tests {
 
     #[test]
     fn only_the_secret_passes_and_only_for_its_own_challenge() {
-        let (pass, other) = (Pass::new(b"sesame", b"job"), Pass::new(b"barley", b"job"));
-        let challenge = pass.challenge([1; 16]);
-        let hello = pass.hello(&challenge, 3, 5, [2; 16]).unwrap();
-        let verdict = pass.verdict(&hello, Verdict::Welcome);
+        let (job_key, other) = (JobKey::new(b"sesame", b"job"), JobKey::new(b"barley", b"job"));
+        let challenge = job_key.challenge([1; 16]);
+        let hello = job_key.hello(&challenge, 3, 5, [2; 16]).unwrap();
+        let reply = job_key.reply(&hello, HandshakeReply::Accepted);
         assert_eq!(
-            [challenge.len(), hello.len(), verdict.len()],
-            [CHALLENGE_BYTES, HELLO_BYTES, VERDICT_BYTES]
+            [challenge.len(), hello.len(), reply.len()],
+            [CHALLENGE_BYTES, HELLO_BYTES, REPLY_BYTES]
         );
-        assert_eq!(pass.check_hello(&challenge, &hello), Ok([3, 5]));
-        assert_eq!(pass.check_verdict(&hello, &verdict), Ok(Verdict::Welcome));
+        assert_eq!(job_key.check_hello(&challenge, &hello), Ok([3, 5]));
+        assert_eq!(job_key.check_reply(&hello, &reply), Ok(HandshakeReply::Accepted));
 
-        assert_eq!(other.check_hello(&challenge, &hello), Err(Stranger::OtherSecret));
-        assert_eq!(other.check_verdict(&hello, &verdict), Err(Stranger::OtherSecret));
-        assert_eq!(pass.check_hello(&pass.challenge([9; 16]), &hello), Err(Stranger::OtherSecret));
-        let later_hello = pass.hello(&challenge, 3, 5, [9; 16]).unwrap();
-        assert_eq!(pass.check_verdict(&later_hello, &verdict), Err(Stranger::OtherSecret));
+        assert_eq!(other.check_hello(&challenge, &hello), Err(HandshakeError::OtherSecret));
+        assert_eq!(other.check_reply(&hello, &reply), Err(HandshakeError::OtherSecret));
         assert_eq!(
-            Pass::new(b"sesame", b"next").hello(&challenge, 0, 1, [0; 16]),
-            Err(Stranger::OtherJob)
+            job_key.check_hello(&job_key.challenge([9; 16]), &hello),
+            Err(HandshakeError::OtherSecret)
+        );
+        let later_hello = job_key.hello(&challenge, 3, 5, [9; 16]).unwrap();
+        assert_eq!(job_key.check_reply(&later_hello, &reply), Err(HandshakeError::OtherSecret));
+        assert_eq!(
+            JobKey::new(b"sesame", b"next").hello(&challenge, 0, 1, [0; 16]),
+            Err(HandshakeError::OtherJob)
         );
 
-        for (sample, is_hello) in [(&hello, true), (&verdict, false)] {
+        for (sample, is_hello) in [(&hello, true), (&reply, false)] {
             fuzz(std::slice::from_ref(sample), |bytes| {
                 let passes = if is_hello {
-                    pass.check_hello(&challenge, bytes).is_ok()
+                    job_key.check_hello(&challenge, bytes).is_ok()
                 } else {
-                    pass.check_verdict(&hello, bytes).is_ok()
+                    job_key.check_reply(&hello, bytes).is_ok()
                 };
                 assert_eq!(passes, bytes == &sample[..]);
                 passes
             });
         }
-        assert!(fuzz(&[challenge], |bytes| pass.hello(bytes, 0, 1, [0; 16]).is_ok()) > 5000);
+        assert!(fuzz(&[challenge], |bytes| job_key.hello(bytes, 0, 1, [0; 16]).is_ok()) > 5000);
     }
 
     #[test]
     fn a_greeting_is_judged_from_its_first_byte() {
-        assert_eq!(check_greeting(b"G"), Err(Stranger::Junk));
+        assert_eq!(check_greeting(b"G"), Err(HandshakeError::Junk));
         assert_eq!(check_greeting(b"leanc"), Ok(()));
-        assert_eq!(check_greeting(b"leancomm\x63\0\0\0"), Err(Stranger::OtherVersion(99)));
+        assert_eq!(check_greeting(b"leancomm\x63\0\0\0"), Err(HandshakeError::OtherVersion(99)));
     }
 }

@@ -18,8 +18,8 @@ const SPIN: Duration = Duration::from_millis(10);
 
 /// A recorded event: it stands for all the work that was queued on a stream at that time.
 #[derive(Clone)]
-pub(crate) struct Mark {
-    pub(super) event: ManuallyDrop<Arc<PooledEvent>>,
+pub(crate) struct StreamEvent {
+    pub(super) pooled: ManuallyDrop<Arc<PooledEvent>>,
     /// The id of that stream.
     pub(super) stream: Option<u64>,
     /// The stream's count of events before and after this event was recorded. Other threads may
@@ -28,20 +28,20 @@ pub(crate) struct Mark {
     pub(super) number: u64,
 }
 
-impl Mark {
+impl StreamEvent {
     #[inline]
     pub(super) fn raw(&self) -> RawEvent {
-        self.event.raw
+        self.pooled.raw
     }
 
     pub fn device(&self) -> &'static Device {
-        self.event.device
+        self.pooled.device
     }
 
     /// Whether waiting for this event is known to imply waiting for `other`.
     #[inline]
     pub fn covers(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.event, &other.event)
+        Arc::ptr_eq(&self.pooled, &other.pooled)
             || self.stream.is_some() && self.stream == other.stream && self.earlier >= other.number
     }
 
@@ -65,7 +65,7 @@ impl Mark {
     pub fn wait(&self) -> Result<()> {
         let _beside = self.device().beside_captures()?;
         let is_done = || self.is_done().unwrap_or(true);
-        match self.event.kind {
+        match self.pooled.kind {
             EventKind::Polled => _ = Backoff::until(Duration::MAX, is_done),
             EventKind::BlockingSync => {
                 let start = Instant::now();
@@ -79,15 +79,15 @@ impl Mark {
     }
 }
 
-impl Drop for Mark {
+impl Drop for StreamEvent {
     #[inline]
     fn drop(&mut self) {
         // SAFETY: the field is not used again.
-        let event = unsafe { ManuallyDrop::take(&mut self.event) };
+        let pooled = unsafe { ManuallyDrop::take(&mut self.pooled) };
         // Cheaper than `Arc::get_mut`, and as good, since there are no weak references.
-        if Arc::strong_count(&event) == 1 {
+        if Arc::strong_count(&pooled) == 1 {
             fence(Acquire);
-            event.keep_as_spare();
+            pooled.keep_as_spare();
         }
     }
 }

@@ -12,7 +12,7 @@ const SHORTEST: usize = 4 * LINE + 1;
 
 /// Where a record's bulk lies in a ping-pong buffer.
 #[derive(Clone, Copy)]
-pub(super) struct Berth {
+pub(super) struct PingPongPosition {
     /// The buffer is the one in the segment of the pair's higher rank.
     pub is_upper: bool,
     pub offset: usize,
@@ -20,7 +20,7 @@ pub(super) struct Berth {
     pub is_last: bool,
 }
 
-impl Berth {
+impl PingPongPosition {
     pub const BITS: u32 = 3;
 
     /// Never 0. The offset is left out, as the reader knows it.
@@ -31,7 +31,7 @@ impl Berth {
 }
 
 /// One rank's view of a pair's ping-pong buffers.
-pub(super) struct Shuttles {
+pub(super) struct PingPong {
     bytes: usize,
     /// The buffers that it owns and has not begun, by `is_upper`, most recently read last.
     held: smallvec::SmallVec<[bool; 2]>,
@@ -41,64 +41,66 @@ pub(super) struct Shuttles {
     unloaded: usize,
 }
 
-impl Shuttles {
+impl PingPong {
     pub fn new(bytes: usize, is_upper: bool) -> Self {
         Self { bytes, held: [is_upper].into_iter().collect(), loading: None, unloaded: 0 }
     }
 
     /// The position and the size for a `piece` of a message of which `left` bytes are still to go.
     #[inline(always)]
-    pub fn berth_for(&self, piece: usize, left: usize) -> Option<(Berth, usize)> {
+    pub fn position_for(&self, piece: usize, left: usize) -> Option<(PingPongPosition, usize)> {
         let fresh = || self.held.last().filter(|_| left >= SHORTEST).map(|&is_upper| (is_upper, 0));
         let (is_upper, offset) = self.loading.or_else(fresh).filter(|_| piece > 0)?;
         let piece = piece.min(self.bytes - offset);
         let is_last = piece == left || offset + piece.next_multiple_of(LINE) == self.bytes;
-        Some((Berth { is_upper, offset, is_last }, piece))
+        Some((PingPongPosition { is_upper, offset, is_last }, piece))
     }
 
     #[inline(always)]
-    pub fn note_written(&mut self, berth: Berth, bytes: usize) {
+    pub fn note_written(&mut self, position: PingPongPosition, bytes: usize) {
         if self.loading.is_none() {
             self.held.pop();
         }
-        self.loading = (!berth.is_last)
-            .then_some((berth.is_upper, berth.offset + bytes.next_multiple_of(LINE)));
+        self.loading = (!position.is_last)
+            .then_some((position.is_upper, position.offset + bytes.next_multiple_of(LINE)));
     }
 
     /// The next incoming record's position in a ping-pong buffer, if it is in one.
     #[inline(always)]
-    pub fn decode(&self, bits: u32) -> Option<Berth> {
-        (bits != 0).then_some(Berth {
+    pub fn decode(&self, bits: u32) -> Option<PingPongPosition> {
+        (bits != 0).then_some(PingPongPosition {
             is_upper: bits & 2 != 0,
             offset: self.unloaded,
             is_last: bits & 4 != 0,
         })
     }
 
-    /// A record has been read to its end, which is at `berth`.
+    /// A record has been read to its end, which is at `position`.
     #[inline(always)]
-    pub fn note_read(&mut self, berth: Berth) {
-        self.unloaded = if berth.is_last { 0 } else { berth.offset.next_multiple_of(LINE) };
-        self.held.extend(berth.is_last.then_some(berth.is_upper));
+    pub fn note_read(&mut self, position: PingPongPosition) {
+        self.unloaded = if position.is_last { 0 } else { position.offset.next_multiple_of(LINE) };
+        self.held.extend(position.is_last.then_some(position.is_upper));
     }
 }
 
 #[test]
-fn a_shuttle_has_one_holder_and_follows_the_messages() {
+fn a_ping_pong_buffer_has_one_owner_and_follows_the_messages() {
     /// Returns the bytes that went through a ping-pong buffer, and through which.
-    fn carry(writer: &mut Shuttles, reader: &mut Shuttles, bytes: usize) -> (usize, Option<bool>) {
+    fn carry(writer: &mut PingPong, reader: &mut PingPong, bytes: usize) -> (usize, Option<bool>) {
         let (mut sent, mut used) = (0, None);
-        while let Some((berth, piece)) = writer.berth_for((bytes - sent).min(1000), bytes - sent) {
-            writer.note_written(berth, piece);
-            let seen = reader.decode(berth.encode()).unwrap();
-            assert_eq!((seen.is_upper, seen.offset), (berth.is_upper, berth.offset));
-            assert!(berth.offset + piece <= 4096 && !reader.held.contains(&berth.is_upper));
-            reader.note_read(Berth { offset: seen.offset + piece, ..seen });
-            (sent, used) = (sent + piece, Some(berth.is_upper));
+        while let Some((position, piece)) =
+            writer.position_for((bytes - sent).min(1000), bytes - sent)
+        {
+            writer.note_written(position, piece);
+            let seen = reader.decode(position.encode()).unwrap();
+            assert_eq!((seen.is_upper, seen.offset), (position.is_upper, position.offset));
+            assert!(position.offset + piece <= 4096 && !reader.held.contains(&position.is_upper));
+            reader.note_read(PingPongPosition { offset: seen.offset + piece, ..seen });
+            (sent, used) = (sent + piece, Some(position.is_upper));
         }
         (sent, used)
     }
-    let [lower, upper] = &mut [false, true].map(|is_upper| Shuttles::new(4096, is_upper));
+    let [lower, upper] = &mut [false, true].map(|is_upper| PingPong::new(4096, is_upper));
     assert_eq!(carry(lower, upper, 256), (0, None));
     assert_eq!(carry(lower, upper, 2500), (2500, Some(false)));
     assert_eq!(carry(lower, upper, 2500), (0, None));

@@ -8,13 +8,13 @@ use super::{Error, ErrorKind, Ranks, encode, from_runs, to_runs, truncate};
 
 /// The one form in which an error travels.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Report {
+pub(crate) struct RemoteError {
     #[serde(with = "WireKind")]
     pub kind: ErrorKind,
     /// The operation on which the sender gave up.
     pub sequence: u64,
     #[serde(
-        serialize_with = "to_runs::<{ Report::MOST_RUNS }, _>",
+        serialize_with = "to_runs::<{ RemoteError::MOST_RUNS }, _>",
         deserialize_with = "from_runs"
     )]
     pub culprits: Vec<usize>,
@@ -37,7 +37,7 @@ enum WireKind {
     Io,
 }
 
-impl Report {
+impl RemoteError {
     /// The most bytes that it takes when encoded.
     pub const MAX_BYTES: usize = 896;
     const MOST_RUNS: usize = 64;
@@ -59,41 +59,41 @@ impl Report {
         self
     }
 
-    /// What the reporting world rank, `witness`, tells others about its `error`.
-    pub fn of(error: &Error, witness: usize, sequence: u64) -> Self {
+    /// What the reporting world rank, `reporter`, tells others about its `error`.
+    pub fn of(error: &Error, reporter: usize, sequence: u64) -> Self {
         let (kind, culprits) = (error.kind(), error.ranks().to_vec());
         let text = match (error.wording(), kind) {
-            (Wording::Hearsay, _) | (_, ErrorKind::Mismatch) => error.to_string(),
-            (Wording::WaitFor(whom), _) => format!("rank {witness} gave up waiting for {whom}"),
-            (_, ErrorKind::Aborted) if culprits == [witness] => error.to_string(),
+            (Wording::Remote, _) | (_, ErrorKind::Mismatch) => error.to_string(),
+            (Wording::WaitFor(whom), _) => format!("rank {reporter} gave up waiting for {whom}"),
+            (_, ErrorKind::Aborted) if culprits == [reporter] => error.to_string(),
             (_, ErrorKind::PeerLost) => {
-                format!("{} was lost, as rank {witness} found", Ranks(&culprits))
+                format!("{} was lost, as rank {reporter} found", Ranks(&culprits))
             }
-            (_, ErrorKind::Timeout) => format!("rank {witness} gave up: {error}"),
-            _ => format!("on rank {witness}: {error}"),
+            (_, ErrorKind::Timeout) => format!("rank {reporter} gave up: {error}"),
+            _ => format!("on rank {reporter}: {error}"),
         };
         // A failure that is nobody else's doing is the reporting rank's own.
         let is_own =
             culprits.is_empty() && !matches!(kind, ErrorKind::Timeout | ErrorKind::Mismatch);
-        Self { kind, sequence, culprits: if is_own { vec![witness] } else { culprits }, text }
+        Self { kind, sequence, culprits: if is_own { vec![reporter] } else { culprits }, text }
             .within(Self::MAX_BYTES)
     }
 
     pub fn to_error(&self) -> Error {
-        Error::worded(self.kind, self.culprits.clone(), self.text.clone(), Wording::Hearsay)
+        Error::worded(self.kind, self.culprits.clone(), self.text.clone(), Wording::Remote)
     }
 }
 
 #[test]
 fn a_report_fits_its_limit_and_keeps_its_words_when_passed_on() {
     let scattered: Vec<_> = (0..60_000).step_by(2).collect();
-    let long = Report::of(&Error::blaming(ErrorKind::Io, scattered, "é".repeat(5000)), 1, 9);
-    for limit in [128, 244, Report::MAX_BYTES] {
+    let long = RemoteError::of(&Error::blaming(ErrorKind::Io, scattered, "é".repeat(5000)), 1, 9);
+    for limit in [128, 244, RemoteError::MAX_BYTES] {
         assert!((limit - 3..=limit).contains(&encode(&long.clone().within(limit)).len()));
     }
-    let read: Report = super::decode(&encode(&long)).unwrap();
+    let read: RemoteError = super::decode(&encode(&long)).unwrap();
     assert!(long.text.starts_with(&read.text) && long.culprits.starts_with(&read.culprits));
-    assert_eq!(Report::of(&read.to_error(), 2, 9), read);
+    assert_eq!(RemoteError::of(&read.to_error(), 2, 9), read);
 }
 
 #[test]
@@ -101,7 +101,7 @@ fn a_timeout_is_passed_on_whatever_its_context_is_called() {
     let error =
         Error::timeout(vec![3], std::time::Duration::from_secs(2), "rank 3").within("all for one");
     assert_eq!(
-        Report::of(&error, 1, 9).text,
+        RemoteError::of(&error, 1, 9).text,
         "rank 1 gave up waiting for rank 3; LEANCOMM_TIMEOUT sets this deadline"
     );
 }

@@ -10,7 +10,7 @@ mod swap;
 
 use std::ops::Range;
 
-use super::transfer::{self, Transfer};
+use super::transfer::{self, LocalAlgorithm};
 use crate::backend::host::select::{Choice, select};
 use crate::op::Algorithm;
 use crate::team::Session;
@@ -25,7 +25,7 @@ const MOST_PLACES: usize = 8;
 const OWN_PIECES: usize = 4;
 
 /// How many parts fit in one inline message, each with room for the largest element.
-const PARTS_PER_LETTER: usize = PAYLOAD_BYTES / 8;
+const PARTS_PER_MESSAGE: usize = PAYLOAD_BYTES / 8;
 
 /// Who writes to whom. It is the same on all members.
 #[derive(Clone, Copy)]
@@ -56,7 +56,7 @@ impl Shape {
 }
 
 /// One rank's buffers.
-pub(super) trait Hand {
+pub(super) trait BlockBuffers {
     /// On a writer: its part for `reader`.
     fn part_for(&self, reader: LocalRank) -> &[u8];
 
@@ -79,26 +79,30 @@ pub(super) fn within(piece: &Range<usize>, len: usize) -> Range<usize> {
     piece.start.min(len)..piece.end.min(len)
 }
 
-/// Only the path of one inline message is compiled for each kind of `hand`.
+/// Only the path of one inline message is compiled for each kind of `buffers`.
 #[inline(always)]
-pub(super) fn run(session: &mut Session<'_>, shape: Shape, mut hand: impl Hand) -> Result<()> {
-    let mut deal = Deal::new(session, shape, &mut hand);
-    if deal.size > 1
-        && deal.parts <= PARTS_PER_LETTER
-        && transfer::is_short(session, shape.longest, deal.inline_bytes())
+pub(super) fn run(
+    session: &mut Session<'_>,
+    shape: Shape,
+    mut buffers: impl BlockBuffers,
+) -> Result<()> {
+    let mut exchange = BlockExchange::new(session, shape, &mut buffers);
+    if exchange.size > 1
+        && exchange.parts <= PARTS_PER_MESSAGE
+        && transfer::is_short(session, shape.longest, exchange.inline_bytes())
     {
-        return deal.by_one_letter(session, 0..shape.longest);
+        return exchange.inline_once(session, 0..shape.longest);
     }
-    run_long(session, shape, &mut { hand })
+    run_long(session, shape, &mut { buffers })
 }
 
 #[inline(never)]
-fn run_long(session: &mut Session<'_>, shape: Shape, hand: &mut dyn Hand) -> Result<()> {
+fn run_long(session: &mut Session<'_>, shape: Shape, buffers: &mut dyn BlockBuffers) -> Result<()> {
     if session.channel().size() == 1 {
-        hand.take(0..shape.longest, &|_| unreachable!("there is no other member"));
+        buffers.take(0..shape.longest, &|_| unreachable!("there is no other member"));
         return Ok(());
     }
-    transfer::run(session, Deal::new(session, shape, hand), shape.longest)
+    transfer::run(session, BlockExchange::new(session, shape, buffers), shape.longest)
 }
 
 /// As `run`, for an alltoallv: each rank knows only its own longest part.
@@ -109,53 +113,58 @@ fn run_long(session: &mut Session<'_>, shape: Shape, hand: &mut dyn Hand) -> Res
 pub(super) fn run_uneven(
     session: &mut Session<'_>,
     shape: Shape,
-    hand: &mut impl Hand,
+    buffers: &mut impl BlockBuffers,
 ) -> Result<()> {
     /// The offer of a staging buffer comes first, then the length, then the parts if they fit.
     const LENGTH: usize = 8;
     const PARTS: usize = 16;
     if session.channel().size() == 1 {
-        return run_long(session, shape, hand);
+        return run_long(session, shape, buffers);
     }
-    let mut deal = Deal::new(session, shape, hand);
-    let (own, parts) = (shape.longest, deal.parts);
+    let mut exchange = BlockExchange::new(session, shape, buffers);
+    let (own, parts) = (shape.longest, exchange.parts);
     let inline_bytes = (PAYLOAD_BYTES - PARTS) / parts;
     let fits = |session: &Session<'_>, longest| transfer::is_short(session, longest, inline_bytes);
-    let (mut ring, mut lane) = (None, None);
+    let (mut ring, mut stage) = (None, None);
     if fits(session, own) {
-        deal.give(&(0..own), |part, bytes| session.outgoing().at(PARTS + part * own).write(bytes));
-        session.enclose(bytemuck::bytes_of(&[0, own]));
+        exchange
+            .give(&(0..own), |part, bytes| session.outgoing().at(PARTS + part * own).write(bytes));
+        session.write_inline(bytemuck::bytes_of(&[0, own]));
     } else {
         let is_staged = select(session.channel(), Choice::IntraNode { bytes: own, inline_bytes })
             == Algorithm::Staged;
-        ring = deal.ring(session, 0, session.channel().chunks().largest / 2).filter(|_| is_staged);
-        lane = ring.and_then(|ring| deal.begin(session, &ring));
-        session
-            .enclose(bytemuck::bytes_of(&[lane.map_or(0, |_| session.outgoing().number()), own]));
+        ring =
+            exchange.ring(session, 0, session.channel().chunks().largest / 2).filter(|_| is_staged);
+        stage = ring.and_then(|ring| exchange.begin(session, &ring));
+        session.write_inline(bytemuck::bytes_of(&[
+            stage.map_or(0, |_| session.outgoing().number()),
+            own,
+        ]));
     }
     let expected = if parts == 1 && fits(session, own) { PARTS + own } else { 0 };
     session.exchange_expecting(|_| expected)?;
 
     let length_from = |member| session.incoming(member).at(LENGTH).number();
-    let longest = deal.others(None).map(length_from).fold(own, usize::max);
-    deal.shape.longest = longest;
+    let longest = exchange.others(None).map(length_from).fold(own, usize::max);
+    exchange.shape.longest = longest;
     if fits(session, longest) {
-        let own = deal.own;
-        deal.hand.take(0..longest, &|writer| {
+        let own = exchange.own;
+        exchange.buffers.take(0..longest, &|writer| {
             session.incoming(writer).at(PARTS + part(parts, writer, own) * length_from(writer))
         });
         return Ok(());
     }
-    let mut deal = Deal::new(session, deal.shape, hand as &mut dyn Hand);
-    match ring.zip(lane).filter(|_| deal.have_all_offered(session)) {
-        Some((ring, lane)) => deal.swap(session, &ring, lane),
-        None => transfer::run(session, deal, longest),
+    let mut exchange =
+        BlockExchange::new(session, exchange.shape, buffers as &mut dyn BlockBuffers);
+    match ring.zip(stage).filter(|_| exchange.have_all_offered(session)) {
+        Some((ring, stage)) => exchange.swap(session, &ring, stage),
+        None => transfer::run(session, exchange, longest),
     }
 }
 
-struct Deal<'h, H: ?Sized> {
+struct BlockExchange<'h, H: ?Sized> {
     shape: Shape,
-    hand: &'h mut H,
+    buffers: &'h mut H,
     own: LocalRank,
     size: usize,
     parts: usize,
@@ -163,7 +172,7 @@ struct Deal<'h, H: ?Sized> {
 
 /// The layout of a staging buffer that is used as a ring.
 #[derive(Clone, Copy)]
-struct Ring {
+struct PieceRing {
     /// Where in the parts the first piece starts.
     start: usize,
     piece_bytes: usize,
@@ -172,7 +181,7 @@ struct Ring {
     places: usize,
 }
 
-impl Ring {
+impl PieceRing {
     #[inline(always)]
     fn offset(&self, piece: usize, part: usize) -> usize {
         ((piece & (self.places - 1)) * self.parts + part) * self.piece_bytes
@@ -200,11 +209,11 @@ fn read(piece: usize) -> usize {
     2 * piece + 4
 }
 
-impl<'h, H: Hand + ?Sized> Deal<'h, H> {
+impl<'h, H: BlockBuffers + ?Sized> BlockExchange<'h, H> {
     #[inline(always)]
-    fn new(session: &Session<'_>, shape: Shape, hand: &'h mut H) -> Self {
+    fn new(session: &Session<'_>, shape: Shape, buffers: &'h mut H) -> Self {
         let (own, size) = (session.channel().own(), session.channel().size());
-        Self { shape, hand, own, size, parts: if shape.has_one_part { 1 } else { size - 1 } }
+        Self { shape, buffers, own, size, parts: if shape.has_one_part { 1 } else { size - 1 } }
     }
 
     #[inline(always)]
@@ -233,22 +242,22 @@ impl<'h, H: Hand + ?Sized> Deal<'h, H> {
     #[inline(always)]
     fn give(&self, piece: &Range<usize>, mut write: impl FnMut(usize, &[u8])) {
         for reader in self.others(self.shape.reader).rev().take(self.parts) {
-            let part = self.hand.part_for(reader);
+            let part = self.buffers.part_for(reader);
             write(self::part(self.parts, self.own, reader), &part[within(piece, part.len())]);
         }
     }
 
     #[inline(always)]
     fn inline_bytes(&self) -> usize {
-        if self.parts == 1 { PAYLOAD_BYTES } else { (PARTS_PER_LETTER / self.parts).max(1) * 8 }
+        if self.parts == 1 { PAYLOAD_BYTES } else { (PARTS_PER_MESSAGE / self.parts).max(1) * 8 }
     }
 
     #[inline(always)]
-    fn by_one_letter(&mut self, session: &mut Session<'_>, piece: Range<usize>) -> Result<()> {
+    fn inline_once(&mut self, session: &mut Session<'_>, piece: Range<usize>) -> Result<()> {
         let stride = piece.len();
         if self.writes(self.own) {
             self.give(&piece, |part, bytes| match part {
-                0 => session.enclose(bytes),
+                0 => session.write_inline(bytes),
                 _ => session.outgoing().at(part * stride).write(bytes),
             });
         }
@@ -257,7 +266,7 @@ impl<'h, H: Hand + ?Sized> Deal<'h, H> {
         session.exchange_expecting(|member| if is_for_us(member) { stride } else { 0 })?;
         if self.reads() {
             let (own, parts) = (self.own, self.parts);
-            self.hand.take(piece, &|writer| {
+            self.buffers.take(piece, &|writer| {
                 session.incoming(writer).at(part(parts, writer, own) * stride)
             });
         }
@@ -266,41 +275,41 @@ impl<'h, H: Hand + ?Sized> Deal<'h, H> {
 
     /// With more parts than fit in an inline message, the readers take turns.
 
-    fn by_several_letters(&mut self, session: &mut Session<'_>, piece: Range<usize>) -> Result<()> {
-        let place = |reader: LocalRank| reader.0 % PARTS_PER_LETTER * 8;
-        for readers in transfer::pieces(0..self.size, PARTS_PER_LETTER) {
+    fn inline_in_rounds(&mut self, session: &mut Session<'_>, piece: Range<usize>) -> Result<()> {
+        let place = |reader: LocalRank| reader.0 % PARTS_PER_MESSAGE * 8;
+        for readers in transfer::pieces(0..self.size, PARTS_PER_MESSAGE) {
             for reader in readers
                 .clone()
                 .map(LocalRank)
                 .filter(|&reader| reader != self.own && self.writes(self.own))
             {
-                let part = self.hand.part_for(reader);
+                let part = self.buffers.part_for(reader);
                 session.outgoing().at(place(reader)).write(&part[within(&piece, part.len())]);
             }
             session.exchange()?;
             if readers.contains(&self.own.0) {
                 let offset = place(self.own);
-                self.hand.take(piece.clone(), &|writer| session.incoming(writer).at(offset));
+                self.buffers.take(piece.clone(), &|writer| session.incoming(writer).at(offset));
             }
         }
         Ok(())
     }
 }
 
-impl Transfer for Deal<'_, dyn Hand + '_> {
-    fn letter_bytes(&self) -> usize {
+impl LocalAlgorithm for BlockExchange<'_, dyn BlockBuffers + '_> {
+    fn inline_capacity(&self) -> usize {
         self.inline_bytes()
     }
 
-    fn by_letter(&mut self, session: &mut Session<'_>, piece: Range<usize>) -> Result<()> {
-        if self.parts > PARTS_PER_LETTER {
-            self.by_several_letters(session, piece)
+    fn inline(&mut self, session: &mut Session<'_>, piece: Range<usize>) -> Result<()> {
+        if self.parts > PARTS_PER_MESSAGE {
+            self.inline_in_rounds(session, piece)
         } else {
-            self.by_one_letter(session, piece)
+            self.inline_once(session, piece)
         }
     }
 
-    fn by_lanes(&mut self, session: &mut Session<'_>, start: usize) -> Result<bool> {
+    fn staged(&mut self, session: &mut Session<'_>, start: usize) -> Result<bool> {
         let (chunks, bytes) = (session.channel().chunks(), self.shape.longest - start);
         let best_piece = if self.is_swap() {
             even_pieces(bytes, chunks.largest)
@@ -312,20 +321,20 @@ impl Transfer for Deal<'_, dyn Hand + '_> {
         };
         // A lone reader has nobody to write for.
         let has_readers = self.writes(self.own) && self.shape.reader != Some(self.own);
-        let lane = if has_readers { self.begin(session, &ring) } else { None };
+        let stage = if has_readers { self.begin(session, &ring) } else { None };
         session.exchange()?;
-        if has_readers && lane.is_none() || !self.have_all_offered(session) {
+        if has_readers && stage.is_none() || !self.have_all_offered(session) {
             return Ok(false);
         }
-        match lane {
-            Some(lane) if self.is_swap() => self.swap(session, &ring, lane),
-            _ => self.pipeline(session, &ring, lane),
+        match stage {
+            Some(stage) if self.is_swap() => self.swap(session, &ring, stage),
+            _ => self.pipeline(session, &ring, stage),
         }
         .map(|()| true)
     }
 }
 
-impl<'h, H: Hand + ?Sized> Deal<'h, H> {
+impl<'h, H: BlockBuffers + ?Sized> BlockExchange<'h, H> {
     #[inline(always)]
     fn is_swap(&self) -> bool {
         self.shape.writer.is_none() && self.shape.reader.is_none() && self.parts == self.size - 1
@@ -333,30 +342,30 @@ impl<'h, H: Hand + ?Sized> Deal<'h, H> {
 
     /// `None` if a staging buffer is too small for this many parts.
     #[inline(always)]
-    fn ring(&self, session: &Session<'_>, start: usize, best_piece: usize) -> Option<Ring> {
-        let share = session.channel().lane_bytes() / self.parts;
+    fn ring(&self, session: &Session<'_>, start: usize, best_piece: usize) -> Option<PieceRing> {
+        let share = session.channel().staging_bytes() / self.parts;
         let piece_bytes = best_piece.min(share / 2 / LINE * LINE);
         let places =
             [MOST_PLACES, 4, 2].into_iter().find(|places| places * piece_bytes <= share)?;
-        (piece_bytes > 0).then_some(Ring { start, piece_bytes, parts: self.parts, places })
+        (piece_bytes > 0).then_some(PieceRing { start, piece_bytes, parts: self.parts, places })
     }
 
     /// Offers a staging buffer if one is free, with the first piece in it.
     #[inline(always)]
-    fn begin<'s>(&self, session: &mut Session<'s>, ring: &Ring) -> Option<Region<'s>> {
-        session.offer_lane().inspect(|&lane| self.write(lane, ring, 0))
+    fn begin<'s>(&self, session: &mut Session<'s>, ring: &PieceRing) -> Option<Region<'s>> {
+        session.offer_staging().inspect(|&stage| self.write(stage, ring, 0))
     }
 
     #[inline(always)]
     fn have_all_offered(&self, session: &Session<'_>) -> bool {
         self.others(self.shape.writer)
-            .all(|writer| self.shape.reader == Some(writer) || session.lane_of(writer).is_some())
+            .all(|writer| self.shape.reader == Some(writer) || session.staging_of(writer).is_some())
     }
 
     #[inline(always)]
-    fn write(&self, lane: Region<'_>, ring: &Ring, piece: usize) {
+    fn write(&self, stage: Region<'_>, ring: &PieceRing, piece: usize) {
         self.give(&ring.bytes_of(piece, self.shape.longest), |part, bytes| {
-            let place = lane.at(ring.offset(piece, part));
+            let place = stage.at(ring.offset(piece, part));
             place.prepare::<true>(bytes.len());
             place.write(bytes);
         });
@@ -366,28 +375,30 @@ impl<'h, H: Hand + ?Sized> Deal<'h, H> {
     fn pipeline(
         &mut self,
         session: &mut Session<'_>,
-        ring: &Ring,
-        lane: Option<Region<'_>>,
+        ring: &PieceRing,
+        stage: Option<Region<'_>>,
     ) -> Result<()> {
         let (writers, readers) = (self.others(self.shape.writer), self.others(self.shape.reader));
         let (own, longest) = (self.own, self.shape.longest);
         let last = (longest - ring.start).div_ceil(ring.piece_bytes) - 1;
         for piece in 0..=last {
-            if let Some(lane) = lane.filter(|_| piece < last) {
+            if let Some(stage) = stage.filter(|_| piece < last) {
                 if let Some(in_its_place) = (piece + 1).checked_sub(ring.places) {
-                    session.await_mark(readers.clone(), read(in_its_place))?;
+                    session.await_progress(readers.clone(), read(in_its_place))?;
                 }
-                self.write(lane, ring, piece + 1);
+                self.write(stage, ring, piece + 1);
                 session.publish(written(piece + 1));
             }
             if self.reads() {
                 if piece > 0 {
-                    session.await_mark(writers.clone(), written(piece))?;
+                    session.await_progress(writers.clone(), written(piece))?;
                 }
                 let bytes = ring.bytes_of(piece, longest);
-                self.hand.take_from_others(bytes.clone(), &|writer| {
-                    let lane = session.lane_of(writer).expect("all writers have offered a lane");
-                    let place = lane.at(ring.offset(piece, part(ring.parts, writer, own)));
+                self.buffers.take_from_others(bytes.clone(), &|writer| {
+                    let stage = session
+                        .staging_of(writer)
+                        .expect("all writers have offered a staging buffer");
+                    let place = stage.at(ring.offset(piece, part(ring.parts, writer, own)));
                     place.prepare::<false>(bytes.len());
                     place
                 });
@@ -396,17 +407,17 @@ impl<'h, H: Hand + ?Sized> Deal<'h, H> {
                 }
                 // Done while the progress value travels, in longer copies than the ring allows.
                 if piece == last || piece % OWN_PIECES == OWN_PIECES - 1 {
-                    self.hand.take_own(
+                    self.buffers.take_own(
                         ring.bytes_of(piece - piece % OWN_PIECES, longest).start..bytes.end,
                     );
                 }
             }
         }
-        if lane.is_some() {
+        if stage.is_some() {
             // The staging buffer is only borrowed for this operation.
-            session.await_mark(readers, read(last))?;
+            session.await_progress(readers, read(last))?;
         }
-        session.finish_marks(read(last));
+        session.finish_progress(read(last));
         Ok(())
     }
 }

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use loom::cell::UnsafeCell;
 use loom::sync::Arc;
-use signal::{Bell, Counter, Mailbox};
+use signal::{Counter, Doorbell, Mailbox};
 
 /// A model of the kernel's futex.
 mod futex {
@@ -56,20 +56,20 @@ impl Data {
 struct Slot {
     mailbox: Mailbox<Data>,
     progress: Counter,
-    bell: Bell,
-    lane: Data,
+    doorbell: Doorbell,
+    staging: Data,
 }
 
 impl Slot {
     fn wait(&self, ready: impl Fn(&Self) -> bool) {
         while !ready(self) {
-            self.bell.sleep_unless(|| ready(self), Duration::MAX);
+            self.doorbell.sleep_unless(|| ready(self), Duration::MAX);
         }
     }
 
-    fn publish(&self, mark: u64) {
-        self.progress.publish(mark);
-        self.bell.ring();
+    fn publish(&self, value: u64) {
+        self.progress.publish(value);
+        self.doorbell.ring();
     }
 }
 
@@ -81,7 +81,7 @@ fn model<const N: usize>(preemptions: usize, rank: fn(usize, &[Slot; N])) {
         let slots = Arc::new(std::array::from_fn(|_| Slot::default()));
         slots.iter().for_each(|slot: &Slot| {
             slot.mailbox.clear();
-            slot.bell.reset();
+            slot.doorbell.reset();
         });
         let spawn = |own| {
             let slots = slots.clone();
@@ -98,23 +98,23 @@ fn exchange<const N: usize>(own: usize, slots: &[Slot; N], step: u64) {
     let (tag, step) = (10 * step, Counter::ORIGIN + step);
     let peers = || slots.iter().enumerate().filter(|&(peer, _)| peer != own);
     let absent =
-        || peers().find(|(_, slot)| !slot.mailbox.has_posted(step)).map(|(_, slot)| &slot.bell);
+        || peers().find(|(_, slot)| !slot.mailbox.has_posted(step)).map(|(_, slot)| &slot.doorbell);
     let wait = || {
         while absent().is_some() {
-            Bell::sleep_on_first(&mut { absent }, Duration::MAX);
+            Doorbell::sleep_on_first(&mut { absent }, Duration::MAX);
         }
         Ok::<_, ()>(())
     };
-    let Slot { mailbox, bell, .. } = &slots[own];
-    mailbox.letter(step).set(tag + own as u64);
-    mailbox.exchange(step, bell, || absent().is_none(), wait).unwrap();
+    let Slot { mailbox, doorbell, .. } = &slots[own];
+    mailbox.message(step).set(tag + own as u64);
+    mailbox.exchange(step, doorbell, || absent().is_none(), wait).unwrap();
     for (peer, slot) in peers() {
-        assert_eq!(slot.mailbox.letter(step).get(), tag + peer as u64);
+        assert_eq!(slot.mailbox.message(step).get(), tag + peer as u64);
     }
 }
 
 #[test]
-fn two_letters_are_enough_for_any_number_of_exchanges() {
+fn two_inline_messages_are_enough_for_any_number_of_exchanges() {
     model::<2>(3, |own, slots| (1..=3).for_each(|step| exchange(own, slots, step)));
 }
 
@@ -124,29 +124,29 @@ fn three_ranks_exchange_without_a_lost_wake_up() {
 }
 
 #[test]
-fn marks_hand_a_lane_back_and_forth() {
+fn progress_hands_a_staging_buffer_back_and_forth() {
     model::<2>(3, |own, slots| {
         let (mine, theirs) = (&slots[own], &slots[1 - own]);
-        mine.lane.set(1 + own as u64);
+        mine.staging.set(1 + own as u64);
         mine.publish(1);
         theirs.wait(|slot| slot.progress.has_reached(1));
-        theirs.lane.set(theirs.lane.get() + 1 + own as u64);
+        theirs.staging.set(theirs.staging.get() + 1 + own as u64);
         mine.publish(2);
         theirs.wait(|slot| slot.progress.has_reached(2));
-        assert_eq!(mine.lane.get(), 3);
-        mine.lane.set(0);
+        assert_eq!(mine.staging.get(), 3);
+        mine.staging.set(0);
     });
 }
 
 #[test]
-fn two_ringers_of_one_bell_do_not_lose_a_sleeper_between_them() {
+fn two_ringers_of_one_doorbell_do_not_lose_a_sleeper_between_them() {
     model::<3>(3, |own, slots| {
         let both_done = |_: &Slot| slots[1..].iter().all(|slot| slot.progress.has_reached(1));
         if own == 0 {
             slots[0].wait(both_done);
         } else {
             slots[own].progress.publish(1);
-            slots[0].bell.ring();
+            slots[0].doorbell.ring();
         }
     });
 }

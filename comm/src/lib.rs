@@ -44,18 +44,19 @@ mod backend;
 
 mod bootstrap;
 mod device;
+
 mod team;
 
 mod control;
-
 mod trace;
-mod transport;
 
+mod transport;
 mod vendor;
 
 mod op;
 
 mod os;
+
 mod types;
 
 pub use api::{CommContext, CommContextManager, ContextOptions, Group, ManagerBuilder};

@@ -249,7 +249,6 @@ impl CommContext {
 
     /// The one entry for all collectives, whatever their types. It takes a reference, as moving an
     /// operation about costs more than checking it.
-
     pub(super) fn collective(&self, operation: &mut Result<Operation<'_>>) -> Result<()> {
         let backend = self.backend()?;
         let error = match operation {

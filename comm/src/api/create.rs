@@ -26,10 +26,10 @@ impl Reservation<'_, CommContext> {
 
     /// Creates a context under the key, without registering it with the manager.
     pub fn build(&self, options: &ContextOptions) -> Result<CommContext> {
-        self.meet(options).map_err(|error| error.within(Call::CREATE.scope(&self.key)))
+        self.init(options).map_err(|error| error.within(Call::CREATE.scope(&self.key)))
     }
 
-    fn meet(&self, options: &ContextOptions) -> Result<CommContext> {
+    fn init(&self, options: &ContextOptions) -> Result<CommContext> {
         let Registry { job, timeout, first_sequence, trace, .. } = &**self.registry;
         options.check()?;
         let timeout = options.timeout.unwrap_or(*timeout);

@@ -40,12 +40,12 @@ use crate::types::{Error, ReduceOp, Result};
 pub struct Group<'a> {
     comm: &'a CommContext,
     /// Boxed, because each call moves the group.
-    draft: Box<Draft<'a>>,
+    state: Box<GroupState<'a>>,
 }
 
 #[derive(Default)]
-struct Draft<'a> {
-    bundle: GroupOperations<'a>,
+struct GroupState<'a> {
+    operations: GroupOperations<'a>,
     has_collective: bool,
     has_message: bool,
     /// The first error found while adding operations.
@@ -55,7 +55,7 @@ struct Draft<'a> {
 impl<'a> Group<'a> {
     #[inline]
     pub(super) fn new(comm: &'a CommContext) -> Self {
-        Self { comm, draft: Box::default() }
+        Self { comm, state: Box::default() }
     }
 
     /// Adds an [`allreduce`](CommContext::allreduce).
@@ -193,9 +193,9 @@ impl<'a> Group<'a> {
     /// If any operation is refused, none runs.
     pub fn launch(mut self) -> Result<()> {
         let (comm, backend) = (self.comm, self.comm.backend()?);
-        let Draft { bundle, has_collective, has_message, refusal } = &mut *self.draft;
+        let GroupState { operations, has_collective, has_message, refusal } = &mut *self.state;
         let requests =
-            bundle.entries.iter().take_while(|_| *has_message).map(|(request, _)| request);
+            operations.entries.iter().take_while(|_| *has_message).map(|(request, _)| request);
         let unpaired = || {
             ArgumentError::find_unpaired(requests, comm.rank())
                 .map(|request| ArgumentError::Unpaired.into_error(request, comm))
@@ -206,18 +206,23 @@ impl<'a> Group<'a> {
             }
             return Err(error);
         }
-        if bundle.entries.is_empty() { Ok(()) } else { backend.issue_group(bundle, comm.stream()) }
+        if operations.entries.is_empty() {
+            Ok(())
+        } else {
+            backend.issue_group(operations, comm.stream())
+        }
     }
 
     fn add(&mut self, is_collective: bool, operation: Result<Operation<'a>>) {
-        let Draft { bundle, has_collective, has_message, refusal } = &mut *self.draft;
+        let GroupState { operations, has_collective, has_message, refusal } = &mut *self.state;
         *if is_collective { has_collective } else { has_message } = true;
         let error = match operation {
             Ok(operation) => {
                 let checked = ArgumentError::find(&operation, self.comm);
-                bundle.push(operation);
+                operations.push(operation);
                 let Err(argument_error) = checked else { return };
-                argument_error.into_error(&bundle.entries[bundle.entries.len() - 1].0, self.comm)
+                argument_error
+                    .into_error(&operations.entries[operations.entries.len() - 1].0, self.comm)
             }
             Err(error) => error,
         };
@@ -229,7 +234,7 @@ impl fmt::Debug for Group<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Group")
             .field("key", &self.comm.key())
-            .field("operations", &self.draft.bundle.entries.len())
+            .field("operations", &self.state.operations.entries.len())
             .finish_non_exhaustive()
     }
 }

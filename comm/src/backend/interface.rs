@@ -1,5 +1,8 @@
 //! What every back end offers, and what it is created from.
 
+use std::sync::Arc;
+use std::time::Duration;
+
 use super::operation::{GroupOperations, Operation};
 use crate::bootstrap::Job;
 use crate::device::Stream;
@@ -7,8 +10,6 @@ use crate::op::Algorithm;
 use crate::team::{Cursor, Team};
 use crate::trace::Trace;
 use crate::types::{Footprint, Place, Result};
-use std::sync::Arc;
-use std::time::Duration;
 
 /// The init arguments of a new context, on the CPU or a GPU.
 pub(crate) struct InitArgs<'a> {
@@ -46,7 +47,7 @@ pub(crate) trait Backend: Send + Sync {
     fn issue(&self, operation: &mut Operation<'_>, stream: &Stream) -> Result<()>;
 
     /// As `issue`. The collectives share one sequence number, and run before the messages.
-    fn issue_group(&self, bundle: &mut GroupOperations<'_>, stream: &Stream) -> Result<()>;
+    fn issue_group(&self, operations: &mut GroupOperations<'_>, stream: &Stream) -> Result<()>;
 
     /// Uses up a sequence number for a collective that the API layer has refused.
     fn skip(&self);

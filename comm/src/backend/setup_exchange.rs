@@ -10,16 +10,16 @@ const SHARED_BYTES: usize = 1024;
 
 pub(super) struct SetupExchange {
     pub team: Team,
-    tools: CollectiveState,
+    state: CollectiveState,
 }
 
 impl SetupExchange {
     pub fn new(team: Team, cursor: Cursor) -> Self {
-        Self { tools: CollectiveState::new(&team, cursor), team }
+        Self { state: CollectiveState::new(&team, cursor), team }
     }
 
     pub fn barrier(&mut self) -> Result<()> {
-        self.tools.run(
+        self.state.run(
             &self.team,
             Call::CREATE,
             &Collective::Barrier,
@@ -37,7 +37,7 @@ impl SetupExchange {
         let mut all = vec![0; SHARED_BYTES * self.team.size()];
         let block = Data { element: ElementType::U8, count: SHARED_BYTES };
         let (allgather, memory) = (Collective::Allgather { block }, (Some(&own[..]), &mut all[..]));
-        self.tools.run(&self.team, Call::CREATE, &allgather, &Counts::default(), memory)?;
+        self.state.run(&self.team, Call::CREATE, &allgather, &Counts::default(), memory)?;
         let shared: Vec<Result<Vec<u8>, RemoteError>> =
             all.chunks(SHARED_BYTES).map(|bytes| decode(bytes).unwrap_or(Ok(Vec::new()))).collect();
         let failed =

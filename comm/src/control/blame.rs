@@ -14,7 +14,7 @@ use crate::types::{Error, ErrorKind, Ranks, Result};
 
 /// Fails if any of these needed ranks is gone or has failed. `left_how` completes "rank 2 ...".
 ///
-/// Those that went without a word are at fault. One that failed was itlink let down, so its
+/// Those that went without a word are at fault. One that failed was itself let down, so its
 /// report is passed on in place of its name.
 pub(crate) fn check_statuses(
     endpoint: &Endpoint,

@@ -1,7 +1,8 @@
 //! What ranks compare when they create a context.
 
-use crate::types::{Listed, Place, digest, short_text};
 use serde::{Deserialize, Serialize};
+
+use crate::types::{Listed, Place, digest, short_text};
 
 /// The init signature, which a new context's members must agree on: who they are, and the kind of
 /// place.

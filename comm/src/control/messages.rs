@@ -2,10 +2,11 @@
 
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
+
 use super::init_signature::InitSignature;
 use super::wait_state::{LONGEST_ANSWER, WaitState};
 use crate::types::{ErrorKind, MAX_RANKS, RemoteError, decode, encode, short_text};
-use serde::{Deserialize, Serialize};
 
 /// From a context's lowest rank to the leaders of its other nodes.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

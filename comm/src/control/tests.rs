@@ -1,3 +1,7 @@
+use std::io::Write;
+use std::net::TcpStream;
+use std::net::{Shutdown, TcpListener};
+
 use super::handler::{Endpoint, new_endpoint};
 use super::messages::Control;
 use crate::os::ParentOnly;
@@ -6,10 +10,6 @@ use crate::transport::mux::{Connection, Flow, StreamId, StreamKind, frame_header
 use crate::transport::shm::SharedMemory;
 use crate::transport::tcp::{Network, Peer};
 use crate::types::encode;
-use std::io::Write;
-use std::net::{Shutdown, TcpListener};
-
-use std::net::TcpStream;
 
 /// Feeds `bytes` to a connection with the context 5 open. Returns what arrives on its stream for
 /// messages, and whether the connection has taken all of it for proper frames.

@@ -3,10 +3,11 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
+
 use crate::op::Call;
 use crate::transport::shm::{Phase, Segments, SlotHandle};
 use crate::types::{from_runs, to_runs, truncate};
-use serde::{Deserialize, Serialize};
 
 /// The most ranks that one answer covers.
 pub(super) const LONGEST_ANSWER: usize = 32;

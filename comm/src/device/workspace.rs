@@ -66,7 +66,7 @@ impl WorkspacePool {
 }
 
 enum WorkspaceBlock {
-    SharedMemory(Storage),
+    Host(Storage),
     Device(DeviceMemory),
 }
 
@@ -76,7 +76,7 @@ impl WorkspaceBlock {
             return DeviceMemory::zeroed(stream.device()?.device, bytes).map(Self::Device);
         }
         match bytemuck::allocation::try_zeroed_vec::<u64>(bytes.div_ceil(8)) {
-            Ok(words) => Ok(Self::SharedMemory(Storage::new(words))),
+            Ok(words) => Ok(Self::Host(Storage::new(words))),
             Err(()) => {
                 Err(Error::io(&format!("allocate a workspace of {bytes} bytes"), Errno::NOMEM))
             }
@@ -85,7 +85,7 @@ impl WorkspaceBlock {
 
     fn len(&self) -> usize {
         match self {
-            Self::SharedMemory(storage) => storage.len(),
+            Self::Host(storage) => storage.len(),
             Self::Device(memory) => memory.bytes,
         }
     }
@@ -93,7 +93,7 @@ impl WorkspaceBlock {
     /// A block that is busy on another stream is not free: `stream` would wait for that stream.
     fn is_free_for(&self, stream: &Stream) -> bool {
         match self {
-            Self::SharedMemory(storage) => {
+            Self::Host(storage) => {
                 storage.pending().is_none_or(|work| stream.cpu().is_ok_and(|own| own.has(&work)))
             }
             Self::Device(memory) => stream.device().is_ok_and(|stream| memory.is_free_for(stream)),
@@ -185,7 +185,7 @@ impl Workspace {
 
 fn block_of(lease: &mut ProcessLocal<Lease>) -> Result<&mut Storage> {
     match &mut lease.get_mut()?.block {
-        Some(WorkspaceBlock::SharedMemory(storage)) => Ok(storage),
+        Some(WorkspaceBlock::Host(storage)) => Ok(storage),
         _ => Err(Error::invalid("this workspace is on a GPU; use lend")),
     }
 }

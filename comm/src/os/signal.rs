@@ -42,19 +42,19 @@ impl Counter {
 /// has seen all of those posts may overwrite its message of step `s`.
 #[derive(Default)]
 #[repr(transparent)]
-pub(crate) struct Mailbox<InlineMessage>([MailboxEntry<InlineMessage>; 2]);
+pub(crate) struct Mailbox<M>([MailboxEntry<M>; 2]);
 
 /// A mailbox entry. The sequence flag shares a cache line with the start of the message.
 #[derive(Default)]
 #[repr(C, align(64))]
-struct MailboxEntry<InlineMessage> {
+struct MailboxEntry<M> {
     sequence: Counter,
-    message: InlineMessage,
+    message: M,
 }
 
-impl<InlineMessage> Mailbox<InlineMessage> {
+impl<M> Mailbox<M> {
     #[inline]
-    fn entry(&self, step: u64) -> &MailboxEntry<InlineMessage> {
+    fn entry(&self, step: u64) -> &MailboxEntry<M> {
         &self.0[(step % 2) as usize]
     }
 
@@ -64,7 +64,7 @@ impl<InlineMessage> Mailbox<InlineMessage> {
     }
 
     #[inline]
-    pub fn message(&self, step: u64) -> &InlineMessage {
+    pub fn message(&self, step: u64) -> &M {
         &self.entry(step).message
     }
 

@@ -4,13 +4,14 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+use leancomm_kernels::Chunks;
+
 use crate::control::{Endpoint, check_deadline, check_statuses, close_context, fail_context};
 use crate::op::{Algorithm, Call};
 use crate::os::Deadline;
 use crate::transport::PeerStatus;
-use crate::transport::shm::{Phase, SharedMemory, Slot, SlotHandle, recount};
+use crate::transport::shm::{Phase, SharedMemory, Slot, SlotHandle, describe_calls};
 use crate::types::{Error, ErrorKind, LocalRank, RemoteError, Result, Table};
-use leancomm_kernels::Chunks;
 
 /// With up to this many members, each reads all the others' messages. It is also the tree's
 /// fan-out.
@@ -252,7 +253,11 @@ impl Channel {
             let calls = self.slot(member).recorder.calls();
             let is_its_own = self.handles[member].phase(self.shm()).is_some();
             (is_its_own && !calls.is_empty()).then(|| {
-                format!("\n  last calls of rank {}: {}", self.rank_of(member), recount(&calls))
+                format!(
+                    "\n  last calls of rank {}: {}",
+                    self.rank_of(member),
+                    describe_calls(&calls)
+                )
             })
         };
         error.with_remark(

@@ -126,7 +126,7 @@ impl<'a> OperationLog<'a> {
 
     /// The last collective that no peer has aborted. A peer that aborts its kernel can let ours end
     /// with wrong data. It records that here first, so call this after our kernel has ended.
-    pub fn unbroken(self) -> u64 {
+    pub fn last_not_aborted(self) -> u64 {
         let (handles, shm) = (&self.0.handles, self.0.shm());
         let has_quit = |&peer: &LocalRank| {
             !handles[peer].is_open(shm)

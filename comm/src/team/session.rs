@@ -30,7 +30,7 @@ pub(crate) struct Session<'a> {
     pub channel: &'a Channel,
     pub cursor: &'a mut Cursor,
     pub call: Call,
-    stage: Option<StagingBuffer>,
+    staging: Option<StagingBuffer>,
     /// The calls in the last exchange did not agree. All members have seen that.
     has_disagreed: bool,
 }
@@ -45,13 +45,13 @@ impl<'a> Session<'a> {
         algorithm: impl FnOnce(&mut Self) -> Result<()>,
     ) -> Result<()> {
         channel.record_call(call);
-        let mut session = Self { channel, cursor, call, stage: None, has_disagreed: false };
+        let mut session = Self { channel, cursor, call, staging: None, has_disagreed: false };
         let outcome = algorithm(&mut session);
         match &outcome {
             Ok(()) => session.release_staging(),
             Err(error) => {
-                if let Some(stage) = session.stage {
-                    channel.shm().staging.set_aside(stage, &channel.handles);
+                if let Some(buffer) = session.staging {
+                    channel.shm().staging.set_aside(buffer, &channel.handles);
                 }
                 channel.fail(error, call.sequence);
             }
@@ -88,7 +88,7 @@ impl<'a> Session<'a> {
     }
 
     /// Goes on under another call, as after a disagreement.
-    pub fn turn_to(&mut self, call: Call) {
+    pub fn set_call(&mut self, call: Call) {
         self.call = call;
     }
 
@@ -228,10 +228,10 @@ impl<'a> Session<'a> {
     #[inline]
     pub fn offer_staging(&mut self) -> Option<Region<'a>> {
         let shm = self.channel.shm();
-        if self.stage.is_none() {
-            self.stage = shm.staging.borrow(&shm.own);
+        if self.staging.is_none() {
+            self.staging = shm.staging.borrow(&shm.own);
         }
-        let offset = self.stage.as_ref().map_or(0, |stage| shm.staging.offset(stage));
+        let offset = self.staging.as_ref().map_or(0, |buffer| shm.staging.offset(buffer));
         self.write_inline(&offset.to_ne_bytes());
         shm.own.stage(offset, self.channel.staging_bytes())
     }
@@ -246,8 +246,8 @@ impl<'a> Session<'a> {
     /// Gives back the staging buffer, which no peer may be using.
     #[inline]
     pub fn release_staging(&mut self) {
-        if let Some(stage) = self.stage.take() {
-            self.channel.shm().staging.give_back(stage);
+        if let Some(buffer) = self.staging.take() {
+            self.channel.shm().staging.give_back(buffer);
         }
     }
 
@@ -258,7 +258,7 @@ impl<'a> Session<'a> {
         slot.doorbell.ring();
     }
 
-    /// Waits until all of `members` have published `event` or a later one.
+    /// Waits until all of `members` have published `value` or a later one.
     #[inline]
     pub fn await_progress(
         &self,

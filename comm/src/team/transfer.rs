@@ -98,7 +98,7 @@ struct Transferring<'t, 'a> {
     key: StreamId,
     transfers: &'t mut [Transfer<'a>],
     /// After a header that differs, the other headers still have to move.
-    needs_all_heads: bool,
+    needs_all_headers: bool,
     has_difference: bool,
     call: Call,
     needs_node: bool,
@@ -121,26 +121,27 @@ impl Team {
         needs_node: bool,
     ) -> Result<()> {
         self.channel.check_interrupt()?;
-        let (key, needs_all_heads) = (self.key(purpose), !matches!(purpose, StreamKind::Messages));
+        let (key, needs_all_headers) =
+            (self.key(purpose), !matches!(purpose, StreamKind::Messages));
         let progress = Ok(StepOutcome::Stuck);
-        let mut traffic = Transferring {
+        let mut running = Transferring {
             team: self,
             key,
             call,
             transfers,
             needs_node,
-            needs_all_heads,
+            needs_all_headers,
             has_difference: false,
             has_slept: false,
             progress,
         };
-        traffic.ask_ahead();
+        running.ask_ahead();
         let (shm, polls_sockets) = (self.channel.shm(), self.spans_nodes());
         loop {
-            if !(if polls_sockets { traffic.is_over() } else { shm.spin(|| traffic.is_over()) }) {
-                traffic.wait()?;
+            if !(if polls_sockets { running.is_over() } else { shm.spin(|| running.is_over()) }) {
+                running.wait()?;
             }
-            if std::mem::replace(&mut traffic.progress, Ok(StepOutcome::Stuck))?
+            if std::mem::replace(&mut running.progress, Ok(StepOutcome::Stuck))?
                 == StepOutcome::Done
             {
                 return Ok(());
@@ -241,7 +242,7 @@ impl Transferring<'_, '_> {
             }
             let transfer = &self.transfers[index];
             if transfer.differs() {
-                if !self.needs_all_heads {
+                if !self.needs_all_headers {
                     return Ok(StepOutcome::Done);
                 }
                 self.has_difference = true;

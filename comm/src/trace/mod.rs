@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use file::Quoted;
+
 pub(crate) use file::TraceFile;
 
 use crate::op::{Call, Request, Signature};

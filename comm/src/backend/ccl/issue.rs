@@ -1,10 +1,12 @@
 //! Issuing operations to a collective library, in order with their streams and buffers.
 
-use super::super::GroupOperations;
+use std::sync::{Arc, Mutex};
+
 use super::hazards::{HazardGuards, buffers_of};
 use super::steps::Steps;
 use super::tracker::{OperationEvents, Tracker};
 use super::watchdog::Watchdog;
+use crate::backend::GroupOperations;
 use crate::backend::interface::Backend;
 use crate::backend::operation::Operation;
 use crate::device::Stream;
@@ -14,7 +16,6 @@ use crate::device::accel::{
 use crate::os::lock;
 use crate::transport::shm::SLOT_BYTES;
 use crate::types::{Error, Footprint, Result};
-use std::sync::{Arc, Mutex};
 
 pub(crate) struct CclBackend {
     pub device: &'static Device,

@@ -58,7 +58,7 @@ impl CclBackend {
         let (team, cursor) = args.join(place)?;
         let mut setup = SetupExchange::new(team, cursor);
         let (stream, communicator) =
-            setup.hold(resources, args.key, options).inspect_err(|error| {
+            setup.init_library(resources, args.key, options).inspect_err(|error| {
                 args.job.tell_launcher(error);
                 setup.team.channel.close();
             })?;
@@ -87,7 +87,7 @@ impl SetupExchange {
         self.team.ranks[self.team.own]
     }
 
-    fn hold(
+    fn init_library(
         &mut self,
         resources: Result<Resources>,
         key: &str,

@@ -1,5 +1,7 @@
 //! Dispatches requests to the intra-node or the hierarchical algorithms.
 
+use leancomm_kernels::Kernel;
+
 use super::fused::Fused;
 use super::inter_node::Hierarchy;
 use super::intra_node;
@@ -10,7 +12,6 @@ use crate::op::{Call, Collective, Counts, Op, Request};
 use crate::team::{Cursor, Session, Team};
 use crate::transport::shm::Reducer;
 use crate::types::Result;
-use leancomm_kernels::Kernel;
 
 /// The state that a team's collectives need, kept from one collective to the next.
 pub(in crate::backend) struct CollectiveState {

@@ -1,7 +1,9 @@
 //! Numbering operations, and running or queueing them in the order of their streams.
 
-use super::super::GroupOperations;
+use std::sync::{Arc, Mutex, MutexGuard};
+
 use super::engine::Engine;
+use crate::backend::GroupOperations;
 use crate::backend::interface::{Backend, InitArgs};
 use crate::backend::operation::Operation;
 use crate::device::Stream;
@@ -10,7 +12,6 @@ use crate::os::lock;
 use crate::team::Interrupt;
 use crate::transport::shm::{Reducer, SLOT_BYTES};
 use crate::types::{Footprint, Place, Result};
-use std::sync::{Arc, Mutex, MutexGuard};
 
 pub(crate) struct HostBackend {
     issuer: Mutex<Issuer>,

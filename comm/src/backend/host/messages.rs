@@ -1,12 +1,13 @@
 //! Point-to-point `send` and `recv`, over the byte stream between the two ranks.
 
+use leancomm_kernels::copy_slice;
+
 use crate::backend::Entry;
 use crate::device::host::Memory;
 use crate::op::{Call, Data, Direction, Message};
 use crate::team::{Team, Transfer, TransferHeader};
 use crate::transport::mux::StreamKind;
 use crate::types::{ContextRank, Result};
-use leancomm_kernels::copy_slice;
 
 #[inline]
 fn transfer<'a>(

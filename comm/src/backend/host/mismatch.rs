@@ -14,7 +14,7 @@ pub(super) fn compare_calls<'r>(
     call: Call,
     requests: &mut dyn Iterator<Item = &'r Request<'r>>,
 ) -> Result<Option<Error>> {
-    session.turn_to(Call::MISMATCH_REPORT);
+    session.set_call(Call::MISMATCH_REPORT);
     let records = team.allgather_bytes(
         session,
         &call_record(call, requests, team.size()),

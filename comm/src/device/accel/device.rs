@@ -1,12 +1,12 @@
 //! One accelerator, as the whole process sees it.
 
 use std::marker::PhantomData;
+use std::sync::Arc;
 use std::sync::Mutex;
 
 use crate::os::lock;
 use crate::types::{Place, Result};
 use crate::vendor::{CaptureMode, Driver, EventKind, RawContext, RawEvent, Vendor};
-use std::sync::Arc;
 
 /// One accelerator. Once opened, it lives as long as the process.
 pub(crate) struct Device {

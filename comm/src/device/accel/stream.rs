@@ -1,8 +1,10 @@
 //! An accelerator's stream, ours or the application's.
 
 use std::any::Any;
+use std::mem::ManuallyDrop;
 use std::sync::Mutex;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{AcqRel, Acquire};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use super::device::PooledEvent;
@@ -10,8 +12,6 @@ use super::{Causes, Device, StreamEvent};
 use crate::os::lock;
 use crate::types::{Error, Result};
 use crate::vendor::{Copying, EventKind, RawStream};
-use std::mem::ManuallyDrop;
-use std::sync::atomic::Ordering::{AcqRel, Acquire};
 
 pub(crate) struct DeviceStream {
     pub device: &'static Device,

@@ -63,7 +63,7 @@ impl CpuStream {
         let mut dependencies = Dependencies::new();
         let mut queue = self.0.queue_with_worker()?;
         let ticket = self.issue(&mut queue, tails, &mut dependencies);
-        self.0.hand_over(queue, QueuedWork { ticket, dependencies, work });
+        self.0.push(queue, QueuedWork { ticket, dependencies, work });
         Ok(())
     }
 
@@ -129,7 +129,7 @@ impl CpuStream {
             .inspect_err(|_| lock(&self.0.queue).failures.reported(event.position.ticket))
     }
 
-    /// Whether `event` is on this stream.
+    /// Whether `position` is on this stream.
     pub fn has(&self, position: &StreamPosition) -> bool {
         Arc::ptr_eq(&position.timeline, &self.0.timeline)
     }
@@ -156,14 +156,14 @@ impl Shared {
             let stream = self.clone();
             std::thread::Builder::new()
                 .name("leancomm-stream".to_owned())
-                .spawn(move || stream.work_off())
+                .spawn(move || stream.run_worker())
                 .map_err(|cause| Error::io("start a stream's thread", cause))?;
             queue.has_worker = true;
         }
         Ok(queue)
     }
 
-    fn hand_over(&self, mut queue: MutexGuard<'_, Queue>, job: QueuedWork) {
+    fn push(&self, mut queue: MutexGuard<'_, Queue>, job: QueuedWork) {
         let place = queue.jobs.partition_point(|queued| precedes(queued.ticket, job.ticket));
         queue.jobs.insert(place, job);
         let wake = std::mem::take(&mut queue.worker_is_idle);
@@ -173,7 +173,7 @@ impl Shared {
         }
     }
 
-    fn work_off(&self) {
+    fn run_worker(&self) {
         while let Some(QueuedWork { ticket, dependencies, work }) = self.next_job() {
             // This thread is in no task now, so the wait cannot fail.
             let _ = self.await_dependencies(&dependencies);
@@ -225,7 +225,7 @@ impl Shared {
         if waited.is_err() {
             // If no thread can be started, the job waits for the next `enqueue` to start one.
             let queue = self.queue_with_worker().unwrap_or_else(|_| lock(&self.queue));
-            self.hand_over(queue, QueuedWork { ticket, dependencies, work: Box::new(|| Ok(())) });
+            self.push(queue, QueuedWork { ticket, dependencies, work: Box::new(|| Ok(())) });
         }
         waited
     }
@@ -265,7 +265,7 @@ impl Drop for Turn<'_> {
     }
 }
 
-/// The GPU side of a public `Event`: all the work that a stream had when it was recorded.
+/// The CPU side of a public `Event`: all the work that a stream had when it was recorded.
 #[derive(Clone)]
 pub(crate) struct CpuEvent {
     position: StreamPosition,

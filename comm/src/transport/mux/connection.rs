@@ -5,6 +5,7 @@
 
 use std::collections::BTreeMap;
 use std::net::TcpStream;
+use std::sync::Arc;
 
 use super::StreamId;
 use super::flow::Flow;
@@ -15,7 +16,6 @@ use crate::transport::shm::{Ring, SharedMemory};
 use crate::transport::status::PeerStatus;
 use crate::transport::tcp::{Network, Socket};
 use crate::types::{Error, ErrorKind, Result};
-use std::sync::Arc;
 
 pub(super) const HEADER_BYTES: usize = 16;
 
@@ -60,7 +60,6 @@ impl<H: ControlHandler> Connection<H> {
             header_len: 0,
             arriving: (StreamId::CONTROL, 0),
             control: Vec::new(),
-
             fault: None,
             is_requested: false,
             is_attended: false,
@@ -152,7 +151,7 @@ impl<H: ControlHandler> Connection<H> {
                 self.arriving.1 -= read;
                 self.flows.entry(stream).and_modify(|flow| flow.note_consumed(read));
                 return read;
-            } else if !self.put_aside() {
+            } else if !self.buffer_frame() {
                 break;
             }
         }
@@ -177,7 +176,7 @@ impl<H: ControlHandler> Connection<H> {
             None => self.begin_stream(stream).is_none_or(|flow| flow.admit(bytes, limit)),
         };
         if !is_proper {
-            self.refuse_junk();
+            self.protocol_error();
         } else if bytes == 0 {
             // The credit may be for a thread that sleeps.
             self.shm.doorbell().ring();
@@ -196,7 +195,7 @@ impl<H: ControlHandler> Connection<H> {
     }
 
     /// Buffers more of the arriving frame from the ring or socket. Returns whether there was any.
-    fn put_aside(&mut self) -> bool {
+    fn buffer_frame(&mut self) -> bool {
         let (stream, left) = self.arriving;
         let mut buffer = [0; 16 << 10];
         let buffer = &mut buffer[..left.min(16 << 10)];
@@ -209,7 +208,7 @@ impl<H: ControlHandler> Connection<H> {
                     Action::Nothing => {}
                     Action::Reply(reply) => self.send_control(&reply),
                     Action::CloseStreams(context) => _ = self.close_streams(context),
-                    Action::Disconnect => self.refuse_junk(),
+                    Action::Disconnect => self.protocol_error(),
                 }
             }
         } else if let Some(flow) = self.flows.get_mut(&stream) {
@@ -222,7 +221,7 @@ impl<H: ControlHandler> Connection<H> {
     }
 
     #[cold]
-    fn refuse_junk(&mut self) {
+    fn protocol_error(&mut self) {
         let message = format!("rank {} sent bytes that are not leancomm's protocol", self.peer);
         self.give_up(Error::blaming(ErrorKind::Io, vec![self.peer], message));
     }

@@ -4,6 +4,7 @@
 use super::connection::{Connection, HEADER_BYTES, frame_header};
 use super::raw::RawConnection;
 use super::stream_id::StreamId;
+
 const PREFIX_BYTES: usize = size_of::<u64>();
 
 /// Longer messages take the general path.

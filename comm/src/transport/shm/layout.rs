@@ -6,15 +6,16 @@
 
 use std::cell::UnsafeCell;
 use std::mem::offset_of;
+use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU16, AtomicU32, AtomicU64, AtomicUsize};
+
+use leancomm_kernels::LINE;
 
 use super::region::Region;
 use crate::op::Call;
 use crate::os::{Counter, Doorbell, Mailbox};
 use crate::types::{MAX_KEY_BYTES, MAX_LOCAL_RANKS, RemoteError};
-use leancomm_kernels::LINE;
-use std::ops::Range;
 
 /// The most contexts that a rank may hold at a time.
 pub(super) const MAX_CONTEXTS: usize = 4096;

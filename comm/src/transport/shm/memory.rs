@@ -6,6 +6,8 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
+use leancomm_kernels::{Caches, Chunks};
+
 use super::deaths::Deaths;
 use super::layout::{RING_HEAD_BYTES, RINGS_BYTES};
 use super::segment::{OwnSegment, Segment};
@@ -15,7 +17,6 @@ use super::slots::Slots;
 use super::staging::StagingPool;
 use super::{deaths, layout};
 use crate::types::{Result, SegmentIndex, Table};
-use leancomm_kernels::{Caches, Chunks};
 
 /// What a rank hands to the others on its host: its segment, and the notice of its death.
 pub(crate) type Credentials = [OwnedFd; 2];

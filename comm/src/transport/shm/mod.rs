@@ -2,8 +2,7 @@
 //!
 //! Each rank owns one *segment*, which all the others map. In it lie a *slot* for each of the
 //! rank's contexts, a *ring* to each peer, and a few *staging buffers*, which one operation at a
-//! time may borrow. The slots of one context's members form a [`Channel`], and an operation on it
-//! is a [`Session`].
+//! time may borrow.
 
 mod deaths;
 mod layout;
@@ -22,7 +21,7 @@ mod waiter;
 
 pub(crate) use layout::{HEAD_BYTES, InlineMessage, PAYLOAD_BYTES, Phase, SLOT_BYTES, Slot};
 pub(crate) use memory::{Credentials, SharedMemory};
-pub(crate) use recorder::recount;
+pub(crate) use recorder::describe_calls;
 pub(crate) use region::{Reducer, Region};
 pub(crate) use ring::Ring;
 pub(crate) use segments::Segments;

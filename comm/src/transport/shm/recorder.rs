@@ -32,7 +32,7 @@ impl Recorder {
 }
 
 /// The calls on one line, with repeats collapsed.
-pub(crate) fn recount(calls: &[Call]) -> String {
+pub(crate) fn describe_calls(calls: &[Call]) -> String {
     let repeats = |one: &Call, next: &Call| {
         one.signature == next.signature
             && (one.is_message() || one.sequence.wrapping_add(1) == next.sequence)
@@ -54,7 +54,7 @@ fn calls_that_repeat_are_folded() {
     let barrier = Op::Collective(Collective::Barrier);
     let calls = [(4, barrier), (5, barrier), (7, barrier), (8, send), (8, send), (8, barrier)];
     assert_eq!(
-        recount(&calls.map(|(sequence, op)| Call::of(sequence, op))),
+        describe_calls(&calls.map(|(sequence, op)| Call::of(sequence, op))),
         "#4-5 barrier; #7 barrier; send(2 x u8, to 1) 2 times; #8 barrier"
     );
 }

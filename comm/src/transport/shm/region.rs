@@ -2,12 +2,13 @@
 
 #![allow(unsafe_code)]
 
-use crate::types::LocalRank;
 use std::cell::UnsafeCell;
 use std::marker::PhantomData;
 use std::ptr;
 
 use leancomm_kernels::{Kernel, Reduction, copy, copy_past_cache, prefetch, prefetch_for_copy};
+
+use crate::types::LocalRank;
 
 /// Some bytes of a segment: part of a staging buffer, a ring or an inline message.
 ///

@@ -7,13 +7,14 @@
 
 use std::sync::atomic::Ordering::{Acquire, Release};
 
+use leancomm_kernels::LINE;
+
 use super::layout::{CELL_BYTES, CELLS, RingHead};
 use super::memory::SharedMemory;
 use super::ping_pong::{PingPong, PingPongPosition};
 use super::region::Region;
 use crate::os::Counter;
 use crate::types::{Result, SegmentIndex};
-use leancomm_kernels::LINE;
 
 /// A cell starts with 3 bytes for its bulk's length and ping-pong position, and 1 byte for the
 /// length of its own data.

@@ -12,6 +12,7 @@ use std::ptr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 
+use leancomm_kernels::Caches;
 use rustix::fs::{self, FallocateFlags, MemfdFlags, SealFlags};
 use rustix::io::{Errno, retry_on_intr};
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
@@ -24,7 +25,6 @@ use super::layout::{
 use super::region::Region;
 use crate::os::random;
 use crate::types::{Error, Result, SegmentIndex};
-use leancomm_kernels::Caches;
 
 /// A mapping of some rank's segment.
 pub(crate) struct Segment {

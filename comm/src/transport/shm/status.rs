@@ -1,5 +1,6 @@
 //! What a slot publishes about its owner: its key, its wait record and its error.
 
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::time::Duration;
 
@@ -8,7 +9,6 @@ use rustix::time::{ClockId, clock_gettime};
 use super::layout::{AtomicBytes, Slot, WaitRecord};
 use super::segments::Segments;
 use crate::types::{RemoteError, SegmentIndex, decode, encode};
-use std::sync::atomic::AtomicU64;
 
 /// The end of a slot's `fault` field holds its invitation, for as long as the slot invites.
 const INVITATION_BYTES: usize = 384;

@@ -139,7 +139,7 @@ impl Collectives {
         } else {
             log.publish(LogCounter::Checked, self.checked);
             self.advance_report(team, finding.is_some(), finding)?;
-            good = good.min(log.unbroken()); // edge: no result from an aborted peer
+            good = good.min(log.last_not_aborted()); // edge: no result from an aborted peer
         }
         Ok(good)
     }

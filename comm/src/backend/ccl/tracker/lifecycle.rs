@@ -1,11 +1,16 @@
 //! The tracker as callers and the watchdog use it: its lock, and the context's failure and end.
 
-use super::super::abort::Handles;
-use super::super::communicator::Communicator;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
 use super::capture::Capture;
 use super::open::OpenOperations;
 use super::poller::{Awaited, OperationEvents, Poller};
 use super::watch::CallError;
+use crate::backend::ccl::abort::Handles;
+use crate::backend::ccl::communicator::Communicator;
 use crate::backend::failure::Failure;
 use crate::backend::interface::InitArgs;
 use crate::backend::operation::Operation;
@@ -15,10 +20,6 @@ use crate::op::{Call, GroupSignature};
 use crate::os::{Backoff, lock};
 use crate::team::{Interrupt, Team};
 use crate::types::{Error, ErrorKind, Result};
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
 
 /// Often enough to keep the operation log's ring from filling, and seldom enough to cost nothing.
 const CALLS_BETWEEN_ADVANCES: u64 = 32;

@@ -3,13 +3,14 @@
 //! Direct, a leader sends one message to each other leader. In the tree it has three neighbours,
 //! but sends each the whole result.
 
+use leancomm_kernels::Kernel;
+
 use super::hierarchy::{Hierarchy, Transfers, cut};
 use crate::backend::host::intra_node::{broadcast, copies};
 use crate::backend::host::select::{Choice, select};
 use crate::op::{Algorithm, Blocks};
 use crate::team::{Transfer, TransferHeader};
 use crate::types::{ElementType, NodeIndex, ReduceOp, Result, Tree};
-use leancomm_kernels::Kernel;
 
 impl Hierarchy<'_, '_> {
     /// Each node allgathers its own blocks, the leaders exchange them, and each leader broadcasts

@@ -3,6 +3,10 @@
 //! Direct takes one round, and a leader sends its chunk to each other. The second takes two rounds
 //! and twice the chunk in all. The tree takes two hops for each of its levels.
 
+use std::ops::Range;
+
+use leancomm_kernels::{LINE, Partial};
+
 use super::hierarchy::{Agreement, Hierarchy, Transfers, cut};
 use super::reductions::LeaderReduction;
 use crate::backend::host::fused::Operand;
@@ -12,8 +16,6 @@ use crate::device::host::Memory;
 use crate::op::Algorithm;
 use crate::team::{Transfer, TransferHeader};
 use crate::types::{ElementType, NodeIndex, ReduceOp, Result, Tree};
-use leancomm_kernels::{LINE, Partial};
-use std::ops::Range;
 
 impl Hierarchy<'_, '_> {
     /// The leaders allgather their slices of the result, and each broadcasts it on its node.

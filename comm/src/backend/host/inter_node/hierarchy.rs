@@ -1,5 +1,7 @@
 //! One operation between nodes: the leaders' agreement, and their transfers.
 
+use smallvec::SmallVec;
+
 use super::super::mismatch::compare_calls;
 use crate::backend::host::select::{Choice, select};
 use crate::op::{Algorithm, Call, Request, Signature};
@@ -7,7 +9,6 @@ use crate::team::{Session, Team, Transfer, TransferHeader};
 use crate::transport::mux::StreamKind;
 use crate::transport::shm::Reducer;
 use crate::types::{Error, ErrorKind, NodeIndex, Result, Tree};
-use smallvec::SmallVec;
 
 pub(super) type Transfers<'a> = SmallVec<[Transfer<'a>; 6]>;
 
@@ -114,7 +115,7 @@ impl<'c, 's> Hierarchy<'c, 's> {
         let team = self.team;
         if self.agreement == Agreement::Missed {
             // The node is waiting in an exchange. This one tells it.
-            self.session.turn_to(Call::MISMATCH_REPORT);
+            self.session.set_call(Call::MISMATCH_REPORT);
             let _ = self.session.exchange();
         } else if self.agreement == Agreement::None && team.is_leader() {
             // The other leaders learn of it from a header that no other can equal.

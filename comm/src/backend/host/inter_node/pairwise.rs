@@ -1,10 +1,11 @@
 //! Alltoall, gather and scatter between nodes: a pairwise exchange among all members.
 
+use leancomm_kernels::copy_slice;
+
 use super::hierarchy::{Hierarchy, Transfers, cut};
 use crate::op::Pairwise;
 use crate::team::{Transfer, TransferHeader};
 use crate::types::{ContextRank, Result};
-use leancomm_kernels::copy_slice;
 
 impl Hierarchy<'_, '_> {
     /// Alltoall, gather and scatter: each byte has one receiver, and goes directly to it.

@@ -10,6 +10,7 @@
 
 use std::ops::Range;
 
+use leancomm_kernels::{Kernel, Partial};
 use smallvec::SmallVec;
 
 use super::hierarchy::{Hierarchy, cut};
@@ -18,7 +19,6 @@ use crate::backend::host::select::reduction_tree;
 use crate::team::Team;
 use crate::transport::Scratch;
 use crate::types::{ElementType, NodeIndex, ReduceOp, Result, Tree};
-use leancomm_kernels::{Kernel, Partial};
 
 /// How a leader reduces the slices that it has collected.
 pub(super) struct LeaderReduction<'t> {

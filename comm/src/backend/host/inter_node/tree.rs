@@ -6,13 +6,14 @@
 //!
 //! An allreduce of n bytes on k nodes takes about 2 log2(k) hops. A leader sends up to 3n bytes.
 
+use leancomm_kernels::Kernel;
+
 use super::hierarchy::{Hierarchy, Transfers, cut};
 use crate::backend::host::intra_node::pieces;
 use crate::op::Call;
 use crate::team::{Transfer, TransferHeader};
 use crate::transport::mux::StreamKind;
 use crate::types::{ContextRank, NodeIndex, Result, Tree};
-use leancomm_kernels::Kernel;
 
 impl Hierarchy<'_, '_> {
     /// The tree's vertices are the nodes, by index.

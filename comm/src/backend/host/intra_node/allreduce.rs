@@ -11,6 +11,8 @@
 
 use std::ops::Range;
 
+use leancomm_kernels::{Kernel, LINE};
+
 use super::round_trip::{self, RoundTrip};
 use super::transfer::{self, LocalAlgorithm};
 use crate::backend::host::fused::Operand;
@@ -19,7 +21,6 @@ use crate::op::Algorithm;
 use crate::team::{Channel, Session};
 use crate::transport::shm::{Reducer, Region};
 use crate::types::{LocalRank, Result};
-use leancomm_kernels::{Kernel, LINE};
 
 #[inline]
 pub(in crate::backend::host) fn run(

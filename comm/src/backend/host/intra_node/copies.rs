@@ -3,12 +3,13 @@
 
 use std::ops::Range;
 
+use leancomm_kernels::copy_slice;
+
 use super::block_exchange::{self, BlockBuffers, Shape, within};
 use crate::op::Pairwise;
 use crate::team::Session;
 use crate::transport::shm::Region;
 use crate::types::{LocalRank, Result};
-use leancomm_kernels::copy_slice;
 
 /// `place_of` says where each member's block goes in `target`.
 #[inline(always)]

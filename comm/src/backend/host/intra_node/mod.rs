@@ -12,12 +12,13 @@ mod transfer;
 pub(crate) use block_exchange::Shape;
 pub(super) use transfer::pieces;
 
+use leancomm_kernels::Kernel;
+
 use crate::device::host::Memory;
 use crate::op::{Blocks, Collective, Counts, Pairwise};
 use crate::team::Session;
 use crate::transport::shm::Reducer;
 use crate::types::{LocalRank, Result};
-use leancomm_kernels::Kernel;
 
 /// Runs a collective of a context whose ranks are all on one node.
 #[inline]

@@ -4,12 +4,13 @@
 
 use std::ops::Range;
 
+use leancomm_kernels::Kernel;
+
 use super::block_exchange::{self, BlockBuffers, Shape};
 use crate::device::host::Memory;
 use crate::team::Session;
 use crate::transport::shm::{Reducer, Region};
 use crate::types::{LocalRank, Result};
-use leancomm_kernels::Kernel;
 
 /// The root works in place, on its target. The others have a source.
 #[inline(always)]

@@ -10,13 +10,14 @@ mod swap;
 
 use std::ops::Range;
 
+use leancomm_kernels::LINE;
+
 use super::transfer::{self, LocalAlgorithm};
 use crate::backend::host::select::{Choice, select};
 use crate::op::Algorithm;
 use crate::team::Session;
 use crate::transport::shm::{PAYLOAD_BYTES, Region};
 use crate::types::{LocalRank, Result};
-use leancomm_kernels::LINE;
 
 /// A longer ring only pushes more out of the cache.
 const MOST_PLACES: usize = 8;
@@ -274,7 +275,6 @@ impl<'h, H: BlockBuffers + ?Sized> BlockExchange<'h, H> {
     }
 
     /// With more parts than fit in an inline message, the readers take turns.
-
     fn inline_in_rounds(&mut self, session: &mut Session<'_>, piece: Range<usize>) -> Result<()> {
         let place = |reader: LocalRank| reader.0 % PARTS_PER_MESSAGE * 8;
         for readers in transfer::pieces(0..self.size, PARTS_PER_MESSAGE) {

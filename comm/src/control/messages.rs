@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::init_signature::InitSignature;
 use super::wait_state::{LONGEST_ANSWER, WaitState};
-use crate::types::{ErrorKind, MAX_RANKS, RemoteError, decode, encode, short_text};
+use crate::types::{MAX_RANKS, RemoteError, decode, short_text};
 
 /// From a context's lowest rank to the leaders of its other nodes.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -59,7 +59,8 @@ impl Control {
 
 #[test]
 fn control_messages_survive_the_trip_and_any_damage() {
-    let error = crate::Error::blaming(ErrorKind::Timeout, vec![3, 4, 65_535], "waited for them");
+    let error =
+        crate::Error::blaming(crate::ErrorKind::Timeout, vec![3, 4, 65_535], "waited for them");
     let signature = InitSignature::new(crate::Place::Cpu, &[0, 5]);
     let state = WaitState {
         rank: 9,
@@ -79,7 +80,7 @@ fn control_messages_survive_the_trip_and_any_damage() {
             states: Box::new(std::array::from_fn(|index| (index < 3).then(|| state.clone()))),
         },
     ];
-    let samples = messages.each_ref().map(encode);
+    let samples = messages.each_ref().map(crate::types::encode);
     assert_eq!(samples.each_ref().map(|bytes| Control::decode(bytes).unwrap()), messages);
     assert!(crate::types::fuzz(&samples, |bytes| Control::decode(bytes).is_some()) > 5000);
 }

@@ -11,7 +11,8 @@ mod raw;
 mod shortcut;
 mod stream_id;
 
-pub(crate) use connection::{Connection, frame_header};
-pub(crate) use flow::Flow;
+pub(crate) use connection::Connection;
 pub(crate) use handler::{Action, ControlHandler};
 pub(crate) use stream_id::{StreamId, StreamKind};
+#[cfg(test)]
+pub(crate) use {connection::frame_header, flow::Flow};

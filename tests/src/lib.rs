@@ -5,11 +5,11 @@ mod job;
 mod process;
 pub mod sabotage;
 mod simulator;
-pub mod suite;
 pub mod usage;
 
 pub use gate::Gate;
 pub use job::{Job, LAYOUTS, WIDE_LAYOUTS, hosts_in, layout_variables, processes};
+pub use leancomm_suite as suite;
 pub use process::{await_end_of, pid_of, raise, raise_soon};
 pub use simulator::Simulator;
 

@@ -29,7 +29,7 @@ impl Hierarchy<'_, '_> {
             return self.agree();
         }
         let (team, nodes) = (self.team, self.team.nodes.len());
-        if select(&team.channel, Choice::Allreduce { nodes: nodes, hosts: team.hosts() })
+        if select(&team.channel, Choice::Allreduce { nodes, hosts: team.hosts() })
             == Algorithm::Tree
         {
             return self.allreduce_through_tree(
@@ -54,11 +54,8 @@ impl Hierarchy<'_, '_> {
                 input = Some(partial);
             }
             if team.is_leader() {
-                let choice = Choice::AllreduceChunk {
-                    nodes: nodes,
-                    bytes: len * growth,
-                    room: team.piece_bytes(),
-                };
+                let choice =
+                    Choice::AllreduceChunk { nodes, bytes: len * growth, room: team.piece_bytes() };
                 let goes_whole = select(&team.channel, choice) == Algorithm::Direct;
                 let slice_bytes = len.div_ceil(nodes).next_multiple_of(LINE);
                 let slice = |NodeIndex(index)| {

@@ -13,6 +13,9 @@ use crate::types::Footprint;
 /// How long to linger for the final bytes to be acknowledged.
 const LINGER: Duration = Duration::from_secs(1);
 
+/// Boxed, as a rank of a large job talks to few of its peers.
+type LazyConnection<H> = OnceLock<Box<Mutex<Connection<H>>>>;
+
 /// A rank's manager and its contexts share it.
 pub(crate) struct Transport<H> {
     pub rank: usize,
@@ -24,7 +27,7 @@ pub(crate) struct Transport<H> {
     /// What each new connection's handler is cloned from.
     pub handler: H,
     /// By world rank. A connection's lock is taken before any of its handler's.
-    connections: Box<[OnceLock<Box<Mutex<Connection<H>>>>]>,
+    connections: Box<[LazyConnection<H>]>,
 }
 
 impl<H: ControlHandler> Transport<H> {

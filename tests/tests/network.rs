@@ -31,7 +31,7 @@ fn connect_once_there(address: SocketAddr) -> TcpStream {
     std::iter::repeat_with(|| TcpStream::connect(address)).flatten().next().unwrap()
 }
 
-/// Visits as strangers do. Returns the silent ones, of which there are more than a door holds.
+/// Connects as strangers do. Returns the silent connections, which are more than a listener keeps.
 fn pester(address: SocketAddr) -> Vec<TcpStream> {
     let forged_hello = [&b"leancomm\x02\0\0\0"[..], &[1, 0, 0, 0], &[0; 52]].concat();
     for junk in
@@ -49,7 +49,7 @@ fn pester(address: SocketAddr) -> Vec<TcpStream> {
 
 #[test]
 fn strangers_at_either_port_are_dropped_and_hold_nothing_up() {
-    // A door waits longer than this for a silent visitor.
+    // A listener waits longer than this for a silent connection.
     through_master(3, 21_000).env("LEANCOMM_TIMEOUT", "8").run_bare(|rank| {
         let _silent = (rank == 1).then(|| pester(master(21_000)));
         let manager = CommContextManager::from_env().unwrap();
@@ -105,10 +105,10 @@ fn a_taken_port_is_named_unless_it_is_torchruns() {
 fn ranks_of_different_versions_say_so() {
     through_master(2, 21_050).run_bare(|rank| {
         if rank == 0 {
-            let (mut visitor, _) = TcpListener::bind(master(21_050)).unwrap().accept().unwrap();
-            visitor
+            let (mut client, _) = TcpListener::bind(master(21_050)).unwrap().accept().unwrap();
+            client
                 .write_all(b"leancomm\x63\0\0\0")
-                .and_then(|()| visitor.read_exact(&mut [0; 12]))
+                .and_then(|()| client.read_exact(&mut [0; 12]))
                 .unwrap();
         } else {
             mentions(

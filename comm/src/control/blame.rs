@@ -18,11 +18,20 @@ use crate::types::{Error, ErrorKind, Ranks, Result};
 /// report is passed on in place of its name.
 pub(crate) fn check_statuses(
     endpoint: &Endpoint,
-    statuses: &mut dyn Iterator<Item = (usize, PeerStatus)>,
+    mut statuses: impl Iterator<Item = (usize, PeerStatus)>,
+    left_how: &str,
+) -> Result<()> {
+    check_each_status(endpoint, &mut || statuses.next(), left_how)
+}
+
+/// This is compiled once. A `dyn Iterator` would add several methods for every caller.
+fn check_each_status(
+    endpoint: &Endpoint,
+    next_status: &mut dyn FnMut() -> Option<(usize, PeerStatus)>,
     left_how: &str,
 ) -> Result<()> {
     let (mut dead, mut left, mut reported, mut unreachable) = (Vec::new(), Vec::new(), None, None);
-    for (rank, status) in statuses {
+    while let Some((rank, status)) = next_status() {
         match status {
             PeerStatus::Active => {}
             PeerStatus::Dead => dead.push(rank),
@@ -58,9 +67,19 @@ pub(crate) fn check_deadline(
     handle: SlotHandle,
     call: Call,
     deadline: &mut Deadline,
-    awaited: &mut dyn Iterator<Item = usize>,
+    mut awaited: impl Iterator<Item = usize>,
 ) -> Result<()> {
-    let awaited: SmallVec<[usize; 32]> = awaited.collect();
+    check_wait(endpoint, handle, call, deadline, &mut || awaited.next())
+}
+
+fn check_wait(
+    endpoint: &Endpoint,
+    handle: SlotHandle,
+    call: Call,
+    deadline: &mut Deadline,
+    next_awaited: &mut dyn FnMut() -> Option<usize>,
+) -> Result<()> {
+    let awaited: SmallVec<[usize; 32]> = std::iter::from_fn(next_awaited).collect();
     handle.slot(&endpoint.shm).wait_record.publish(awaited.iter().copied());
     endpoint.shm.heartbeat();
     let status = deadline.poll();

@@ -143,27 +143,34 @@ pub(crate) fn disagreement<Side: PartialEq>(
     sides: impl IntoIterator<Item = (usize, Side)>,
     describe: impl Fn(usize) -> String,
 ) -> Error {
-    const MOST_SHOWN: usize = 8;
-    let mut sets: Vec<(Side, usize, Vec<usize>)> = Vec::new();
+    let (mut seen, mut sets) = (Vec::new(), Vec::new());
     for (index, (rank, side)) in sides.into_iter().enumerate() {
-        match sets.iter_mut().find(|(agreed, ..)| *agreed == side) {
-            Some((.., ranks)) => ranks.push(rank),
-            None => sets.push((side, index, vec![rank])),
-        }
+        let set = seen.iter().position(|agreed| *agreed == side).unwrap_or_else(|| {
+            seen.push(side);
+            sets.push((index, Vec::new()));
+            sets.len() - 1
+        });
+        sets[set].1.push(rank);
     }
-    sets.iter_mut().for_each(|(.., ranks)| ranks.sort_unstable());
-    sets.sort_by_key(|(.., ranks)| (std::cmp::Reverse(ranks.len()), ranks[0]));
+    mismatch_among(sets, &describe)
+}
+
+/// Each of the `sets` is the index of a side, and the ranks that take it.
+fn mismatch_among(mut sets: Vec<(usize, Vec<usize>)>, describe: &dyn Fn(usize) -> String) -> Error {
+    const MOST_SHOWN: usize = 8;
+    sets.iter_mut().for_each(|(_, ranks)| ranks.sort_unstable());
+    sets.sort_by_key(|(_, ranks)| (std::cmp::Reverse(ranks.len()), ranks[0]));
 
     let labels: Vec<_> =
-        sets.iter().take(MOST_SHOWN).map(|(.., ranks)| format!("{}:", Ranks(ranks))).collect();
+        sets.iter().take(MOST_SHOWN).map(|(_, ranks)| format!("{}:", Ranks(ranks))).collect();
     let width = labels.iter().map(String::len).max().unwrap_or(0);
     let mut message = "ranks disagree".to_owned();
-    for ((_, index, _), label) in sets.iter().zip(&labels) {
+    for ((index, _), label) in sets.iter().zip(&labels) {
         message += &format!("\n  {label:width$} {}", describe(*index));
     }
     if sets.len() > MOST_SHOWN {
         message += &format!("\n  and {} more ways", sets.len() - MOST_SHOWN);
     }
-    let outsiders = sets.into_iter().skip(1).flat_map(|(.., ranks)| ranks).collect();
+    let outsiders = sets.into_iter().skip(1).flat_map(|(_, ranks)| ranks).collect();
     Error::blaming(ErrorKind::Mismatch, outsiders, message)
 }

@@ -215,9 +215,9 @@ impl Channel {
 
     pub fn check_statuses(
         &self,
-        mut statuses: impl Iterator<Item = (usize, PeerStatus)>,
+        statuses: impl Iterator<Item = (usize, PeerStatus)>,
     ) -> Result<()> {
-        check_statuses(&self.endpoint, &mut statuses, "removed or dropped the context")
+        check_statuses(&self.endpoint, statuses, "removed or dropped the context")
     }
 
     /// Checks the deadline of a wait for the `awaited` world ranks.
@@ -225,9 +225,9 @@ impl Channel {
         &self,
         call: Call,
         deadline: &mut Deadline,
-        mut awaited: impl Iterator<Item = usize>,
+        awaited: impl Iterator<Item = usize>,
     ) -> Result<()> {
-        check_deadline(&self.endpoint, self.handles[self.own], call, deadline, &mut awaited)
+        check_deadline(&self.endpoint, self.handles[self.own], call, deadline, awaited)
     }
 
     pub fn clear_wait_record(&self) {

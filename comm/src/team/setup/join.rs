@@ -81,9 +81,10 @@ impl Team {
                 others().map(|rank| (rank, status_in(&endpoint.connection(rank), Some(context))))
             };
             search.finish(false, &|| {
-                handshake.check_conflicts().and_then(|()| handshake.check_first_rank()).and_then(
-                    |()| check_statuses(endpoint, &mut statuses(), "gave up on the context"),
-                )
+                handshake
+                    .check_conflicts()
+                    .and_then(|()| handshake.check_first_rank())
+                    .and_then(|()| check_statuses(endpoint, statuses(), "gave up on the context"))
             })
         } else {
             search.finish(false, &|| {
@@ -268,7 +269,7 @@ impl JoinHandshake<'_> {
             .filter(|&&rank| self.follows_agreement && self.endpoint.shm.index_of(rank).is_none());
         check_statuses(
             self.endpoint,
-            &mut elsewhere.map(|&rank| (rank, self.endpoint.connection(rank).status())),
+            elsewhere.map(|&rank| (rank, self.endpoint.connection(rank).status())),
             "left",
         )
     }

@@ -209,7 +209,7 @@ impl<'a> Search<'a> {
             }
             _ => (shm.ranks[owner], PeerStatus::Active),
         };
-        check_statuses(self.endpoint, &mut self.owners.iter().map(status), "dropped the manager")?;
+        check_statuses(self.endpoint, self.owners.iter().map(status), "dropped the manager")?;
 
         let never_came = |owner: &SegmentIndex| !self.gave_up.borrow().contains(owner);
         if absent.iter().any(never_came) {
@@ -220,7 +220,7 @@ impl<'a> Search<'a> {
             self.own,
             Call::CREATE,
             deadline,
-            &mut absent.iter().map(|&owner| shm.ranks[owner]),
+            absent.iter().map(|&owner| shm.ranks[owner]),
         )
     }
 

@@ -248,7 +248,8 @@ impl CommContext {
     }
 
     /// The one entry for all collectives, whatever their types. It takes a reference, as moving an
-    /// operation about costs more than checking it.
+    /// operation about costs more than checking it. Inlined, it keeps only its caller's checks.
+    #[inline(always)]
     pub(super) fn collective(&self, operation: &mut Result<Operation<'_>>) -> Result<()> {
         let backend = self.backend()?;
         let error = match operation {
@@ -264,6 +265,7 @@ impl CommContext {
         Err(error)
     }
 
+    #[inline(always)]
     fn message(&self, operation: &mut Result<Operation<'_>>) -> Result<()> {
         let (backend, operation) =
             (self.backend()?, operation.as_mut().map_err(|error| error.clone())?);

@@ -94,6 +94,19 @@ impl Operands<'_> {
             || matches!(self.target, Some(Target::Borrowed(_)))
     }
 
+    /// The buffers, if they are all borrowed, and there is one.
+    #[inline(always)]
+    pub fn only_borrowed(&mut self) -> Option<Memory<'_>> {
+        match (&self.source, &mut self.target) {
+            (None, Some(Target::Borrowed(target))) => Some((None, target)),
+            (Some(Source::Borrowed(source)), None) => Some((Some(source), &mut [])),
+            (Some(Source::Borrowed(source)), Some(Target::Borrowed(target))) => {
+                Some((Some(source), target))
+            }
+            _ => None,
+        }
+    }
+
     /// Adds the owned host buffers to `batch`, as those of this `operation`. Returns the borrowed ones.
     #[inline(always)]
     pub fn split<'a>(&'a mut self, operation: usize, batch: &mut Batch<'a>) -> Memory<'a> {

@@ -32,7 +32,7 @@ impl<'a> Blocks<'a> {
     }
 
     /// The bytes of `rank`'s block.
-    #[inline]
+    #[inline(always)]
     pub fn at(&self, rank: usize) -> Range<usize> {
         match self {
             Self::Even(bytes) => rank * bytes..(rank + 1) * bytes,
@@ -56,8 +56,9 @@ pub(crate) struct Pairwise<'a> {
 }
 
 impl<'a> Pairwise<'a> {
+    #[inline]
     pub fn alltoall(block: Data) -> Self {
-        let [sent, received] = [(); 2].map(|()| Blocks::Even(block.bytes()));
+        let (sent, received) = (Blocks::Even(block.bytes()), Blocks::Even(block.bytes()));
         Self { element: block.element, sent, received }
     }
 
@@ -67,12 +68,14 @@ impl<'a> Pairwise<'a> {
         Self { element, sent, received }
     }
 
+    #[inline]
     pub fn gather(block: Data, root: usize, own: usize) -> Self {
         let sent = Blocks::Only { rank: root, bytes: block.bytes() };
         let received = Blocks::Even(if own == root { block.bytes() } else { 0 });
         Self { element: block.element, sent, received }
     }
 
+    #[inline]
     pub fn scatter(block: Data, root: usize, own: usize) -> Self {
         let Self { element, sent, received } = Self::gather(block, root, own);
         Self { element, sent: received, received: sent }

@@ -21,12 +21,12 @@ impl Call {
     /// Stands for calls that differ. No rank makes it.
     pub const MISMATCHED: Self = Self { sequence: 0, signature: [u64::MAX, 0] };
 
-    #[inline]
+    #[inline(always)]
     pub const fn new(sequence: u64, signature: Signature) -> Self {
         Self { sequence, signature: signature.encode() }
     }
 
-    #[inline]
+    #[inline(always)]
     pub const fn of(sequence: u64, op: Op) -> Self {
         Self::new(sequence, Signature::Op(op))
     }

@@ -29,7 +29,7 @@ const GROUP: u8 = 18;
 impl Signature {
     /// The form that travels between ranks. The first word has the kind in 8 bits, the element type
     /// and the op in 4 each, and 48 bits of a root, peer or digest.
-    #[inline]
+    #[inline(always)]
     pub const fn encode(self) -> [u64; 2] {
         const fn pack(kind: u8, data: Data, op: ReduceOp, argument: u64) -> [u64; 2] {
             let tag = kind as u64 | (data.element as u64) << 8 | (op as u64) << 12;

@@ -133,7 +133,7 @@ impl<'a> Session<'a> {
     }
 
     /// As `exchange`, and prefetches each member's `bytes_from` bytes as its message arrives.
-    #[inline]
+    #[inline(always)]
     pub fn exchange_expecting(&mut self, bytes_from: impl Fn(LocalRank) -> usize) -> Result<()> {
         let channel = self.channel;
         channel.check_interrupt()?;
@@ -146,32 +146,15 @@ impl<'a> Session<'a> {
             slot.mailbox.post(step);
             return self.exchange_through_tree();
         }
-        let spin = || {
-            // Polling a message that is about to be written makes its writer fetch the line again.
-            std::hint::spin_loop();
-            let all_posted = channel.peers().all(|peer| {
-                let mailbox = &channel.slot(peer).mailbox;
-                let posted = channel.shm().spin(|| mailbox.has_posted(step));
-                let rest = bytes_from(peer).saturating_sub(HEAD_BYTES);
-                if posted {
-                    mailbox.message(step).payload().at(HEAD_BYTES).prefetch::<false>(rest);
-                }
-                posted
-            });
-            if all_posted {
-                // Nobody reads our other mailbox entry now. Prefetch its lines while the caller goes
-                // on.
-                let likely = channel.members().map(&bytes_from).max().unwrap_or(0);
-                let next = slot.mailbox.message(step.wrapping_add(1)).payload();
-                next.prefetch::<true>(1);
-                next.at(HEAD_BYTES).prefetch::<true>(likely.saturating_sub(HEAD_BYTES));
-            }
-            all_posted
-        };
         let posted = |member| channel.slot(member).mailbox.has_posted(step);
-        // Nobody can finish while a message is missing, so all members are needed until then.
-        let wait = || self.wait(channel.peers(), posted, channel.peers());
-        slot.mailbox.exchange(step, &slot.doorbell, spin, wait)?;
+        slot.mailbox.exchange(
+            step,
+            &slot.doorbell,
+            #[inline(always)]
+            || self.spin_for_messages(step, bytes_from),
+            // Nobody can finish while a message is missing, so all members are needed until then.
+            || self.wait(channel.peers(), posted, channel.peers()),
+        )?;
         let (call, mut balance) = self.call.split_balance();
         let in_order = |member| {
             let (theirs, share) = self.message(member, step).call.load().split_balance();
@@ -179,6 +162,30 @@ impl<'a> Session<'a> {
             theirs == call && channel.handles[member].is_open(channel.shm())
         };
         if channel.peers().all(in_order) && balance == 0 { Ok(()) } else { self.examine_messages() }
+    }
+
+    /// Whether all peers post their messages for `step` within a short spin.
+    #[inline(always)]
+    fn spin_for_messages(&self, step: u64, bytes_from: impl Fn(LocalRank) -> usize) -> bool {
+        let channel = self.channel;
+        // Polling a message that is about to be written makes its writer fetch the line again.
+        std::hint::spin_loop();
+        let mut likely = bytes_from(channel.own);
+        for peer in channel.peers() {
+            let mailbox = &channel.slot(peer).mailbox;
+            if !channel.shm().spin(|| mailbox.has_posted(step)) {
+                return false;
+            }
+            let bytes = bytes_from(peer);
+            let rest = mailbox.message(step).payload().at(HEAD_BYTES);
+            rest.prefetch::<false>(bytes.saturating_sub(HEAD_BYTES));
+            likely = likely.max(bytes);
+        }
+        // Nobody reads our other mailbox entry now. Prefetch its lines while the caller goes on.
+        let next = self.message(channel.own, step.wrapping_add(1)).payload();
+        next.prefetch::<true>(1);
+        next.at(HEAD_BYTES).prefetch::<true>(likely.saturating_sub(HEAD_BYTES));
+        true
     }
 
     /// The slow path: some member's call differs from ours, if only in its balance, or its slot is

@@ -38,7 +38,7 @@ impl Engine {
     }
 
     /// `sequence` is this collective's number, or for a message the last collective's.
-    #[inline]
+    #[inline(always)]
     pub fn run(
         &self,
         sequence: u64,
@@ -64,6 +64,19 @@ impl Engine {
             }
             Err(poisoned) => self.skip(sequence, poisoned),
         }
+    }
+
+    /// As `run`, with the owned buffers in `access` besides the `borrowed` ones.
+    #[inline(never)]
+    pub fn run_owned<'a>(
+        &self,
+        sequence: u64,
+        request: &Request<'_>,
+        access: Access<'a>,
+        mut borrowed: Memory<'a>,
+    ) -> Result<()> {
+        let inputs = access.lend(std::slice::from_mut(&mut borrowed), |memory| memory);
+        self.run(sequence, request, inputs.map(|()| borrowed))
     }
 
     /// Runs the collectives, for which `joint` stands, and then the messages.

@@ -7,7 +7,7 @@ use crate::backend::GroupOperations;
 use crate::backend::interface::{Backend, InitArgs};
 use crate::backend::operation::Operation;
 use crate::device::Stream;
-use crate::device::host::{Batch, Memory, Tail};
+use crate::device::host::{Batch, CpuStream, Memory, Tail, run_borrowed};
 use crate::os::lock;
 use crate::team::Interrupt;
 use crate::transport::shm::{Reducer, SLOT_BYTES};
@@ -59,28 +59,40 @@ impl HostBackend {
         issuer.sequence = issuer.sequence.wrapping_add(is_collective.into());
         Ok(issuer)
     }
-}
 
-impl Backend for HostBackend {
-    fn issue(
+    /// As `issue`, for an operation that has owned buffers or none.
+    #[inline(never)]
+    fn issue_owned(
         &self,
         Operation { request, operands }: &mut Operation<'_>,
-        stream: &Stream,
+        stream: &CpuStream,
+        mut issuer: MutexGuard<'_, Issuer>,
     ) -> Result<()> {
-        let stream = stream.cpu()?;
-        let mut issuer = self.admit(!request.op.is_message())?;
         let (sequence, has_borrowed, mut batch) =
             (issuer.sequence, operands.has_borrowed(), Batch::default());
         let borrowed = operands.split(0, &mut batch);
         if !has_borrowed {
             let (engine, request) = (self.engine.clone(), request.into_owned());
             return batch.enqueue(stream, Some(&mut issuer.tail), move |access| {
-                engine.run(sequence, &request.lend(), access.lend_one(Memory::default()))
+                engine.run_owned(sequence, &request.lend(), access, Memory::default())
             });
         }
         self.engine.failure.report(batch.run_here(stream, issuer, |access| {
-            self.engine.run(sequence, request, access.lend_one(borrowed))
+            self.engine.run_owned(sequence, request, access, borrowed)
         }))
+    }
+}
+
+impl Backend for HostBackend {
+    fn issue(&self, operation: &mut Operation<'_>, stream: &Stream) -> Result<()> {
+        let stream = stream.cpu()?;
+        let issuer = self.admit(!operation.request.op.is_message())?;
+        let Some(memory) = operation.operands.only_borrowed() else {
+            return self.issue_owned(operation, stream, issuer);
+        };
+        let (sequence, request) = (issuer.sequence, &operation.request);
+        let run = || self.engine.run(sequence, request, Ok(memory));
+        self.engine.failure.report(run_borrowed(stream, issuer, run))
     }
 
     fn issue_group(

@@ -69,12 +69,6 @@ impl<'a> Access<'a> {
         }
         Ok(())
     }
-
-    /// As `lend`, for one operation, which may have `borrowed` buffers too.
-    #[inline]
-    pub fn lend_one(self, mut borrowed: Memory<'a>) -> Result<Memory<'a>> {
-        self.lend(std::slice::from_mut(&mut borrowed), |memory| memory).map(|()| borrowed)
-    }
 }
 
 impl<'a> Batch<'a> {
@@ -129,6 +123,20 @@ impl<'a> Batch<'a> {
         blocks.dedup_by_key(|block| Arc::as_ptr(block));
         blocks
     }
+}
+
+/// As [`Batch::run_here`], for work that has no owned buffer. It is the short path of small calls.
+#[inline(always)]
+pub(crate) fn run_borrowed(
+    stream: &CpuStream,
+    mut tail: impl DerefMut<Target: AsMut<Tail>>,
+    work: impl FnOnce() -> Result<()>,
+) -> Result<()> {
+    let mut dependencies = Dependencies::new();
+    let ticket = stream.reserve(&mut [Some(tail.as_mut())], &mut dependencies);
+    drop(tail);
+    let _turn = stream.await_turn(ticket, &mut dependencies)?;
+    work()
 }
 
 /// A failure poisons the targets, and a success makes them whole again.

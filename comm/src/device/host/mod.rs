@@ -11,7 +11,7 @@ mod queue;
 mod storage;
 mod timeline;
 
-pub(crate) use batch::{Access, Batch, Memory, Writing, launch_on};
+pub(crate) use batch::{Access, Batch, Memory, Writing, launch_on, run_borrowed};
 pub(crate) use queue::{CpuEvent, CpuStream};
 pub(crate) use storage::Storage;
 pub(crate) use timeline::Tail;

@@ -68,12 +68,12 @@ impl CpuStream {
     }
 
     /// Takes a ticket as `enqueue` does, for work on the caller's thread. `await_turn` must follow.
-    #[inline]
+    #[inline(always)]
     pub(super) fn reserve(&self, tails: &mut Tails<'_>, dependencies: &mut Dependencies) -> u64 {
         self.issue(&mut lock(&self.0.queue), tails, dependencies)
     }
 
-    #[inline]
+    #[inline(always)]
     fn issue(
         &self,
         queue: &mut Queue,

@@ -46,7 +46,7 @@ struct Allreduce<'a, M> {
 }
 
 impl<M: Operand> LocalAlgorithm for Allreduce<'_, M> {
-    #[inline]
+    #[inline(always)]
     fn inline(&mut self, session: &mut Session<'_>, range: Range<usize>) -> Result<()> {
         self.message.visit(range.clone(), |at, (source, target)| match at {
             0 => session.write_inline(source.unwrap_or(target)),

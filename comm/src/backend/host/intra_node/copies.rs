@@ -25,6 +25,34 @@ pub(in crate::backend::host) fn allgather(
     run(session, shape, (source, |_| 0..source.len()), (target, place_of))
 }
 
+/// As `allgather`, with blocks of one length, which keeps the short path free of searches.
+#[inline(always)]
+pub(super) fn allgather_even(
+    session: &mut Session<'_>,
+    source: &[u8],
+    target: &mut [u8],
+) -> Result<()> {
+    let bytes = source.len();
+    let shape = Shape { has_one_part: true, ..Shape::alltoall(bytes) };
+    run(session, shape, (source, move |_| 0..bytes), (target, even_blocks(bytes)))
+}
+
+/// As `pairwise`, with blocks of `bytes` between all members.
+#[inline(always)]
+pub(super) fn alltoall(
+    session: &mut Session<'_>,
+    bytes: usize,
+    source: &[u8],
+    target: &mut [u8],
+) -> Result<()> {
+    run(session, Shape::alltoall(bytes), (source, even_blocks(bytes)), (target, even_blocks(bytes)))
+}
+
+#[inline(always)]
+fn even_blocks(bytes: usize) -> impl Fn(LocalRank) -> Range<usize> {
+    move |member| member.0 * bytes..(member.0 + 1) * bytes
+}
+
 /// Alltoall, gather and scatter, whose blocks go from one writer to one reader each.
 #[inline(always)]
 pub(in crate::backend::host) fn pairwise(

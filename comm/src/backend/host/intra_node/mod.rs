@@ -64,21 +64,12 @@ fn run_by_blocks(
             source,
             target,
         ),
-        Collective::Allgather { block } => {
-            let blocks = Blocks::Even(block.bytes());
-            copies::allgather(session, source, target, |member| blocks.at(member.0))
-        }
+        Collective::Allgather { .. } => copies::allgather_even(session, source, target),
         Collective::Allgatherv { total, .. } => {
             let blocks = Blocks::of(counts[1], total.element.bytes());
             copies::allgather(session, source, target, |member| blocks.at(member.0))
         }
-        Collective::Alltoall { block } => copies::pairwise(
-            session,
-            Shape::alltoall(block.bytes()),
-            &Pairwise::alltoall(block),
-            source,
-            target,
-        ),
+        Collective::Alltoall { block } => copies::alltoall(session, block.bytes(), source, target),
         Collective::Alltoallv { element, .. } => {
             copies::alltoallv(session, &Pairwise::alltoallv(element, *counts), source, target)
         }

@@ -248,6 +248,12 @@ impl<'h, H: BlockBuffers + ?Sized> BlockExchange<'h, H> {
         }
     }
 
+    /// Takes `from` by value, since only such an argument can be marked for inlining.
+    #[inline(always)]
+    fn take<'r>(&mut self, piece: Range<usize>, from: impl Fn(LocalRank) -> Region<'r>) {
+        self.buffers.take(piece, &from)
+    }
+
     #[inline(always)]
     fn inline_bytes(&self) -> usize {
         if self.parts == 1 { PAYLOAD_BYTES } else { (PARTS_PER_MESSAGE / self.parts).max(1) * 8 }
@@ -267,9 +273,11 @@ impl<'h, H: BlockBuffers + ?Sized> BlockExchange<'h, H> {
         session.exchange_expecting(|member| if is_for_us(member) { stride } else { 0 })?;
         if self.reads() {
             let (own, parts) = (self.own, self.parts);
-            self.buffers.take(piece, &|writer| {
-                session.incoming(writer).at(part(parts, writer, own) * stride)
-            });
+            self.take(
+                piece,
+                #[inline(always)]
+                |writer| session.incoming(writer).at(part(parts, writer, own) * stride),
+            );
         }
         Ok(())
     }

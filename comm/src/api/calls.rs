@@ -11,6 +11,13 @@ fn data_in<T: Element>(bytes: usize) -> Data {
     Data { element: T::LEANCOMM_TYPE, count: bytes / size_of::<T>() }
 }
 
+/// One rank's share of `bytes`. A division that could panic would make the compiler copy the
+/// buffers' descriptions, which is a twentieth of a small call's time.
+#[inline(always)]
+fn block_in<T: Element>(bytes: usize, comm: &CommContext) -> Data {
+    data_in::<T>(bytes / comm.size().max(1))
+}
+
 #[inline(always)]
 fn in_place<'a>(collective: Collective, target: Target<'a>, reads_target: bool) -> Operation<'a> {
     Operation {
@@ -140,7 +147,7 @@ pub(super) fn alltoall<'a, S: Buf + ?Sized>(
 ) -> Result<Operation<'a>> {
     let source = src.as_source()?;
     Ok(between(
-        Collective::Alltoall { block: data_in::<S::Element>(source.bytes() / comm.size()) },
+        Collective::Alltoall { block: block_in::<S::Element>(source.bytes(), comm) },
         Some(source),
         Some(dst.as_target()?),
     ))

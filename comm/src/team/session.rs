@@ -121,7 +121,7 @@ impl<'a> Session<'a> {
         self.message(member, self.cursor.step).payload()
     }
 
-    #[inline]
+    #[inline(always)]
     fn message(&self, member: LocalRank, step: u64) -> &'a InlineMessage {
         self.channel.slot(member).mailbox.message(step)
     }
@@ -156,12 +156,14 @@ impl<'a> Session<'a> {
             || self.wait(channel.peers(), posted, channel.peers()),
         )?;
         let (call, mut balance) = self.call.split_balance();
-        let in_order = |member| {
-            let (theirs, share) = self.message(member, step).call.load().split_balance();
+        for peer in channel.peers() {
+            let (theirs, share) = self.message(peer, step).call.load().split_balance();
+            if theirs != call || !channel.handles[peer].is_open(channel.shm()) {
+                return self.examine_messages();
+            }
             balance = balance.wrapping_add(share);
-            theirs == call && channel.handles[member].is_open(channel.shm())
-        };
-        if channel.peers().all(in_order) && balance == 0 { Ok(()) } else { self.examine_messages() }
+        }
+        if balance == 0 { Ok(()) } else { self.examine_messages() }
     }
 
     /// Whether all peers post their messages for `step` within a short spin.

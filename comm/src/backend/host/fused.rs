@@ -18,7 +18,7 @@ impl Operand for Memory<'_> {
         self.1.len()
     }
 
-    #[inline]
+    #[inline(always)]
     fn visit(&mut self, range: Range<usize>, mut visit: impl FnMut(usize, Memory<'_>)) {
         visit(0, (self.0.map(|source| &source[range.clone()]), &mut self.1[range]));
     }

@@ -101,7 +101,7 @@ impl<M: Operand> Allreduce<'_, M> {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     fn reduce<'r>(
         &mut self,
         range: Range<usize>,

@@ -4,7 +4,8 @@ use half::{bf16, f16};
 use smallvec::SmallVec;
 
 use crate::element::{ElementType, ReduceKind};
-use crate::number::{Avg, Compared, Max, Min, Number, Operator, Prod, Sum};
+use crate::float8::{ComparedByte, E4M3, E5M2};
+use crate::number::{Avg, BitAnd, BitOr, BitXor, Compared, Max, Min, Number, Operator, Prod, Sum};
 use crate::tiles::{self, Reduction};
 
 /// The kernel for one element type and reduce op.
@@ -71,8 +72,12 @@ pub(crate) fn select<I: InstructionSet>(element: ElementType, op: ReduceKind) ->
         ElementType::Bf16 => select_float::<I, I::Bf16, Compared<0x7f80>>(op),
         ElementType::F32 => select_float::<I, f32, f32>(op),
         ElementType::F64 => select_float::<I, f64, f64>(op),
+        ElementType::F8E4M3 => select_float::<I, E4M3, ComparedByte<0x7e00>>(op),
+        ElementType::F8E5M2 => select_float::<I, E5M2, ComparedByte<0x7c00>>(op),
         ElementType::I8 => select_integer::<I, u8, i8>(op),
-        ElementType::U8 => select_integer::<I, u8, u8>(op),
+        ElementType::U8 | ElementType::Bool => select_integer::<I, u8, u8>(op),
+        ElementType::I16 => select_integer::<I, u16, i16>(op),
+        ElementType::U16 => select_integer::<I, u16, u16>(op),
         ElementType::I32 => select_integer::<I, u32, i32>(op),
         ElementType::U32 => select_integer::<I, u32, u32>(op),
         ElementType::I64 => select_integer::<I, u64, i64>(op),
@@ -88,16 +93,23 @@ fn select_float<I: InstructionSet, N: Number, C: Number>(op: ReduceKind) -> Kern
         ReduceKind::Min => I::reduce::<C, Min>,
         ReduceKind::Max => I::reduce::<C, Max>,
         ReduceKind::Avg => I::reduce::<N, Avg>,
+        ReduceKind::BitAnd | ReduceKind::BitOr | ReduceKind::BitXor => {
+            unreachable!("leancomm refuses bit ops on floating point")
+        }
     })
 }
 
-/// As `select_float`. Sums and products wrap, so signedness makes no difference to them.
+/// As `select_float`. Sums and products wrap, so signedness makes no difference to them. The
+/// bit ops work on any type's bytes.
 fn select_integer<I: InstructionSet, N: Number, C: Number>(op: ReduceKind) -> Kernel {
     Kernel(match op {
         ReduceKind::Sum => I::reduce::<N, Sum>,
         ReduceKind::Prod => I::reduce::<N, Prod>,
         ReduceKind::Min => I::reduce::<C, Min>,
         ReduceKind::Max => I::reduce::<C, Max>,
+        ReduceKind::BitAnd => I::reduce::<u8, BitAnd>,
+        ReduceKind::BitOr => I::reduce::<u8, BitOr>,
+        ReduceKind::BitXor => I::reduce::<u8, BitXor>,
         ReduceKind::Avg => unreachable!("leancomm refuses to average integers"),
     })
 }

@@ -8,6 +8,7 @@
 mod caches;
 mod detect;
 mod element;
+mod float8;
 mod kernel;
 mod memory;
 mod number;

@@ -17,6 +17,10 @@ pub(super) trait Accumulator: Copy + Default {
     fn product(self, other: Self) -> Self;
     fn least(self, other: Self) -> Self;
     fn greatest(self, other: Self) -> Self;
+    /// Only integers have the bit ops.
+    fn bitwise(self, _other: Self, _op: impl Fn(u64, u64) -> u64) -> Self {
+        unreachable!("leancomm refuses bit ops on floating point")
+    }
     /// Only floating point is averaged.
     fn averaged<const N: usize>(_sums: [Self; N], _ranks: usize) -> [Self; N] {
         unreachable!("leancomm refuses to average integers")
@@ -55,7 +59,7 @@ macro_rules! accumulates_in_itself {
         }
     )*};
 }
-accumulates_in_itself!(f32, f64, i8, u8, i32, u32, i64, u64);
+accumulates_in_itself!(f32, f64, i8, u8, i16, u16, i32, u32, i64, u64);
 
 impl Number for f16 {
     type Wide = f32;
@@ -162,19 +166,23 @@ macro_rules! integer_accumulators {
                 self.max(other)
             }
             #[inline(always)]
+            fn bitwise(self, other: Self, op: impl Fn(u64, u64) -> u64) -> Self {
+                op(self as u64, other as u64) as Self
+            }
+            #[inline(always)]
             fn canonical(self) -> Self {
                 self
             }
         }
     )*};
 }
-integer_accumulators!(i8, u8, i32, u32, i64, u64);
+integer_accumulators!(i8, u8, i16, u16, i32, u32, i64, u64);
 
 /// A 16-bit float that is only compared, which needs no conversion. `INFINITY` is the format's bit
 /// pattern for infinity.
 #[derive(Clone, Copy, Default)]
 #[repr(transparent)]
-pub(super) struct Compared<const INFINITY: i16>(i16);
+pub(super) struct Compared<const INFINITY: i16>(pub i16);
 
 impl<const INFINITY: i16> Compared<INFINITY> {
     /// Maps the bits to an integer that sorts like the float, with -0 below +0. The mapping is its
@@ -239,7 +247,7 @@ pub(super) trait Operator {
 }
 
 macro_rules! operators {
-    ($($name:ident: $method:ident, $averages:literal);*) => {$(
+    ($($name:ident: $method:ident($($op:expr)?), $averages:literal;)*) => {$(
         pub(super) struct $name;
 
         impl Operator for $name {
@@ -247,9 +255,18 @@ macro_rules! operators {
 
             #[inline(always)]
             fn combine<A: Accumulator>(so_far: A, next: A) -> A {
-                so_far.$method(next)
+                so_far.$method(next $(, $op)?)
             }
         }
     )*};
 }
-operators!(Sum: sum, false; Prod: product, false; Min: least, false; Max: greatest, false; Avg: sum, true);
+operators! {
+    Sum: sum(), false;
+    Prod: product(), false;
+    Min: least(), false;
+    Max: greatest(), false;
+    Avg: sum(), true;
+    BitAnd: bitwise(std::ops::BitAnd::bitand), false;
+    BitOr: bitwise(std::ops::BitOr::bitor), false;
+    BitXor: bitwise(std::ops::BitXor::bitxor), false;
+}

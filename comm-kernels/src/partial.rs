@@ -5,6 +5,7 @@ use half::{bf16, f16};
 
 use super::Kernel;
 use crate::element::{ElementType, ReduceKind};
+use crate::float8::{E4M3, E5M2};
 
 /// The form in which a reduction's partial results are kept. Its buffers are aligned.
 #[derive(Clone, Copy)]
@@ -21,7 +22,7 @@ impl Partial {
     /// For a reduction over `ranks` ranks. If it has only one stage, `kernel` does all the work.
     pub fn new(element: ElementType, op: ReduceKind, ranks: usize, has_stages: bool) -> Self {
         let rounds = !matches!(op, ReduceKind::Min | ReduceKind::Max);
-        let is_narrow = matches!(element, ElementType::F16 | ElementType::Bf16);
+        let is_narrow = element.is_float() && element.bytes() < size_of::<f32>();
         let kept_as = if has_stages && rounds && is_narrow { ElementType::F32 } else { element };
         let divisor = (has_stages && op == ReduceKind::Avg).then_some(ranks);
         let kernel = Kernel::best(kept_as, divisor.map_or(op, |_| ReduceKind::Sum));
@@ -41,6 +42,8 @@ impl Partial {
             ElementType::F16 => {
                 cast_slice::<_, f16>(elements).convert_to_f32_slice(cast_slice_mut(partial))
             }
+            ElementType::F8E4M3 => E4M3::widen_all(elements, cast_slice_mut(partial)),
+            ElementType::F8E5M2 => E5M2::widen_all(elements, cast_slice_mut(partial)),
             _ => cast_slice::<_, bf16>(elements).convert_to_f32_slice(cast_slice_mut(partial)),
         }
     }
@@ -68,6 +71,8 @@ impl Partial {
             ElementType::F16 => {
                 cast_slice_mut::<_, f16>(elements).convert_from_f32_slice(cast_slice(partial))
             }
+            ElementType::F8E4M3 => E4M3::narrow_all(cast_slice(partial), elements),
+            ElementType::F8E5M2 => E5M2::narrow_all(cast_slice(partial), elements),
             _ => cast_slice_mut::<_, bf16>(elements).convert_from_f32_slice(cast_slice(partial)),
         }
     }

@@ -6,8 +6,40 @@ use crate::detect::supported;
 use crate::kernel::Selector;
 use crate::*;
 
-const KINDS: [ReduceKind; 5] =
-    [ReduceKind::Sum, ReduceKind::Prod, ReduceKind::Min, ReduceKind::Max, ReduceKind::Avg];
+const KINDS: [ReduceKind; 8] = {
+    use ReduceKind::*;
+    [Sum, Prod, Min, Max, Avg, BitAnd, BitOr, BitXor]
+};
+
+/// An 8-bit float's value, by the formulas of OCP's specification.
+fn decode(element: ElementType, bits: u8) -> f32 {
+    let (mantissa_bits, bias) = if element == ElementType::F8E4M3 { (3, 7) } else { (2, 15) };
+    let exponent = i32::from((bits & 0x7f) >> mantissa_bits);
+    let fraction = f32::from(bits % (1 << mantissa_bits)) / f32::from(1u8 << mantissa_bits);
+    let magnitude = match (element, bits & 0x7f) {
+        (ElementType::F8E5M2, 0x7c) => f32::INFINITY,
+        (ElementType::F8E5M2, 0x7d..) | (_, 0x7f) => f32::NAN,
+        _ if exponent == 0 => fraction * 2f32.powi(1 - bias),
+        _ => (1.0 + fraction) * 2f32.powi(exponent - bias),
+    };
+    if bits < 0x80 { magnitude } else { -magnitude }
+}
+
+/// The nearest 8-bit float, and of two the even one. Only a comparison can give an infinity.
+fn encode(element: ElementType, op: ReduceKind, value: f32) -> u8 {
+    let (largest, nan) = if element == ElementType::F8E4M3 { (0x7e, 0x7f) } else { (0x7b, 0x7e) };
+    let all: [u8; 128] = std::array::from_fn(|bits| bits as u8);
+    let rounds_past = |&bits: &u8| {
+        let midpoint = (decode(element, bits) + decode(element, bits + 1)) / 2.0;
+        value.abs() > midpoint || value.abs() == midpoint && bits % 2 == 1
+    };
+    let magnitude = match op {
+        _ if value.is_nan() => return nan,
+        ReduceKind::Min | ReduceKind::Max if value.is_infinite() => 0x7c,
+        _ => all[..largest].partition_point(rounds_past) as u8,
+    };
+    u8::from(value.is_sign_negative()) << 7 | magnitude
+}
 
 /// Random bytes, rich in those that make zeros, infinities, NaNs and subnormals.
 fn awkward_bytes(rng: &mut fastrand::Rng, len: usize) -> Vec<u8> {
@@ -43,21 +75,23 @@ fn reference(element: ElementType, op: ReduceKind, inputs: &[&[u8]]) -> Vec<u8> 
                 ReduceKind::Prod => one.wrapping_mul(next),
                 ReduceKind::Min => one.min(next),
                 ReduceKind::Max => one.max(next),
+                ReduceKind::BitAnd => one & next,
+                ReduceKind::BitOr => one | next,
+                ReduceKind::BitXor => one ^ next,
             });
             result.unwrap().to_ne_bytes().to_vec()
         }};
     }
     macro_rules! float {
-        ($ty:ty, $wide:ty, $narrow:expr) => {{
-            let values = inputs
-                .iter()
-                .map(|&bytes| <$wide>::from(bytemuck::pod_read_unaligned::<$ty>(bytes)));
+        ($ty:ty, $wide:ty, $widen:expr, $narrow:expr) => {{
+            let values =
+                inputs.iter().map(|&bytes| $widen(bytemuck::pod_read_unaligned::<$ty>(bytes)));
             let result = values.reduce(|one, next| match op {
                 ReduceKind::Sum | ReduceKind::Avg => one + next,
                 ReduceKind::Prod => one * next,
                 _ if one.is_nan() || next.is_nan() => <$wide>::NAN,
                 ReduceKind::Min => std::cmp::min_by(one, next, <$wide>::total_cmp),
-                ReduceKind::Max => std::cmp::max_by(one, next, <$wide>::total_cmp),
+                _ => std::cmp::max_by(one, next, <$wide>::total_cmp),
             });
             let result =
                 result.unwrap() / if op == ReduceKind::Avg { inputs.len() as $wide } else { 1.0 };
@@ -65,12 +99,17 @@ fn reference(element: ElementType, op: ReduceKind, inputs: &[&[u8]]) -> Vec<u8> 
         }};
     }
     match element {
-        ElementType::F16 => float!(f16, f32, f16::from_f32_const),
-        ElementType::Bf16 => float!(bf16, f32, bf16::from_f32),
-        ElementType::F32 => float!(f32, f32, f32::from),
-        ElementType::F64 => float!(f64, f64, f64::from),
+        ElementType::F16 => float!(f16, f32, f32::from, f16::from_f32_const),
+        ElementType::Bf16 => float!(bf16, f32, f32::from, bf16::from_f32),
+        ElementType::F32 => float!(f32, f32, f32::from, f32::from),
+        ElementType::F64 => float!(f64, f64, f64::from, f64::from),
+        ElementType::F8E4M3 | ElementType::F8E5M2 => {
+            float!(u8, f32, |bits| decode(element, bits), |value| encode(element, op, value))
+        }
         ElementType::I8 => integer!(i8),
-        ElementType::U8 => integer!(u8),
+        ElementType::U8 | ElementType::Bool => integer!(u8),
+        ElementType::I16 => integer!(i16),
+        ElementType::U16 => integer!(u16),
         ElementType::I32 => integer!(i32),
         ElementType::U32 => integer!(u32),
         ElementType::I64 => integer!(i64),
@@ -81,7 +120,7 @@ fn reference(element: ElementType, op: ReduceKind, inputs: &[&[u8]]) -> Vec<u8> 
 fn assert_matches_reference(name: &str, selector: Selector) {
     let mut rng = fastrand::Rng::with_seed(7);
     for &element in ElementType::ALL {
-        for op in KINDS.into_iter().filter(|&op| op != ReduceKind::Avg || element.is_float()) {
+        for op in KINDS.into_iter().filter(|&op| element.has(op)) {
             for count in (0..=150).chain([4099]) {
                 let (ranks, offset) = (rng.usize(1..=8), rng.usize(..64));
                 let len = offset + count * element.bytes();
@@ -139,6 +178,26 @@ fn sixteen_bit_sums_round_as_half_does() {
             assert_eq!(halves[index], f16::from_f32_const(canonical(sum)).to_bits(), "{name}");
             let sum = bf16::from_bits(a).to_f32() + bf16::from_bits(b).to_f32();
             assert_eq!(brains[index], bf16::from_f32(canonical(sum)).to_bits(), "{name}");
+        }
+    }
+}
+
+#[test]
+fn eight_bit_floats_round_to_even_and_saturate_for_every_pair() {
+    let (e4m3, e5m2) = (ElementType::F8E4M3, ElementType::F8E5M2);
+    // The largest and the least values that the specification lists.
+    assert_eq!([decode(e4m3, 0x7e), decode(e4m3, 1)], [448.0, 2f32.powi(-9)]);
+    assert_eq!([decode(e5m2, 0x7b), decode(e5m2, 1)], [57_344.0, 2f32.powi(-16)]);
+    let inputs = [0, 1].map(|byte| (0..=u16::MAX).map(|pair| pair.to_le_bytes()[byte]).collect());
+    for element in [e4m3, e5m2] {
+        for op in KINDS.into_iter().filter(|&op| element.has(op)) {
+            let pairs = (0..=u16::MAX).map(u16::to_le_bytes);
+            let expected: Vec<_> =
+                pairs.flat_map(|[a, b]| reference(element, op, &[&[a], &[b]])).collect();
+            for (name, selector) in supported() {
+                let output = &outcome(selector(element, op), &inputs, 0, None)[2];
+                assert!(*output == expected, "{name}: {op:?} of {element}");
+            }
         }
     }
 }

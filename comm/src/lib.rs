@@ -59,12 +59,14 @@ mod os;
 
 mod types;
 
-pub use api::{CommContext, CommContextManager, ContextOptions, Group, ManagerBuilder};
+pub use api::{
+    CommContext, CommContextManager, ContextOptions, Group, ManagerBuilder, MessageInfo,
+};
 pub use device::{
-    Buf, BufMut, DeviceBuffer, DeviceContext, DeviceContextPool, Event, HostBuffer, Stream,
-    Workspace,
+    Buf, BufMut, DeviceBuffer, DeviceContext, DeviceContextPool, DeviceSlice, DeviceSliceMut,
+    Event, EventFuture, HostBuffer, HostSlice, HostSliceMut, Stream, TaskBuffers, Typed, Workspace,
 };
 pub use half;
 #[cfg(feature = "cuda")]
 pub use interop::cuda::RawCudaBuffer;
-pub use types::{Element, Error, ErrorKind, Footprint, Place, ReduceOp, Result};
+pub use types::{DataType, Element, Error, ErrorKind, Footprint, Place, ReduceOp, Result};

@@ -59,6 +59,7 @@ impl<'a> ManagerBuilder<'a> {
     }
 
     /// How long to wait for a silent peer, in place of `LEANCOMM_TIMEOUT`. It must be above zero.
+    /// `Duration::MAX` means no deadline.
     pub fn timeout(mut self, timeout: Duration) -> Self {
         self.timeout = Some(timeout);
         self

@@ -4,18 +4,32 @@ use super::CommContext;
 use crate::backend::Operation;
 use crate::device::{Buf, BufMut, Operands, Source, Target};
 use crate::op::{Collective, Data, Direction, Message, Op, Request, weight};
-use crate::types::{Element, Place, ReduceOp, Result, digest};
+use crate::types::{ElementType, Error, Place, ReduceOp, Result, digest};
 
 #[inline(always)]
-fn data_in<T: Element>(bytes: usize) -> Data {
-    Data { element: T::LEANCOMM_TYPE, count: bytes / size_of::<T>() }
+fn data_in(element: ElementType, bytes: usize) -> Data {
+    Data { element, count: bytes / element.bytes() }
 }
 
 /// One rank's share of `bytes`. A division that could panic would make the compiler copy the
 /// buffers' descriptions, which is a twentieth of a small call's time.
 #[inline(always)]
-fn block_in<T: Element>(bytes: usize, comm: &CommContext) -> Data {
-    data_in::<T>(bytes / comm.size().max(1))
+fn block_in(element: ElementType, bytes: usize, comm: &CommContext) -> Data {
+    data_in(element, bytes / comm.size().max(1))
+}
+
+/// The type of two buffers, which can differ only if one is `Typed`.
+#[inline(always)]
+fn type_of(src: &(impl Buf + ?Sized), dst: &(impl Buf + ?Sized)) -> Result<ElementType> {
+    match (src.leancomm_type(), dst.leancomm_type()) {
+        (from, to) if from == to => Ok(from),
+        (from, to) => Err(different_types(from, to)),
+    }
+}
+
+#[cold]
+fn different_types(from: ElementType, to: ElementType) -> Error {
+    Error::invalid(format!("src has elements of {from}, but dst has elements of {to}"))
 }
 
 #[inline(always)]
@@ -45,12 +59,9 @@ pub(super) fn without_buffers(collective: Collective) -> Operation<'static> {
 
 #[inline(always)]
 pub(super) fn allreduce<B: BufMut + ?Sized>(buf: &mut B, op: ReduceOp) -> Result<Operation<'_>> {
+    let element = buf.leancomm_type();
     let target = buf.as_target()?;
-    Ok(in_place(
-        Collective::Allreduce { data: data_in::<B::Element>(target.bytes()), op },
-        target,
-        true,
-    ))
+    Ok(in_place(Collective::Allreduce { data: data_in(element, target.bytes()), op }, target, true))
 }
 
 #[inline(always)]
@@ -59,9 +70,10 @@ pub(super) fn allreduce_into<'a, S: Buf + ?Sized>(
     dst: &'a mut (impl BufMut + ?Sized),
     op: ReduceOp,
 ) -> Result<Operation<'a>> {
+    let element = type_of(src, dst)?;
     let source = src.as_source()?;
     Ok(between(
-        Collective::Allreduce { data: data_in::<S::Element>(source.bytes()), op },
+        Collective::Allreduce { data: data_in(element, source.bytes()), op },
         Some(source),
         Some(dst.as_target()?),
     ))
@@ -73,9 +85,10 @@ pub(super) fn broadcast<'a, B: BufMut + ?Sized>(
     buf: &'a mut B,
     root: usize,
 ) -> Result<Operation<'a>> {
+    let element = buf.leancomm_type();
     let target = buf.as_target()?;
     Ok(in_place(
-        Collective::Broadcast { data: data_in::<B::Element>(target.bytes()), root },
+        Collective::Broadcast { data: data_in(element, target.bytes()), root },
         target,
         root == comm.rank(),
     ))
@@ -88,7 +101,8 @@ pub(super) fn reduce<'a, B: BufMut + ?Sized>(
     op: ReduceOp,
     root: usize,
 ) -> Result<Operation<'a>> {
-    let collective = |bytes| Collective::Reduce { data: data_in::<B::Element>(bytes), op, root };
+    let element = buf.leancomm_type();
+    let collective = |bytes| Collective::Reduce { data: data_in(element, bytes), op, root };
     if root == comm.rank() {
         return buf.as_target().map(|target| in_place(collective(target.bytes()), target, true));
     }
@@ -101,11 +115,25 @@ pub(super) fn allgather<'a, S: Buf + ?Sized>(
     src: &'a S,
     dst: &'a mut (impl BufMut + ?Sized),
 ) -> Result<Operation<'a>> {
+    let element = type_of(src, dst)?;
     let source = src.as_source()?;
     Ok(between(
-        Collective::Allgather { block: data_in::<S::Element>(source.bytes()) },
+        Collective::Allgather { block: data_in(element, source.bytes()) },
         Some(source),
         Some(dst.as_target()?),
+    ))
+}
+
+#[inline(always)]
+pub(super) fn allgather_in_place<'a, B: BufMut + ?Sized>(
+    comm: &CommContext,
+    buf: &'a mut B,
+) -> Result<Operation<'a>> {
+    let (element, target) = (buf.leancomm_type(), buf.as_target()?);
+    Ok(in_place(
+        Collective::Allgather { block: block_in(element, target.bytes(), comm) },
+        target,
+        true,
     ))
 }
 
@@ -115,9 +143,10 @@ pub(super) fn allgatherv<'a, S: Buf + ?Sized>(
     dst: &'a mut (impl BufMut + ?Sized),
     counts: &'a [usize],
 ) -> Result<Operation<'a>> {
+    let element = type_of(src, dst)?;
     let (source, target) = (src.as_source()?, dst.as_target()?);
     let collective = Collective::Allgatherv {
-        total: data_in::<S::Element>(target.bytes()),
+        total: data_in(element, target.bytes()),
         counts: digest(counts.iter().map(|&count| count as u64)),
     };
     let mut operation = between(collective, Some(source), Some(target));
@@ -131,11 +160,26 @@ pub(super) fn reduce_scatter<'a, S: Buf + ?Sized>(
     dst: &'a mut (impl BufMut + ?Sized),
     op: ReduceOp,
 ) -> Result<Operation<'a>> {
+    let element = type_of(src, dst)?;
     let (source, target) = (src.as_source()?, dst.as_target()?);
     Ok(between(
-        Collective::ReduceScatter { block: data_in::<S::Element>(target.bytes()), op },
+        Collective::ReduceScatter { block: data_in(element, target.bytes()), op },
         Some(source),
         Some(target),
+    ))
+}
+
+#[inline(always)]
+pub(super) fn reduce_scatter_in_place<'a, B: BufMut + ?Sized>(
+    comm: &CommContext,
+    buf: &'a mut B,
+    op: ReduceOp,
+) -> Result<Operation<'a>> {
+    let (element, target) = (buf.leancomm_type(), buf.as_target()?);
+    Ok(in_place(
+        Collective::ReduceScatter { block: block_in(element, target.bytes(), comm), op },
+        target,
+        true,
     ))
 }
 
@@ -145,9 +189,10 @@ pub(super) fn alltoall<'a, S: Buf + ?Sized>(
     src: &'a S,
     dst: &'a mut (impl BufMut + ?Sized),
 ) -> Result<Operation<'a>> {
+    let element = type_of(src, dst)?;
     let source = src.as_source()?;
     Ok(between(
-        Collective::Alltoall { block: block_in::<S::Element>(source.bytes(), comm) },
+        Collective::Alltoall { block: block_in(element, source.bytes(), comm) },
         Some(source),
         Some(dst.as_target()?),
     ))
@@ -159,6 +204,7 @@ pub(super) fn alltoallv<'a, S: Buf + ?Sized>(
     (src, src_counts): (&'a S, &'a [usize]),
     (dst, dst_counts): (&'a mut (impl BufMut + ?Sized), &'a [usize]),
 ) -> Result<Operation<'a>> {
+    let element = type_of(src, dst)?;
     let own = comm.rank();
     let balance =
         src_counts.iter().zip(dst_counts).enumerate().filter(|&(peer, _)| peer != own).fold(
@@ -167,7 +213,7 @@ pub(super) fn alltoallv<'a, S: Buf + ?Sized>(
                 sum.wrapping_add(weight(own, peer, sent)).wrapping_sub(weight(peer, own, received))
             },
         );
-    let collective = Collective::Alltoallv { element: data_in::<S::Element>(0).element, balance };
+    let collective = Collective::Alltoallv { element, balance };
     let mut operation = between(collective, Some(src.as_source()?), Some(dst.as_target()?));
     operation.request.counts = [src_counts, dst_counts];
     Ok(operation)
@@ -182,6 +228,7 @@ pub(super) fn gather<'a, S: Buf + ?Sized>(
     dst: &'a mut (impl BufMut + ?Sized),
     root: usize,
 ) -> Result<Operation<'a>> {
+    let element = if root == comm.rank() { type_of(src, dst)? } else { src.leancomm_type() };
     let source = src.as_source()?;
     let target = match dst.as_target()? {
         target if root == comm.rank() => Some(target),
@@ -189,7 +236,7 @@ pub(super) fn gather<'a, S: Buf + ?Sized>(
         _ => None,
     };
     Ok(between(
-        Collective::Gather { block: data_in::<S::Element>(source.bytes()), root },
+        Collective::Gather { block: data_in(element, source.bytes()), root },
         Some(source),
         target,
     ))
@@ -202,6 +249,7 @@ pub(super) fn scatter<'a, S: Buf + ?Sized>(
     dst: &'a mut (impl BufMut + ?Sized),
     root: usize,
 ) -> Result<Operation<'a>> {
+    let element = if root == comm.rank() { type_of(src, dst)? } else { dst.leancomm_type() };
     let source = match src.as_source()? {
         source if root == comm.rank() => Some(source),
         Source::Borrowed(_) if comm.place() == Place::Cpu => Some(Source::Borrowed(&[])),
@@ -209,7 +257,7 @@ pub(super) fn scatter<'a, S: Buf + ?Sized>(
     };
     let target = dst.as_target()?;
     Ok(between(
-        Collective::Scatter { block: data_in::<S::Element>(target.bytes()), root },
+        Collective::Scatter { block: data_in(element, target.bytes()), root },
         source,
         Some(target),
     ))
@@ -229,14 +277,16 @@ fn message<'a>(
 
 #[inline(always)]
 pub(super) fn send<S: Buf + ?Sized>(src: &S, peer: usize) -> Result<Operation<'_>> {
+    let element = src.leancomm_type();
     let source = src.as_source()?;
-    let data = data_in::<S::Element>(source.bytes());
-    Ok(message(Message { direction: Direction::Send, data, peer }, Some(source), None))
+    let data = data_in(element, source.bytes());
+    Ok(message(Message::plain(Direction::Send, data, peer), Some(source), None))
 }
 
 #[inline(always)]
 pub(super) fn recv<B: BufMut + ?Sized>(buf: &mut B, peer: usize) -> Result<Operation<'_>> {
+    let element = buf.leancomm_type();
     let target = buf.as_target()?;
-    let data = data_in::<B::Element>(target.bytes());
-    Ok(message(Message { direction: Direction::Recv, data, peer }, None, Some(target)))
+    let data = data_in(element, target.bytes());
+    Ok(message(Message::plain(Direction::Recv, data, peer), None, Some(target)))
 }

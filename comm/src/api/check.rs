@@ -4,10 +4,10 @@ use super::CommContext;
 use crate::backend::Operation;
 use crate::device::{Source, Target};
 use crate::op::{Collective, Data, Direction, Op, Request};
-use crate::types::{Error, Place, ReduceOp};
+use crate::types::{ElementType, Error, Place, ReduceOp};
 
 pub(super) enum ArgumentError {
-    AverageOfIntegers,
+    NoSuchReduction(ElementType, ReduceOp),
     /// A buffer does not have the number of elements that it `needs`. `rule` explains that number.
     Length {
         buffer: &'static str,
@@ -15,12 +15,14 @@ pub(super) enum ArgumentError {
         needs: u128,
         rule: &'static str,
     },
-    NotDivisible(usize),
+    NotDivisible(&'static str, usize),
     CountsLength(&'static str, usize),
     OwnCounts(usize, usize),
     NoSuchRank(&'static str),
     /// A message from this rank to itself has no matching send or receive in its group.
     Unpaired,
+    /// An `isend` or `irecv` has host memory that it could not keep alive.
+    Borrowed,
     /// A buffer or the stream is on another place than the context.
     Elsewhere(&'static str, Place),
 }
@@ -30,11 +32,6 @@ type Checked = Result<(), ArgumentError>;
 #[inline]
 fn require(holds: bool, argument_error: ArgumentError) -> Checked {
     if holds { Ok(()) } else { Err(argument_error) }
-}
-
-#[inline]
-fn reducible(data: Data, op: ReduceOp) -> Checked {
-    require(op != ReduceOp::Avg || data.element.is_float(), ArgumentError::AverageOfIntegers)
 }
 
 impl ArgumentError {
@@ -81,6 +78,17 @@ impl ArgumentError {
                 "the sum of its counts",
             )
         };
+        let reducible = |Data { element, .. }, op| {
+            require(comm.reductions.has(element, op), Self::NoSuchReduction(element, op))
+        };
+        let divisible = |(buffer, bytes): (&'static str, usize), block: Data| {
+            if block.bytes() * size == bytes {
+                Ok(())
+            } else {
+                Err(Self::NotDivisible(buffer, bytes / block.element.bytes()))
+            }
+        };
+        let is_in_place = operands.source.is_none();
         let rooted = |root| require(root < size, Self::NoSuchRank("root"));
         let [src_counts, dst_counts] = request.counts;
         match *collective {
@@ -95,6 +103,10 @@ impl ArgumentError {
                 }
             }
             Collective::Reduce { data, op, root } => reducible(data, op).and(rooted(root)),
+            Collective::Allgather { block } if is_in_place => divisible(("buf", dst.1), block),
+            Collective::ReduceScatter { block, op } if is_in_place => {
+                reducible(block, op).and(divisible(("buf", dst.1), block))
+            }
             Collective::Allgather { block } => for_each_rank(dst, block),
             Collective::ReduceScatter { block, op } => {
                 reducible(block, op).and(for_each_rank(src, block))
@@ -102,10 +114,8 @@ impl ArgumentError {
             Collective::Gather { block, root } if root == own => for_each_rank(dst, block),
             Collective::Scatter { block, root } if root == own => for_each_rank(src, block),
             Collective::Gather { root, .. } | Collective::Scatter { root, .. } => rooted(root),
-            Collective::Alltoall { block } if block.bytes() * size != src.1 => {
-                Err(Self::NotDivisible(src.1 / block.element.bytes()))
-            }
             Collective::Alltoall { block } => {
+                divisible(src, block)?;
                 length(dst, block, (block.count * size) as u128, "as src has")
             }
             Collective::Allgatherv { total, .. } => {
@@ -146,9 +156,10 @@ impl ArgumentError {
     pub fn into_error(self, request: &Request<'_>, comm: &CommContext) -> Error {
         let size = comm.size();
         let reason = match self {
-            Self::AverageOfIntegers => "avg is for floating point only; use sum and divide".to_owned(),
+            Self::NoSuchReduction(element, op) => why_not(element, op, comm.place()),
+            Self::Borrowed => "the call returns before the message has moved, so it needs a HostBuffer or a slice of one".to_owned(),
             Self::Length { buffer, has, needs, rule } => format!("{buffer} has {has} elements, but needs {needs}, {rule}"),
-            Self::NotDivisible(has) => format!("src has {has} elements, which {size} ranks cannot share evenly"),
+            Self::NotDivisible(buffer, has) => format!("{buffer} has {has} elements, which {size} ranks cannot share evenly"),
             Self::CountsLength(name, has) => format!("{name} has {has} entries, but needs one for each of the {size} ranks"),
             Self::OwnCounts(sent, received) => format!("this rank sends {sent} elements to itself, but expects {received}"),
             Self::NoSuchRank(role) => format!("the {role} must be below the size, {size}"),
@@ -156,5 +167,23 @@ impl ArgumentError {
             Self::Elsewhere(what, place) => format!("{what} is on {place}, but the context is on {}", comm.place()),
         };
         Error::invalid(format!("context {:?}, {request}: {reason}", comm.key()))
+    }
+}
+
+fn why_not(element: ElementType, op: ReduceOp, place: Place) -> String {
+    let is_bit_op = matches!(op, ReduceOp::BitAnd | ReduceOp::BitOr | ReduceOp::BitXor);
+    match element {
+        _ if element.has(op.kind()) => {
+            let remedy = if is_bit_op { "use the CPU" } else { "use a wider type" };
+            let why = if element.is_float() {
+                ", as one of the context's devices is too old"
+            } else {
+                ""
+            };
+            format!("{place} has no {op} of {element}{why}; {remedy}")
+        }
+        ElementType::Bool => "bool reduces only by min, max and the bit ops".to_owned(),
+        _ if is_bit_op => format!("{op} is for integers and bool only"),
+        _ => "avg is for floating point only; use sum and divide".to_owned(),
     }
 }

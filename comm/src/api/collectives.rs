@@ -1,4 +1,4 @@
-//! The operations of a context.
+//! The collectives of a context.
 
 use super::check::ArgumentError;
 use super::{CommContext, calls};
@@ -90,6 +90,22 @@ impl CommContext {
         self.collective(&mut calls::allgather(src, dst))
     }
 
+    /// As [`allgather`](Self::allgather), where this rank's block of `buf` is its input. The length
+    /// is a multiple of the number of ranks. Other ranks may call `allgather` instead.
+    ///
+    /// ```
+    /// # use leancomm::{CommContextManager, Place};
+    /// # let comm = CommContextManager::from_env()?.create("world", Place::Cpu)?;
+    /// let mut ranks = vec![0; comm.size()];
+    /// ranks[comm.rank()] = comm.rank();
+    /// comm.allgather_in_place(&mut ranks)?;
+    /// assert!(ranks.into_iter().eq(0..comm.size()));
+    /// # Ok::<(), leancomm::Error>(())
+    /// ```
+    pub fn allgather_in_place<B: BufMut + ?Sized>(&self, buf: &mut B) -> Result<()> {
+        self.collective(&mut calls::allgather_in_place(self, buf))
+    }
+
     /// As [`allgather`](Self::allgather), where rank `r` has `counts[r]` elements. All ranks pass
     /// the same `counts`.
     ///
@@ -128,6 +144,26 @@ impl CommContext {
         self.collective(&mut calls::reduce_scatter(src, dst, op))
     }
 
+    /// As [`reduce_scatter`](Self::reduce_scatter), where this rank's block of `buf` takes the
+    /// result, and the rest does not change. The length is a multiple of the number of ranks. Other
+    /// ranks may call `reduce_scatter` instead.
+    ///
+    /// ```
+    /// # use leancomm::{CommContextManager, Place, ReduceOp};
+    /// # let comm = CommContextManager::from_env()?.create("world", Place::Cpu)?;
+    /// let mut gradients = vec![1.0f32; 256 * comm.size()];
+    /// comm.reduce_scatter_in_place(&mut gradients, ReduceOp::Sum)?;
+    /// assert_eq!(gradients[256 * comm.rank()], comm.size() as f32);
+    /// # Ok::<(), leancomm::Error>(())
+    /// ```
+    pub fn reduce_scatter_in_place<B: BufMut + ?Sized>(
+        &self,
+        buf: &mut B,
+        op: ReduceOp,
+    ) -> Result<()> {
+        self.collective(&mut calls::reduce_scatter_in_place(self, buf, op))
+    }
+
     /// Sends block `r` of `src` to rank `r`, and receives block `r` of `dst` from rank `r`. Both
     /// buffers have the same length, which is a multiple of the number of ranks.
     ///
@@ -148,7 +184,8 @@ impl CommContext {
     }
 
     /// As [`alltoall`](Self::alltoall), but sends `src_counts[r]` elements to rank `r` and receives
-    /// `dst_counts[r]` from it. An `alltoall` of `src_counts`, as `u64`, gives `dst_counts`.
+    /// `dst_counts[r]` from it. If only the senders know the counts, use
+    /// [`alltoall_vec`](Self::alltoall_vec).
     ///
     /// ```
     /// # use leancomm::{CommContextManager, Place};
@@ -213,35 +250,6 @@ impl CommContext {
         self.collective(&mut calls::scatter(self, src, dst, root))
     }
 
-    /// Sends `src` to `peer`, where it matches the next [`recv`](Self::recv) from this rank.
-    ///
-    /// A send may wait for the matching `recv`, so two ranks that send to each other must use a
-    /// [`group`](Self::group). So must a rank that sends to itself.
-    ///
-    /// ```
-    /// # use leancomm::{CommContextManager, Place};
-    /// # let comm = CommContextManager::from_env()?.create("world", Place::Cpu)?;
-    /// // A token goes down the line of ranks.
-    /// let mut token = [0u32];
-    /// if comm.rank() > 0 {
-    ///     comm.recv(&mut token, comm.rank() - 1)?;
-    /// }
-    /// if comm.rank() + 1 < comm.size() {
-    ///     comm.send(&[token[0] + 1], comm.rank() + 1)?;
-    /// }
-    /// assert_eq!(token[0] as usize, comm.rank());
-    /// # Ok::<(), leancomm::Error>(())
-    /// ```
-    pub fn send<S: Buf + ?Sized>(&self, src: &S, peer: usize) -> Result<()> {
-        self.message(&mut calls::send(src, peer))
-    }
-
-    /// Fills `buf` with the next message from `peer`, which must have the same element type and
-    /// length as `buf`.
-    pub fn recv<B: BufMut + ?Sized>(&self, buf: &mut B, peer: usize) -> Result<()> {
-        self.message(&mut calls::recv(buf, peer))
-    }
-
     /// Blocks until every rank has entered the barrier and finished the earlier work on its stream.
     pub fn barrier(&self) -> Result<()> {
         self.collective(&mut Ok(calls::without_buffers(Collective::Barrier)))
@@ -263,17 +271,5 @@ impl CommContext {
         // it, the peers would match it with this rank's next call.
         backend.skip();
         Err(error)
-    }
-
-    #[inline(always)]
-    fn message(&self, operation: &mut Result<Operation<'_>>) -> Result<()> {
-        let (backend, operation) =
-            (self.backend()?, operation.as_mut().map_err(|error| error.clone())?);
-        let checked = match operation.request.op.message() {
-            Some(message) if message.peer == self.rank() => Err(ArgumentError::Unpaired),
-            _ => ArgumentError::find(operation, self),
-        };
-        checked.map_err(|argument_error| argument_error.into_error(&operation.request, self))?;
-        backend.issue(operation, self.stream())
     }
 }

@@ -9,7 +9,7 @@ use crate::backend::{Backend, InitArgs};
 use crate::device::Stream;
 use crate::device::host::CpuStream;
 use crate::os::ProcessLocal;
-use crate::types::{Footprint, Place, Result};
+use crate::types::{Footprint, Place, Reductions, Result};
 
 /// One rank's handle to a communicator, bound to a stream.
 ///
@@ -45,6 +45,7 @@ pub struct CommContext {
     place: Place,
     rank: usize,
     world_ranks: Arc<[usize]>,
+    pub(super) reductions: Reductions,
     origin: Arc<Origin>,
 }
 
@@ -71,6 +72,7 @@ impl CommContext {
             options: options.clone(),
         };
         Self {
+            reductions: backend.reductions(),
             backend: ProcessLocal::new(backend),
             place: stream.place(),
             stream,
@@ -112,7 +114,8 @@ impl CommContext {
         &self.world_ranks
     }
 
-    /// The memory that this context holds on this rank. Staging buffers count towards the manager.
+    /// The memory that this context holds on this rank, with what describes its queued calls and open
+    /// messages. Staging buffers count towards the manager.
     pub fn footprint(&self) -> Footprint {
         let handle = Footprint::on_host(
             size_of::<Self>() + size_of::<Origin>() + self.key().len() + CpuStream::IDLE_BYTES,
@@ -134,9 +137,28 @@ impl CommContext {
     }
 
     /// Blocks until all work queued on this handle's stream is done, and waits for nothing else.
-    /// Returns that work's failure, or the context's failure if it has failed.
+    /// Returns that work's failure, or the context's failure if it has failed. An `isend` or `irecv`
+    /// is not work on the stream.
     pub fn sync_comm_stream(&self) -> Result<()> {
         self.backend()?.synchronize(&self.stream)
+    }
+
+    /// Returns the context's failure if it has failed, and otherwise `PeerLost` if a member is known
+    /// to be gone, or the error with which a member has failed. It never waits, and does not fail
+    /// the context.
+    ///
+    /// A rank hears of a member on another host only if it has exchanged data with that member or
+    /// with one of its local peers.
+    ///
+    /// ```
+    /// # use leancomm::{CommContextManager, ErrorKind, Place};
+    /// # let comm = CommContextManager::from_env()?.create("world", Place::Cpu)?;
+    /// comm.abort();
+    /// assert_eq!(comm.check().unwrap_err().kind(), ErrorKind::Aborted);
+    /// # Ok::<(), leancomm::Error>(())
+    /// ```
+    pub fn check(&self) -> Result<()> {
+        self.backend()?.check()
     }
 
     /// Aborts the context, from any thread. Calls that are blocked on it and all later calls return

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::context::CommContext;
 use super::options::ContextOptions;
 use super::registry::{Registry, Reservation};
-use crate::backend::{Backend, CclBackend, CclOptions, HostBackend, InitArgs};
+use crate::backend::{Backend, CclBackend, CclOptions, HostBackend, InitArgs, Limited};
 use crate::device::Stream;
 use crate::device::accel::Device;
 use crate::op::Call;
@@ -49,6 +49,10 @@ impl Reservation<'_, CommContext> {
         let (backend, stream) =
             self.backend(&args, options).inspect_err(|error| args.trace.fail(error))?;
         args.trace.end();
+        let backend = match options.max_queued {
+            Some(limit) => Arc::new(Limited::new(backend, limit)),
+            None => backend,
+        };
         Ok(CommContext::new(self.registry, args, options, backend, stream))
     }
 
@@ -59,7 +63,10 @@ impl Reservation<'_, CommContext> {
         options: &ContextOptions,
     ) -> Result<(Arc<dyn Backend>, Stream)> {
         if options.place == Place::Cpu {
-            return Ok((Arc::new(HostBackend::create(args)?), Stream::new(Place::Cpu)?));
+            return Ok((
+                Arc::new(HostBackend::create(args, &self.registry.message_thread)?),
+                Stream::new(Place::Cpu)?,
+            ));
         }
         let Registry { gpu_settings: settings, watchdog, .. } = &**self.registry;
         let ContextOptions { place, max_ctas, is_concurrent, .. } = *options;

@@ -18,7 +18,8 @@ use crate::types::{Error, ReduceOp, Result};
 /// The group's sends and receives then all progress at once, so no order among them can deadlock.
 /// Each rank lists its own. On the CPU a peer may match them with plain calls in any order. On a
 /// GPU, NCCL needs the peer to put all its messages with this rank in one group too, and not to
-/// wait first for another of this group's peers.
+/// wait first for another of this group's peers, unless the context is
+/// [`concurrent`](crate::ContextOptions::concurrent).
 ///
 /// ```
 /// # use leancomm::{CommContextManager, Place, ReduceOp};
@@ -47,7 +48,6 @@ pub struct Group<'a> {
 struct GroupState<'a> {
     operations: GroupOperations<'a>,
     has_collective: bool,
-    has_message: bool,
     /// The first error found while adding operations.
     refusal: Option<Error>,
 }
@@ -101,6 +101,13 @@ impl<'a> Group<'a> {
         self
     }
 
+    /// Adds an [`allgather_in_place`](CommContext::allgather_in_place).
+    #[inline]
+    pub fn allgather_in_place<B: BufMut + ?Sized>(mut self, buf: &'a mut B) -> Self {
+        self.add(true, calls::allgather_in_place(self.comm, buf));
+        self
+    }
+
     /// Adds an [`allgatherv`](CommContext::allgatherv).
     #[inline]
     pub fn allgatherv<S, D>(mut self, src: &'a S, dst: &'a mut D, counts: &'a [usize]) -> Self
@@ -120,6 +127,17 @@ impl<'a> Group<'a> {
         D: BufMut<Element = S::Element> + ?Sized,
     {
         self.add(true, calls::reduce_scatter(src, dst, op));
+        self
+    }
+
+    /// Adds a [`reduce_scatter_in_place`](CommContext::reduce_scatter_in_place).
+    #[inline]
+    pub fn reduce_scatter_in_place<B: BufMut + ?Sized>(
+        mut self,
+        buf: &'a mut B,
+        op: ReduceOp,
+    ) -> Self {
+        self.add(true, calls::reduce_scatter_in_place(self.comm, buf, op));
         self
     }
 
@@ -193,9 +211,12 @@ impl<'a> Group<'a> {
     /// If any operation is refused, none runs.
     pub fn launch(mut self) -> Result<()> {
         let (comm, backend) = (self.comm, self.comm.backend()?);
-        let GroupState { operations, has_collective, has_message, refusal } = &mut *self.state;
-        let requests =
-            operations.entries.iter().take_while(|_| *has_message).map(|(request, _)| request);
+        let GroupState { operations, has_collective, refusal } = &mut *self.state;
+        let requests = operations
+            .entries
+            .iter()
+            .take_while(|_| operations.has_message)
+            .map(|(request, _)| request);
         let unpaired = || {
             ArgumentError::find_unpaired(requests, comm.rank())
                 .map(|request| ArgumentError::Unpaired.into_error(request, comm))
@@ -214,8 +235,8 @@ impl<'a> Group<'a> {
     }
 
     fn add(&mut self, is_collective: bool, operation: Result<Operation<'a>>) {
-        let GroupState { operations, has_collective, has_message, refusal } = &mut *self.state;
-        *if is_collective { has_collective } else { has_message } = true;
+        let GroupState { operations, has_collective, refusal } = &mut *self.state;
+        *if is_collective { has_collective } else { &mut operations.has_message } = true;
         let error = match operation {
             Ok(operation) => {
                 let checked = ArgumentError::find(&operation, self.comm);

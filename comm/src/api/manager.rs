@@ -153,7 +153,8 @@ impl CommContextManager {
     }
 
     /// Drains this rank's queued work on the context `key`, within the context's deadline, and
-    /// removes the context.
+    /// removes the context. That includes its `isend`s. An `irecv` for which no message has come by
+    /// then is cancelled with `Aborted`, and a message that has come for no receive gets a warning.
     ///
     /// It returns any failure of that work that no call has returned yet, except this rank's own
     /// `abort`, and frees the key either way. Remaining handles return `NotFound`, and peers that
@@ -178,10 +179,10 @@ impl CommContextManager {
         };
         let contexts = lock(&registry.contexts);
         // The transport counts the slots, including those of removed contexts.
-        let heap = contexts
-            .values()
-            .flatten()
-            .map(|context| context.footprint().host_bytes() - SLOT_BYTES);
+        let heap = contexts.values().flatten().map(|context| {
+            let slots = context.backend().map_or(0, |backend| backend.slots());
+            context.footprint().host_bytes().saturating_sub(slots * SLOT_BYTES)
+        });
         registry.job.endpoint.footprint().plus(pool).plus(Footprint::on_host(heap.sum()))
     }
 }

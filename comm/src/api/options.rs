@@ -28,12 +28,20 @@ pub struct ContextOptions {
     pub(super) timeout: Option<Duration>,
     pub(super) max_ctas: Option<u32>,
     pub(super) is_concurrent: bool,
+    pub(super) max_queued: Option<usize>,
 }
 
 impl ContextOptions {
     /// A context of all ranks for buffers on `place`, with the manager's timeout.
     pub fn new(place: Place) -> Self {
-        Self { place, ranks: None, timeout: None, max_ctas: None, is_concurrent: false }
+        Self {
+            place,
+            ranks: None,
+            timeout: None,
+            max_ctas: None,
+            is_concurrent: false,
+            max_queued: None,
+        }
     }
 
     /// The world ranks of the members, in the order in which the context numbers them.
@@ -47,7 +55,8 @@ impl ContextOptions {
     }
 
     /// How long this context waits for a silent peer, also while it is being created. It must be
-    /// above zero.
+    /// above zero. With `Duration::MAX` there is no deadline and no warning, and deaths are still
+    /// noticed.
     pub fn timeout(mut self, timeout: Duration) -> Self {
         self.timeout = Some(timeout);
         self
@@ -71,14 +80,28 @@ impl ContextOptions {
     /// NCCL's implicit launch order makes each kernel wait for the start of the previous kernel on
     /// its GPU. So a second operation that is queued behind a late peer does hold up the other
     /// contexts.
+    ///
+    /// Only such a context has `isend` and `irecv` on a GPU. Its messages take two further
+    /// communicators for each peer.
     pub fn concurrent(mut self, yes: bool) -> Self {
         self.is_concurrent = yes;
+        self
+    }
+
+    /// The most queued calls, from 1 on, that may be unfinished. A call beyond that is still queued,
+    /// and then blocks until the oldest has ended. An `isend` counts, and an `irecv` does not. By
+    /// default there is no limit. The members need not agree on it.
+    pub fn max_queued(mut self, calls: usize) -> Self {
+        self.max_queued = Some(calls);
         self
     }
 
     /// Refuses values that are wrong in any job.
     pub(super) fn check(&self) -> Result<()> {
         self.timeout.map(check_timeout).transpose()?;
+        if self.max_queued == Some(0) {
+            return Err(Error::invalid("max_queued must be at least 1"));
+        }
         if let Some(max_ctas @ (0 | 1025..)) = self.max_ctas {
             return Err(Error::invalid(format!("max_ctas must be from 1 to 1024, not {max_ctas}")));
         }

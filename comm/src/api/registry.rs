@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use crate::backend::Watchdog;
+use crate::backend::{MessageThread, Watchdog};
 use crate::bootstrap::{GpuSettings, Job, Settings};
 use crate::op::Algorithm;
 use crate::os::lock;
@@ -20,6 +20,7 @@ pub(super) struct Registry<C> {
     pub trace: Option<Arc<TraceFile>>,
     pub gpu_settings: GpuSettings,
     pub watchdog: Arc<Watchdog>,
+    pub message_thread: Arc<MessageThread>,
     /// `None` reserves the key while its context is being created.
     pub contexts: Mutex<BTreeMap<Arc<str>, Option<C>>>,
 }
@@ -62,6 +63,7 @@ impl<C> Registry<C> {
         Ok(Self {
             trace: settings.trace_folder.as_deref().map(open).transpose()?,
             watchdog: Watchdog::new(&job.endpoint),
+            message_thread: MessageThread::new(&job.endpoint),
             job: Arc::new(job),
             timeout: settings.timeout,
             first_sequence: settings.first_sequence,

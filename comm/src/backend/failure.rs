@@ -6,13 +6,17 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use super::interface::InitArgs;
-use crate::op::Call;
+use crate::op::{Call, Data};
+use crate::os::warn;
 use crate::team::Team;
 use crate::trace::Trace;
-use crate::types::{Error, ErrorKind, Result};
+use crate::types::{Error, ErrorKind, Ranks, Result};
+
+/// A failure, and the call that it belongs to.
+pub(super) type CallError = (Error, Call);
 
 pub(crate) struct Failure {
-    key: Arc<str>,
+    pub key: Arc<str>,
     trace: Trace,
     error: OnceLock<Error>,
     /// A call has returned the error, so `remove` need not.
@@ -52,6 +56,19 @@ impl Failure {
     #[inline]
     pub fn report<T>(&self, outcome: Result<T>) -> Result<T> {
         outcome.inspect_err(|_| self.reported.store(self.error.get().is_some(), Relaxed))
+    }
+
+    /// Warns of the first unreceived message, with its tag, from each of these world ranks.
+    pub fn warn_of_unreceived(&self, messages: &[(usize, Data, u32)]) {
+        let Some((sender, data, tag)) = messages.first() else { return };
+        let mut senders: Vec<_> = messages.iter().map(|message| message.0).collect();
+        senders.sort_unstable();
+        warn(&format!(
+            "context {:?} is removed with messages from {} that were never received, such as {data} \
+             with tag {tag} from rank {sender}",
+            self.key,
+            Ranks(&senders)
+        ));
     }
 
     /// What `remove` returns, given whether the queued work has `drained` within `timeout`.

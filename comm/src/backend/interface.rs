@@ -4,12 +4,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::operation::{GroupOperations, Operation};
+use super::vec_call::VecCall;
 use crate::bootstrap::Job;
-use crate::device::Stream;
-use crate::op::Algorithm;
-use crate::team::{Cursor, Team};
+use crate::device::{Event, Stream};
+use crate::op::{Algorithm, Data};
+use crate::team::{Cursor, Joining, Team};
 use crate::trace::Trace;
-use crate::types::{Footprint, Place, Result};
+use crate::types::{Footprint, MAX_KEY_BYTES, Place, Reductions, Result, truncate};
 
 /// The init arguments of a new context, on the CPU or a GPU.
 pub(crate) struct InitArgs<'a> {
@@ -27,16 +28,31 @@ pub(crate) struct InitArgs<'a> {
 
 impl InitArgs<'_> {
     pub(super) fn join(&self, place: Place) -> Result<(Team, Cursor)> {
+        let joining =
+            Joining { follows_agreement: self.follows_agreement, ..self.joining(self.key, place) };
+        Team::join(&self.job.endpoint, joining)
+            .inspect(|(team, _)| self.trace.met(team.id()))
+            .inspect_err(|error| self.job.tell_launcher(error))
+    }
+
+    /// Joins a further team that serves a context. Its `name` must be unique in the job.
+    pub(super) fn join_part(
+        &self,
+        name: &str,
+        place: Place,
+        check_parent: &dyn Fn() -> Result<()>,
+    ) -> Result<(Team, Cursor)> {
+        let (mut key, suffix) = (self.key.to_string(), format!(" ({name})"));
+        truncate(&mut key, MAX_KEY_BYTES - suffix.len());
+        key += &suffix;
         Team::join(
             &self.job.endpoint,
-            self.key,
-            self.ranks.clone(),
-            place,
-            self.timeout,
-            self.follows_agreement,
+            Joining { check_parent: Some(check_parent), ..self.joining(&key, place) },
         )
-        .inspect(|(team, _)| self.trace.met(team.id()))
-        .inspect_err(|error| self.job.tell_launcher(error))
+    }
+
+    fn joining<'k>(&self, key: &'k str, place: Place) -> Joining<'k> {
+        Joining::new(key, self.ranks.clone(), place, self.timeout)
     }
 }
 
@@ -49,6 +65,18 @@ pub(crate) trait Backend: Send + Sync {
     /// As `issue`. The collectives share one sequence number, and run before the messages.
     fn issue_group(&self, operations: &mut GroupOperations<'_>, stream: &Stream) -> Result<()>;
 
+    /// Starts an `isend` or `irecv` behind the work on `stream`.
+    fn post(&self, operation: &mut Operation<'_>, stream: &Stream) -> Result<Event>;
+
+    /// Waits for a message that no receive has been issued for. Returns its sender and its contents.
+    fn probe(&self, peer: Option<usize>, tag: u32) -> Result<(usize, Data)>;
+
+    /// Runs the call on this thread, under the next sequence number.
+    fn run_vec(&self, call: &mut VecCall<'_>, stream: &Stream) -> Result<()>;
+
+    /// Returns the communicator's failure, or a loss that is known already. It never waits.
+    fn check(&self) -> Result<()>;
+
     /// Uses up a sequence number for a collective that the API layer has refused.
     fn skip(&self);
 
@@ -60,6 +88,11 @@ pub(crate) trait Backend: Send + Sync {
 
     /// Fails the communicator, unblocks its waiting callers, and tells the peers.
     fn abort(&self);
+
+    fn reductions(&self) -> Reductions;
+
+    /// How many slots of shared memory `footprint` counts.
+    fn slots(&self) -> usize;
 
     fn footprint(&self) -> Footprint;
 }

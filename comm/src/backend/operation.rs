@@ -21,6 +21,8 @@ pub(crate) struct GroupOperations<'a> {
     pub(super) held: Vec<Operation<'a>>,
     pub(super) places: Vec<usize>,
     pub(super) joint: GroupSignature,
+    /// The API layer sets it, for refused messages too.
+    pub has_message: bool,
 }
 
 impl<'a> GroupOperations<'a> {
@@ -47,6 +49,11 @@ impl<'a> GroupOperations<'a> {
             }
         };
         self.entries.push((request, memory));
+    }
+
+    pub fn has_borrowed(&self) -> bool {
+        self.held.len() < self.entries.len()
+            || self.held.iter().any(|operation| operation.operands.has_borrowed())
     }
 
     /// Grows faster than doubling would.

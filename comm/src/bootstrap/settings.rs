@@ -91,7 +91,11 @@ impl Settings {
         let timeout = match timeout {
             Some(timeout) => check_timeout(timeout)?,
             None => env
-                .parse("LEANCOMM_TIMEOUT", "a time above zero, such as 30, 1.5s or 10m", duration)?
+                .parse(
+                    "LEANCOMM_TIMEOUT",
+                    "a time above zero, such as 30, 1.5s or 10m, or none",
+                    duration,
+                )?
                 .unwrap_or(DEFAULT_TIMEOUT),
         };
         let size = |name| env.parse(name, "a size up to 1T, such as 65536, 512K or 4M", byte_size);
@@ -129,6 +133,9 @@ pub(crate) fn check_timeout(timeout: Duration) -> Result<Duration> {
 }
 
 fn duration(text: &str) -> Option<Duration> {
+    if matches!(text, "none" | "inf" | "infinite" | "infinity" | "never" | "off" | "unlimited") {
+        return Some(Duration::MAX);
+    }
     let duration = match text.parse() {
         Ok(seconds) => Duration::try_from_secs_f64(seconds).ok(),
         Err(_) => humantime::parse_duration(text).ok(),
@@ -173,6 +180,13 @@ mod tests {
     }
 
     #[test]
+    fn the_deadline_can_be_turned_off() {
+        for text in ["none", " None\r\n", "inf", "INFINITY", "off", "never"] {
+            assert_eq!(read("LEANCOMM_TIMEOUT", text).unwrap().timeout, Duration::MAX, "{text:?}");
+        }
+    }
+
+    #[test]
     fn sizes_are_read_as_people_type_them() {
         let cases = [
             ("0", 0),
@@ -207,7 +221,7 @@ mod tests {
         let cases: [(_, &[_]); 7] = [
             (
                 "LEANCOMM_TIMEOUT",
-                &["soon", "0", "0s", "-1", "nan", "inf", "1e400", "1,5s", "99999999999999999999h"],
+                &["soon", "0", "0s", "-1", "nan", "-inf", "1e400", "1,5s", "99999999999999999999h"],
             ),
             ("LEANCOMM_STAGING_BYTES", &["lots", "-4M", "4X", "2T", "1,5M", "1e99"]),
             ("LEANCOMM_WORKSPACE_BYTES", &["M"]),

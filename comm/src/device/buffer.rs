@@ -1,13 +1,13 @@
 //! What collectives accept as a buffer.
 
 use super::accel::DeviceOperand;
-use super::host::{Batch, Memory, Storage, Writing};
-use crate::types::{Element, Place, Result};
+use super::host::{Batch, Memory, View, ViewMut, Writing};
+use crate::types::{Element, ElementType, Place, Result, Sealed};
 
 /// A buffer that an operation can read: `[T]`, `[T; N]`, `Vec<T>`, `Box<[T]>`,
-/// [`HostBuffer<T>`](crate::HostBuffer) or [`DeviceBuffer<T>`](crate::DeviceBuffer). The feature
-/// `cuda` adds `RawCudaBuffer<T>`, and `cudarc-0_19` adds that crate's slices and views. The trait
-/// is sealed.
+/// [`HostBuffer<T>`](crate::HostBuffer) or [`DeviceBuffer<T>`](crate::DeviceBuffer), their slices,
+/// or [`Typed`](crate::Typed) bytes. The feature `cuda` adds `RawCudaBuffer<T>`, and `cudarc-0_19`
+/// adds that crate's slices and views. The trait is sealed.
 ///
 /// ```
 /// use leancomm::{BufMut, CommContext, CommContextManager, HostBuffer, Place, ReduceOp};
@@ -25,6 +25,12 @@ use crate::types::{Element, Place, Result};
 pub trait Buf: Readable {
     /// The type of the elements.
     type Element: Element;
+
+    #[doc(hidden)]
+    #[inline(always)]
+    fn leancomm_type(&self) -> ElementType {
+        Self::Element::LEANCOMM_TYPE
+    }
 }
 
 /// A buffer that an operation can also write. The trait is sealed.
@@ -43,14 +49,14 @@ pub trait Writable {
 /// A buffer to read, without its element type.
 pub enum Source<'a> {
     Borrowed(&'a [u8]),
-    Owned(&'a Storage),
+    Owned(View<'a>),
     Device(DeviceOperand<'a>),
 }
 
 /// A buffer to write, without its element type.
 pub enum Target<'a> {
     Borrowed(&'a mut [u8]),
-    Owned(&'a mut Storage),
+    Owned(ViewMut<'a>),
     Device(DeviceOperand<'a>),
 }
 
@@ -61,8 +67,16 @@ macro_rules! operand_facts {
             pub(crate) fn bytes(&self) -> usize {
                 match self {
                     Self::Borrowed(bytes) => bytes.len(),
-                    Self::Owned(storage) => storage.len(),
+                    Self::Owned(view) => view.len(),
                     Self::Device(operand) => operand.bytes,
+                }
+            }
+
+            pub(crate) fn address(&self) -> usize {
+                match self {
+                    Self::Borrowed(bytes) => bytes.as_ptr().addr(),
+                    Self::Owned(view) => view.address(),
+                    Self::Device(operand) => operand.pointer as usize,
                 }
             }
 
@@ -114,14 +128,14 @@ impl Operands<'_> {
         match &self.source {
             None => {}
             Some(Source::Borrowed(bytes)) => borrowed.0 = Some(bytes),
-            Some(Source::Owned(storage)) => batch.add_source(operation, storage),
+            Some(Source::Owned(view)) => batch.add_source(operation, *view),
             Some(Source::Device(_)) => unreachable!("the API layer checks places"),
         }
         let writing = if self.reads_target { Writing::Update } else { Writing::Overwrite };
         match &mut self.target {
             None => {}
             Some(Target::Borrowed(bytes)) => borrowed.1 = bytes,
-            Some(Target::Owned(storage)) => batch.add_target(operation, storage, writing),
+            Some(Target::Owned(view)) => batch.add_target(operation, view.reborrow(), writing),
             Some(Target::Device(_)) => unreachable!("the API layer checks places"),
         }
         borrowed

@@ -2,10 +2,12 @@
 
 use std::fmt;
 use std::marker::PhantomData;
+use std::ops::RangeBounds;
 
 use super::Stream;
-use super::accel::{Device, DeviceMemory, DeviceOperand};
+use super::accel::{Device, DeviceMemory, DeviceOperand, DeviceView, DeviceViewMut};
 use super::buffer::{Buf, BufMut, Readable, Source, Target, Writable};
+use super::device_slice::{DeviceSlice, DeviceSliceMut};
 use crate::os::ProcessLocal;
 use crate::types::{Element, Error, Place, Result};
 
@@ -14,7 +16,8 @@ use crate::types::{Element, Error, Place, Result};
 ///
 /// The work on one buffer runs in the order it was issued, across streams and contexts, and the
 /// memory is freed only after that work. Access waits for the work and, if it failed, returns the
-/// failure until the whole buffer has been overwritten.
+/// failure until the whole buffer has been overwritten. For work on parts of it at once, take a
+/// [`slice`](Self::slice).
 ///
 /// ```no_run
 /// use leancomm::{CommContextManager, DeviceBuffer, ReduceOp};
@@ -75,22 +78,17 @@ impl<T: Element> DeviceBuffer<T> {
 
     /// Waits for the queued work, whatever its outcome, and overwrites all the elements.
     pub fn copy_from_slice(&mut self, elements: &[T]) -> Result<()> {
-        self.check_len(elements)?;
-        self.memory.get_mut()?.write(bytemuck::cast_slice(elements))
+        self.view_mut()?.write(elements)
     }
 
     /// Waits for the queued work and copies all the elements out, or returns that work's failure.
     pub fn copy_to_slice(&self, elements: &mut [T]) -> Result<()> {
-        self.check_len(elements)?;
-        self.memory.get()?.read(bytemuck::cast_slice_mut(elements))
+        self.view()?.read(elements)
     }
 
     /// As [`copy_to_slice`](Self::copy_to_slice), into a new `Vec`.
     pub fn to_vec(&self) -> Result<Vec<T>> {
-        let mut elements = bytemuck::allocation::try_zeroed_vec(self.len).map_err(|()| {
-            Error::io("allocate a copy of a device buffer", rustix::io::Errno::NOMEM)
-        })?;
-        self.copy_to_slice(&mut elements).map(|()| elements)
+        self.view()?.to_vec()
     }
 
     /// Calls `queue` at once with the buffer's device pointer, and with the buffer's GPU current.
@@ -99,18 +97,39 @@ impl<T: Element> DeviceBuffer<T> {
     /// buffer. The pointer must not be used in any other way. A stream that is capturing a graph is
     /// refused.
     pub fn lend<R>(&mut self, stream: &Stream, queue: impl FnOnce(u64) -> R) -> Result<R> {
-        self.memory.get_mut()?.lend(stream.device()?, queue)
+        self.view_mut()?.lend(stream.device()?, queue)
     }
 
-    fn check_len(&self, elements: &[T]) -> Result<()> {
-        if elements.len() == self.len {
-            return Ok(());
-        }
-        Err(Error::invalid(format!(
-            "the device buffer has {} elements, but the slice has {}",
-            self.len,
-            elements.len()
-        )))
+    /// The elements in `range`, for calls that read them. It waits for nothing.
+    ///
+    /// # Errors
+    ///
+    /// `InvalidArgument` if the range does not lie within the buffer.
+    pub fn slice(&self, range: impl RangeBounds<usize>) -> Result<DeviceSlice<'_, T>> {
+        DeviceSlice::of(self.view()?, range)
+    }
+
+    /// As [`slice`](Self::slice), for calls that write the elements too.
+    pub fn slice_mut(&mut self, range: impl RangeBounds<usize>) -> Result<DeviceSliceMut<'_, T>> {
+        DeviceSliceMut::of(self.view_mut()?, range)
+    }
+
+    /// The slices `..mid` and `mid..`, for use at the same time.
+    pub fn split_at_mut(
+        &mut self,
+        mid: usize,
+    ) -> Result<(DeviceSliceMut<'_, T>, DeviceSliceMut<'_, T>)> {
+        DeviceSliceMut::halves(self.view_mut()?, mid)
+    }
+
+    #[inline]
+    fn view(&self) -> Result<DeviceView<'_>> {
+        self.memory.get().map(DeviceMemory::view)
+    }
+
+    #[inline]
+    fn view_mut(&mut self) -> Result<DeviceViewMut<'_>> {
+        self.memory.get_mut().map(DeviceMemory::view_mut)
     }
 }
 
@@ -128,12 +147,12 @@ impl<T: Element> BufMut for DeviceBuffer<T> {}
 
 impl<T: Element> Readable for DeviceBuffer<T> {
     fn as_source(&self) -> Result<Source<'_>> {
-        Ok(Source::Device(DeviceOperand::owned(self.memory.get()?)))
+        Ok(Source::Device(DeviceOperand::source(self.view()?)))
     }
 }
 
 impl<T: Element> Writable for DeviceBuffer<T> {
     fn as_target(&mut self) -> Result<Target<'_>> {
-        Ok(Target::Device(DeviceOperand::owned(self.memory.get()?)))
+        Ok(Target::Device(DeviceOperand::target(self.view_mut()?)))
     }
 }

@@ -1,11 +1,13 @@
-//! Streams and events.
+//! Streams.
 
 use std::fmt;
 use std::sync::Arc;
 
 use super::HostBuffer;
-use super::accel::{Device, DeviceEvent, DeviceStream};
-use super::host::{CpuEvent, CpuStream, launch_on};
+use super::accel::{Device, DeviceStream};
+use super::event::{Event, EventInner};
+use super::host::{CpuStream, launch_on};
+use super::task_buffers::{self, BufferShape, TaskBuffers};
 use crate::os::ProcessLocal;
 use crate::types::{Element, Error, Place, Result};
 
@@ -79,17 +81,39 @@ impl Stream {
         buf: &mut HostBuffer<T>,
         task: impl FnOnce(&mut [T]) + Send + 'static,
     ) -> Result<()> {
-        launch_on(self.cpu()?, Some(buf.storage()?), None, |data, _| {
+        launch_on(self.cpu()?, Some(buf.view_mut()?), None, |data, _| {
             task(bytemuck::cast_slice_mut(data))
         })
     }
 
+    /// Queues a task on several buffers or slices, behind their earlier work on any stream. It reads
+    /// those that are borrowed with `&`, and may write those with `&mut`.
+    ///
+    /// ```
+    /// # use leancomm::{HostBuffer, Place, Stream};
+    /// let (mut weights, gradients) = (HostBuffer::from(vec![1.0f32; 8]), HostBuffer::from(vec![2.0f32; 4]));
+    /// Stream::new(Place::Cpu)?.launch_on((&mut weights.slice_mut(4..)?, &gradients), |(shard, gradients)| {
+    ///     shard.iter_mut().zip(gradients).for_each(|(weight, gradient)| *weight -= 0.25 * gradient);
+    /// })?;
+    /// assert_eq!(weights.read()?[3..5], [1.0, 0.5]);
+    /// # Ok::<(), leancomm::Error>(())
+    /// ```
+    pub fn launch_on<B: TaskBuffers>(
+        &self,
+        buffers: B,
+        task: impl FnOnce(<B::Shape as BufferShape>::Elements<'_>) + Send + 'static,
+    ) -> Result<()> {
+        let mut views = Vec::new();
+        let shape = buffers.list(&mut views)?;
+        task_buffers::launch(self.cpu()?, views, shape, task)
+    }
+
     /// Records an event that stands for all the work queued so far.
     pub fn record(&self) -> Result<Event> {
-        Ok(Event(ProcessLocal::new(match self.queue.get()? {
+        Ok(Event::new(match self.queue.get()? {
             StreamInner::Cpu(stream) => EventInner::Cpu(stream.record()),
             StreamInner::Device(_) => EventInner::Device(self.device()?.record()?),
-        })))
+        }))
     }
 
     /// Makes later work on this stream wait for `event`. It never blocks the caller.
@@ -97,7 +121,7 @@ impl Stream {
     /// If the work before the event fails, this stream's next sync returns that failure too. A CPU
     /// stream can wait only for CPU streams, and a CUDA stream for the streams of any GPU.
     pub fn wait_event(&self, event: &Event) -> Result<()> {
-        match event.0.get()? {
+        match event.inner()? {
             EventInner::Cpu(event) => self.cpu()?.wait_event(event),
             EventInner::Device(event) => self.device()?.wait_event(event),
         }
@@ -156,56 +180,5 @@ impl Stream {
 impl fmt::Debug for Stream {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Stream").field("place", &self.place()).finish_non_exhaustive()
-    }
-}
-
-/// A point in a stream, from [`Stream::record`].
-///
-/// ```
-/// use leancomm::{Place, Stream};
-///
-/// let (first, second) = (Stream::new(Place::Cpu)?, Stream::new(Place::Cpu)?);
-/// first.launch(|| println!("first"))?;
-/// let event = first.record()?;
-/// second.wait_event(&event)?;
-/// second.launch(|| println!("second"))?;
-/// second.synchronize()?;
-/// assert!(event.is_done());
-/// # Ok::<(), leancomm::Error>(())
-/// ```
-#[derive(Clone)]
-pub struct Event(ProcessLocal<EventInner>);
-
-#[derive(Clone)]
-enum EventInner {
-    Cpu(CpuEvent),
-    Device(DeviceEvent),
-}
-
-impl Event {
-    /// Whether the work before the event has ended, with success or failure. It never blocks.
-    ///
-    /// In a forked child it is `true`, and [`synchronize`](Self::synchronize) returns the error.
-    #[must_use]
-    pub fn is_done(&self) -> bool {
-        self.0.get().map_or(true, |point| match point {
-            EventInner::Cpu(event) => event.is_done(),
-            EventInner::Device(event) => event.is_done(),
-        })
-    }
-
-    /// Blocks until the work before the event is done. Returns that work's first failure, unless
-    /// a sync of the stream had reported it before the event was recorded.
-    pub fn synchronize(&self) -> Result<()> {
-        match self.0.get()? {
-            EventInner::Cpu(event) => event.synchronize(),
-            EventInner::Device(event) => event.synchronize(),
-        }
-    }
-}
-
-impl fmt::Debug for Event {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Event").field("is_done", &self.is_done()).finish()
     }
 }

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 use rustix::io::Errno;
 
 use super::accel::DeviceMemory;
-use super::host::{Storage, launch_on};
+use super::host::{Storage, ViewMut, launch_on};
 use super::{HostBuffer, Stream};
 use crate::os::{ProcessLocal, lock};
 use crate::types::{Element, Error, MAX_MEMORY_BYTES, Place, Result};
@@ -93,9 +93,11 @@ impl WorkspaceBlock {
     /// A block that is busy on another stream is not free: `stream` would wait for that stream.
     fn is_free_for(&self, stream: &Stream) -> bool {
         match self {
-            Self::Host(storage) => {
-                storage.pending().is_none_or(|work| stream.cpu().is_ok_and(|own| own.has(&work)))
-            }
+            Self::Host(storage) => storage
+                .view()
+                .pending(true)
+                .iter()
+                .all(|work| stream.cpu().is_ok_and(|own| own.has(work))),
             Self::Device(memory) => stream.device().is_ok_and(|stream| memory.is_free_for(stream)),
         }
     }
@@ -167,7 +169,7 @@ impl Workspace {
         task: impl FnOnce(&mut [T], &mut [S]) + Send + 'static,
     ) -> Result<()> {
         let (bytes, block) = (self.bytes, block_of(&mut self.lease)?);
-        launch_on(self.stream.cpu()?, Some(buf.storage()?), Some(block), move |data, scratch| {
+        launch_on(self.stream.cpu()?, Some(buf.view_mut()?), Some(block), move |data, scratch| {
             task(bytemuck::cast_slice_mut(data), view(scratch, bytes))
         })
     }
@@ -177,15 +179,17 @@ impl Workspace {
     /// graph is refused.
     pub fn lend<R>(&mut self, queue: impl FnOnce(u64) -> R) -> Result<R> {
         match &mut self.lease.get_mut()?.block {
-            Some(WorkspaceBlock::Device(memory)) => memory.lend(self.stream.device()?, queue),
+            Some(WorkspaceBlock::Device(memory)) => {
+                memory.view_mut().lend(self.stream.device()?, queue)
+            }
             _ => Err(Error::invalid("this workspace is on the CPU; use launch or write")),
         }
     }
 }
 
-fn block_of(lease: &mut ProcessLocal<Lease>) -> Result<&mut Storage> {
+fn block_of(lease: &mut ProcessLocal<Lease>) -> Result<ViewMut<'_>> {
     match &mut lease.get_mut()?.block {
-        Some(WorkspaceBlock::Host(storage)) => Ok(storage),
+        Some(WorkspaceBlock::Host(storage)) => Ok(storage.view_mut()),
         _ => Err(Error::invalid("this workspace is on a GPU; use lend")),
     }
 }

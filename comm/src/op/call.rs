@@ -79,7 +79,10 @@ impl Call {
     }
 
     pub fn is_message(&self) -> bool {
-        self.op().is_some_and(|op| op.is_message())
+        matches!(
+            Signature::decode(self.signature),
+            Some(Signature::Op(Op::Message(_)) | Signature::Probe { .. })
+        )
     }
 
     pub fn is_group(&self) -> bool {
@@ -101,9 +104,8 @@ impl Call {
     /// The same, with its number if it has one.
     pub fn numbered(&self) -> String {
         match Signature::decode(self.signature) {
-            Some(Signature::Create | Signature::MismatchReport | Signature::Op(Op::Message(_))) => {
-                self.what()
-            }
+            Some(Signature::Create | Signature::MismatchReport) => self.what(),
+            _ if self.is_message() => self.what(),
             _ => format!("operation {}, {}", self.sequence, self.what()),
         }
     }

@@ -23,18 +23,27 @@ impl Data {
         (self.count as u64) << 4 | self.element as u64
     }
 
-    /// The error for a message, from the world rank and the word of its sender and its receiver.
+    /// `None` for a word that `encode` does not give.
+    #[inline]
+    pub fn decode(word: u64) -> Option<Self> {
+        let element = *ElementType::ALL.get(word as usize & 15)?;
+        Some(Self { element, count: (word >> 4) as usize })
+    }
+
+    /// The error for a message, from the world rank, the word and the tag of its sender and its
+    /// receiver.
     #[cold]
-    pub fn mismatch((sender, sent): (usize, u64), (receiver, expected): (usize, u64)) -> Error {
+    pub fn mismatch(sender: (usize, u64, u32), receiver: (usize, u64, u32)) -> Error {
+        let has_tags = sender.2 != 0 || receiver.2 != 0;
         let [sent, expected] =
-            [sent, expected].map(|word| match ElementType::ALL.get(word as usize & 15) {
-                Some(&element) => Self { element, count: (word >> 4) as usize }.to_string(),
-                None => "an unknown type".to_owned(),
+            [(sender, "send"), (receiver, "recv")].map(|((rank, word, tag), name)| {
+                let data = Self::decode(word)
+                    .map_or("an unknown type".to_owned(), |data| data.to_string());
+                let tag = if has_tags { format!(", tag {tag}") } else { String::new() };
+                format!("rank {rank}: {name}({data}{tag})")
             });
-        let message = format!(
-            "ranks disagree\n  rank {sender}: send({sent})\n  rank {receiver}: recv({expected})"
-        );
-        Error::blaming(ErrorKind::Mismatch, vec![sender], message)
+        let message = format!("ranks disagree\n  {sent}\n  {expected}");
+        Error::blaming(ErrorKind::Mismatch, vec![sender.0], message)
     }
 }
 

@@ -34,15 +34,34 @@ pub(crate) enum Collective {
     Scatter { block: Data, root: usize },
 }
 
-/// A `send` or a `recv`. It has no place among the collectives.
+/// A send or a receive. It has no place among the collectives.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Message {
     pub direction: Direction,
     pub data: Data,
     pub peer: usize,
+    pub tag: u32,
+    /// It is an `isend` or an `irecv`.
+    pub is_nonblocking: bool,
 }
 
+impl Message {
+    /// A `send` or a `recv`.
+    #[inline(always)]
+    pub const fn plain(direction: Direction, data: Data, peer: usize) -> Self {
+        Self { direction, data, peer, tag: 0, is_nonblocking: false }
+    }
+}
+
+/// A collective whose lengths only the senders know.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum VecCollective {
+    Broadcast { root: usize },
+    Allgather,
+    Alltoall,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Direction {
     Send,
     Recv,
@@ -79,8 +98,12 @@ impl Op {
     pub fn name(&self) -> &'static str {
         match self {
             Self::Collective(collective) => collective.name(),
-            Self::Message(Message { direction: Direction::Send, .. }) => "send",
-            Self::Message(Message { direction: Direction::Recv, .. }) => "recv",
+            Self::Message(message) => match (message.direction, message.is_nonblocking) {
+                (Direction::Send, false) => "send",
+                (Direction::Recv, false) => "recv",
+                (Direction::Send, true) => "isend",
+                (Direction::Recv, true) => "irecv",
+            },
         }
     }
 }
@@ -131,11 +154,10 @@ impl fmt::Display for Op {
         use Collective::*;
         let name = self.name();
         match *self {
-            Self::Message(Message { direction: Direction::Send, data, peer }) => {
-                write!(f, "{name}({data}, to {peer})")
-            }
-            Self::Message(Message { direction: Direction::Recv, data, peer }) => {
-                write!(f, "{name}({data}, from {peer})")
+            Self::Message(Message { direction, data, peer, tag, is_nonblocking }) => {
+                let way = if direction == Direction::Send { "to" } else { "from" };
+                let tag = if is_nonblocking { format!(", tag {tag}") } else { String::new() };
+                write!(f, "{name}({data}, {way} {peer}{tag})")
             }
             Self::Collective(collective) => match collective {
                 Barrier => f.write_str(name),

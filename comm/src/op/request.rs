@@ -19,6 +19,10 @@ pub(crate) struct OwnedRequest {
 }
 
 impl OwnedRequest {
+    pub fn heap_bytes(&self) -> usize {
+        self.counts.iter().map(|counts| size_of_val(&counts[..])).sum()
+    }
+
     pub fn lend(&self) -> Request<'_> {
         Request { op: self.op, counts: [&self.counts[0], &self.counts[1]] }
     }

@@ -4,7 +4,7 @@ use std::fmt;
 
 use super::data::Data;
 use super::kinds::short;
-use super::{Collective, Direction, Message, Op};
+use super::{Collective, Direction, Message, Op, VecCollective};
 use crate::types::{ElementType, ReduceOp};
 
 /// What a rank says that it is doing: an operation, or a step of the protocol around them.
@@ -15,6 +15,11 @@ pub(crate) enum Signature {
     Group {
         list: u64,
         balance: u64,
+    },
+    Vec(VecCollective, ElementType),
+    Probe {
+        peer: Option<usize>,
+        tag: u32,
     },
     Create,
     /// Stands in for an operation whose input was poisoned by an earlier failure.
@@ -28,7 +33,7 @@ const GROUP: u8 = 18;
 
 impl Signature {
     /// The form that travels between ranks. The first word has the kind in 8 bits, the element type
-    /// and the op in 4 each, and 48 bits of a root, peer or digest.
+    /// and the op in 4 each, and 48 bits of a root, a digest, or a peer and a tag.
     #[inline(always)]
     pub const fn encode(self) -> [u64; 2] {
         const fn pack(kind: u8, data: Data, op: ReduceOp, argument: u64) -> [u64; 2] {
@@ -38,9 +43,20 @@ impl Signature {
         const NO_OP: ReduceOp = ReduceOp::Sum;
         let collective = match self {
             Self::Op(Op::Collective(collective)) => collective,
-            Self::Op(Op::Message(Message { direction, data, peer })) => {
-                return pack(16 + direction as u8, data, NO_OP, peer as u64);
+            Self::Op(Op::Message(Message { direction, data, peer, tag, is_nonblocking })) => {
+                let kind = 16 + direction as u8 + 3 * is_nonblocking as u8;
+                return pack(kind, data, NO_OP, (tag as u64) << 16 | peer as u64);
             }
+            Self::Vec(collective, element) => {
+                let data = Data { element, count: 0 };
+                return match collective {
+                    VecCollective::Broadcast { root } => pack(21, data, NO_OP, root as u64),
+                    VecCollective::Allgather => pack(22, data, NO_OP, 0),
+                    VecCollective::Alltoall => pack(23, data, NO_OP, 0),
+                };
+            }
+            Self::Probe { peer: Some(peer), tag } => return [24 | (peer as u64) << 16, tag as u64],
+            Self::Probe { peer: None, tag } => return [25, tag as u64],
             Self::Group { list, balance } => return [GROUP as u64 | list << 16, balance],
             Self::Create => return [1, 0],
             Self::Skipped => return [2, 0],
@@ -69,7 +85,10 @@ impl Signature {
         let op = *ReduceOp::ALL.get((tag >> 12 & 15) as usize)?;
         let data = Data { element, count: count as usize };
         let (digest, rank) = (tag >> 16, (tag >> 16) as usize);
-        let message = |direction| Self::Op(Op::Message(Message { direction, data, peer: rank }));
+        let message = |direction, is_nonblocking| {
+            let (peer, tag) = (rank & 0xffff, (rank >> 16) as u32);
+            Self::Op(Op::Message(Message { direction, data, peer, tag, is_nonblocking }))
+        };
         let collective = match tag as u8 {
             1 => return Some(Self::Create),
             2 => return Some(Self::Skipped),
@@ -86,8 +105,14 @@ impl Signature {
             ALLTOALLV => Collective::Alltoallv { element, balance: count },
             14 => Collective::Gather { block: data, root: rank },
             15 => Collective::Scatter { block: data, root: rank },
-            16 => return Some(message(Direction::Send)),
-            17 => return Some(message(Direction::Recv)),
+            kind @ (16 | 19) => return Some(message(Direction::Send, kind == 19)),
+            kind @ (17 | 20) => return Some(message(Direction::Recv, kind == 20)),
+            21 => return Some(Self::Vec(VecCollective::Broadcast { root: rank }, element)),
+            22 => return Some(Self::Vec(VecCollective::Allgather, element)),
+            23 => return Some(Self::Vec(VecCollective::Alltoall, element)),
+            kind @ (24 | 25) => {
+                return Some(Self::Probe { peer: (kind == 24).then_some(rank), tag: count as u32 });
+            }
             GROUP => return Some(Self::Group { list: digest, balance: count }),
             _ => return None,
         };
@@ -102,6 +127,10 @@ impl Signature {
         match self {
             Self::Op(op) => op.name(),
             Self::Group { .. } => "group",
+            Self::Vec(VecCollective::Broadcast { .. }, _) => "broadcast_vec",
+            Self::Vec(VecCollective::Allgather, _) => "allgather_vec",
+            Self::Vec(VecCollective::Alltoall, _) => "alltoall_vec",
+            Self::Probe { .. } => "probe",
             Self::Create => "create",
             Self::Skipped => "skipped",
             Self::MismatchReport => "mismatch_report",
@@ -120,6 +149,12 @@ impl fmt::Display for Signature {
         match self {
             Self::Op(op) => op.fmt(f),
             Self::Group { list, .. } => write!(f, "group(list {})", short(*list)),
+            Self::Vec(VecCollective::Broadcast { root }, element) => {
+                write!(f, "{}(root {root}, {element})", self.name())
+            }
+            Self::Vec(_, element) => write!(f, "{}({element})", self.name()),
+            Self::Probe { peer: Some(peer), tag } => write!(f, "probe(from {peer}, tag {tag})"),
+            Self::Probe { peer: None, tag } => write!(f, "probe(tag {tag})"),
             Self::Create => f.write_str("create"),
             Self::Skipped => f.write_str("nothing, as earlier work on its buffer had failed"),
             Self::MismatchReport => f.write_str("a comparison of the ranks' calls"),
@@ -150,8 +185,15 @@ fn every_signature_survives_the_trip() {
             Gather { block, root },
             Scatter { block, root },
         ];
-        let messages = [Direction::Send, Direction::Recv]
-            .map(|direction| Op::Message(Message { direction, data, peer: root }));
+        let messages = [Direction::Send, Direction::Recv].into_iter().flat_map(|direction| {
+            let plain = Message::plain(direction, data, root);
+            [plain, Message { tag: u32::MAX, is_nonblocking: true, ..plain }].map(Op::Message)
+        });
+        let unsized_collectives =
+            [VecCollective::Broadcast { root }, VecCollective::Allgather, VecCollective::Alltoall];
+        signatures
+            .extend(unsized_collectives.map(|collective| Signature::Vec(collective, element)));
+        signatures.extend([None, Some(root)].map(|peer| Signature::Probe { peer, tag: u32::MAX }));
         signatures
             .extend(collectives.map(Op::Collective).into_iter().chain(messages).map(Signature::Op));
     }

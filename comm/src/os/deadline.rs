@@ -22,7 +22,7 @@ pub(crate) enum DeadlineStatus {
     GiveUp,
 }
 
-/// The deadline of one wait.
+/// The deadline of one wait. With `Duration::MAX` it never warns, and never runs out by itself.
 pub(crate) struct Deadline {
     timeout: Duration,
     waited: Duration,
@@ -43,7 +43,7 @@ impl Deadline {
             timeout,
             waited: Duration::ZERO,
             last_poll: Instant::now(),
-            warned: false,
+            warned: timeout == Duration::MAX,
             suspects: Vec::new(),
             grace_period: None,
         }
@@ -57,6 +57,11 @@ impl Deadline {
         self.waited
     }
 
+    /// Starts again, as after progress.
+    pub fn restart(&mut self) {
+        *self = Self::new(self.timeout);
+    }
+
     /// Makes the next check the last.
     pub fn expire(&mut self) {
         (self.waited, self.grace_period) = (self.timeout, Some(Duration::ZERO));
@@ -66,9 +71,14 @@ impl Deadline {
         self.poll_at(Instant::now())
     }
 
-    fn poll_at(&mut self, now: Instant) -> DeadlineStatus {
+    /// Counts the time up to `now` as waited.
+    pub fn advance_to(&mut self, now: Instant) {
         self.waited = self.waited.saturating_add((now - self.last_poll).min(LONGEST_GAP));
         self.last_poll = now;
+    }
+
+    fn poll_at(&mut self, now: Instant) -> DeadlineStatus {
+        self.advance_to(now);
         if self.waited >= self.timeout.saturating_add(self.grace_period.unwrap_or_default()) {
             DeadlineStatus::GiveUp
         } else if !self.warned && self.waited >= WARN_AFTER.min(self.timeout / 2) {
@@ -148,6 +158,14 @@ mod tests {
         let events: Vec<_> =
             statuses.filter(|(_, status)| *status != DeadlineStatus::Wait).collect();
         assert_eq!(events, [(60, DeadlineStatus::Warn), (600, DeadlineStatus::GiveUp)]);
+    }
+
+    #[test]
+    fn no_deadline_never_warns() {
+        let mut deadline = Deadline::new(Duration::MAX);
+        let start = deadline.last_poll;
+        let mut statuses = (1..100_000).map(|s| deadline.poll_at(start + Duration::from_secs(s)));
+        assert!(statuses.all(|status| status == DeadlineStatus::Wait));
     }
 
     #[test]

@@ -37,6 +37,23 @@ fn watch_forks() {
     REGISTERED.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(in_child)) });
 }
 
+/// As [`ProcessLocal`], for a borrow, which has nothing to drop.
+#[derive(Clone, Copy)]
+pub(crate) struct Process(u32);
+
+impl Process {
+    #[inline]
+    pub fn current() -> Self {
+        Self(FORK_DEPTH.load(Relaxed))
+    }
+
+    /// Fails in a child that was forked since.
+    #[inline]
+    pub fn check(self) -> Result<()> {
+        if self.0 == Self::current().0 { Ok(()) } else { Err(inherited()) }
+    }
+}
+
 /// A value that only the process that made it may use. A forked child does not even drop it.
 #[derive(Clone)]
 pub(crate) struct ProcessLocal<T> {

@@ -9,12 +9,12 @@ mod futex;
 mod signal;
 mod socket;
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard, PoisonError, TryLockError};
 
 pub(crate) use backoff::Backoff;
 pub(crate) use deadline::{Deadline, DeadlineStatus, warn};
 pub(crate) use environment::{Environment, ancestors};
-pub(crate) use fork::{ParentOnly, ProcessLocal};
+pub(crate) use fork::{ParentOnly, Process, ProcessLocal};
 pub(crate) use signal::{Counter, Doorbell, Mailbox};
 pub(crate) use socket::{Backlog, await_events, peer_of};
 
@@ -33,4 +33,14 @@ pub(crate) fn random<const N: usize>() -> crate::types::Result<[u8; N]> {
 #[inline]
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// As `lock`, unless another thread has the mutex.
+#[inline]
+pub(crate) fn try_lock<T>(mutex: &Mutex<T>) -> Option<MutexGuard<'_, T>> {
+    match mutex.try_lock() {
+        Ok(guard) => Some(guard),
+        Err(TryLockError::Poisoned(poisoned)) => Some(poisoned.into_inner()),
+        Err(TryLockError::WouldBlock) => None,
+    }
 }

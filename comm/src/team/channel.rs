@@ -26,6 +26,8 @@ pub(crate) enum Interrupt {
     Overdue,
     /// The user has called `abort`.
     Abort,
+    /// The context has failed outside a session, with the channel's `cause`.
+    Failure,
 }
 
 /// One rank's view of one context on its node. *Members* are numbered by their index in `handles`.
@@ -44,6 +46,8 @@ pub(crate) struct Channel {
     /// The id of the context's byte streams, once they are open.
     pub id: OnceLock<u64>,
     interrupt: OnceLock<Interrupt>,
+    /// With the sequence number at which it happened.
+    cause: OnceLock<(Error, u64)>,
 }
 
 impl Channel {
@@ -64,6 +68,7 @@ impl Channel {
             forced_algorithm: None,
             id: OnceLock::new(),
             interrupt: OnceLock::new(),
+            cause: OnceLock::new(),
         }
     }
 
@@ -81,6 +86,10 @@ impl Channel {
     #[inline]
     pub(super) fn shm(&self) -> &SharedMemory {
         &self.shm
+    }
+
+    pub fn key(&self) -> String {
+        self.handles[self.own].key(self.shm())
     }
 
     /// A member's world rank.
@@ -145,6 +154,24 @@ impl Channel {
         }
     }
 
+    /// As `interrupt`, with a failure from outside the sessions. `publish_cause` must follow.
+    pub fn interrupt_with(&self, error: &Error, sequence: u64) {
+        let _ = self.cause.set((error.clone(), sequence));
+        self.interrupt(Interrupt::Failure);
+    }
+
+    /// Whether the peers have yet to hear of a failure from outside the sessions.
+    pub fn has_cause_to_publish(&self) -> bool {
+        self.cause.get().is_some() && self.handles[self.own].is_open(self.shm())
+    }
+
+    /// No session may be running.
+    pub fn publish_cause(&self) {
+        if let Some((error, sequence)) = self.cause.get().filter(|_| self.has_cause_to_publish()) {
+            self.fail(error, *sequence);
+        }
+    }
+
     #[inline]
     pub fn check_interrupt(&self) -> Result<()> {
         if self.interrupt.get().is_some() { Err(self.interrupted()) } else { Ok(()) }
@@ -162,6 +189,9 @@ impl Channel {
     /// The error for an operation that was interrupted, or had not started by then.
     #[cold]
     pub fn interrupted(&self) -> Error {
+        if let Some((error, _)) = self.cause.get() {
+            return error.clone();
+        }
         if self.interrupt.get() == Some(&Interrupt::Abort) {
             let rank = self.endpoint.rank;
             return Error::blaming(

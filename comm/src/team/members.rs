@@ -169,6 +169,40 @@ impl Team {
         if self.spans_nodes() { self.node().members[local.0] } else { ContextRank(local.0) }
     }
 
+    /// As `check_status` of all members, from what is known already. It connects to none.
+    pub fn check_members(&self) -> Result<()> {
+        let endpoint = &self.channel.endpoint;
+        endpoint.shm.refresh_deaths();
+        let mut statuses = Vec::new();
+        for member in self.members().filter(|&member| member != self.own) {
+            let rank = self.ranks[member];
+            if let Some(handle) = self.handle_of(member) {
+                statuses.push((rank, handle.status(&endpoint.shm)));
+            } else if let Some(connection) = endpoint.connection_in_use(rank) {
+                statuses.push((rank, status_in(&connection, Some(self.id()))));
+                let dead = connection.handler.dead_local_peers.iter();
+                let dead = dead.filter(|rank| self.ranks.contains(rank));
+                statuses.extend(dead.map(|&rank| (rank, PeerStatus::Dead)));
+            }
+        }
+        // A member's own word counts before its neighbours'.
+        statuses.retain(|(_, status)| !matches!(status, PeerStatus::Active));
+        statuses.sort_by_key(|(rank, status)| (*rank, matches!(status, PeerStatus::Dead)));
+        statuses.dedup_by_key(|(rank, _)| *rank);
+        self.channel.check_statuses(statuses.into_iter())
+    }
+
+    /// The first word that `member` has sent on a byte stream and that nobody has read yet.
+    pub fn peek(&self, member: ContextRank, purpose: StreamKind) -> Option<u64> {
+        let rank = Some(self.ranks[member]).filter(|_| member != self.own)?;
+        self.channel.endpoint.connection_in_use(rank)?.peek(self.key(purpose))
+    }
+
+    /// Whether the member has removed the context, with no failure.
+    pub fn has_left(&self, member: ContextRank) -> bool {
+        matches!(self.status(member), PeerStatus::Left)
+    }
+
     /// Fails if one of these members is gone or has failed.
     pub fn check_status(&self, needed: impl Iterator<Item = ContextRank>) -> Result<()> {
         self.channel.check_statuses(needed.map(|member| (self.ranks[member], self.status(member))))

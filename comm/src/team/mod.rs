@@ -12,10 +12,13 @@ mod setup;
 mod side_channel;
 mod transfer;
 mod tree_exchange;
+mod turns;
 
 pub(crate) use channel::{Channel, Interrupt};
 pub(crate) use members::Team;
 pub(crate) use operation_log::{LogCounter, LogEntry, OperationLog};
 pub(crate) use session::{Cursor, Session};
+pub(crate) use setup::Joining;
 pub(crate) use side_channel::{SideChannel, SideMessage, Suspects};
-pub(crate) use transfer::{Transfer, TransferHeader};
+pub(crate) use transfer::{EarlierMessages, Transfer, TransferHeader};
+pub(crate) use turns::{Turn, Turns};

@@ -1,8 +1,11 @@
 //! Sending to and receiving from several members at once, so that no order can deadlock.
 
+use std::ops::Range;
 use std::time::Duration;
 
-use super::Team;
+use smallvec::SmallVec;
+
+use super::{Team, Turn};
 use crate::op::Call;
 use crate::os::Deadline;
 use crate::transport::PeerStatus;
@@ -41,6 +44,17 @@ pub(crate) struct Transfer<'a> {
     /// The bytes of header and body that have moved.
     moved: usize,
     is_done: bool,
+    /// A message's turn on the byte stream, until it has passed it on.
+    turn: Option<Turn<'a>>,
+}
+
+/// The context's open `isend`s and `irecv`s, which a `send` or `recv` may be waiting for.
+pub(crate) trait EarlierMessages {
+    fn progress(&self);
+
+    /// Whether the message that has the turn waits for this rank's own work. It fails if that work
+    /// waits for the calling task.
+    fn waits_for_local_work(&self, member: ContextRank, is_incoming: bool) -> Result<bool>;
 }
 
 impl<'a> Transfer<'a> {
@@ -62,7 +76,18 @@ impl<'a> Transfer<'a> {
         body: TransferBody<'a>,
         len: usize,
     ) -> Self {
-        Self { member, header, heard: header, body, moved: 0, is_done: header.bytes + len == 0 }
+        let is_done = header.bytes + len == 0;
+        Self { member, header, heard: header, body, moved: 0, is_done, turn: None }
+    }
+
+    #[inline]
+    pub fn in_turn(self, turn: Turn<'a>) -> Self {
+        Self { turn: Some(turn), ..self }
+    }
+
+    #[inline]
+    fn awaits_its_turn(&self) -> bool {
+        self.turn.is_some_and(|turn| !turn.has_come())
     }
 
     #[inline]
@@ -97,6 +122,11 @@ struct Transferring<'t, 'a> {
     team: &'t Team,
     key: StreamId,
     transfers: &'t mut [Transfer<'a>],
+    /// For each member and direction, the transfers from the first that is pending on.
+    queues: SmallVec<[Range<usize>; 6]>,
+    earlier: Option<&'t dyn EarlierMessages>,
+    /// The sum of the current turns that were last waited for. It changes as they advance.
+    turns_seen: u32,
     /// After a header that differs, the other headers still have to move.
     needs_all_headers: bool,
     has_difference: bool,
@@ -120,7 +150,25 @@ impl Team {
         transfers: &mut [Transfer<'_>],
         needs_node: bool,
     ) -> Result<()> {
+        self.transfer_behind(None, call, purpose, transfers, needs_node)
+    }
+
+    /// As `transfer`, for messages that take turns with `earlier` ones.
+    pub fn transfer_behind(
+        &self,
+        earlier: Option<&dyn EarlierMessages>,
+        call: Call,
+        purpose: StreamKind,
+        transfers: &mut [Transfer<'_>],
+        needs_node: bool,
+    ) -> Result<()> {
         self.channel.check_interrupt()?;
+        let (mut queues, mut start) = (SmallVec::new(), 0);
+        let way = |transfer: &Transfer<'_>| (transfer.member, transfer.is_incoming());
+        for alike in transfers.chunk_by(|one, next| way(one) == way(next)) {
+            queues.push(start..start + alike.len());
+            start += alike.len();
+        }
         let (key, needs_all_headers) =
             (self.key(purpose), !matches!(purpose, StreamKind::Messages));
         let progress = Ok(StepOutcome::Stuck);
@@ -129,6 +177,9 @@ impl Team {
             key,
             call,
             transfers,
+            queues,
+            earlier,
+            turns_seen: 0,
             needs_node,
             needs_all_headers,
             has_difference: false,
@@ -173,6 +224,17 @@ impl Team {
                 header,
                 body,
             )
+    }
+
+    /// Fails if a member that this rank is about to send to is gone or has failed.
+    #[inline]
+    pub fn check_receiver(&self, member: ContextRank) -> Result<()> {
+        self.refresh_deaths_now_and_then();
+        if self.handle_of(member).is_some_and(|handle| handle.is_active(&self.channel.endpoint.shm))
+        {
+            return Ok(());
+        }
+        self.check_status([member].into_iter())
     }
 
     #[inline]
@@ -228,29 +290,47 @@ impl Transferring<'_, '_> {
         !transfer.is_done && !only_its_header_counts
     }
 
+    /// The first pending transfer for each member and direction.
+    fn pending(&self) -> impl Iterator<Item = &Transfer<'_>> + Clone {
+        let first = |queue: &Range<usize>| {
+            self.transfers[queue.clone()].iter().find(|transfer| self.is_pending(transfer))
+        };
+        self.queues.iter().filter_map(first)
+    }
+
     #[inline]
     fn step(&mut self) -> Result<StepOutcome> {
-        let (mut has_moved, mut is_done, mut blocked) = (false, true, None);
-        for index in 0..self.transfers.len() {
-            let transfer = &self.transfers[index];
-            if !self.is_pending(transfer) {
-                continue;
-            }
-            let way = Some((transfer.member, transfer.is_incoming()));
-            if blocked != way {
-                has_moved |= self.advance(index)?;
-            }
-            let transfer = &self.transfers[index];
-            if transfer.differs() {
-                if !self.needs_all_headers {
-                    return Ok(StepOutcome::Done);
+        self.earlier.inspect(|earlier| earlier.progress());
+        let (mut has_moved, mut is_done, mut turns) = (false, true, 0u32);
+        for queue in 0..self.queues.len() {
+            let mut leaving = None;
+            for index in self.queues[queue].clone() {
+                let transfer = &self.transfers[index];
+                if let Some(turn) = transfer.turn.filter(|turn| !turn.has_come()) {
+                    (is_done, turns) = (false, turns.wrapping_add(turn.current()));
+                    break;
                 }
-                self.has_difference = true;
-            } else if !transfer.is_done {
-                is_done = false;
-                blocked = if transfer.is_leaving() { blocked } else { way };
+                if self.is_pending(transfer) {
+                    has_moved |= self.advance(index)?;
+                }
+                let transfer = &self.transfers[index];
+                if transfer.differs() {
+                    if !self.needs_all_headers {
+                        return Ok(StepOutcome::Done);
+                    }
+                    self.has_difference = true;
+                } else if self.is_pending(transfer) {
+                    is_done = false;
+                    if !transfer.is_leaving() {
+                        break;
+                    }
+                    // Once this one has left, so have those before it.
+                    leaving = Some(index);
+                }
+                self.queues[queue].start = leaving.unwrap_or(index + 1);
             }
         }
+        has_moved |= turns != std::mem::replace(&mut self.turns_seen, turns);
         Ok(if is_done {
             StepOutcome::Done
         } else if has_moved {
@@ -264,7 +344,8 @@ impl Transferring<'_, '_> {
     #[inline]
     fn advance(&mut self, index: usize) -> Result<bool> {
         let endpoint = &*self.team.channel.endpoint;
-        let Transfer { member, header, heard, body, moved, is_done } = &mut self.transfers[index];
+        let Transfer { member, header, heard, body, moved, is_done, turn } =
+            &mut self.transfers[index];
         let (mut connection, before) = (endpoint.connection(self.team.ranks[*member]), *moved);
         match body {
             TransferBody::Out(body) => {
@@ -293,6 +374,14 @@ impl Transferring<'_, '_> {
                 *is_done = *moved == header.bytes + body.len();
             }
         }
+        drop(connection);
+        let len = match body {
+            TransferBody::Out(body) => body.len(),
+            TransferBody::In(body) => body.len(),
+        };
+        if turn.take_if(|_| *moved == header.bytes + len).is_some_and(Turn::pass) {
+            endpoint.shm.doorbell().ring();
+        }
         Ok(*moved > before)
     }
 
@@ -320,10 +409,7 @@ impl Wait for Transferring<'_, '_> {
 
     fn sleep(&mut self, waited: Duration) {
         // No doorbell rings when bytes leave the kernel.
-        let is_leaving = self
-            .transfers
-            .iter()
-            .any(|transfer| self.is_pending(transfer) && transfer.is_leaving());
+        let is_leaving = self.pending().any(Transfer::is_leaving);
         let limit = if is_leaving {
             (waited / 10).clamp(Duration::from_micros(100), Deadline::TICK)
         } else {
@@ -337,7 +423,20 @@ impl Wait for Transferring<'_, '_> {
         let (call, needs_node) = (self.call, self.needs_node);
         let team = self.team;
         team.channel.check_interrupt_or_expire(deadline)?;
-        let pending = self.transfers.iter().filter(|transfer| self.is_pending(transfer));
+        let pending = self.pending();
+        let mut is_local_wait = self.earlier.is_some();
+        for transfer in pending.clone() {
+            is_local_wait &= match self.earlier.filter(|_| transfer.awaits_its_turn()) {
+                Some(earlier) => {
+                    earlier.waits_for_local_work(transfer.member, transfer.is_incoming())?
+                }
+                None => false,
+            };
+        }
+        if is_local_wait {
+            deadline.restart();
+            return team.channel.check_interrupt();
+        }
         let mut last = None;
         let awaited = pending
             .clone()

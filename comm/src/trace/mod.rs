@@ -2,18 +2,22 @@
 
 mod file;
 
-use std::sync::Arc;
+use std::collections::VecDeque;
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
 
 use file::Quoted;
 
 pub(crate) use file::TraceFile;
 
-use crate::op::{Call, Request, Signature};
+use crate::op::{Call, Direction, Op, Request, Signature};
+use crate::os::lock;
 use crate::types::{Error, Place};
 
-/// One context's events. Its operations end in the order in which they begin.
-#[derive(Clone)]
+/// One context's events. Its operations end in the order in which they *begin*, and what is *posted*
+/// completes at any time.
+#[derive(Clone, Default)]
 pub(crate) struct Trace(Option<Arc<ContextWriter>>);
 
 pub(super) struct ContextWriter {
@@ -21,6 +25,9 @@ pub(super) struct ContextWriter {
     /// The context's number in the file.
     context: u64,
     ranks: Arc<[usize]>,
+    posts: Arc<AtomicU64>,
+    /// In the trace of a part of the context: for each open operation, the numbers of its posts.
+    open_posts: Option<Mutex<VecDeque<Vec<u64>>>>,
 }
 
 impl ContextWriter {
@@ -31,6 +38,10 @@ impl ContextWriter {
 
     #[cold]
     fn begin<'r>(&self, call: Call, requests: &mut dyn Iterator<Item = &'r Request<'r>>) {
+        if let Some(open) = &self.open_posts {
+            let posts = requests.map(|request| self.post(Signature::Op(request.op)));
+            return lock(open).push_back(posts.collect());
+        }
         let (mut bytes, mut count, mut peers) = (0, 0, [Vec::new(), Vec::new()]);
         for request in requests.filter(|request| request.op.is_message() == call.is_message()) {
             (bytes, count) = (bytes + request.bytes(self.ranks.len()), count + 1);
@@ -52,6 +63,40 @@ impl ContextWriter {
             format_args!(r#","op":"{op}",{place},"bytes":{bytes},"call":{}"#, Quoted(&text)),
         );
     }
+
+    #[cold]
+    fn post(&self, signature: Signature) -> u64 {
+        let (post, op) = (self.posts.fetch_add(1, Relaxed), signature.name());
+        let (bytes, place) = match signature {
+            Signature::Op(Op::Message(message)) => {
+                let way = if message.direction == Direction::Send { "to" } else { "from" };
+                let (peer, tag) = (self.ranks[message.peer], message.tag);
+                (message.data.bytes(), format!(r#","{way}":[{peer}],"tag":{tag}"#))
+            }
+            _ => (0, String::new()),
+        };
+        let call = Quoted(&signature.to_string()).to_string();
+        self.write(
+            "post",
+            format_args!(r#","post":{post},"op":"{op}"{place},"bytes":{bytes},"call":{call}"#),
+        );
+        post
+    }
+
+    #[cold]
+    fn end_post(&self, event: &str, post: u64) {
+        self.write(event, format_args!(r#","post":{post}"#));
+    }
+
+    #[cold]
+    fn end(&self) {
+        let Some(open) = &self.open_posts else { return self.write("end", format_args!("")) };
+        lock(open)
+            .pop_front()
+            .into_iter()
+            .flatten()
+            .for_each(|post| self.end_post("complete", post));
+    }
 }
 
 impl Trace {
@@ -67,6 +112,8 @@ impl Trace {
                 file: file.clone(),
                 context: file.contexts.fetch_add(1, Relaxed),
                 ranks: ranks.clone(),
+                posts: Arc::default(),
+                open_posts: None,
             };
             writer.write(
                 "create",
@@ -74,6 +121,32 @@ impl Trace {
             );
             Arc::new(writer)
         }))
+    }
+
+    /// For a part of the context whose messages end in order among themselves only. They are written
+    /// as posts, and the part's own failure and end are left out.
+    pub fn for_part(&self) -> Self {
+        Self(self.0.as_deref().map(|ContextWriter { file, context, ranks, posts, .. }| {
+            let (file, ranks, posts) = (file.clone(), ranks.clone(), posts.clone());
+            let open_posts = Some(Mutex::default());
+            Arc::new(ContextWriter { file, context: *context, ranks, posts, open_posts })
+        }))
+    }
+
+    fn of_whole(&self) -> Option<&ContextWriter> {
+        self.0.as_deref().filter(|writer| writer.open_posts.is_none())
+    }
+
+    /// Returns the post's number.
+    #[inline]
+    pub fn post(&self, signature: Signature) -> u64 {
+        self.0.as_ref().map_or(0, |writer| writer.post(signature))
+    }
+
+    /// The post has succeeded.
+    #[inline]
+    pub fn complete(&self, post: u64) {
+        self.0.iter().for_each(|writer| writer.end_post("complete", post));
     }
 
     /// The members have all joined. They all have this `id`.
@@ -93,13 +166,13 @@ impl Trace {
     #[inline]
     pub fn end(&self) {
         if let Some(writer) = &self.0 {
-            writer.write("end", format_args!(""));
+            writer.end();
         }
     }
 
     /// The context has failed, and so have its open operations.
     pub fn fail(&self, error: &Error) {
-        if let Some(writer) = &self.0 {
+        if let Some(writer) = self.of_whole() {
             let (kind, ranks, message) = (error.kind(), error.ranks(), error.to_string());
             writer.write(
                 "fail",
@@ -111,7 +184,8 @@ impl Trace {
         }
     }
 
+    /// It cancels the open posts.
     pub fn close(&self) {
-        self.0.iter().for_each(|writer| writer.write("close", format_args!("")));
+        self.of_whole().iter().for_each(|writer| writer.write("close", format_args!("")));
     }
 }

@@ -55,6 +55,12 @@ impl<H: ControlHandler> Transport<H> {
         }))
     }
 
+    /// The connection to a rank that has been in touch with this one. It connects to no other.
+    pub fn connection_in_use(&self, rank: usize) -> Option<MutexGuard<'_, Connection<H>>> {
+        let has_sent = || self.shm.index_of(rank).is_some_and(|peer| self.shm.has_ring_from(peer));
+        (self.connections[rank].get().is_some() || has_sent()).then(|| self.connection(rank))
+    }
+
     /// The connections that have been used.
     pub fn connections(&self) -> impl Iterator<Item = MutexGuard<'_, Connection<H>>> {
         self.connections.iter().filter_map(OnceLock::get).map(|connection| lock(connection))

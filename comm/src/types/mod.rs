@@ -7,6 +7,7 @@ mod error;
 mod footprint;
 mod numbering;
 mod place;
+mod range_map;
 mod ranks;
 mod reduce_op;
 mod remote_error;
@@ -20,13 +21,16 @@ pub(crate) use codec::{
     PROTOCOL, decode, encode, from_runs, other_protocol, short_text, to_runs, truncate,
 };
 pub(crate) use digest::{digest, digest_of_text};
-pub use element::Element;
+pub(crate) use element::Sealed;
+pub use element::{DataType, Element};
 pub use error::{Error, ErrorKind, Result};
 pub use footprint::Footprint;
 pub(crate) use leancomm_kernels::ElementType;
 pub use place::Place;
+pub(crate) use range_map::{EVERYWHERE, RangeMap};
 pub(crate) use ranks::{Listed, Ranks};
 pub use reduce_op::ReduceOp;
+pub(crate) use reduce_op::Reductions;
 pub(crate) use remote_error::RemoteError;
 pub(crate) use tree::Tree;
 

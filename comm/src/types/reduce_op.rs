@@ -2,11 +2,13 @@
 
 use std::fmt;
 
+use leancomm_kernels::ElementType;
+
 /// How a reduction combines the ranks' elements.
 ///
 /// On the CPU the result has the same bits on all ranks, whatever the length. On one host they are
 /// those of a loop over the ranks in order; across hosts they depend only on which ranks share a
-/// host. `f16` and `bf16` accumulate in `f32` and round once. Integers wrap.
+/// host. `f16`, `bf16` and fp8 accumulate in `f32` and round once. Integers wrap.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum ReduceOp {
@@ -20,10 +22,25 @@ pub enum ReduceOp {
     Max,
     /// The sum, divided by the number of ranks before rounding. For floating point only.
     Avg,
+    /// The bitwise AND. For integers and `Bool`, on the CPU.
+    BitAnd,
+    /// The bitwise OR. For integers and `Bool`, on the CPU.
+    BitOr,
+    /// The bitwise XOR. For integers and `Bool`, on the CPU.
+    BitXor,
 }
 
 impl ReduceOp {
-    pub(crate) const ALL: [Self; 5] = [Self::Sum, Self::Prod, Self::Min, Self::Max, Self::Avg];
+    pub(crate) const ALL: [Self; 8] = [
+        Self::Sum,
+        Self::Prod,
+        Self::Min,
+        Self::Max,
+        Self::Avg,
+        Self::BitAnd,
+        Self::BitOr,
+        Self::BitXor,
+    ];
 
     #[inline]
     pub(crate) fn kind(self) -> leancomm_kernels::ReduceKind {
@@ -34,6 +51,9 @@ impl ReduceOp {
             Self::Min => ReduceKind::Min,
             Self::Max => ReduceKind::Max,
             Self::Avg => ReduceKind::Avg,
+            Self::BitAnd => ReduceKind::BitAnd,
+            Self::BitOr => ReduceKind::BitOr,
+            Self::BitXor => ReduceKind::BitXor,
         }
     }
 }
@@ -46,6 +66,32 @@ impl fmt::Display for ReduceOp {
             Self::Min => "min",
             Self::Max => "max",
             Self::Avg => "avg",
+            Self::BitAnd => "bitand",
+            Self::BitOr => "bitor",
+            Self::BitXor => "bitxor",
         })
+    }
+}
+
+/// The reductions that a context has: for each element type, a bit for each op.
+#[derive(Clone, Copy)]
+pub(crate) struct Reductions([u8; 16]);
+
+impl Reductions {
+    /// Those that are defined, and that the place `supports`.
+    pub fn supported(supports: impl Fn(ElementType, ReduceOp) -> bool) -> Self {
+        let mut table = [0; 16];
+        for &element in ElementType::ALL {
+            for op in ReduceOp::ALL {
+                let has = element.has(op.kind()) && supports(element, op);
+                table[element as usize] |= u8::from(has) << op as u8;
+            }
+        }
+        Self(table)
+    }
+
+    #[inline(always)]
+    pub fn has(&self, element: ElementType, op: ReduceOp) -> bool {
+        self.0[element as usize] >> op as u8 & 1 == 1
     }
 }

@@ -47,6 +47,7 @@ pub struct Comm {
     pub is_blocking: bool,
     pub shares_with_children: bool,
     pub has_implicit_order: bool,
+    pub has_few_blocks: bool,
     /// The address of the caller's name for it, which NCCL does not copy, and the text there.
     pub name: Option<(usize, String)>,
     pub shared: Arc<Shared>,
@@ -166,12 +167,20 @@ impl Comm {
         *LAST_END.lock().unwrap() = Some(Instant::now());
     }
 
+    /// Whether the kernel is so small that it keeps no other off the GPU, and so needs no order.
+    fn always_has_room(&self, tasks: &[Task]) -> bool {
+        self.has_few_blocks
+            && self.size == 2
+            && !tasks.iter().any(|task| matches!(task, Task::Collective(..)))
+    }
+
     pub fn launch(self: &Arc<Self>, tasks: Vec<Task>, stream: usize) -> ncclResult_t {
         if self.readiness() != SUCCESS {
             return self.readiness();
         }
+        let takes_turns = !self.always_has_room(&tasks);
         require(
-            !ISSUING[self.device].swap(true, SeqCst),
+            !(takes_turns && ISSUING[self.device].swap(true, SeqCst)),
             "two communicators are issued to at once on one device",
         );
         let call = self.calls.fetch_add(1, SeqCst);
@@ -185,7 +194,7 @@ impl Comm {
             if !fails {
                 comm.queue_kernel(tasks, stream);
             }
-            ISSUING[comm.device].store(false, SeqCst);
+            ISSUING[comm.device].fetch_and(!takes_turns, SeqCst);
             if fails { ncclResult_t::ncclUnhandledCudaError } else { SUCCESS }
         })
     }
@@ -194,7 +203,11 @@ impl Comm {
     /// Those without one must be ordered by the caller, and so must one communicator's.
     fn queue_kernel(self: &Arc<Self>, tasks: Vec<Task>, stream: usize) {
         driver_lock::pass();
-        let order = if self.has_implicit_order { self.handle } else { self.device };
+        let order = if self.has_implicit_order || self.always_has_room(&tasks) {
+            self.handle
+        } else {
+            self.device
+        };
         let accesses = tasks.iter().flat_map(Task::accesses).chain([Access::Nccl(order)]).collect();
         let (runner, started, mut world) = (self.clone(), Arc::new(OnceLock::new()), world());
         let stream = world.own(stream);

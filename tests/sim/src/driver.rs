@@ -72,8 +72,11 @@ functions! {
         (*uuid).bytes = [(number("SIM_FIRST_GPU").unwrap_or(0) + device as usize) as c_char; 16];
     }
     fn cuDeviceGetAttribute(value: *mut c_int, attribute: CUdevice_attribute, device: CUdevice) {
-        require(attribute == CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED, "an unknown attribute");
-        *value = has_pools().into();
+        *value = match attribute {
+            CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED => has_pools().into(),
+            CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR => crate::capability() as c_int,
+            _ => crate::violated("an unknown attribute"),
+        };
     }
 
     fn cuDevicePrimaryCtxRetain(context: *mut CUcontext, device: CUdevice) { *context = context_of(device as usize) }

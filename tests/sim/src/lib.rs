@@ -11,6 +11,7 @@
 //! - A stream's or an event's own device must be current.
 //! - NCCL is called by one thread at a time on a device, in one order on the GPU unless it has an
 //!   implicit one, and with no group left open. A non-blocking call launches later, from another thread.
+//!   Messages on a communicator of two ranks with `maxCTAs` are exempt from the first two rules.
 //! - No communicator is aborted under a caller. A child can be, through the flag of its parent.
 //!
 //! | Variable | Meaning |
@@ -18,6 +19,7 @@
 //! | `SIM_DIR` | The folder through which the ranks' NCCLs talk |
 //! | `SIM_GPUS`, `SIM_FIRST_GPU` | How many GPUs the process sees (8), and the first one's identity (0) |
 //! | `SIM_NO_POOLS` | The GPUs lack stream-ordered allocation |
+//! | `SIM_CAPABILITY` | The GPUs' major compute capability (9) |
 //! | `SIM_NCCL_VERSION` | The version code to report |
 //! | `SIM_FAULT` | `id`, `init`, `init-hangs`, `split`, `split-hangs`, or in the second collective `launch`, `async`, `stall` |
 //! | `SIM_DRIVER_LOCK` | A free, a module load and a download block the driver until the device is idle |
@@ -51,6 +53,10 @@ fn setting(name: &str) -> Option<String> {
 
 fn number(name: &str) -> Option<usize> {
     setting(name).map(|value| value.parse().unwrap())
+}
+
+fn capability() -> usize {
+    number("SIM_CAPABILITY").unwrap_or(9)
 }
 
 fn has_fault(fault: &str) -> bool {

@@ -81,6 +81,7 @@ unsafe fn create(config: ncclConfig_t, base: Comm) -> (ncclComm_t, Arc<Comm>) {
             "NCCL_LAUNCH_ORDER_IMPLICIT",
             config.launchOrderImplicit == 1 && version() >= 23100,
         ),
+        has_few_blocks: config.maxCTAs > 0,
         name,
         ..base
     });

@@ -17,7 +17,7 @@ everywhere! {
             unsafe { sys::cuStreamGetPriority(raw(comm.stream()), &mut priority) }.result().unwrap();
             assert!(priority < 0);
             assert_sums(&comm);
-            assert!(comm.footprint().host_bytes() <= 8 << 10 && comm.footprint().device_bytes() == 0);
+            assert!(comm.footprint().host_bytes() <= 12 << 10 && comm.footprint().device_bytes() == 0);
         });
     }
 

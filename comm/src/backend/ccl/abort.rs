@@ -13,11 +13,11 @@ use std::io::Write;
 use std::ptr;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
 use std::sync::atomic::{AtomicBool, AtomicPtr};
-use std::sync::{Arc, Mutex, MutexGuard, Once, OnceLock, TryLockError, mpsc};
+use std::sync::{Arc, Mutex, MutexGuard, Once, OnceLock, mpsc};
 use std::time::Duration;
 
 use crate::device::accel::Device;
-use crate::os::{Backoff, Deadline, DeadlineStatus, lock, warn};
+use crate::os::{Backoff, Deadline, DeadlineStatus, lock, try_lock, warn};
 use crate::types::{Error, Result};
 use crate::vendor::{Library, RawComm};
 
@@ -55,12 +55,7 @@ impl Handle {
     }
 
     pub fn try_lock(&self) -> Option<HandleGuard<'_>> {
-        let turn = match self.turn.try_lock() {
-            Ok(turn) => turn,
-            Err(TryLockError::Poisoned(poisoned)) => poisoned.into_inner(),
-            Err(TryLockError::WouldBlock) => return None,
-        };
-        Some(HandleGuard { raw: &self.raw, _turn: turn })
+        Some(HandleGuard { raw: &self.raw, _turn: try_lock(&self.turn)? })
     }
 }
 

@@ -1,14 +1,16 @@
 //! Hazard guards, which keep the stream order of buffers fixed while their operations are queued.
 
-use std::sync::Arc;
+use std::sync::MutexGuard;
 
 use smallvec::SmallVec;
 
 use crate::backend::operation::Operation;
 use crate::device::accel::{
-    DeviceOperand, DeviceStream, HazardGuard, HazardTracking, Outcomes, StreamEvent,
+    Causes, DeviceMemory, DeviceOperand, DeviceStream, DeviceView, HazardTracking, LatestEvents,
+    MemoryState, StreamEvent,
 };
-use crate::device::{Source, Target};
+use crate::device::{Source, Target, Usage};
+use crate::os::lock;
 use crate::types::{Error, Result};
 
 /// An operation's source and its target, where it has them on the GPU.
@@ -21,47 +23,78 @@ pub(super) fn buffers_of<'a>(
     [source, if let Some(Target::Device(target)) = &operands.target { Some(target) } else { None }]
 }
 
-/// A key that tells buffers apart. An owned buffer may be the source of several operations.
-#[inline]
-fn identity(buffer: &DeviceOperand<'_>) -> usize {
-    match buffer.tracking {
-        HazardTracking::Owned(memory) => std::ptr::from_ref(memory).addr(),
-        _ => std::ptr::from_ref(buffer).addr(),
-    }
+/// One operation's use of an owned buffer.
+struct OwnedUse {
+    operation: usize,
+    /// Its index among the locked buffers.
+    buffer: usize,
+    usage: Usage,
+    is_input: bool,
 }
 
+/// Meanwhile no other work can be issued on the owned buffers.
 pub(super) struct HazardGuards<'a> {
-    operations: &'a [Operation<'a>],
     stream: &'a DeviceStream,
-    /// The slices' own streams, once each.
+    /// The slices' own streams, once each, except for the operations' stream.
     homes: SmallVec<[&'a DeviceStream; 2]>,
-    /// Sorted by `identity`, the order in which all callers lock them.
-    sources: SmallVec<[(usize, HazardGuard<'a>); 1]>,
-    /// One for each operation. Nobody else can be using these buffers.
-    targets: SmallVec<[Option<HazardGuard<'a>>; 1]>,
+    /// Sorted by address, the order in which all callers lock them.
+    buffers: SmallVec<[(*const DeviceMemory, MutexGuard<'a, MemoryState>); 2]>,
+    /// In the order of the operations.
+    uses: SmallVec<[OwnedUse; 2]>,
+    are_all_owned: bool,
 }
 
 impl<'a> HazardGuards<'a> {
     #[inline]
     pub fn new(operations: &'a [Operation<'a>], stream: &'a DeviceStream) -> Self {
-        let mut sources: SmallVec<[_; 1]> =
-            operations.iter().filter_map(|operation| buffers_of(operation)[0]).collect();
-        sources.sort_unstable_by_key(|source| identity(source));
-        sources.dedup_by_key(|source| identity(source));
-        let sources =
-            sources.into_iter().map(|source| (identity(source), source.guard(stream))).collect();
-        let targets = operations
-            .iter()
-            .map(|operation| buffers_of(operation)[1].map(|target| target.guard(stream)))
+        let (mut homes, mut are_all_owned) = (SmallVec::<[&DeviceStream; 2]>::new(), true);
+        let mut owned = SmallVec::<[&DeviceMemory; 2]>::new();
+        for buffer in operations.iter().flat_map(buffers_of).flatten() {
+            are_all_owned &= matches!(buffer.tracking, HazardTracking::Owned(_));
+            match &buffer.tracking {
+                HazardTracking::Nobody => {}
+                HazardTracking::Owned(view) => owned.push(view.memory),
+                HazardTracking::Stream(slice) => {
+                    if homes.iter().chain([&stream]).all(|known| known.raw() != slice.home.raw()) {
+                        homes.push(&slice.home);
+                    }
+                }
+            }
+        }
+        owned.sort_unstable_by_key(|&memory| std::ptr::from_ref(memory));
+        owned.dedup_by_key(|memory| std::ptr::from_ref(*memory));
+        let buffers = owned
+            .into_iter()
+            .map(|memory| (std::ptr::from_ref(memory), lock(&memory.state)))
             .collect();
-        let mut guards = Self { operations, stream, homes: SmallVec::new(), sources, targets };
-        let sources = guards.sources.iter().map(|(_, guard)| guard);
-        for home in sources.chain(guards.targets.iter().flatten()).filter_map(|guard| guard.home) {
-            if guards.homes.iter().all(|known| known.raw() != home.raw()) {
-                guards.homes.push(home);
+        let mut guards = Self { stream, homes, buffers, uses: SmallVec::new(), are_all_owned };
+        for (index, operation) in operations.iter().enumerate() {
+            for (buffer, writes) in buffers_of(operation).into_iter().zip([false, true]) {
+                if let Some(DeviceOperand { tracking: HazardTracking::Owned(view), .. }) = buffer {
+                    guards.add(index, operation, view, writes);
+                }
             }
         }
         guards
+    }
+
+    #[inline]
+    fn add(
+        &mut self,
+        index: usize,
+        operation: &Operation<'_>,
+        view: &DeviceView<'_>,
+        writes: bool,
+    ) {
+        let buffer =
+            self.buffers.partition_point(|(memory, _)| *memory < std::ptr::from_ref(view.memory));
+        let is_message =
+            operation.request.op.message().is_some_and(|message| message.is_nonblocking);
+        let (usage, is_input) = (
+            Usage { span: view.span(), writes, is_message },
+            !writes || operation.operands.reads_target,
+        );
+        self.uses.push(OwnedUse { operation: index, buffer, usage, is_input });
     }
 
     /// Fails if a buffer cannot be used now, or a failure is known to have poisoned an input.
@@ -75,37 +108,25 @@ impl<'a> HazardGuards<'a> {
                 ));
             }
         }
-        self.all().try_for_each(HazardGuard::check_usable)?;
-        let read = self
-            .targets
-            .iter()
-            .zip(self.operations)
-            .filter(|(_, operation)| operation.operands.reads_target);
-        self.sources
-            .iter()
-            .map(|(_, guard)| guard)
-            .chain(read.filter_map(|(target, _)| target.as_ref()))
-            .try_for_each(HazardGuard::check_poison)
-    }
-
-    #[inline]
-    fn all(&self) -> impl Iterator<Item = &HazardGuard<'a>> {
-        self.sources.iter().map(|(_, guard)| guard).chain(self.targets.iter().flatten())
+        self.buffers.iter().try_for_each(|(_, state)| state.check_usable())?;
+        let mut inputs = self.uses.iter().filter(|each| each.is_input);
+        inputs.try_for_each(|each| self.buffers[each.buffer].1.check_poison(each.usage.span))
     }
 
     /// Orders the stream after `earlier` and the buffers' work so far, with one wait per stream.
     #[inline]
     pub fn begin(&self, earlier: Option<&StreamEvent>) -> Result<()> {
-        let mut latest = SmallVec::<[&StreamEvent; 4]>::new();
+        let mut latest = LatestEvents::default();
         let mut add = |event| {
-            if !self.stream.has(event) && !latest.iter().any(|later| later.covers(event)) {
-                latest.retain(|other| !event.covers(other));
-                latest.push(event);
+            if !self.stream.has(event) {
+                latest.add(event);
             }
         };
         earlier.map(&mut add); // edge: after earlier NCCL work
-        self.all().filter_map(HazardGuard::last_work).for_each(add); // edge: after a buffer's earlier work
-        latest.into_iter().try_for_each(|event| self.stream.follow(event))?;
+        for each in &self.uses {
+            self.buffers[each.buffer].1.hazards.earlier(each.usage, &mut add); // edge: after a buffer's earlier work
+        }
+        latest.precede(self.stream)?;
         for home in &self.homes {
             self.stream.follow(&home.event()?)?; // edge: after a slice's own stream
         }
@@ -115,8 +136,9 @@ impl<'a> HazardGuards<'a> {
     /// Orders the buffers' later work, and their freeing, after `done`.
     #[inline]
     pub fn end(&mut self, done: &StreamEvent) -> Result<()> {
-        let sources = self.sources.iter_mut().map(|(_, guard)| guard);
-        sources.chain(self.targets.iter_mut().flatten()).for_each(|guard| guard.end(done));
+        for each in &self.uses {
+            self.buffers[each.buffer].1.hazards.record(each.usage, done); // edge: before a buffer's later work
+        }
         for home in &self.homes {
             home.follow_or_wait(done)?; // edge: before a slice's own stream
         }
@@ -127,28 +149,34 @@ impl<'a> HazardGuards<'a> {
     /// could: they may belong to the application.
     #[cold]
     pub fn leak(&mut self, failure: &Error) -> bool {
-        let can_leak = self.stream.can_be_leaked() && self.all().all(HazardGuard::can_be_leaked);
+        let can_leak = self.stream.can_be_leaked() && self.are_all_owned;
         if can_leak {
             self.stream.leak(); // edge: a stream for a late kernel
-            self.sources.iter_mut().for_each(|(_, source)| source.leak(None));
-            self.targets.iter_mut().flatten().for_each(|target| target.leak(Some(failure)));
+            for each in &self.uses {
+                let state = &mut self.buffers[each.buffer].1;
+                state.is_leaked = true; // edge: no free under a late kernel
+                if each.usage.writes {
+                    state.late_write = Some(failure.clone()); // edge: no use under a late kernel
+                }
+            }
         }
         can_leak
     }
 
-    /// Makes the buffers and the stream depend on the operation `number` among the `outcomes`.
+    /// Records that the targets' contents now come from the operations, which are these `causes`, and
+    /// from what those have read. The stream depends on all of that too.
     #[inline]
-    pub fn depend_on(&mut self, outcomes: &Arc<dyn Outcomes>, number: u64) {
-        for (operation, target) in self.operations.iter().zip(&mut self.targets) {
-            let place = buffers_of(operation)[0].and_then(|source| {
-                self.sources.binary_search_by_key(&identity(source), |entry| entry.0).ok()
-            });
-            match (place.map(|place| &self.sources[place].1), target) {
-                (source, Some(target)) => {
-                    target.written(outcomes, number, source, operation.operands.reads_target)
-                }
-                (Some(source), None) => source.only_read(outcomes, number),
-                (None, None) => {}
+    pub fn depend_on(&mut self, causes: &Causes) {
+        let mut on_stream = lock(&self.stream.causes);
+        on_stream.merge(causes);
+        for uses in self.uses.chunk_by(|one, next| one.operation == next.operation) {
+            let mut origin = causes.clone();
+            for input in uses.iter().filter(|each| each.is_input) {
+                self.buffers[input.buffer].1.add_causes(input.usage.span, &mut origin);
+            }
+            on_stream.merge(&origin);
+            if let Some(target) = uses.last().filter(|each| each.usage.writes) {
+                self.buffers[target.buffer].1.causes.set(target.usage.span.to_write(), origin);
             }
         }
     }

@@ -4,16 +4,19 @@
 //! *tracker*, which checks its signature, watches it to its end, and aborts NCCL on a failure.
 
 mod abort;
+mod backend;
 mod communicator;
 mod hazards;
-mod issue;
+mod host_links;
+mod pairs;
 mod setup;
 mod steps;
 #[cfg(test)]
 mod tests;
+mod tracked_comm;
 mod tracker;
 mod watchdog;
 
+pub(crate) use backend::CclBackend;
 pub(crate) use communicator::CclOptions;
-pub(crate) use issue::CclBackend;
 pub(crate) use watchdog::Watchdog;

@@ -1,4 +1,4 @@
-//! Creating a context on a GPU.
+//! Creating a communicator on a GPU.
 //!
 //! The ranks first tell each other whether they are ready, so that a rank without a driver or NCCL
 //! fails all of them at once. Only then is NCCL's unique id shared.
@@ -9,15 +9,14 @@ use std::sync::{Arc, Mutex};
 use super::Watchdog;
 use super::abort::Handles;
 use super::communicator::{CclOptions, Communicator, KeepWaiting};
-use super::issue::CclBackend;
-use super::tracker::{Stage, Tracker, Watch, attribute, check_peers, local_suspects};
+use super::tracked_comm::TrackedComm;
+use super::tracker::{Role, Stage, Tracker, Watch, attribute, check_peers, local_suspects};
 use crate::backend::interface::InitArgs;
 use crate::backend::setup_exchange::SetupExchange;
-use crate::device::Stream;
 use crate::device::accel::{Device, DeviceStream};
 use crate::op::{Call, disagreement};
 use crate::team::Suspects;
-use crate::types::{Error, ErrorKind, Place, Ranks, Result};
+use crate::types::{Error, ErrorKind, Ranks, Result};
 use crate::vendor::Library;
 
 /// What a rank needs before it can take part.
@@ -44,32 +43,46 @@ impl Resources {
     }
 }
 
-impl CclBackend {
-    /// Performs the rendezvous with the other members. Also returns the context's own stream. A
-    /// rank that lacks its `device` still takes part, so that the others learn why.
+/// What a communicator is for.
+pub(super) struct Purpose<'a> {
+    pub role: Role,
+    /// This rank's number in the context, and the context's size.
+    pub rank_and_size: (usize, usize),
+    /// Fails once the context that a one-way communicator serves has.
+    pub check_parent: &'a (dyn Fn() -> Result<()> + Sync),
+}
+
+/// A new communicator.
+pub(super) struct Created {
+    pub comm: TrackedComm,
+    pub stream: DeviceStream,
+    /// The oldest generation among the members' devices.
+    pub generation: u8,
+}
+
+impl TrackedComm {
+    /// Connects the members of a new team. A rank that lacks its `device` still takes part, so that
+    /// the others learn why.
     pub fn create(
         args: &InitArgs<'_>,
-        place: Place,
-        device: Result<&'static Device>,
-        options: CclOptions,
+        mut setup: SetupExchange,
+        (device, options): (Result<&'static Device>, CclOptions),
         watchdog: &Arc<Watchdog>,
-    ) -> Result<(Self, Stream)> {
+        Purpose { role, rank_and_size, check_parent }: Purpose<'_>,
+    ) -> Result<Created> {
         let resources = device.and_then(|device| Resources::gather(device, args.ranks.len()));
-        let (team, cursor) = args.join(place)?;
-        let mut setup = SetupExchange::new(team, cursor);
-        let (stream, communicator) =
-            setup.init_library(resources, args.key, options).inspect_err(|error| {
-                args.job.tell_launcher(error);
-                setup.team.channel.close();
-            })?;
+        let (stream, communicator, generation) = setup
+            .init_library(resources, args.key, options, check_parent)
+            .inspect_err(|_| setup.team.channel.close())?;
 
-        let (device, rank_and_size) = (stream.device, (setup.team.own.0, setup.team.size()));
+        let (device, only_peer) = (stream.device, role.is_one_way.then(|| 1 - setup.team.own.0));
         let own_order = (communicator.is_none() || options.is_concurrent).then(Mutex::default);
         let poller = watchdog.poller.clone();
-        let tracker = Arc::new(Tracker::new(args, device, setup.team, communicator, poller));
-        let backend = Self {
+        let tracker = Arc::new(Tracker::new(args, device, setup.team, communicator, poller, role));
+        let comm = Self {
             device,
             rank_and_size,
+            only_peer,
             device_order: device.launch_order(),
             outcomes: tracker.clone(),
             tracker,
@@ -77,8 +90,8 @@ impl CclBackend {
             checks_before_launch: options.settings.checks_before_launch,
             watchdog: watchdog.clone(),
         };
-        watchdog.watch(&backend.tracker)?;
-        Ok((backend, Stream::on_device(device.place(), Ok(stream))))
+        watchdog.watch(&comm.tracker)?;
+        Ok(Created { comm, stream, generation })
     }
 }
 
@@ -92,23 +105,26 @@ impl SetupExchange {
         resources: Result<Resources>,
         key: &str,
         options: CclOptions,
-    ) -> Result<(DeviceStream, Option<Communicator>)> {
+        check_parent: &(dyn Fn() -> Result<()> + Sync),
+    ) -> Result<(DeviceStream, Option<Communicator>, u8)> {
         let claim = resources.as_ref().map(|resources| resources.exclusive_claims(self.rank()));
         let claims = self.share(claim.map(String::into_bytes).map_err(Error::clone))?;
         let Resources { stream, library } = resources?;
-        let Some(library) = library else { return Ok((stream, None)) };
+        let generation = stream.device.generation;
+        let Some(library) = library else { return Ok((stream, None, generation)) };
         self.check_claims(&claims, library)?;
         self.check_concurrency(options.is_concurrent)?;
+        let oldest = self.share(Ok(vec![generation]))?.concat().into_iter().min();
 
         let own = self.team.own.0;
         let ids = self.share(if own == 0 { library.unique_id() } else { Ok(Vec::new()) })?;
-        let mut communicator =
-            self.watched(|_| Communicator::new(library, stream.device, key, options))?;
-        self.connect(&mut communicator, &ids[0]).inspect_err(|error| {
+        let mut communicator = self
+            .watched(check_parent, |_| Communicator::new(library, stream.device, key, options))?;
+        self.connect(&mut communicator, &ids[0], check_parent).inspect_err(|error| {
             communicator.handles.abort(error);
             Handles::linger(std::slice::from_ref(&communicator.handles));
         })?;
-        Ok((stream, Some(communicator)))
+        Ok((stream, Some(communicator), oldest.unwrap_or(generation)))
     }
 
     /// All must choose alike: a rank that kept its GPU's launch order would hold the others to it.
@@ -137,23 +153,36 @@ impl SetupExchange {
         Err(Error::blaming(ErrorKind::InvalidArgument, ranks, message))
     }
 
-    fn connect(&mut self, communicator: &mut Communicator, id: &[u8]) -> Result<()> {
+    fn connect(
+        &mut self,
+        communicator: &mut Communicator,
+        id: &[u8],
+        check_parent: &(dyn Fn() -> Result<()> + Sync),
+    ) -> Result<()> {
         let (own, size) = (self.team.own.0, self.team.size());
-        self.watched(|keep_waiting| communicator.connect(id, (own, size), keep_waiting))?;
+        self.watched(check_parent, |keep_waiting| {
+            communicator.connect(id, (own, size), keep_waiting)
+        })?;
         let can_block = communicator.can_be_blocking();
         if self.share(Ok(vec![can_block.into()]))?.iter().all(|answer| answer == &[1]) {
-            self.watched(|keep_waiting| communicator.make_blocking(own, keep_waiting))?;
+            self.watched(check_parent, |keep_waiting| {
+                communicator.make_blocking(own, keep_waiting)
+            })?;
         }
         // Ensures that all have read the last inline messages, which the operation log overwrites.
         self.barrier()
     }
 
     /// Runs a step of NCCL's init under the deadline, and tells the peers if it fails.
-    fn watched<T>(&self, step: impl FnOnce(KeepWaiting<'_>) -> Result<T>) -> Result<T> {
+    fn watched<T>(
+        &self,
+        check_parent: &(dyn Fn() -> Result<()> + Sync),
+        step: impl FnOnce(KeepWaiting<'_>) -> Result<T>,
+    ) -> Result<T> {
         let (team, mut watch) = (&self.team, Watch::new(&self.team));
         let outcome = step(&mut || {
             team.log().heartbeat();
-            check_peers(team, 1)?;
+            check_peers(team, 1).and_then(|()| check_parent())?;
             watch.poll(team, Call::CREATE, |silence| {
                 local_suspects(team, &[Stage::Running], 0, silence)
                     .unwrap_or(Suspects(Vec::new(), ""))

@@ -57,15 +57,26 @@ impl Steps {
         steps
     }
 
+    /// Gives all messages this peer.
+    pub fn readdress(&mut self, only_peer: usize) {
+        for step in &mut self.calls {
+            if let Function::Send { peer } | Function::Recv { peer } = &mut step.function {
+                *peer = only_peer;
+            }
+        }
+    }
+
     #[inline]
     fn add(&mut self, request: &Request<'_>, from: u64, to: u64) {
         let own = self.own;
         let collective = match request.op {
             Op::Collective(collective) => collective,
-            Op::Message(Message { direction, data, peer }) => {
+            Op::Message(Message { direction, data, peer, .. }) => {
                 return self.message(direction, peer, [from, to][direction as usize], data);
             }
         };
+        // In place, the smaller of the two buffers is this rank's block of the larger.
+        let own_block = |block: Data| if from == to { (own * block.bytes()) as u64 } else { 0 };
         match collective {
             Collective::Barrier | Collective::Split { .. } => {}
             Collective::Allreduce { data, op } => {
@@ -78,10 +89,10 @@ impl Steps {
                 self.collective(Function::Reduce(op, root), from, to, data)
             }
             Collective::Allgather { block } => {
-                self.collective(Function::AllGather, from, to, block)
+                self.collective(Function::AllGather, from + own_block(block), to, block)
             }
             Collective::ReduceScatter { block, op } => {
-                self.collective(Function::ReduceScatter(op), from, to, block)
+                self.collective(Function::ReduceScatter(op), from, to + own_block(block), block)
             }
             Collective::Allgatherv { total, .. } => {
                 let blocks = Blocks::of(request.counts[1], total.element.bytes());

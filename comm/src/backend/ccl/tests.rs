@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::Watchdog;
+use super::backend::CclBackend;
 use super::communicator::CclOptions;
-use super::issue::CclBackend;
 use crate::backend::Backend;
 use crate::backend::interface::InitArgs;
 use crate::backend::operation::Operation;
@@ -73,15 +73,15 @@ impl Rank {
 
     /// What is known of an operation once the rank has polled.
     fn outcome(&self, operation: u64) -> Option<Result<()>> {
-        let _ = self.backend.tracker.catch_up();
-        self.backend.outcomes.known(operation)
+        let _ = self.backend.main.tracker.catch_up();
+        self.backend.main.outcomes.known(operation)
     }
 
     /// Does not poll the tracker, so the watchdog must have found the failure.
     #[track_caller]
     fn is_aborted_with(&self, kind: ErrorKind, ranks: &[usize]) {
         assert!(Backoff::until(LONG_TIMEOUT, || mock::device(self.ordinal).is_aborted));
-        let error = self.backend.tracker.failure.check().unwrap_err();
+        let error = self.backend.main.tracker.failure.check().unwrap_err();
         assert_eq!((error.kind(), error.ranks()), (kind, ranks), "{error}");
     }
 }

@@ -1,18 +1,22 @@
 //! Runs a context's operations, one at a time, on whichever thread's turn it is.
 
 use std::iter::once;
-use std::sync::{Arc, Mutex};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex, OnceLock};
 
 use super::collectives::CollectiveState;
-use super::messages;
-use crate::backend::Entry;
-use crate::backend::failure::Failure;
+use super::messages::{self, Route};
+use super::nonblocking::{MessageQueues, MessageThread, Nonblocking};
+use crate::backend::backlog::BacklogWarning;
+use crate::backend::failure::{CallError, Failure};
 use crate::backend::interface::InitArgs;
+use crate::backend::{Entry, VecCall};
 use crate::bootstrap::Job;
 use crate::device::host::{Access, Memory};
-use crate::op::{Call, Collective, Counts, Op, Request, Signature};
-use crate::os::lock;
-use crate::team::{Cursor, Interrupt, Session, Team};
+use crate::op::{Call, Collective, Counts, Message, Op, Request, Signature};
+use crate::os::{lock, try_lock};
+use crate::team::{Cursor, Interrupt, Session, Team, Turn, Turns};
 use crate::trace::Trace;
 use crate::types::{Error, Result};
 
@@ -21,70 +25,131 @@ pub(super) struct Engine {
     /// `None` once the team is closed.
     state: Mutex<Option<CollectiveState>>,
     pub failure: Failure,
-    trace: Trace,
+    pub trace: Trace,
     job: Arc<Job>,
+    pub turns: Turns,
+    /// From the first `isend`, `irecv` or `probe` on.
+    nonblocking: OnceLock<Box<Nonblocking>>,
+    message_thread: Arc<MessageThread>,
+    /// What the operations that wait in streams take.
+    pub queued_bytes: AtomicUsize,
+    backlog_warning: BacklogWarning,
 }
 
 impl Engine {
-    pub fn new(args: &InitArgs<'_>, team: Team, cursor: Cursor) -> Self {
-        let state = Mutex::new(Some(CollectiveState::new(&team, cursor)));
+    pub fn new(
+        args: &InitArgs<'_>,
+        team: Team,
+        cursor: Cursor,
+        message_thread: Arc<MessageThread>,
+    ) -> Self {
         Self {
+            state: Mutex::new(Some(CollectiveState::new(&team, cursor))),
+            turns: Turns::new(team.size()),
             team,
-            state,
             failure: Failure::new(args),
             trace: args.trace.clone(),
             job: args.job.clone(),
+            nonblocking: OnceLock::new(),
+            message_thread,
+            queued_bytes: AtomicUsize::new(0),
+            backlog_warning: BacklogWarning::new(),
         }
     }
 
-    /// `sequence` is this collective's number, or for a message the last collective's.
+    #[inline]
+    pub fn nonblocking(&self) -> &Nonblocking {
+        self.nonblocking.get_or_init(|| Box::new(Nonblocking::new(self.message_thread.clone())))
+    }
+
+    #[inline]
+    pub fn nonblocking_so_far(&self) -> Option<&Nonblocking> {
+        self.nonblocking.get().map(Box::as_ref)
+    }
+
+    /// What the queued operations and the open messages take.
+    #[inline]
+    pub fn backlog_bytes(&self) -> usize {
+        let open =
+            self.nonblocking_so_far().map_or(0, |nonblocking| nonblocking.open.load(Relaxed));
+        self.queued_bytes.load(Relaxed) + open * MessageQueues::MESSAGE_BYTES
+    }
+
+    #[inline]
+    pub fn check_backlog(&self) {
+        self.backlog_warning.check(&self.failure.key, self.backlog_bytes());
+    }
+
     #[inline(always)]
-    pub fn run(
+    fn route(&self) -> Route<'_> {
+        Route { team: &self.team, turns: &self.turns, earlier: self }
+    }
+
+    #[inline(always)]
+    pub fn run_collective(
         &self,
         sequence: u64,
-        request: &Request<'_>,
-        memory: Result<Memory<'_>>,
+        (request, collective): (&Request<'_>, &Collective),
+        memory: Memory<'_>,
     ) -> Result<()> {
-        let collective = match &request.op {
-            Op::Collective(collective) => collective,
-            Op::Message(message) => {
-                let call = Call::of(sequence.wrapping_add(1), request.op);
-                self.trace.begin(call, once(request));
-                return self
-                    .with_messages(call, || messages::run_one(&self.team, call, message, memory?));
-            }
-        };
         let call = Call::of(sequence, request.op);
-        match memory {
-            Ok(memory) => {
-                self.trace.begin(call, once(request));
-                self.with_state(call, |state| {
-                    state.run(&self.team, call, collective, &request.counts, memory)
-                })
-            }
-            Err(poisoned) => self.skip(sequence, poisoned),
-        }
+        self.trace.begin(call, once(request));
+        self.with_state(call, |state| {
+            state.run(&self.team, call, collective, &request.counts, memory)
+        })
     }
 
-    /// As `run`, with the owned buffers in `access` besides the `borrowed` ones.
+    /// `sequence` is the last collective's number.
+    #[inline(always)]
+    pub fn run_message(
+        &self,
+        sequence: u64,
+        message: &Message,
+        turn: Turn<'_>,
+        memory: Result<Memory<'_>>,
+    ) -> Result<()> {
+        let call = Call::of(sequence.wrapping_add(1), Op::Message(*message));
+        self.trace.begin(call, once(&Request::of(Op::Message(*message))));
+        self.with_messages(call, || messages::run_one(self.route(), call, message, turn, memory?))
+    }
+
+    pub fn run_vec(&self, sequence: u64, vec: &mut VecCall<'_>) -> Result<()> {
+        let (call, mut verdict) = (Call::new(sequence, vec.signature()), Ok(()));
+        self.trace.begin(call, once(&vec.request()));
+        self.with_state(call, |state| {
+            state.run_vec(&self.team, call, vec).map(|found| verdict = found)
+        })?;
+        verdict.map_err(|refusal| refusal.within(call.scope(&self.failure.key)))
+    }
+
+    /// Runs an operation with the owned buffers in `access` besides the `borrowed` ones. `turn` is a
+    /// message's.
     #[inline(never)]
     pub fn run_owned<'a>(
         &self,
         sequence: u64,
-        request: &Request<'_>,
+        (request, turn): (&Request<'_>, u32),
         access: Access<'a>,
         mut borrowed: Memory<'a>,
     ) -> Result<()> {
         let inputs = access.lend(std::slice::from_mut(&mut borrowed), |memory| memory);
-        self.run(sequence, request, inputs.map(|()| borrowed))
+        match (&request.op, inputs.map(|()| borrowed)) {
+            (Op::Message(message), memory) => {
+                self.run_message(sequence, message, self.turns.get(message, turn), memory)
+            }
+            (Op::Collective(collective), Ok(memory)) => {
+                self.run_collective(sequence, (request, collective), memory)
+            }
+            (Op::Collective(_), Err(poisoned)) => self.skip(sequence, poisoned),
+        }
     }
 
-    /// Runs the collectives, for which `joint` stands, and then the messages.
+    /// Runs the collectives, for which `joint` stands, and then the messages, in their `turns`.
     pub fn run_group<'a>(
         &self,
         sequence: u64,
         joint: Option<Call>,
-        mut entries: Vec<Entry<'a>>,
+        (mut entries, turns): (Vec<Entry<'a>>, &[u32]),
         access: Access<'a>,
     ) -> Result<()> {
         let entries = &mut entries[..];
@@ -103,7 +168,7 @@ impl Engine {
         let call = Call::of(sequence.wrapping_add(1), first.op);
         self.trace.begin(call, entries.iter().map(|(request, _)| request));
         self.with_messages(call, || {
-            inputs.and_then(|()| messages::run_all(&self.team, call, entries))
+            inputs.and_then(|()| messages::run_all(self.route(), call, entries, turns))
         })
     }
 
@@ -143,7 +208,40 @@ impl Engine {
     #[cold]
     fn fail(&self, call: Call, error: Error) -> Error {
         self.job.tell_launcher(&error);
-        self.failure.set(&self.team, call, error)
+        let error = self.failure.set(&self.team, call, error);
+        if let Some(nonblocking) = self.nonblocking_so_far() {
+            nonblocking.is_attended.store(false, Relaxed);
+            self.message_thread.wake();
+        }
+        error
+    }
+
+    /// Fails the context from outside its operations. It does not wait for one that is running.
+    #[cold]
+    pub fn fail_between_operations(&self, (error, call): CallError) -> Error {
+        let first = self.fail(call, error.clone());
+        // With a number that no collective has, as the peers may yet finish any that has begun.
+        self.team.channel.interrupt_with(&error, Call::MISMATCH_REPORT.sequence);
+        if let Some(_state) = try_lock(&self.state).filter(|state| state.is_some()) {
+            self.team.channel.publish_cause();
+        }
+        first
+    }
+
+    /// Tells the peers of such a failure, if an operation was in the way then.
+    pub fn publish_cause(&self) {
+        let state = lock(&self.state);
+        if state.is_some() {
+            self.team.channel.publish_cause();
+        }
+    }
+
+    /// Adds to the flight recorder, unless a running operation has that.
+    #[inline]
+    pub fn record_between_operations(&self, call: Call) {
+        if let Some(_state) = try_lock(&self.state) {
+            self.team.channel.record_call(call);
+        }
     }
 
     /// `last_issued` gives the number of the last collective.
@@ -163,6 +261,8 @@ impl Engine {
     pub fn shut_down(&self, reason: Interrupt) {
         self.team.channel.interrupt(reason);
         if lock(&self.state).take().is_some() {
+            self.abandon_messages();
+            self.team.channel.publish_cause();
             self.team.channel.close();
             self.trace.close();
         }

@@ -8,7 +8,12 @@ mod intra_node;
 mod issue;
 mod messages;
 mod mismatch;
+mod nonblocking;
+mod posting;
+mod probe;
 mod select;
+mod turnstile;
 
 pub(super) use collectives::CollectiveState;
 pub(crate) use issue::HostBackend;
+pub(crate) use nonblocking::MessageThread;

@@ -12,7 +12,7 @@ pub(super) use pmix::through_pmix;
 
 use super::job::Job;
 use crate::op::Call;
-use crate::team::{Session, Team};
+use crate::team::{Joining, Session, Team};
 use crate::types::{Place, Result};
 
 /// An allgather: it takes this rank's peer info, and returns all ranks', joined in rank order.
@@ -23,8 +23,8 @@ pub(super) const PEER_INFO_BYTES: usize = 256;
 
 /// For a job on one host that is to use TCP all the same.
 pub(super) fn through_memory(job: &Job, timeout: Duration) -> Result<Exchange<'static>> {
-    let (team, mut cursor) =
-        Team::join(&job.endpoint, "start-up", job.ranks.clone(), Place::Cpu, timeout, false)?;
+    let joining = Joining::new("start-up", job.ranks.clone(), Place::Cpu, timeout);
+    let (team, mut cursor) = Team::join(&job.endpoint, joining)?;
     Ok(Box::new(move |own| {
         let mut all = Vec::new();
         Session::run(&team.channel, &mut cursor, Call::CREATE, |session| {

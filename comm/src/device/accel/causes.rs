@@ -14,6 +14,9 @@ use crate::types::Result;
 pub(crate) trait Outcomes: Send + Sync {
     fn known(&self, operation: u64) -> Option<Result<()>>;
 
+    /// Does all towards the outcomes that needs no waiting.
+    fn refresh(&self);
+
     /// Waits for the outcome, within the communicator's deadline.
     fn settle(&self, operation: u64) -> Result<()>;
 }
@@ -23,6 +26,13 @@ pub(crate) trait Outcomes: Send + Sync {
 pub(crate) struct Causes(SmallVec<[(Arc<dyn Outcomes>, u64); 2]>);
 
 impl Causes {
+    #[inline]
+    pub fn of(outcomes: &Arc<dyn Outcomes>, operation: u64) -> Self {
+        let mut causes = Self::default();
+        causes.0.push((outcomes.clone(), operation));
+        causes
+    }
+
     #[inline]
     pub fn add(&mut self, outcomes: &Arc<dyn Outcomes>, operation: u64) {
         match self.0.iter_mut().find(|(other, _)| Arc::ptr_eq(other, outcomes)) {
@@ -39,9 +49,20 @@ impl Causes {
         other.0.iter().for_each(|(outcomes, operation)| self.add(outcomes, *operation));
     }
 
-    #[inline]
-    pub fn clear(&mut self) {
-        self.0.clear();
+    /// Whether `settle` would return at once.
+    pub fn are_known(&self) -> bool {
+        self.0.iter().all(|(outcomes, operation)| {
+            outcomes.known(*operation).is_some() || {
+                outcomes.refresh();
+                outcomes.known(*operation).is_some()
+            }
+        })
+    }
+
+    pub fn have_succeeded(&self) -> bool {
+        self.0
+            .iter()
+            .all(|(outcomes, operation)| matches!(outcomes.known(*operation), Some(Ok(()))))
     }
 
     /// The first failure that is known already.

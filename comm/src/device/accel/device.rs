@@ -3,6 +3,7 @@
 use std::marker::PhantomData;
 use std::sync::Arc;
 use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use crate::os::lock;
 use crate::types::{Place, Result};
@@ -15,6 +16,7 @@ pub(crate) struct Device {
     pub(super) ordinal: usize,
     place: Place,
     pub uuid: u128,
+    pub generation: u8,
     pub context: RawContext,
     pub(super) has_memory_pools: bool,
     pub(super) spare_events: SpareEvents,
@@ -29,6 +31,7 @@ impl Device {
             ordinal,
             place: driver.place(ordinal),
             uuid: info.uuid,
+            generation: info.generation,
             context: info.context,
             has_memory_pools: info.has_memory_pools,
             spare_events: SpareEvents::default(),
@@ -90,12 +93,23 @@ pub(super) struct PooledEvent {
     pub raw: RawEvent,
     pub device: &'static Device,
     pub kind: EventKind,
+    /// A thread or a stream waits for this recording, or has waited.
+    pub is_followed: AtomicBool,
+    /// `Event::is_done` has asked for it since this was last cleared.
+    pub was_polled: AtomicBool,
+    /// How many futures are pending on it.
+    pub futures: AtomicUsize,
 }
 
 impl PooledEvent {
     #[cold]
     pub fn create(device: &'static Device, kind: EventKind) -> Result<Arc<Self>> {
-        Ok(Arc::new(Self { raw: device.driver.create_event(kind)?, device, kind }))
+        Ok(Self::around(device.driver.create_event(kind)?, device, kind))
+    }
+
+    fn around(raw: RawEvent, device: &'static Device, kind: EventKind) -> Arc<Self> {
+        let (is_followed, was_polled, futures) = Default::default();
+        Arc::new(Self { raw, device, kind, is_followed, was_polled, futures })
     }
 
     #[inline]
@@ -107,6 +121,6 @@ impl PooledEvent {
 /// Reached only if the last two clones of a `StreamEvent` are dropped at once, or recording has failed.
 impl Drop for PooledEvent {
     fn drop(&mut self) {
-        Arc::new(Self { ..*self }).keep_as_spare();
+        Self::around(self.raw, self.device, self.kind).keep_as_spare();
     }
 }

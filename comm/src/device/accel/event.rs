@@ -2,12 +2,13 @@
 
 use std::mem::ManuallyDrop;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Acquire;
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::sync::atomic::fence;
 use std::time::{Duration, Instant};
 
 use super::Device;
 use super::device::PooledEvent;
+use crate::device::hazards::Recorded;
 use crate::os::Backoff;
 use crate::types::Result;
 use crate::vendor::{EventKind, RawEvent};
@@ -38,11 +39,14 @@ impl StreamEvent {
         self.pooled.device
     }
 
-    /// Whether waiting for this event is known to imply waiting for `other`.
-    #[inline]
-    pub fn covers(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.pooled, &other.pooled)
-            || self.stream.is_some() && self.stream == other.stream && self.earlier >= other.number
+    /// Whether a thread, a stream or a future waits for it. Only then does a message's deadline run.
+    pub fn is_awaited(&self) -> bool {
+        self.pooled.is_followed.load(Relaxed) || self.pooled.futures.load(Relaxed) > 0
+    }
+
+    /// Whether the user has asked for it since the last time that this was called.
+    pub fn take_poll(&self) -> bool {
+        self.pooled.was_polled.swap(false, Relaxed)
     }
 
     /// The thread must hold the guard from [`beside_captures`](Device::beside_captures).
@@ -53,7 +57,7 @@ impl StreamEvent {
 
     /// As `is_done`, but takes the guards itself. A failed GPU runs nothing more, so it counts as
     /// done.
-    pub fn has_ended(&self) -> bool {
+    pub fn query(&self) -> bool {
         let query = || {
             let _guards = (self.device().enter()?, self.device().beside_captures()?);
             self.is_done()
@@ -63,6 +67,7 @@ impl StreamEvent {
 
     /// Blocks until the event is done. A long wait leaves the core free.
     pub fn wait(&self) -> Result<()> {
+        self.pooled.is_followed.store(true, Relaxed); // edge: a message's deadline under a sync
         let _beside = self.device().beside_captures()?;
         let is_done = || self.is_done().unwrap_or(true);
         match self.pooled.kind {
@@ -76,6 +81,19 @@ impl StreamEvent {
         }
         // SAFETY: the event is alive.
         unsafe { self.device().driver.synchronize_event(self.raw()) }
+    }
+}
+
+impl Recorded for StreamEvent {
+    #[inline]
+    fn covers(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.pooled, &other.pooled)
+            || self.stream.is_some() && self.stream == other.stream && self.earlier >= other.number
+    }
+
+    /// With a sync, since later work will no longer wait for the event.
+    fn has_ended(&self) -> bool {
+        self.query() && self.device().enter().and_then(|_entered| self.wait()).is_ok()
     }
 }
 

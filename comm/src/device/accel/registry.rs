@@ -1,10 +1,12 @@
 //! The devices that this process has opened, and the streams that all its users of one share.
 
 use std::sync::{Mutex, OnceLock};
+use std::task::Waker;
 
 use super::device::Device;
 use super::event::StreamEvent;
-use super::stream::DeviceStream;
+use super::pending::{PendingEvent, PendingEvents};
+use super::stream::{DeviceEvent, DeviceStream};
 use crate::os::lock;
 use crate::types::{Place, Result};
 use crate::vendor::{self, Vendor};
@@ -21,6 +23,8 @@ pub(crate) enum Helper {
     Bridge,
     /// As `Bridge`, during a graph capture, which takes over any stream that joins it.
     CaptureBridge,
+    /// It has no work, so its events are done at once.
+    Idle,
 }
 
 pub(crate) struct LastLaunch {
@@ -35,7 +39,8 @@ struct OpenDevice {
     /// concurrent. NCCL can deadlock unless the work of all communicators on a device has one
     /// order.
     launch_order: Mutex<Option<LastLaunch>>,
-    helpers: [OnceLock<DeviceStream>; 5],
+    helpers: [OnceLock<DeviceStream>; 6],
+    pending_events: PendingEvents,
     /// The device that was opened after this one.
     next: OnceLock<Box<OpenDevice>>,
 }
@@ -63,6 +68,7 @@ impl OpenDevice {
                     device,
                     launch_order: Mutex::default(),
                     helpers: Default::default(),
+                    pending_events: PendingEvents::default(),
                     next: OnceLock::new(),
                 };
                 Ok(end.get_or_init(|| Box::new(open)))
@@ -97,5 +103,12 @@ impl Device {
         }
         let stream = DeviceStream::create(self, true)?;
         Ok(entry.get_or_init(|| stream))
+    }
+}
+
+impl DeviceEvent {
+    /// Has `waker` woken once the event has its outcome.
+    pub fn add_waker(&self, waker: Waker) -> Result<PendingEvent> {
+        PendingEvent::new(self, waker, &self.recorded.device().entry().pending_events)
     }
 }

@@ -109,6 +109,7 @@ impl DeviceStream {
     fn record_event(&self, kind: EventKind) -> Result<StreamEvent> {
         let spare = lock(&self.device.spare_events[kind as usize]).pop();
         let pooled = spare.map_or_else(|| PooledEvent::create(self.device, kind), Ok)?;
+        pooled.is_followed.store(false, Relaxed);
         let earlier = self.events.load(Acquire);
         // SAFETY: both handles are alive.
         unsafe { self.device.driver.record(pooled.raw, self.raw())? };
@@ -162,10 +163,11 @@ impl DeviceStream {
     #[inline]
     pub fn follow<'m>(&self, event: impl Into<Option<&'m StreamEvent>>) -> Result<()> {
         match event.into() {
-            // SAFETY: both handles are alive.
-            Some(event) if !self.has(event) => unsafe {
-                self.device.driver.wait_event(self.raw, event.raw())
-            },
+            Some(event) if !self.has(event) => {
+                event.pooled.is_followed.store(true, Relaxed); // edge: a message's deadline under queued work
+                // SAFETY: both handles are alive.
+                unsafe { self.device.driver.wait_event(self.raw, event.raw()) }
+            }
             _ => Ok(()),
         }
     }
@@ -179,6 +181,10 @@ impl DeviceStream {
     }
 
     // The methods below serve the public handles, and make the GPU current themselves.
+
+    pub fn may_be_capturing(&self) -> bool {
+        self.device.enter().and_then(|_entered| self.is_capturing()).unwrap_or(true)
+    }
 
     pub fn record(&self) -> Result<DeviceEvent> {
         let _entered = self.device.enter()?;
@@ -222,21 +228,33 @@ impl Drop for DeviceStream {
     }
 }
 
-/// The GPU side of a public `Event`: all the work that a stream had when it was recorded.
+/// The GPU side of a public `Event`: all the work that a stream had when it was recorded, or one
+/// message.
 #[derive(Clone)]
 pub(crate) struct DeviceEvent {
-    recorded: StreamEvent,
-    causes: Causes,
+    pub recorded: StreamEvent,
+    pub causes: Causes,
 }
 
 impl DeviceEvent {
-    pub fn is_done(&self) -> bool {
-        self.recorded.has_ended()
+    /// Whether it is done, for a user, who may ask again and again and never wait.
+    pub fn poll(&self) -> bool {
+        self.recorded.pooled.was_polled.store(true, Relaxed); // edge: a polled message's peer
+        self.recorded.query()
+    }
+
+    pub fn await_end(&self) -> Result<()> {
+        let _entered = self.recorded.device().enter()?;
+        self.recorded.wait()?; // edge: an event's sync
+        Ok(())
     }
 
     pub fn synchronize(&self) -> Result<()> {
-        let _entered = self.recorded.device().enter()?;
-        self.recorded.wait()?; // edge: an event's sync
-        self.causes.settle()
+        self.await_end().and_then(|()| self.causes.settle())
+    }
+
+    /// Whether `synchronize` would return at once.
+    pub fn has_outcome(&self) -> bool {
+        self.recorded.query() && self.causes.are_known()
     }
 }

@@ -6,15 +6,19 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use smallvec::SmallVec;
-
 use super::failures::{Failures, FirstFailure};
-use super::timeline::{StreamPosition, Tail, Tails, Timeline, as_task_of, precedes};
+use super::timeline::{Dependencies, StreamPosition, Timeline, as_task_of, precedes};
 use crate::os::{Counter, Deadline, lock};
 use crate::types::{Error, ErrorKind, Result};
 
-/// Work on other streams that a ticket waits for: the last of a communicator and of two buffers.
-pub(super) type Dependencies = SmallVec<[StreamPosition; 3]>;
+/// Gets a new ticket on a timeline, records it wherever work is kept in order, and adds what the
+/// ticket has to wait for.
+pub(super) trait Order: FnOnce(&Arc<Timeline>, u64, &mut Dependencies) {}
+
+impl<F: FnOnce(&Arc<Timeline>, u64, &mut Dependencies)> Order for F {}
+
+/// An empty queue keeps room for this many jobs.
+const JOBS_KEPT: usize = 4096;
 
 /// How long the worker thread polls for more work before it sleeps.
 const LINGER: Duration = Duration::from_micros(200);
@@ -58,34 +62,25 @@ struct QueuedWork {
 }
 
 impl CpuStream {
-    /// Queues `work` behind all that is on this stream and on the `tails`.
-    pub(super) fn enqueue(&self, tails: &mut Tails<'_>, work: Work) -> Result<()> {
+    /// Queues `work` behind all that is on this stream and that `order` adds.
+    pub(super) fn enqueue(&self, order: impl Order, work: Work) -> Result<()> {
         let mut dependencies = Dependencies::new();
         let mut queue = self.0.queue_with_worker()?;
-        let ticket = self.issue(&mut queue, tails, &mut dependencies);
+        let ticket = self.issue(&mut queue, order, &mut dependencies);
         self.0.push(queue, QueuedWork { ticket, dependencies, work });
         Ok(())
     }
 
     /// Takes a ticket as `enqueue` does, for work on the caller's thread. `await_turn` must follow.
     #[inline(always)]
-    pub(super) fn reserve(&self, tails: &mut Tails<'_>, dependencies: &mut Dependencies) -> u64 {
-        self.issue(&mut lock(&self.0.queue), tails, dependencies)
+    pub(super) fn reserve(&self, order: impl Order, dependencies: &mut Dependencies) -> u64 {
+        self.issue(&mut lock(&self.0.queue), order, dependencies)
     }
 
     #[inline(always)]
-    fn issue(
-        &self,
-        queue: &mut Queue,
-        tails: &mut Tails<'_>,
-        dependencies: &mut Dependencies,
-    ) -> u64 {
+    fn issue(&self, queue: &mut Queue, order: impl Order, dependencies: &mut Dependencies) -> u64 {
         queue.issued += 1;
-        for tail in tails.iter_mut().flatten() {
-            if let Some(earlier) = tail.advance(&self.0.timeline, queue.last_ticket()) {
-                dependencies.push(earlier);
-            }
-        }
+        order(&self.0.timeline, queue.last_ticket(), dependencies);
         queue.last_ticket()
     }
 
@@ -106,18 +101,26 @@ impl CpuStream {
         let queue = lock(&self.0.queue);
         CpuEvent {
             position: self.0.position(queue.last_ticket()),
-            failure: queue.failures.first.clone(),
+            failure: Some(queue.failures.first.clone()),
         }
+    }
+
+    /// The last work, unless it is done.
+    #[inline]
+    pub(super) fn pending(&self) -> Option<StreamPosition> {
+        let ticket = lock(&self.0.queue).last_ticket();
+        (!self.0.timeline.has_completed(ticket)).then(|| self.0.position(ticket))
     }
 
     /// Makes later work wait until the event is done. The event's failure becomes this stream's
     /// too.
     pub fn wait_event(&self, event: &CpuEvent) -> Result<()> {
-        if self.has(&event.position) || event.is_done() && event.outcome().is_ok() {
+        if self.has(&event.position) || event.position.is_done() && event.outcome().is_ok() {
             return Ok(());
         }
-        let (mut after, event) = (Tail::at(event.position.clone()), event.clone());
-        self.enqueue(&mut [Some(&mut after)], Box::new(move || event.outcome()))
+        let (after, event) = (event.position.clone(), event.clone());
+        let order = |_: &Arc<_>, _, dependencies: &mut Dependencies| dependencies.push(after);
+        self.enqueue(order, Box::new(move || event.outcome()))
     }
 
     /// Waits for all work so far. Its first failure is reported, and then forgotten.
@@ -136,6 +139,9 @@ impl CpuStream {
 
     /// The heap memory of a stream that has never had work queued.
     pub const IDLE_BYTES: usize = size_of::<Shared>() + size_of::<Timeline>() + 128;
+
+    /// The heap memory of one queued job, without its closure.
+    pub const JOB_BYTES: usize = size_of::<QueuedWork>();
 }
 
 impl Drop for CpuStream {
@@ -207,6 +213,7 @@ impl Shared {
                     queue = lock(&self.queue);
                 }
                 None => {
+                    queue.jobs.shrink_to(JOBS_KEPT);
                     queue.worker_is_idle = true;
                     queue = self.news.wait(queue).unwrap_or_else(PoisonError::into_inner);
                 }
@@ -265,24 +272,37 @@ impl Drop for Turn<'_> {
     }
 }
 
-/// The CPU side of a public `Event`: all the work that a stream had when it was recorded.
+/// The CPU side of a public `Event`: all the work that a stream had when it was recorded, or one
+/// message.
 #[derive(Clone)]
 pub(crate) struct CpuEvent {
-    position: StreamPosition,
-    failure: FirstFailure,
+    pub position: StreamPosition,
+    /// `None` for a message, whose timeline has its failure.
+    failure: Option<FirstFailure>,
 }
 
 impl CpuEvent {
-    pub fn is_done(&self) -> bool {
-        self.position.is_done()
+    pub(super) fn of_message(position: StreamPosition) -> Self {
+        Self { position, failure: None }
     }
 
     pub fn synchronize(&self) -> Result<()> {
         self.position.wait()?;
-        self.outcome()
+        self.report()
+    }
+
+    /// The outcome of an event that is done, for the user.
+    pub fn report(&self) -> Result<()> {
+        self.outcome().inspect_err(|_| {
+            let progress = self.position.message().and_then(|open| open.progress.upgrade());
+            progress.inspect(|progress| progress.note_report());
+        })
     }
 
     fn outcome(&self) -> Result<()> {
-        self.failure.up_to(self.position.ticket)
+        match (&self.failure, self.position.message()) {
+            (Some(failure), _) => failure.up_to(self.position.ticket),
+            (None, open) => open.and_then(|open| open.failure.get().cloned()).map_or(Ok(()), Err),
+        }
     }
 }

@@ -30,19 +30,30 @@ use crate::types::{
 const TIME_TO_REQUEST_JOIN: Duration = Duration::from_millis(50);
 const READY: u8 = 1;
 
+/// What a rank brings to a new team.
+pub(crate) struct Joining<'a> {
+    pub key: &'a str,
+    /// The members' world ranks, of which this rank is one.
+    pub ranks: Arc<[usize]>,
+    pub place: Place,
+    pub timeout: Duration,
+    /// The first member has chosen the others in a membership agreement. Its death ends every wait,
+    /// since some may then never have heard that they are to join.
+    pub follows_agreement: bool,
+    /// For a team that serves another context: fails once that has. Such a team needs no manager.
+    pub check_parent: Option<&'a dyn Fn() -> Result<()>>,
+}
+
+impl<'a> Joining<'a> {
+    pub fn new(key: &'a str, ranks: Arc<[usize]>, place: Place, timeout: Duration) -> Self {
+        Self { key, ranks, place, timeout, follows_agreement: false, check_parent: None }
+    }
+}
+
 impl Team {
-    /// Joins the world `ranks`, which include this rank, under `key`. If the first of them has
-    /// chosen the others in a membership agreement (`follows_agreement`), its death ends every wait, since
-    /// some may then never have heard that they are to join.
-    pub fn join(
-        endpoint: &Arc<Endpoint>,
-        key: &str,
-        ranks: Arc<[usize]>,
-        place: Place,
-        timeout: Duration,
-        follows_agreement: bool,
-    ) -> Result<(Self, Cursor)> {
-        let listed = ranks;
+    pub fn join(endpoint: &Arc<Endpoint>, joining: Joining<'_>) -> Result<(Self, Cursor)> {
+        let Joining { key, ranks: listed, place, timeout, follows_agreement, check_parent } =
+            joining;
         let ranks = Table::new(listed.clone());
         let own = ranks
             .iter()
@@ -53,14 +64,16 @@ impl Team {
         let Some(own_node) =
             nodes.iter().position(|node| node.members.contains(&own)).map(NodeIndex)
         else {
-            let (channel, cursor) = Search::begin(endpoint, key, &ranks, &signature, timeout)?
-                .finish(true, &|| Ok(()))?;
+            let (channel, cursor) =
+                Search::begin(endpoint, key, &ranks, &signature, timeout, check_parent)?
+                    .finish(true, &|| Ok(()))?;
             return Ok((Self { channel, ranks, own, nodes, own_node: NodeIndex(0) }, cursor));
         };
 
         let local_peers: Vec<_> =
             nodes[own_node].members.iter().map(|&member| ranks[member]).collect();
-        let mut search = Search::begin(endpoint, key, &local_peers, &signature, timeout)?;
+        let mut search =
+            Search::begin(endpoint, key, &local_peers, &signature, timeout, check_parent)?;
         let handshake = JoinHandshake {
             endpoint,
             key,
@@ -69,6 +82,7 @@ impl Team {
             coordinator: ranks[coordinator_of(&nodes, &ranks)],
             cause: Cell::new(None),
             follows_agreement,
+            check_parent,
         };
         let others =
             || nodes.iter().filter(|node| node.leader != own).map(|node: &Node| ranks[node.leader]);
@@ -83,12 +97,12 @@ impl Team {
             search.finish(false, &|| {
                 handshake
                     .check_conflicts()
-                    .and_then(|()| handshake.check_first_rank())
+                    .and_then(|()| handshake.check_origin())
                     .and_then(|()| check_statuses(endpoint, statuses(), "gave up on the context"))
             })
         } else {
             search.finish(false, &|| {
-                handshake.check_conflicts().and_then(|()| handshake.check_first_rank())
+                handshake.check_conflicts().and_then(|()| handshake.check_origin())
             })
         };
         let is_awaited = nodes[own_node].leader == own && handshake.coordinator != endpoint.rank;
@@ -162,7 +176,7 @@ impl Team {
                 return Ok(Vec::new());
             }
             drop(connection);
-            handshake.check_first_rank()?;
+            handshake.check_origin()?;
             if join_request.is_none() && start.elapsed() >= TIME_TO_REQUEST_JOIN {
                 // Under an id of its own, for the coordinator's refusal.
                 let context = *join_request.insert(self.channel.spare_id());
@@ -195,7 +209,7 @@ impl Team {
             silent.retain(|&leader| {
                 !matches!(endpoint.connection(self.ranks[leader]).receive(key, &mut [0]), Ok(1))
             });
-            handshake.check_conflicts().and_then(|()| handshake.check_first_rank())?;
+            handshake.check_conflicts().and_then(|()| handshake.check_origin())?;
             self.check_status(self.other_nodes().map(|(_, node)| node.leader))
                 .map(|()| silent.clone())
         })
@@ -230,6 +244,7 @@ struct JoinHandshake<'a> {
     /// The id of the invitation or the join request over which this try has failed.
     cause: Cell<Option<u64>>,
     follows_agreement: bool,
+    check_parent: Option<&'a dyn Fn() -> Result<()>>,
 }
 
 impl JoinHandshake<'_> {
@@ -262,8 +277,10 @@ impl JoinHandshake<'_> {
             .is_some()
     }
 
-    /// Fails if the rank that chose the members is gone. On its own node its death is seen anyway.
-    fn check_first_rank(&self) -> Result<()> {
+    /// Fails if what the team came from is gone: its parent context, or the rank that chose the
+    /// members. On that rank's own node its death is seen anyway.
+    fn check_origin(&self) -> Result<()> {
+        self.check_parent.map_or(Ok(()), |check| check())?;
         let elsewhere = self.ranks[..1]
             .iter()
             .filter(|&&rank| self.follows_agreement && self.endpoint.shm.index_of(rank).is_none());

@@ -2,3 +2,5 @@
 
 mod join;
 mod search;
+
+pub(crate) use join::Joining;

@@ -42,6 +42,7 @@ pub(crate) struct Search<'a> {
     key: &'a str,
     signature: &'a InitSignature,
     timeout: Duration,
+    check_parent: Option<&'a dyn Fn() -> Result<()>>,
     /// The members' indices on the node.
     owners: Vec<SegmentIndex>,
     own: SlotHandle,
@@ -59,6 +60,7 @@ impl<'a> Search<'a> {
         ranks: &[usize],
         signature: &'a InitSignature,
         timeout: Duration,
+        check_parent: Option<&'a dyn Fn() -> Result<()>>,
     ) -> Result<Self> {
         let shm = &endpoint.shm;
         let owners: Vec<_> = ranks.iter().filter_map(|&rank| shm.index_of(rank)).collect();
@@ -72,6 +74,7 @@ impl<'a> Search<'a> {
             key,
             signature,
             timeout,
+            check_parent,
             owners,
             own,
             id: None,
@@ -197,9 +200,12 @@ impl<'a> Search<'a> {
                 .unwrap_or_else(|| disagreement(sides, |index| sides[index].1.text.clone())));
         }
         keep_waiting()?;
+        self.check_parent.map_or(Ok(()), |check| check())?;
 
         // In this order: a member may invite and depart between the two checks.
-        let departed = |&owner: &SegmentIndex| shm.segments[owner].header().departed.load(Acquire);
+        let departed = |&owner: &SegmentIndex| {
+            self.check_parent.is_none() && shm.segments[owner].header().departed.load(Acquire)
+        };
         let departed: Vec<_> = self.owners.iter().copied().filter(departed).collect();
         let mut absent: Vec<_> = self.absent().collect();
         let status = |&owner: &SegmentIndex| match owner {

@@ -69,6 +69,19 @@ impl<H: ControlHandler> Connection<H> {
     /// Sends `prefix` whole and some of `body`, or nothing. Returns how much of both it has sent.
     #[inline]
     pub fn send(&mut self, stream: StreamId, prefix: &[u8], body: &[u8]) -> Result<usize> {
+        self.send_beside(stream, prefix, body, &[])
+    }
+
+    /// As `send`, for a caller that is about to read the `spared` streams, so that buffering their
+    /// frames would be a wasted copy.
+    #[inline]
+    pub fn send_beside(
+        &mut self,
+        stream: StreamId,
+        prefix: &[u8],
+        body: &[u8],
+        spared: &[StreamId],
+    ) -> Result<usize> {
         self.request();
         let sent = self.put(stream, prefix, body)?;
         if sent > 0 {
@@ -78,7 +91,7 @@ impl<H: ControlHandler> Connection<H> {
         // take.
         self.is_attended = true;
         let is_receiving = self.flows.get(&stream).is_some_and(|flow| flow.ahead > 0);
-        self.read_until(if is_receiving { stream } else { StreamId::CONTROL }, &mut []);
+        self.read_until(if is_receiving { stream } else { StreamId::CONTROL }, &mut [], spared);
         self.put(stream, prefix, body)
     }
 
@@ -108,8 +121,19 @@ impl<H: ControlHandler> Connection<H> {
     /// Whether all that was sent on the stream would arrive even if this process ended now.
     #[inline]
     pub fn has_delivered(&mut self, stream: StreamId) -> bool {
-        let RawConnection::Tcp(socket) = &mut self.raw else { return true };
-        self.flows.get(&stream).is_none_or(|flow| socket.has_sent(flow.socket_position))
+        self.end_of(stream).is_none_or(|position| self.has_delivered_up_to(position))
+    }
+
+    /// The socket's position after the stream's last frame. `None` on a ring, which delivers at once.
+    #[inline]
+    pub fn end_of(&self, stream: StreamId) -> Option<u64> {
+        let RawConnection::Tcp(_) = &self.raw else { return None };
+        Some(self.flows.get(&stream)?.socket_position)
+    }
+
+    #[inline]
+    pub fn has_delivered_up_to(&mut self, position: u64) -> bool {
+        self.socket().is_none_or(|socket| socket.has_sent(position))
     }
 
     /// Says that the next `bytes` are wanted, so that the peer may send them.
@@ -121,6 +145,17 @@ impl<H: ControlHandler> Connection<H> {
     /// Fills `into` as far as bytes have arrived. Returns how far.
     #[inline]
     pub fn receive(&mut self, stream: StreamId, into: &mut [u8]) -> Result<usize> {
+        self.receive_beside(stream, into, &[])
+    }
+
+    /// As `receive`, but it stops at a frame of one of the `spared` streams.
+    #[inline]
+    pub fn receive_beside(
+        &mut self,
+        stream: StreamId,
+        into: &mut [u8],
+        spared: &[StreamId],
+    ) -> Result<usize> {
         self.request();
         self.is_attended = true;
         let flow = self.flows.entry(stream).or_insert_with_key(Flow::new);
@@ -132,15 +167,33 @@ impl<H: ControlHandler> Connection<H> {
         if unpacked == into.len() {
             return Ok(unpacked);
         }
-        let read = self.read_until(stream, &mut into[unpacked..]);
+        let read = self.read_until(stream, &mut into[unpacked..], spared);
         Ok(unpacked + read)
+    }
+
+    /// Connects, and lets the peer know that this rank wants to hear of the context's end.
+    pub fn announce_interest(&mut self, stream: StreamId) {
+        self.request();
+        let is_known = self.flows.get(&stream).is_some_and(|flow| flow.is_known);
+        if !is_known && matches!(self.raw, RawConnection::Tcp(_)) {
+            // Only a ring can fail here.
+            let _ = self.put(stream, &[], &[]);
+        }
+    }
+
+    /// The stream's next word if it has arrived, which stays there for `receive`.
+    pub fn peek(&mut self, stream: StreamId) -> Option<u64> {
+        self.read_until(StreamId::CONTROL, &mut [], &[]);
+        let (inbox, mut word) = (&self.flows.get(&stream)?.inbox, [0; 8]);
+        word.iter_mut().zip(inbox).for_each(|(byte, arrived)| *byte = *arrived);
+        (inbox.len() >= word.len()).then(|| u64::from_ne_bytes(word))
     }
 
     /// Reads until `into` is full of the stream's bytes, or one of its frames has ended with more
     /// to come, or nothing more has arrived. Other frames are buffered. Returns the bytes in
     /// `into`.
     #[inline]
-    fn read_until(&mut self, stream: StreamId, into: &mut [u8]) -> usize {
+    fn read_until(&mut self, stream: StreamId, into: &mut [u8], spared: &[StreamId]) -> usize {
         while self.arriving.1 > 0 || self.begin_frame() {
             let (arriving, left) = self.arriving;
             if left == 0 {
@@ -151,7 +204,7 @@ impl<H: ControlHandler> Connection<H> {
                 self.arriving.1 -= read;
                 self.flows.entry(stream).and_modify(|flow| flow.note_consumed(read));
                 return read;
-            } else if !self.buffer_frame() {
+            } else if spared.contains(&arriving) || !self.buffer_frame() {
                 break;
             }
         }
@@ -230,14 +283,14 @@ impl<H: ControlHandler> Connection<H> {
     pub fn drain(&mut self) {
         self.request();
         self.socket().map(Socket::flush);
-        self.read_until(StreamId::CONTROL, &mut []);
+        self.read_until(StreamId::CONTROL, &mut [], &[]);
     }
 
     /// As `drain`, but only if the socket has bytes in its read-ahead buffer.
     #[inline]
     pub fn drain_what_is_read(&mut self) {
         if self.socket().is_some_and(|socket| socket.has_read_ahead()) {
-            self.read_until(StreamId::CONTROL, &mut []);
+            self.read_until(StreamId::CONTROL, &mut [], &[]);
         }
     }
 

@@ -3,10 +3,14 @@
 #[derive(Clone, Copy)]
 pub(crate) enum StreamKind {
     Collectives = 1,
-    /// `send` and `recv`.
+    /// The messages with tag 0.
     Messages,
     /// The side channel among the nodes' leaders, which is not ordered with the collectives' data.
     SideChannel,
+    /// The records about the messages with other tags, and the short ones among those.
+    Tagged,
+    /// The long ones, in the order in which the receiver has accepted them.
+    TaggedBodies,
 }
 
 /// A context's id and a purpose. The key 0 is for control frames.
@@ -18,14 +22,14 @@ impl StreamId {
 
     #[inline]
     pub fn new(context: u64, purpose: StreamKind) -> Self {
-        Self(context << 2 | purpose as u64)
+        Self(context << 3 | purpose as u64)
     }
 
     pub(super) fn is_for_collectives(self) -> bool {
-        self.0 & 3 == StreamKind::Collectives as u64
+        self.0 & 7 == StreamKind::Collectives as u64
     }
 
     pub(super) fn context(self) -> u64 {
-        self.0 >> 2
+        self.0 >> 3
     }
 }

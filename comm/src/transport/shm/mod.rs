@@ -27,4 +27,4 @@ pub(crate) use ring::Ring;
 pub(crate) use segments::Segments;
 pub(crate) use slot_handle::SlotHandle;
 pub(crate) use staging::StagingBuffer;
-pub(crate) use waiter::Wait;
+pub(crate) use waiter::{SPIN, Wait};

@@ -50,7 +50,7 @@ pub(crate) fn describe_calls(calls: &[Call]) -> String {
 fn calls_that_repeat_are_folded() {
     use crate::op::{Collective, Data, Direction, Message, Op};
     let data = Data { element: crate::types::ElementType::U8, count: 2 };
-    let send = Op::Message(Message { direction: Direction::Send, data, peer: 1 });
+    let send = Op::Message(Message::plain(Direction::Send, data, 1));
     let barrier = Op::Collective(Collective::Barrier);
     let calls = [(4, barrier), (5, barrier), (7, barrier), (8, send), (8, send), (8, barrier)];
     assert_eq!(

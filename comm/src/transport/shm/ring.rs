@@ -69,6 +69,14 @@ pub(crate) struct Ring {
 const OUT: usize = 0;
 const IN: usize = 1;
 
+impl SharedMemory {
+    /// Whether `peer` has ever sent to this rank.
+    pub fn has_ring_from(&self, peer: SegmentIndex) -> bool {
+        let open = self.segments[peer].header().open_rings[self.index.0 / 64].load(Acquire);
+        open >> (self.index.0 % 64) & 1 == 1
+    }
+}
+
 impl Ring {
     pub fn new(shm: &SharedMemory, peer: SegmentIndex) -> Self {
         let start = Position::START;
@@ -219,12 +227,8 @@ impl Ring {
 
     #[inline(always)]
     fn begin_record(&mut self, shm: &SharedMemory) -> bool {
-        let segment = &shm.segments[self.peer];
         if !self.is_open[IN] {
-            self.is_open[IN] = segment.header().open_rings[shm.index.0 / 64].load(Acquire)
-                >> (shm.index.0 % 64)
-                & 1
-                == 1;
+            self.is_open[IN] = shm.has_ring_from(self.peer);
             if !self.is_open[IN] {
                 return false;
             }

@@ -70,18 +70,28 @@ impl SharedMemory {
         self.wait(timeout, false, &mut DoorbellWait { absent, inspect })
     }
 
-    /// Spins briefly and then sleeps. `polls_sockets` says that each check costs system calls.
+    /// Spins for as long as that is cheaper than sleeping. Returns whether it is `ready`.
+    /// `polls_sockets` says that each check costs system calls.
     #[inline]
-    pub fn wait(&self, timeout: Duration, polls_sockets: bool, wait: &mut impl Wait) -> Result<()> {
+    pub fn spin_awhile(&self, polls_sockets: bool, mut ready: impl FnMut() -> bool) -> bool {
         let start = Instant::now();
         while start.elapsed() < SPIN {
             // A peer on another node may be on this very core, and cannot say so.
             if self.shares_its_core() || polls_sockets && start.elapsed() > SPIN / 10 {
                 std::thread::yield_now();
             }
-            if if polls_sockets { wait.is_over() } else { self.spin(|| wait.is_over()) } {
-                return Ok(());
+            if if polls_sockets { ready() } else { self.spin(&mut ready) } {
+                return true;
             }
+        }
+        false
+    }
+
+    /// Spins as above, and then sleeps.
+    #[inline]
+    pub fn wait(&self, timeout: Duration, polls_sockets: bool, wait: &mut impl Wait) -> Result<()> {
+        if self.spin_awhile(polls_sockets, || wait.is_over()) {
+            return Ok(());
         }
         let mut deadline = Deadline::new(timeout);
         while !wait.is_over() {

@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::Watch;
 use super::collectives::{Stage, check_peers, local_suspects};
 use super::relay::Relay;
-use super::watch::CallError;
+use crate::backend::failure::CallError;
 use crate::op::{Call, Op};
 use crate::team::{LogCounter, Suspects, Team};
 use crate::types::{ContextRank, Result};

@@ -9,7 +9,7 @@ use std::time::Duration;
 use super::compare::{Difference, compare};
 use super::mismatch::MismatchReport;
 use super::relay::Relay;
-use super::watch::CallError;
+use crate::backend::failure::CallError;
 use crate::control::call_record;
 use crate::op::{Call, Request};
 use crate::team::{LogCounter, LogEntry, OperationLog, Suspects, Team};

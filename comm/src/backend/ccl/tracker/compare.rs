@@ -1,6 +1,6 @@
 //! Comparing the ranks' log entries for one collective.
 
-use super::watch::CallError;
+use crate::backend::failure::CallError;
 use crate::op::Call;
 use crate::team::{LogEntry, Team};
 use crate::types::{Error, ErrorKind, Result};

@@ -2,24 +2,27 @@
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
 use super::capture::Capture;
+use super::family::Family;
 use super::open::OpenOperations;
 use super::poller::{Awaited, OperationEvents, Poller};
-use super::watch::CallError;
+use crate::backend::backlog::BacklogWarning;
 use crate::backend::ccl::abort::Handles;
 use crate::backend::ccl::communicator::Communicator;
+use crate::backend::failure::CallError;
 use crate::backend::failure::Failure;
 use crate::backend::interface::InitArgs;
 use crate::backend::operation::Operation;
 use crate::bootstrap::Job;
-use crate::device::accel::{Device, DeviceStream, Outcomes, StreamEvent};
-use crate::op::{Call, GroupSignature};
+use crate::device::accel::{Device, DeviceStream, Helper, Outcomes, StreamEvent};
+use crate::op::{Call, Data, GroupSignature, Request, Signature};
 use crate::os::{Backoff, lock};
 use crate::team::{Interrupt, Team};
-use crate::types::{Error, ErrorKind, Result};
+use crate::trace::Trace;
+use crate::types::{ContextRank, Error, ErrorKind, Result};
 
 /// Often enough to keep the operation log's ring from filling, and seldom enough to cost nothing.
 const CALLS_BETWEEN_ADVANCES: u64 = 32;
@@ -33,7 +36,14 @@ const TIME_TO_ANSWER: Duration = Duration::from_millis(250);
 /// A query that takes this long is held up by another thread's driver call.
 const DRIVER_IS_BLOCKED: Duration = Duration::from_millis(500);
 
-pub(crate) struct Tracker {
+/// A tracker's place in its context.
+pub(in crate::backend::ccl) struct Role {
+    pub family: Arc<Family>,
+    /// It has the messages in one direction between two members.
+    pub is_one_way: bool,
+}
+
+pub(in crate::backend::ccl) struct Tracker {
     rank: usize,
     device: &'static Device,
     timeout: Duration,
@@ -47,6 +57,10 @@ pub(crate) struct Tracker {
     finished: AtomicU64,
     pub failure: Failure,
     is_removed: AtomicBool,
+    pub role: Role,
+    backlog_warning: BacklogWarning,
+    /// The watchdog runs it at each tick. It must not call the driver.
+    pub on_tick: OnceLock<Box<dyn Fn() + Send + Sync>>,
 }
 
 /// Finds the rank at fault for a failure of NCCL or the driver. It is this rank, unless a peer has
@@ -70,6 +84,7 @@ impl Tracker {
         team: Team,
         communicator: Option<Communicator>,
         poller: Arc<Poller>,
+        role: Role,
     ) -> Self {
         Self {
             rank: args.job.rank,
@@ -78,13 +93,16 @@ impl Tracker {
             communicator,
             poller,
             open: Mutex::new(Some((
-                OpenOperations::new(team, args.trace.clone()),
+                OpenOperations::new(team, args.trace.clone(), role.is_one_way),
                 args.job.clone(),
             ))),
             sequence: AtomicU64::new(args.first_sequence),
             finished: AtomicU64::new(0),
             failure: Failure::new(args),
             is_removed: AtomicBool::new(false),
+            role,
+            backlog_warning: BacklogWarning::new(),
+            on_tick: OnceLock::new(),
         }
     }
 
@@ -94,8 +112,27 @@ impl Tracker {
         if self.is_removed.load(Relaxed) {
             Err(self.failure.removed())
         } else {
-            self.failure.check()
+            self.check_failure()
         }
+    }
+
+    /// Returns the failure of any of the context's communicators.
+    #[inline]
+    pub fn check_failure(&self) -> Result<()> {
+        if self.role.family.failure().is_some() {
+            self.with_state(|_| Ok(()))?;
+        }
+        self.failure.check()
+    }
+
+    /// Runs `read` on the team, unless the context has failed or ended.
+    pub fn with_team<T>(&self, read: impl FnOnce(&Team) -> T) -> Result<T> {
+        self.with_state(|state| Ok(read(&state.team)))
+    }
+
+    /// No operation may be open.
+    pub fn trace_to(&self, trace: Trace) {
+        lock(&self.open).iter_mut().for_each(|(state, _)| state.trace = trace.clone());
     }
 
     pub fn skip(&self) {
@@ -112,7 +149,7 @@ impl Tracker {
         let mut open = lock(&self.open);
         self.failure.check()?;
         let (state, job) = open.as_mut().ok_or_else(|| self.failure.removed())?;
-        let outcome = step(state);
+        let outcome = self.role.family.failure().cloned().map_or_else(|| step(state), Err);
         self.finished.store(state.finished, Release);
         outcome.map_err(|failure| self.fail(state, job, failure))
     }
@@ -125,6 +162,7 @@ impl Tracker {
         });
         let is_a_symptom = error.kind() == ErrorKind::Timeout || error.kind() == ErrorKind::Backend;
         let (error, call) = state.finding().filter(|_| is_a_symptom).unwrap_or((error, call));
+        self.role.family.fail(&error, call);
         state.team.channel.fail(&error, call.sequence);
         job.tell_launcher(&error);
         let error = self.failure.set(&state.team, call, error);
@@ -175,10 +213,44 @@ impl Tracker {
         })
     }
 
-    /// Waits until the peers' calls are known to agree with the last one entered.
+    /// Enters a collective that runs on the host, and so needs only the check. Returns its number in
+    /// the tracker, and its call. The GPU must be current, and no launch under way.
+    pub fn enter_host_call(
+        &self,
+        signature: Signature,
+        request: &Request<'_>,
+    ) -> Result<(u64, Call)> {
+        // Entries end on the GPU in order, so this one ends with the last.
+        let last =
+            self.with_state(|state| Ok(state.events(state.last()).and_then(|last| last.done)))?;
+        let done = match last {
+            Some(done) => done,
+            None => self.device.helper(Helper::Idle)?.event()?,
+        };
+        let events =
+            OperationEvents { other_context: None, reached: done.clone(), done: Some(done) };
+        self.with_state(|state| {
+            let call = Call::new(self.sequence.fetch_add(1, Relaxed).wrapping_add(1), signature);
+            state.trace.begin(call, std::iter::once(request));
+            state.enter_host_call(call, events);
+            Ok((state.last(), call))
+        })
+    }
+
+    /// Waits until the peers' calls are known to agree with the entry `number`.
     #[cold]
-    pub fn await_check(&self) -> Result<()> {
-        self.wait(|| self.with_state(|state| state.advance().map(|()| state.is_last_checked())))
+    pub fn await_check(&self, number: u64) -> Result<()> {
+        let count = |change| {
+            self.with_state(|state| {
+                state.checks_awaited += change; // edge: a deadline for the check alone
+                Ok(())
+            })
+        };
+        count(1)?;
+        self.wait(|| {
+            self.with_state(|state| state.advance().map(|()| state.is_number_checked(number)))
+        })?;
+        count(-1)
     }
 
     /// A failure that comes to light here is for a later call to return.
@@ -189,6 +261,8 @@ impl Tracker {
         }
         if operation.is_multiple_of(CALLS_BETWEEN_ADVANCES) {
             let _ = self.catch_up();
+            let backlog = self.with_state(|state| Ok(state.backlog_bytes())).unwrap_or(0);
+            self.backlog_warning.check(&self.failure.key, backlog);
         }
     }
 
@@ -277,6 +351,12 @@ impl Tracker {
         failed.err().unwrap_or(error)
     }
 
+    /// Fails the context in `call`. Returns the context's failure.
+    #[cold]
+    pub fn fail_in(&self, call: Call, error: Error) -> Error {
+        self.with_state(|_| Err::<(), _>((error.clone(), call))).err().unwrap_or(error)
+    }
+
     fn last_call(&self, state: &OpenOperations) -> Call {
         state.last_open().unwrap_or(Call::between(self.sequence.load(Relaxed)))
     }
@@ -287,6 +367,7 @@ impl Tracker {
 
     /// The watchdog's check. It never waits for the driver. Returns whether a failure is pending.
     pub fn inspect(&self) -> Result<bool> {
+        self.on_tick.get().inspect(|on_tick| on_tick());
         self.with_state(|state| {
             self.examine(state)?;
             state.check_deadline().map(|()| state.pending_failure.is_some())
@@ -302,6 +383,10 @@ impl Tracker {
         }
         let waited = self.poller.time_in_driver().min(state.progress.asked.elapsed());
         state.note_driver(state.has_work_on_the_gpu() && waited > DRIVER_IS_BLOCKED); // edge: a blocked driver
+
+        if !state.update_interest() && earlier_failure.is_none() {
+            return state.advance();
+        }
 
         // Failures are gathered first, and count only if the operation is still open afterwards.
         let mut news = state.check_peers();
@@ -324,7 +409,7 @@ impl Tracker {
     }
 
     /// Has the poller query the GPU, for a caller that the driver must not hold up beyond `limit`.
-    fn refresh(&self, limit: Duration) {
+    fn ask_poller(&self, limit: Duration) {
         let since = Instant::now();
         self.poller.wake();
         Backoff::until(limit, || {
@@ -333,7 +418,7 @@ impl Tracker {
     }
 
     pub fn abort(&self) {
-        self.refresh(TIME_TO_ANSWER);
+        self.ask_poller(TIME_TO_ANSWER);
         let _ = self.with_state(|state| {
             state.advance()?;
             state.team.channel.interrupt(Interrupt::Abort);
@@ -349,29 +434,55 @@ impl Tracker {
         })
     }
 
-    pub fn drain_and_close(&self) -> Result<()> {
+    /// Refuses further operations, and waits for the open ones and for the peers to finish them too.
+    /// Returns whether they have ended. It leaves out the receives for which nothing has been sent.
+    pub fn drain(&self) -> bool {
         self.is_removed.store(true, Relaxed);
-        let drained = self.await_state(self.timeout, |state| state.first_open().is_none());
+        let _ = self.with_state(|state| {
+            state.is_draining = true;
+            Ok(())
+        });
+        let drained = self.await_state(self.timeout, OpenOperations::is_drained);
         if drained {
-            self.await_state(self.timeout, |state| !state.is_awaited());
+            self.await_state(self.timeout, |state| {
+                state.first_open().is_some() || !state.is_awaited()
+            });
         } else {
             let _ = self.with_state(|state| self.examine(state).and_then(|()| state.expire()));
         }
-        let outcome = self.failure.on_removal(self.rank, Ok(drained), self.timeout);
-        Handles::linger(self.end().cloned().as_slice());
-        outcome
+        drained
+    }
+
+    /// For each member that has sent messages which were not received: its world rank, and the first.
+    pub fn unreceived(&self) -> Vec<(usize, Data, u32)> {
+        let first = |state: &mut OpenOperations, member: ContextRank| {
+            state.unreceived(member).map(|(data, tag)| (state.team.ranks[member], data, tag))
+        };
+        let all = |state: &mut OpenOperations| {
+            Ok(state.team.members().filter_map(|member| first(state, member)).collect())
+        };
+        self.with_state(all).unwrap_or_default()
+    }
+
+    /// What `remove` returns, given whether all work has `drained`.
+    pub fn on_removal(&self, drained: bool) -> Result<()> {
+        let failure = self.check_failure();
+        if self.role.family.is_reported.load(Relaxed) {
+            let _ = self.failure.report(failure);
+        }
+        self.failure.on_removal(self.rank, Ok(drained), self.timeout)
     }
 
     /// As `end`, after lingering for the peers to receive their data.
     pub fn abandon(&self) -> Option<&Arc<Handles>> {
-        self.refresh(LINGER);
+        self.ask_poller(LINGER);
         let is_clear = |state: &OpenOperations| state.first_open().is_none() && !state.is_awaited();
         self.await_state(LINGER, |state| state.has_work_on_the_gpu() || is_clear(state));
         self.end()
     }
 
     /// Returns the handles that NCCL is now freeing, unless the context had ended before.
-    fn end(&self) -> Option<&Arc<Handles>> {
+    pub fn end(&self) -> Option<&Arc<Handles>> {
         let mut open = lock(&self.open);
         let (state, _) = open.take()?;
         if let Some(call) = state.first_call() {
@@ -400,10 +511,18 @@ impl Outcomes for Tracker {
         if operation <= self.finished.load(Acquire) { Some(Ok(())) } else { failure.map(Err) }
     }
 
+    fn refresh(&self) {
+        let _ = self.catch_up();
+    }
+
     fn settle(&self, operation: u64) -> Result<()> {
         if self.known(operation).is_none() {
             let _ = self.wait(|| self.advance(|_| (), |state| state.finished >= operation));
         }
-        self.known(operation).unwrap_or_else(|| Err(self.failure.removed()))
+        let outcome = self.known(operation).unwrap_or_else(|| Err(self.failure.removed()));
+        if outcome.is_err() && self.role.is_one_way && self.role.family.failure().is_some() {
+            self.role.family.is_reported.store(true, Relaxed);
+        }
+        outcome
     }
 }

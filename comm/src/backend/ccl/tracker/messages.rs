@@ -3,7 +3,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use super::watch::CallError;
+use crate::backend::failure::CallError;
 use crate::op::{Call, Data, Direction, Message, Op, weight};
 use crate::team::{SideChannel, Suspects, Team};
 use crate::transport::mux::StreamKind;
@@ -34,8 +34,8 @@ struct Pair {
     /// How many of the same messages have ended on the other side.
     ended_there: [u64; 2],
     /// What the peer sends and what this rank expects, until they are compared.
-    announced: VecDeque<u64>,
-    expected: VecDeque<(Data, Call)>,
+    announced: VecDeque<(u64, u32)>,
+    expected: VecDeque<Message>,
     checked: u64,
     /// The peer had quit before the last of its side messages were read.
     has_quit: bool,
@@ -67,7 +67,7 @@ impl Pair {
     fn listen(&mut self, team: &Team) -> Result<()> {
         while let Some(message) = self.channel.next(team)? {
             match message {
-                [SENDING, data, ..] => self.announced.push_back(data),
+                [SENDING, data, tag, ..] => self.announced.push_back((data, tag as u32)),
                 [_, sends, receives, ..] => self.ended_there = [receives, sends],
             }
         }
@@ -92,9 +92,13 @@ impl Pair {
 
 impl Messages {
     /// `None` for a message to this rank itself.
-    pub fn enter(&mut self, team: &Team, message: Message) -> Result<Option<NumberedMessage>> {
-        let (member, data, way) =
-            (ContextRank(message.peer), message.data, message.direction as usize);
+    pub fn enter(
+        &mut self,
+        team: &Team,
+        member: ContextRank,
+        message: Message,
+    ) -> Result<Option<NumberedMessage>> {
+        let (data, way) = (message.data, message.direction as usize);
         if member == team.own {
             return Ok(None);
         }
@@ -102,11 +106,11 @@ impl Messages {
         pair.issued[way] += 1;
         if way == SENDS {
             self.balance = self.balance.wrapping_add(weight(team.own.0, member.0, 0));
-            pair.channel.push([SENDING, data.encode(), 0, 0, 0]);
+            pair.channel.push([SENDING, data.encode(), message.tag.into(), 0, 0]);
             pair.is_flushed = pair.channel.flush(team)?;
         } else {
             self.balance = self.balance.wrapping_sub(weight(member.0, team.own.0, 0));
-            pair.expected.push_back((data, Call::of(0, Op::Message(message))));
+            pair.expected.push_back(message);
         }
         Ok(Some(NumberedMessage { member, way, number: pair.issued[way] }))
     }
@@ -125,17 +129,18 @@ impl Messages {
         {
             pair.exchange_side_messages(team).map_err(|error| (error, Call::between(0)))?;
             // A mismatch stays in the queues, so that every later check finds it too.
-            while let (Some(&sent), Some(&(expected, call))) =
+            while let (Some(&(data, tag)), Some(&expected)) =
                 (pair.announced.front(), pair.expected.front())
             {
-                if sent != expected.encode() {
-                    return Err((
-                        Data::mismatch(
-                            (team.ranks[member], sent),
-                            (team.ranks[team.own], expected.encode()),
-                        ),
-                        call,
-                    ));
+                if (data, tag) != (expected.data.encode(), expected.tag) {
+                    let receiver = (team.ranks[team.own], expected.data.encode(), expected.tag);
+                    let mut error = Data::mismatch((team.ranks[member], data, tag), receiver);
+                    if tag != expected.tag {
+                        error = error.with_remark(
+                            "\n  on a GPU, messages match in order whatever their tags",
+                        );
+                    }
+                    return Err((error, Call::of(0, Op::Message(expected))));
                 }
                 pair.announced.pop_front();
                 pair.expected.pop_front();
@@ -167,6 +172,16 @@ impl Messages {
         messages.iter().all(|message| {
             message.way == SENDS || self.pairs[&message.member].checked >= message.number
         })
+    }
+
+    /// The first message from `member` that no receive has been issued for, with its tag.
+    pub fn unreceived(&mut self, team: &Team, member: ContextRank) -> Option<(Data, u32)> {
+        if team.peek(member, StreamKind::Messages).is_some() {
+            self.pairs.entry(member).or_insert_with(|| Pair::new(member)).listen(team).ok()?;
+        }
+        let pair = self.pairs.get(&member)?;
+        let &(data, tag) = pair.announced.get(pair.expected.len())?;
+        Some((Data::decode(data)?, tag))
     }
 
     /// The members that have yet to do their part in these messages.

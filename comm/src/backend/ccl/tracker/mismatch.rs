@@ -5,7 +5,7 @@
 
 use std::time::{Duration, Instant};
 
-use super::watch::CallError;
+use crate::backend::failure::CallError;
 use crate::control::{MAX_CALL_RECORD_BYTES, mismatch_error};
 use crate::team::{SideChannel, SideMessage, Team};
 use crate::transport::mux::StreamKind;

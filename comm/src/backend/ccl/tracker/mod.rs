@@ -8,6 +8,7 @@
 mod capture;
 mod collectives;
 mod compare;
+mod family;
 mod lifecycle;
 mod messages;
 mod mismatch;
@@ -17,6 +18,7 @@ mod relay;
 mod watch;
 
 pub(super) use collectives::{Stage, check_peers, local_suspects};
-pub(crate) use lifecycle::{Tracker, attribute};
+pub(super) use family::Family;
+pub(super) use lifecycle::{Role, Tracker, attribute};
 pub(super) use poller::{Awaited, OperationEvents, Poller};
 pub(super) use watch::Watch;

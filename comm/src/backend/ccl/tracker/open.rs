@@ -10,13 +10,13 @@ use super::capture::Capture;
 use super::collectives::Collectives;
 use super::messages::{Messages, NumberedMessage};
 use super::poller::{Awaited, GpuProgress, OperationEvents};
-use super::watch::CallError;
 use crate::backend::ccl::steps::uses_messages;
+use crate::backend::failure::CallError;
 use crate::device::accel::{DeviceStream, StreamEvent};
-use crate::op::{Call, Message, Request};
+use crate::op::{Call, Data, Message, Request, Signature};
 use crate::team::{LogCounter, LogEntry, Team};
 use crate::trace::Trace;
-use crate::types::Result;
+use crate::types::{ContextRank, Result};
 
 /// One open operation: a collective, a group of collectives, or some messages.
 struct OpenOperation {
@@ -54,10 +54,17 @@ pub(super) struct OpenOperations {
     finished_collectives: u64,
     /// The deadline of the first open entry.
     watch: Option<Watch>,
+    /// Its messages may be posted long ahead, so their deadline runs only while one `is_waited_for`.
+    is_one_way: bool,
+    is_waited_for: bool,
+    /// `remove` is waiting for the entries.
+    pub is_draining: bool,
+    /// How many callers wait for an entry's check, and not for the GPU.
+    pub checks_awaited: i32,
 }
 
 impl OpenOperations {
-    pub fn new(team: Team, trace: Trace) -> Self {
+    pub fn new(team: Team, trace: Trace, is_one_way: bool) -> Self {
         Self {
             collectives: Collectives::new(&team),
             team,
@@ -72,6 +79,10 @@ impl OpenOperations {
             entered_collectives: 0,
             finished_collectives: 0,
             watch: None,
+            is_one_way,
+            is_waited_for: !is_one_way,
+            is_draining: false,
+            checks_awaited: 0,
         }
     }
 
@@ -124,6 +135,17 @@ impl OpenOperations {
             + self.messages.heap_bytes()
     }
 
+    /// What the open entries take, with their events and their log entries.
+    pub fn backlog_bytes(&self) -> usize {
+        self.open.len() * (size_of::<OpenOperation>() + 256)
+    }
+
+    pub fn enter_host_call(&mut self, call: Call, events: OperationEvents) {
+        self.entered_collectives += 1;
+        self.collectives.enter(&self.team, LogEntry { call, balance: 0 }, std::iter::empty());
+        self.enter(call, None, None, events);
+    }
+
     #[inline]
     pub fn enter_collective<'r>(
         &mut self,
@@ -140,7 +162,7 @@ impl OpenOperations {
             LogEntry { call, balance: if uses_messages { self.messages.balance } else { 0 } },
             requests,
         );
-        self.enter(call, None, stream, events);
+        self.enter(call, None, handle_of(stream), events);
     }
 
     pub fn enter_messages(
@@ -150,10 +172,13 @@ impl OpenOperations {
         stream: &DeviceStream,
         events: OperationEvents,
     ) -> Result<()> {
-        let messages =
-            messages.filter_map(|message| self.messages.enter(&self.team, message).transpose());
+        let messages = messages.filter_map(|message| {
+            let member =
+                ContextRank(if self.is_one_way { 1 - self.team.own.0 } else { message.peer });
+            self.messages.enter(&self.team, member, message).transpose()
+        });
         let messages = messages.collect::<Result<_>>()?;
-        self.enter(call, Some(messages), stream, events);
+        self.enter(call, Some(messages), handle_of(stream), events);
         Ok(())
     }
 
@@ -162,11 +187,11 @@ impl OpenOperations {
         &mut self,
         call: Call,
         messages: Option<SmallVec<[NumberedMessage; 2]>>,
-        stream: &DeviceStream,
+        stream: Option<usize>,
         events: OperationEvents,
     ) {
         self.team.channel.record_call(call);
-        let (collectives, stream) = (self.entered_collectives, handle_of(stream));
+        let collectives = self.entered_collectives;
         self.open.push_back(OpenOperation { call, collectives, messages, stream, events });
     }
 
@@ -251,6 +276,9 @@ impl OpenOperations {
         if let Some(messages) = &entry.messages {
             return messages.iter().all(|message| self.messages.is_good(&self.team, message));
         }
+        if let Some(Signature::Vec(..)) = Signature::decode(entry.call.signature) {
+            return entry.collectives <= self.collectives.checked;
+        }
         // Barriers have no kernel. They are over when the streams of all ranks have reached them.
         let is_barrier = entry.call.op().is_some_and(|op| op.is_barrier());
         entry.collectives <= good
@@ -258,12 +286,13 @@ impl OpenOperations {
     }
 
     /// Fails if the call under capture, or the first open entry, needs a rank that has gone. While
-    /// the driver is blocked, any open entry may be the one that is stuck.
+    /// the driver is blocked or a check is awaited, any open entry may be the one that is stuck.
     pub fn check_peers(&mut self) -> Result<()> {
         if let Some(capture) = &self.capture {
             capture.check_peers(&self.team)?;
         }
-        let (open, depth) = (&self.open, if self.is_driver_blocked { usize::MAX } else { 1 });
+        let may_be_any = self.is_driver_blocked || self.checks_awaited > 0;
+        let (open, depth) = (&self.open, if may_be_any { usize::MAX } else { 1 });
         let suspect = || open.iter().take(depth);
         if let Some(last) = suspect().rfind(|entry| entry.messages.is_none()) {
             self.collectives.check_peers(&self.team, last.collectives)?;
@@ -325,8 +354,31 @@ impl OpenOperations {
         }
     }
 
-    pub fn is_last_checked(&self) -> bool {
-        self.open.back().is_none_or(|last| self.is_checked(last))
+    pub fn is_number_checked(&self, number: u64) -> bool {
+        number <= self.finished || self.is_checked(self.entry(number))
+    }
+
+    /// Whether nothing is open, but for posted receives for which nothing has been sent.
+    pub fn is_drained(&self) -> bool {
+        self.open.front().is_none_or(|first| {
+            self.is_one_way && first.events.done.is_some() && !self.is_checked(first)
+        })
+    }
+
+    /// The first message from `member` that no receive has been issued for, with its tag.
+    pub fn unreceived(&mut self, member: ContextRank) -> Option<(Data, u32)> {
+        self.messages.unreceived(&self.team, member)
+    }
+
+    /// Looks whether anyone waits for an entry. Returns whether anyone does, or has asked for one.
+    pub fn update_interest(&mut self) -> bool {
+        if !self.is_one_way {
+            return true;
+        }
+        let events = || self.open.iter().map(|entry| entry.events.done.as_ref());
+        self.is_waited_for = self.is_draining && !self.is_drained()
+            || events().any(|done| done.is_none_or(StreamEvent::is_awaited));
+        events().flatten().fold(self.is_waited_for, |is_wanted, done| done.take_poll() | is_wanted)
     }
 
     /// Gives up on the first open entry now, if it is waiting for peers.
@@ -338,7 +390,7 @@ impl OpenOperations {
     /// The index of the entry whose deadline is running. The first entry's does not run while it is
     /// known to wait only for this rank's earlier work on the GPU.
     fn waiting_for_peers(&self) -> Option<usize> {
-        let first = self.open.front()?;
+        let first = self.open.front().filter(|_| self.is_waited_for)?;
         if self.is_driver_blocked {
             let is_unfinished = |entry: &OpenOperation| match &entry.messages {
                 Some(messages) => self.messages.needed(messages).next().is_some(),
@@ -348,7 +400,11 @@ impl OpenOperations {
             return unchecked.or_else(|| self.open.iter().position(is_unfinished));
         }
         let has_started = self.progress.started > self.finished;
-        (has_started || !self.is_checked(first) || first.events.done.is_none()).then_some(0)
+        if has_started || !self.is_checked(first) || first.events.done.is_none() {
+            return Some(0);
+        }
+        (self.checks_awaited > 0)
+            .then(|| self.open.iter().position(|entry| !self.is_checked(entry)))?
     }
 
     /// Checks the deadline of an open entry, or else of the call that is being captured.

@@ -5,10 +5,7 @@ use std::time::Duration;
 use crate::op::Call;
 use crate::os::Deadline;
 use crate::team::{Suspects, Team};
-use crate::types::{Error, Result};
-
-/// A failure, and the call that it belongs to.
-pub(super) type CallError = (Error, Call);
+use crate::types::Result;
 
 pub(in crate::backend::ccl) struct Watch {
     pub deadline: Deadline,

@@ -8,6 +8,7 @@ use leancomm_kernels::Kernel;
 use super::hierarchy::{Hierarchy, Transfers, cut};
 use crate::backend::host::intra_node::{broadcast, copies};
 use crate::backend::host::select::{Choice, select};
+use crate::device::host::Memory;
 use crate::op::{Algorithm, Blocks};
 use crate::team::{Transfer, TransferHeader};
 use crate::types::{ElementType, NodeIndex, ReduceOp, Result, Tree};
@@ -17,15 +18,16 @@ impl Hierarchy<'_, '_> {
     /// what it received on its node.
     pub(super) fn allgather(
         &mut self,
-        source: &[u8],
-        target: &mut [u8],
+        (source, target): Memory<'_>,
         blocks: &Blocks<'_>,
     ) -> Result<()> {
         self.agree()?;
         let (team, members) = (self.team, &self.team.node().members);
-        copies::allgather(self.session, source, target, |local| {
-            blocks.at(team.context_rank_of(local).0)
-        })?;
+        let place_of = |local| blocks.at(team.context_rank_of(local).0);
+        match source {
+            Some(source) => copies::allgather(self.session, source, target, place_of)?,
+            None => copies::allgather_in_place(self.session, blocks.at(0).len(), target, place_of)?,
+        }
 
         let starts =
             std::iter::once(0).chain(members.iter().map(|&member| blocks.at(member.0).end));

@@ -22,11 +22,9 @@ impl Hierarchy<'_, '_> {
                 self.reduce_for_owners(block, op, None, memory)
             }
             Collective::Broadcast { root, .. } => self.broadcast(ContextRank(root), memory.1),
-            Collective::Allgather { block } => {
-                self.allgather(source, memory.1, &Blocks::Even(block.bytes()))
-            }
+            Collective::Allgather { block } => self.allgather(memory, &Blocks::Even(block.bytes())),
             Collective::Allgatherv { total, .. } => {
-                self.allgather(source, memory.1, &Blocks::of(counts[1], total.element.bytes()))
+                self.allgather(memory, &Blocks::of(counts[1], total.element.bytes()))
             }
             Collective::Alltoall { block } => {
                 self.pairwise(&Pairwise::alltoall(block), source, memory.1)

@@ -60,7 +60,11 @@ impl Hierarchy<'_, '_> {
                 Some(Some(LocalRank(rank))) => Blocks::Only { rank, bytes: len },
                 Some(None) => Blocks::Even(0),
             };
-            let (leader, into) = (team.local_leader(), target.get_mut(piece).unwrap_or_default());
+            // A reduce-scatter in place has all blocks in its target.
+            let start =
+                if root.is_none() && source.is_none() { team.own.0 * block.bytes() } else { 0 };
+            let (leader, into) =
+                (team.local_leader(), target[start..].get_mut(piece).unwrap_or_default());
             let pairwise = Pairwise {
                 element: block.element,
                 sent,

@@ -37,6 +37,19 @@ pub(super) fn allgather_even(
     run(session, shape, (source, move |_| 0..bytes), (target, even_blocks(bytes)))
 }
 
+/// As `allgather`, with blocks of `bytes`, of which this rank's is in its place already.
+#[inline(always)]
+pub(in crate::backend::host) fn allgather_in_place(
+    session: &mut Session<'_>,
+    bytes: usize,
+    target: &mut [u8],
+    place_of: impl Fn(LocalRank) -> Range<usize>,
+) -> Result<()> {
+    let shape = Shape { has_one_part: true, ..Shape::alltoall(bytes) };
+    let copies = Copies::new(session, shape, (&[], |_| 0..0), (target, place_of));
+    block_exchange::run(session, shape, InPlace(copies))
+}
+
 /// As `pairwise`, with blocks of `bytes` between all members.
 #[inline(always)]
 pub(super) fn alltoall(
@@ -171,5 +184,26 @@ impl<P: Fn(LocalRank) -> Range<usize>, Q: Fn(LocalRank) -> Range<usize>> BlockBu
                 is_huge,
             );
         }
+    }
+}
+
+/// Copies whose source is this rank's own block of the target.
+struct InPlace<'a, P, Q>(Copies<'a, P, Q>);
+
+impl<P: Fn(LocalRank) -> Range<usize>, Q: Fn(LocalRank) -> Range<usize>> BlockBuffers
+    for InPlace<'_, P, Q>
+{
+    #[inline(always)]
+    fn part_for(&self, _: LocalRank) -> &[u8] {
+        &self.0.target[(self.0.place_of)(self.0.own)]
+    }
+
+    #[inline(always)]
+    fn take_from_others<'r>(
+        &mut self,
+        piece: Range<usize>,
+        from: &dyn Fn(LocalRank) -> Region<'r>,
+    ) {
+        self.0.take_from_others(piece, from);
     }
 }

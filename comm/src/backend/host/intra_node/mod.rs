@@ -57,6 +57,15 @@ fn run_by_blocks(
             LocalRank(root),
             (memory.0, target),
         ),
+        Collective::ReduceScatter { block, op } if memory.0.is_none() => {
+            reductions::reduce_scatter_in_place(
+                session,
+                reducer,
+                Kernel::best(block.element, op.kind()),
+                block.bytes(),
+                target,
+            )
+        }
         Collective::ReduceScatter { block, op } => reductions::reduce_scatter(
             session,
             reducer,
@@ -64,6 +73,12 @@ fn run_by_blocks(
             source,
             target,
         ),
+        Collective::Allgather { block } if memory.0.is_none() => {
+            let bytes = block.bytes();
+            copies::allgather_in_place(session, bytes, target, move |member| {
+                member.0 * bytes..(member.0 + 1) * bytes
+            })
+        }
         Collective::Allgather { .. } => copies::allgather_even(session, source, target),
         Collective::Allgatherv { total, .. } => {
             let blocks = Blocks::of(counts[1], total.element.bytes());

@@ -54,6 +54,51 @@ pub(super) fn reduce_scatter(
     )
 }
 
+/// As `reduce_scatter`, where this rank's block of `bytes` takes the result.
+#[inline(always)]
+pub(super) fn reduce_scatter_in_place(
+    session: &mut Session<'_>,
+    reducer: &mut Reducer,
+    kernel: Kernel,
+    bytes: usize,
+    blocks: &mut [u8],
+) -> Result<()> {
+    if session.channel().size() == 1 {
+        return Ok(());
+    }
+    let own = session.channel().own().0 * bytes;
+    block_exchange::run(
+        session,
+        Shape::alltoall(bytes),
+        OwnBlock { reducer, kernel, own, bytes, blocks },
+    )
+}
+
+struct OwnBlock<'a> {
+    reducer: &'a mut Reducer,
+    kernel: Kernel,
+    /// Where this rank's block starts.
+    own: usize,
+    bytes: usize,
+    blocks: &'a mut [u8],
+}
+
+impl BlockBuffers for OwnBlock<'_> {
+    #[inline(always)]
+    fn part_for(&self, reader: LocalRank) -> &[u8] {
+        &self.blocks[reader.0 * self.bytes..][..self.bytes]
+    }
+
+    #[inline(always)]
+    fn take_from_others<'r>(
+        &mut self,
+        piece: Range<usize>,
+        from: &dyn Fn(LocalRank) -> Region<'r>,
+    ) {
+        self.reducer.reduce(self.kernel, (None, &mut self.blocks[self.own..][piece]), from, false);
+    }
+}
+
 struct Reductions<'a> {
     reducer: &'a mut Reducer,
     kernel: Kernel,

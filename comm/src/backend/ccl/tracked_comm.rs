@@ -1,4 +1,5 @@
-//! Issuing operations to a collective library, in order with their streams and buffers.
+//! Issuing operations to one communicator of a collective library, in order with their streams and
+//! buffers.
 
 use std::sync::{Arc, Mutex};
 
@@ -6,37 +7,46 @@ use super::hazards::{HazardGuards, buffers_of};
 use super::steps::Steps;
 use super::tracker::{OperationEvents, Tracker};
 use super::watchdog::Watchdog;
-use crate::backend::GroupOperations;
-use crate::backend::interface::Backend;
 use crate::backend::operation::Operation;
-use crate::device::Stream;
 use crate::device::accel::{
-    Device, DeviceMemory, DeviceStream, HazardTracking, Helper, LastLaunch, Outcomes, StreamEvent,
+    Causes, Device, DeviceMemory, DeviceStream, HazardTracking, Helper, LastLaunch, Outcomes,
+    StreamEvent,
 };
 use crate::os::lock;
-use crate::transport::shm::SLOT_BYTES;
-use crate::types::{Error, Footprint, Result};
+use crate::types::{Error, Result};
 
-pub(crate) struct CclBackend {
+/// A communicator and its tracker: a context's main one, or one that carries its messages in one
+/// direction between two members.
+pub(super) struct TrackedComm {
     pub device: &'static Device,
     /// This rank's number in the context, and the context's size.
     pub rank_and_size: (usize, usize),
+    /// If it is for one direction: the number that the other member has in this communicator.
+    pub only_peer: Option<usize>,
     pub tracker: Arc<Tracker>,
     /// The tracker, as streams and buffers hold it.
     pub outcomes: Arc<dyn Outcomes>,
     pub device_order: &'static Mutex<Option<LastLaunch>>,
-    /// The context's own launch order, in place of the GPU's: for a concurrent context, and for a
-    /// single-rank context, which has no NCCL.
+    /// Its own launch order, in place of the GPU's: in a concurrent context, and in a single-rank
+    /// context, which has no NCCL.
     pub own_order: Option<Mutex<Option<LastLaunch>>>,
     pub checks_before_launch: bool,
     pub watchdog: Arc<Watchdog>,
 }
 
-impl CclBackend {
+/// Operations that have been entered in the tracker.
+pub(super) struct Submitted {
+    pub number: u64,
+    /// The event after them. Even after a failure, a kernel may have been launched.
+    pub done: Result<StreamEvent>,
+    pub launched: Result<()>,
+}
+
+impl TrackedComm {
     /// Runs `issue` with this context's launch order locked. Whichever order it uses, NCCL takes
     /// the launches on a GPU from one thread at a time.
     #[inline]
-    fn in_turn<T>(&self, issue: impl FnOnce(&mut Option<LastLaunch>) -> T) -> T {
+    pub fn in_turn<T>(&self, issue: impl FnOnce(&mut Option<LastLaunch>) -> T) -> T {
         let Some(own_order) = &self.own_order else {
             return issue(&mut lock(self.device_order));
         };
@@ -44,14 +54,9 @@ impl CclBackend {
         issue(&mut lock(own_order))
     }
 
-    /// Issues operations that are either all collectives or all messages.
+    /// Issues operations that are either all collectives or all messages. The GPU must be current.
     #[inline]
-    fn issue_alike(&self, operations: &[Operation<'_>], stream: &Stream) -> Result<()> {
-        let stream = stream.device().inspect_err(|_| self.refuse(operations))?;
-        let _entered = self.device.enter()?;
-        if stream.is_capturing()? {
-            return self.tracker.failure.report(self.capture(operations, stream));
-        }
+    pub fn issue(&self, operations: &[Operation<'_>], stream: &DeviceStream) -> Result<()> {
         let queued = self.in_turn(|order| self.enqueue(operations, stream, order));
         let (number, done) = self.tracker.failure.report(queued)?;
         if operations[0].request.op.is_barrier() {
@@ -61,15 +66,15 @@ impl CclBackend {
         Ok(())
     }
 
-    fn refuse(&self, operations: &[Operation<'_>]) {
+    pub fn refuse(&self, operations: &[Operation<'_>]) {
         if !operations[0].request.op.is_message() {
-            self.skip();
+            self.tracker.skip();
         }
     }
 
     /// Returns the operations' number in the tracker, and the event after them.
     #[inline]
-    fn enqueue(
+    pub fn enqueue(
         &self,
         operations: &[Operation<'_>],
         stream: &DeviceStream,
@@ -86,30 +91,50 @@ impl CclBackend {
                 .as_ref()
                 .filter(|last| last.context != context && !stream.has(&last.done))
                 .map(|last| last.done.clone());
-            let events = OperationEvents { other_context, reached: stream.event()?, done: None };
-            let number = self.tracker.enter(operations, stream, events)?;
-            if self.checks_before_launch {
-                self.tracker.await_check()?; // edge: the check before the launch
-            }
-            let launched =
-                self.launch(operations, stream, Helper::Bridge, &mut |error| guards.leak(error));
-
-            // Also after a failure, as a kernel may have been launched.
-            guards.depend_on(&self.outcomes, number);
-            let done = stream.event_or_drain()?;
+            let Submitted { number, done, launched } =
+                self.submit(operations, stream, other_context, &mut |error| guards.leak(error))?;
+            guards.depend_on(&self.causes(number));
+            let done = done?;
             *order = Some(LastLaunch { done: done.clone(), context }); // edge: before later NCCL work
             guards.end(&done)?;
-            launched?;
-            self.tracker.launched(number, done.clone());
-            Ok((number, done))
+            launched.map(|()| (number, done))
         };
         queue().map_err(|error| self.tracker.fail_here(error))
+    }
+
+    #[inline]
+    pub fn causes(&self, number: u64) -> Causes {
+        Causes::of(&self.outcomes, number)
+    }
+
+    /// Enters and launches operations whose stream is in order already. After an error nothing has
+    /// been launched. The caller must fail the tracker on any error.
+    #[inline]
+    pub fn submit(
+        &self,
+        operations: &[Operation<'_>],
+        stream: &DeviceStream,
+        other_context: Option<StreamEvent>,
+        leak: &mut dyn FnMut(&Error) -> bool,
+    ) -> Result<Submitted> {
+        let events = OperationEvents { other_context, reached: stream.event()?, done: None };
+        let number = self.tracker.enter(operations, stream, events)?;
+        let only_queues = operations[0].request.op.message().is_some_and(|it| it.is_nonblocking);
+        if self.checks_before_launch && !only_queues {
+            self.tracker.await_check(number)?; // edge: the check before the launch
+        }
+        let launched = self.launch(operations, stream, Helper::Bridge, leak);
+        let done = stream.event_or_drain();
+        if let (Ok(()), Ok(done)) = (&launched, &done) {
+            self.tracker.launched(number, done.clone());
+        }
+        Ok(Submitted { number, done, launched })
     }
 
     /// Puts the operations in the graph that `stream` is capturing. The graph may run at any time,
     /// so they get no order beyond the stream's and no check, and only this call has a deadline.
     #[cold]
-    fn capture(&self, operations: &[Operation<'_>], stream: &DeviceStream) -> Result<()> {
+    pub fn capture(&self, operations: &[Operation<'_>], stream: &DeviceStream) -> Result<()> {
         if operations[0].request.op.is_barrier() {
             return Err(Error::invalid(
                 "a graph cannot capture a barrier or a split, which blocks its caller",
@@ -146,7 +171,8 @@ impl CclBackend {
                 buffers_of(operation).map(|buffer| buffer.map(|buffer| buffer.pointer));
             (&operation.request, from.or(to).unwrap_or(0), to.unwrap_or(0))
         });
-        let steps = Steps::of(self.rank_and_size.0, self.rank_and_size.1, addressed);
+        let mut steps = Steps::of(self.rank_and_size.0, self.rank_and_size.1, addressed);
+        self.only_peer.inspect(|&peer| steps.readdress(peer));
         for &(from, to, bytes) in &steps.copies {
             // SAFETY: the API layer has checked the lengths, and the caller ordered the stream.
             unsafe { stream.copy(from, to, bytes)? };
@@ -172,48 +198,7 @@ impl CclBackend {
     }
 }
 
-impl Backend for CclBackend {
-    fn issue(&self, operation: &mut Operation<'_>, stream: &Stream) -> Result<()> {
-        self.issue_alike(std::slice::from_ref(operation), stream)
-    }
-
-    fn issue_group(
-        &self,
-        GroupOperations { held: operations, .. }: &mut GroupOperations<'_>,
-        stream: &Stream,
-    ) -> Result<()> {
-        let is_message = |operation: &Operation<'_>| operation.request.op.is_message();
-        operations.sort_by_key(is_message);
-        operations
-            .chunk_by(|one, next| is_message(one) == is_message(next))
-            .try_for_each(|alike| self.issue_alike(alike, stream))
-    }
-
-    fn skip(&self) {
-        self.tracker.skip();
-    }
-
-    fn synchronize(&self, stream: &Stream) -> Result<()> {
-        // The application may have wrapped one CUDA stream in several handles.
-        let last = stream.device().map_or(0, |stream| self.tracker.last_on(stream));
-        let synced = stream.synchronize().and_then(|()| self.tracker.settle(last));
-        self.tracker.failure.report(synced.and_then(|()| self.tracker.catch_up()))
-    }
-
-    fn close(&self) -> Result<()> {
-        self.tracker.drain_and_close()
-    }
-
-    fn abort(&self) {
-        self.tracker.abort();
-    }
-
-    fn footprint(&self) -> Footprint {
-        Footprint::on_host(SLOT_BYTES + size_of::<Self>() + self.tracker.heap_bytes())
-    }
-}
-
-impl Drop for CclBackend {
+impl Drop for TrackedComm {
     fn drop(&mut self) {
         self.watchdog.release(self.tracker.abandon());
     }

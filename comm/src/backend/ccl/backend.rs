@@ -1,0 +1,230 @@
+//! A context on a GPU: its main communicator, those for its messages, and its host links.
+
+use std::sync::Arc;
+
+use super::abort::Handles;
+use super::communicator::CclOptions;
+use super::host_links::HostLinks;
+use super::pairs::Pairs;
+use super::setup::{Created, Purpose};
+use super::tracked_comm::TrackedComm;
+use super::tracker::{Family, Role};
+use super::watchdog::Watchdog;
+use crate::backend::interface::{Backend, InitArgs};
+use crate::backend::setup_exchange::SetupExchange;
+use crate::backend::{GroupOperations, Operation, VecCall};
+use crate::device::accel::{Device, DeviceStream, Outcomes};
+use crate::device::{Event, EventInner, Stream};
+use crate::op::Data;
+use crate::team::Team;
+use crate::transport::shm::SLOT_BYTES;
+use crate::types::{Error, Footprint, Place, Reductions, Result};
+
+pub(crate) struct CclBackend {
+    pub(super) main: TrackedComm,
+    host_links: Arc<HostLinks>,
+    /// In a concurrent context.
+    pairs: Option<Arc<Pairs>>,
+    /// The oldest generation among the members' devices.
+    generation: u8,
+}
+
+impl CclBackend {
+    /// Performs the rendezvous with the other members. Also returns the context's own stream.
+    pub fn create(
+        args: &InitArgs<'_>,
+        place: Place,
+        device: Result<&'static Device>,
+        options: CclOptions,
+        watchdog: &Arc<Watchdog>,
+    ) -> Result<(Self, Stream)> {
+        let (team, cursor) = args.join(place)?;
+        let (id, rank_and_size) = (team.id(), (team.own.0, team.size()));
+        let create = || {
+            let check_first =
+                || team.check_status(team.members().filter(|&member| team.is_on_node(member)));
+            let joined = args.join_part(&format!("{id:x} on the host"), Place::Cpu, &check_first);
+            let (links, links_cursor) = joined.inspect_err(|error| {
+                team.channel.fail(error, 0);
+                team.channel.close();
+            })?;
+            let host_links = Arc::new(HostLinks::new(links, links_cursor));
+            let role = Role {
+                family: Arc::new(Family::new(Arc::downgrade(&host_links))),
+                is_one_way: false,
+            };
+            let purpose = Purpose { role, rank_and_size, check_parent: &|| Ok(()) };
+            let setup = SetupExchange::new(team, cursor);
+            Ok((
+                TrackedComm::create(args, setup, (device, options), watchdog, purpose)?,
+                host_links,
+            ))
+        };
+        let (Created { comm: main, stream, generation }, host_links) =
+            create().inspect_err(|error| args.job.tell_launcher(error))?;
+        let pairs = options.is_concurrent.then(|| Pairs::new(args, &main, &host_links, options));
+        let stream = Stream::on_device(main.device.place(), Ok(stream));
+        Ok((Self { main, host_links, pairs, generation }, stream))
+    }
+
+    /// Issues operations that are either all collectives or all messages.
+    #[inline]
+    fn issue_alike(&self, operations: &mut [Operation<'_>], stream: &Stream) -> Result<()> {
+        let stream = stream.device().inspect_err(|_| self.main.refuse(operations))?;
+        let (_entered, failure) = (self.main.device.enter()?, &self.main.tracker.failure);
+        if stream.is_capturing()? {
+            return failure.report(self.main.capture(operations, stream));
+        }
+        match &self.pairs {
+            Some(pairs) if operations[0].request.op.is_message() => {
+                failure.report(pairs.issue(&self.main, operations, stream))
+            }
+            _ => self.main.issue(operations, stream),
+        }
+    }
+
+    fn refusal(&self, call: impl std::fmt::Display, reason: &str) -> Error {
+        Error::invalid(format!("context {:?}, {call}: {reason}", self.main.tracker.failure.key))
+    }
+
+    /// The stream of a `call` that no graph can have. The GPU must be current.
+    fn outside_graphs<'s>(
+        &self,
+        call: impl std::fmt::Display,
+        stream: &'s Stream,
+    ) -> Result<&'s DeviceStream> {
+        let stream = stream.device()?;
+        if stream.is_capturing()? {
+            return Err(self.refusal(call, "a graph cannot capture this call"));
+        }
+        Ok(stream)
+    }
+}
+
+impl Backend for CclBackend {
+    fn issue(&self, operation: &mut Operation<'_>, stream: &Stream) -> Result<()> {
+        self.issue_alike(std::slice::from_mut(operation), stream)
+    }
+
+    fn issue_group(
+        &self,
+        GroupOperations { held: operations, .. }: &mut GroupOperations<'_>,
+        stream: &Stream,
+    ) -> Result<()> {
+        let is_message = |operation: &Operation<'_>| operation.request.op.is_message();
+        operations.sort_by_key(is_message);
+        operations
+            .chunk_by_mut(|one, next| is_message(one) == is_message(next))
+            .try_for_each(|alike| self.issue_alike(alike, stream))
+    }
+
+    fn post(&self, operation: &mut Operation<'_>, stream: &Stream) -> Result<Event> {
+        let (call, own) = (operation.request.op, self.main.rank_and_size.0);
+        let Some(pairs) = &self.pairs else {
+            let reason = "it would hold up all other work on the GPU; create the context with ContextOptions::concurrent";
+            return Err(self.refusal(call, reason));
+        };
+        if call.message().is_some_and(|message| message.peer == own) {
+            return Err(self.refusal(
+                call,
+                "on a GPU, a message to this rank itself needs its send and its recv in one group",
+            ));
+        }
+        let _entered = self.main.device.enter()?;
+        let event = pairs.post(&self.main, operation, self.outside_graphs(call, stream)?);
+        Ok(Event::new(EventInner::Device(self.main.tracker.failure.report(event)?)))
+    }
+
+    fn probe(&self, _: Option<usize>, _: u32) -> Result<(usize, Data)> {
+        Err(self.refusal("probe", "only a context on the CPU has it; send the length first"))
+    }
+
+    fn run_vec(&self, vec: &mut VecCall<'_>, stream: &Stream) -> Result<()> {
+        let (TrackedComm { tracker, device, .. }, signature) = (&self.main, vec.signature());
+        let _entered = device.enter()?;
+        self.outside_graphs(signature, stream).inspect_err(|_| self.skip())?;
+        let mut run = || {
+            let mut turn = self.host_links.take_turn();
+            let (number, call) = self.main.in_turn(|_| {
+                tracker.admit()?;
+                tracker
+                    .enter_host_call(signature, &vec.request())
+                    .map_err(|error| tracker.fail_here(error))
+            })?;
+            tracker.await_check(number)?;
+            let verdict = turn.run(call, vec).map_err(|error| tracker.fail_in(call, error))?;
+            verdict.map_err(|refusal| refusal.within(call.scope(&tracker.failure.key)))
+        };
+        tracker.failure.report(run())
+    }
+
+    fn skip(&self) {
+        self.main.tracker.skip();
+    }
+
+    fn check(&self) -> Result<()> {
+        let tracker = &self.main.tracker;
+        let members = tracker
+            .failure
+            .report(tracker.admit().and_then(|()| tracker.with_team(Team::check_members)))?;
+        members.map_err(|error| error.within(format_args!("context {:?}", tracker.failure.key)))
+    }
+
+    fn synchronize(&self, stream: &Stream) -> Result<()> {
+        // The application may have wrapped one CUDA stream in several handles.
+        let (tracker, on_device) = (&self.main.tracker, stream.device().ok());
+        let last = on_device.map_or(0, |stream| tracker.last_on(stream));
+        let messages =
+            self.pairs.as_ref().zip(on_device).map(|(pairs, stream)| pairs.last_on(stream));
+        let synced = stream.synchronize().and_then(|()| tracker.settle(last));
+        let synced = synced.and_then(|()| messages.unwrap_or_default().settle());
+        tracker.failure.report(synced.and_then(|()| tracker.catch_up()))
+    }
+
+    fn close(&self) -> Result<()> {
+        let (main, mut drained) = (&self.main.tracker, self.main.tracker.drain());
+        let one_ways = self.pairs.as_ref().map(|pairs| pairs.close()).unwrap_or_default();
+        let trackers = || one_ways.iter().map(|one_way| &one_way.comm.tracker);
+        trackers().for_each(|tracker| drained = drained && tracker.drain());
+        let unreceived: Vec<_> =
+            trackers().chain([main]).flat_map(|tracker| tracker.unreceived()).collect();
+        main.failure.warn_of_unreceived(&unreceived);
+
+        let outcome = main.on_removal(drained);
+        let handles: Vec<_> =
+            trackers().chain([main]).filter_map(|tracker| tracker.end().cloned()).collect();
+        self.host_links.close();
+        Handles::linger(&handles);
+        outcome
+    }
+
+    fn abort(&self) {
+        self.main.tracker.abort();
+    }
+
+    fn reductions(&self) -> Reductions {
+        let can_reduce = self.main.device.vendor.can_reduce;
+        Reductions::supported(|element, op| can_reduce(element, op, self.generation))
+    }
+
+    fn slots(&self) -> usize {
+        2 + self.pairs.as_ref().map_or(0, |pairs| pairs.one_ways().len())
+    }
+
+    fn footprint(&self) -> Footprint {
+        let one_ways = self.pairs.as_ref().map(|pairs| pairs.one_ways()).unwrap_or_default();
+        let comms = one_ways.iter().map(|one_way| &one_way.comm).chain([&self.main]);
+        let heap: usize =
+            comms.map(|comm| size_of::<TrackedComm>() + comm.tracker.heap_bytes()).sum();
+        let links = size_of::<HostLinks>() + self.host_links.team.heap_bytes();
+        Footprint::on_host((2 + one_ways.len()) * SLOT_BYTES + heap + links)
+    }
+}
+
+impl Drop for CclBackend {
+    /// On this thread, and not on whichever lets go of the pairs or the links last.
+    fn drop(&mut self) {
+        self.pairs.iter().for_each(|pairs| drop(pairs.close()));
+        self.host_links.close();
+    }
+}

@@ -23,7 +23,7 @@ const char *shim_version(void) {
 
 /* In the order of `Case`. */
 enum { ALLREDUCE, ALLREDUCE_INTO, BROADCAST, REDUCE, ALLGATHER, ALLGATHERV, REDUCE_SCATTER, ALLTOALL,
-       ALLTOALLV, GATHER, SCATTER, SEND_RECV, EXCHANGE };
+       ALLTOALLV, GATHER, SCATTER, SEND_RECV, EXCHANGE, ISEND, ISEND_TAGGED };
 
 /* `count` is that of one block. Where blocks differ, `counts` and `starts` describe them. */
 void shim_call(int which, const float *src, float *dst, int count, int root, const int *counts, const int *starts) {
@@ -47,5 +47,14 @@ void shim_call(int which, const float *src, float *dst, int count, int root, con
         if (previous == root) MPI_Recv(dst, count, f32, root, 0, all, MPI_STATUS_IGNORE);
         break;
     case EXCHANGE: MPI_Sendrecv(src, count, f32, next, 0, dst, count, f32, previous, 0, all, MPI_STATUS_IGNORE); break;
+    case ISEND:
+    case ISEND_TAGGED: {
+        MPI_Request requests[2];
+        MPI_Status statuses[2];
+        MPI_Irecv(dst, count, f32, previous, which == ISEND_TAGGED, all, &requests[0]);
+        MPI_Isend(src, count, f32, next, which == ISEND_TAGGED, all, &requests[1]);
+        MPI_Waitall(2, requests, statuses);
+        break;
+    }
     }
 }

@@ -34,15 +34,15 @@ impl<T: Element> Buffers<T> for OnGpu<T> {
         &mut self.buffers
     }
 
-    fn write(&mut self, which: usize, fill: impl FnOnce(&mut [T])) -> Result<()> {
+    fn write(&mut self, which: usize, fill: &mut dyn FnMut(&mut [T])) -> Result<()> {
         let on_host = &mut self.on_host[..self.buffers[which].len()];
         fill(on_host);
         Ok(self.buffers[which].copy_from_slice(on_host)?)
     }
 
-    fn read_destination(&mut self) -> Result<&[T]> {
-        let on_host = &mut self.on_host[..self.buffers[1].len()];
-        self.buffers[1].copy_to_slice(on_host)?;
+    fn read(&mut self, which: usize) -> Result<&[T]> {
+        let on_host = &mut self.on_host[..self.buffers[which].len()];
+        self.buffers[which].copy_to_slice(on_host)?;
         Ok(on_host)
     }
 

@@ -9,9 +9,10 @@ mod shape;
 mod trial;
 
 use anyhow::{Context, Result, ensure};
-use leancomm::{CommContextManager, Place};
+use leancomm::{CommContextManager, ContextOptions, Place};
 
 use crate::{procfs, run};
+use options::Operation;
 pub use options::Options;
 use report::Report;
 use trial::Trial;
@@ -41,7 +42,9 @@ pub fn main(options: &Options) -> Result<u8> {
     }
     let place = options.place.0.map_or_else(|| manager.local_cuda_place(), Ok)?;
     let host = manager.create("host", Place::Cpu)?;
-    let comm = if place == Place::Cpu { host.clone() } else { manager.create("bench", place)? };
+    let on_gpus = ContextOptions::new(place).concurrent(options.operation == Operation::Isendrecv);
+    let comm =
+        if place == Place::Cpu { host.clone() } else { manager.create_with("bench", on_gpus)? };
 
     let mut report = Report::new(options, &comm);
     'cases: for case in cases {

@@ -6,6 +6,7 @@ use leancomm::{Place, ReduceOp};
 
 const MAX_BYTES: u64 = 1 << 40;
 const MAX_SIZES: usize = 100_000;
+const BIT_OPS: [ReduceOp; 3] = [ReduceOp::BitAnd, ReduceOp::BitOr, ReduceOp::BitXor];
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -66,10 +67,10 @@ pub(super) enum Operation {
     #[value(alias = "bcast")]
     Broadcast,
     Reduce,
-    #[value(aliases = ["all_gather", "all-gather"])]
+    #[value(aliases = ["all_gather", "all-gather", "allgather_in_place"])]
     Allgather,
     Allgatherv,
-    #[value(name = "reduce_scatter", aliases = ["reduce-scatter", "reducescatter"])]
+    #[value(name = "reduce_scatter", aliases = ["reduce-scatter", "reducescatter", "reduce_scatter_in_place"])]
     ReduceScatter,
     #[value(aliases = ["all_to_all", "all-to-all"])]
     Alltoall,
@@ -79,6 +80,15 @@ pub(super) enum Operation {
     /// Each rank sends to the next and receives from the one before, in a group
     #[value(aliases = ["send", "recv", "send_recv"])]
     Sendrecv,
+    /// The same by irecv and isend, with a wait for both
+    #[value(aliases = ["isend", "irecv"])]
+    Isendrecv,
+    #[value(name = "broadcast_vec", alias = "broadcast-vec")]
+    BroadcastVec,
+    #[value(name = "allgather_vec", alias = "allgather-vec")]
+    AllgatherVec,
+    #[value(name = "alltoall_vec", alias = "alltoall-vec")]
+    AlltoallVec,
     Barrier,
 }
 
@@ -104,6 +114,11 @@ pub(super) enum Type {
     I64,
     #[value(alias = "uint64")]
     U64,
+    #[value(alias = "int16")]
+    I16,
+    #[value(alias = "uint16")]
+    U16,
+    /// All that NCCL can reduce, which leaves out i16 and u16
     All,
 }
 
@@ -114,6 +129,13 @@ enum Op {
     Min,
     Max,
     Avg,
+    #[value(aliases = ["band", "and"])]
+    Bitand,
+    #[value(aliases = ["bor", "or"])]
+    Bitor,
+    #[value(aliases = ["bxor", "xor"])]
+    Bitxor,
+    /// All that NCCL has, which leaves out the bit ops
     All,
 }
 
@@ -164,6 +186,24 @@ fn root(text: &str) -> Result<Root, String> {
     }
 }
 
+impl Operation {
+    /// The operation that moves the same elements between the same ranks.
+    pub fn pattern(self) -> Self {
+        match self {
+            Self::Isendrecv => Self::Sendrecv,
+            Self::BroadcastVec => Self::Broadcast,
+            Self::AllgatherVec => Self::Allgatherv,
+            Self::AlltoallVec => Self::Alltoallv,
+            other => other,
+        }
+    }
+
+    /// Whether it works on host memory on every place.
+    pub fn has_vecs(self) -> bool {
+        matches!(self, Self::BroadcastVec | Self::AllgatherVec | Self::AlltoallVec)
+    }
+}
+
 impl Options {
     pub(super) fn sizes(&self) -> Result<Vec<usize>> {
         if self.operation == Operation::Barrier {
@@ -201,11 +241,12 @@ impl Options {
             let all = [ReduceOp::Sum, ReduceOp::Prod, ReduceOp::Min, ReduceOp::Max, ReduceOp::Avg];
             ops = all
                 .into_iter()
+                .chain(BIT_OPS.into_iter().filter(|_| self.op != Op::All))
                 .filter(|op| self.op == Op::All || op.to_string() == name(self.op))
                 .map(Some)
                 .collect();
         }
-        if matches!(operation, Broadcast | Reduce | Gather | Scatter) {
+        if matches!(operation, Broadcast | BroadcastVec | Reduce | Gather | Scatter) {
             roots = (0..ranks)
                 .filter(|&root| self.root.0.is_none_or(|chosen| chosen == root))
                 .map(Some)
@@ -217,21 +258,26 @@ impl Options {
             .collect();
         ensure!(!collectives.is_empty(), "-r must be below the number of ranks, {ranks}");
 
-        let chosen =
-            |&element: &Type| element != Type::All && [element, Type::All].contains(&self.datatype);
+        let chosen = |&element: &Type| match self.datatype {
+            Type::All => !matches!(element, Type::All | Type::I16 | Type::U16),
+            only => element == only,
+        };
         let elements = Type::value_variants().iter().copied().filter(chosen);
         let cases = elements.flat_map(|element| {
             collectives.iter().map(move |&collective| Case { collective, element })
         });
         let cases: Vec<_> = cases.filter(Case::is_defined).collect();
-        ensure!(!cases.is_empty(), "-o avg needs a floating-point type for -d");
+        let needed = if self.op == Op::Avg { "a floating-point" } else { "an integer" };
+        ensure!(!cases.is_empty(), "-o {} needs {needed} type for -d", name(self.op));
         Ok(cases)
     }
 }
 
 impl Case {
     fn is_defined(&self) -> bool {
-        self.collective.op != Some(ReduceOp::Avg)
-            || matches!(self.element, Type::F16 | Type::Bf16 | Type::F32 | Type::F64)
+        let is_float = matches!(self.element, Type::F16 | Type::Bf16 | Type::F32 | Type::F64);
+        self.collective
+            .op
+            .is_none_or(|op| if is_float { !BIT_OPS.contains(&op) } else { op != ReduceOp::Avg })
     }
 }

@@ -37,7 +37,7 @@ values! {
     bf16: bf16::EPSILON.to_f64_const(), |value| bf16::from_f32(value as f32);
     f32: f32::EPSILON as f64, |value| value;
     f64: f64::EPSILON, |value| value;
-    i8, u8, i32, u32, i64, u64: 0.0, |value| value as i64;
+    i8, u8, i16, u16, i32, u32, i64, u64: 0.0, |value| value as i64;
 }
 
 /// One period of the inputs and of their reduction.
@@ -61,6 +61,11 @@ impl<T: Value> Pattern<T> {
                 Some(ReduceOp::Min) => inputs.fold(f64::MAX, f64::min),
                 Some(ReduceOp::Max) => inputs.fold(f64::MIN, f64::max),
                 Some(ReduceOp::Avg) => inputs.sum::<f64>() / this.ranks as f64,
+                Some(ReduceOp::BitAnd) => {
+                    inputs.fold(u8::MAX, |bits, input| bits & input as u8).into()
+                }
+                Some(ReduceOp::BitOr) => inputs.fold(0, |bits, input| bits | input as u8).into(),
+                Some(ReduceOp::BitXor) => inputs.fold(0, |bits, input| bits ^ input as u8).into(),
                 _ => inputs.sum(),
             }
         };

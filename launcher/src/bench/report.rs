@@ -132,7 +132,7 @@ impl<'a> Report<'a> {
     /// In GB/s: the size over the time, and that scaled to what each rank's link has to carry.
     fn bandwidths(&self, row: &Row, timing: &Timing) -> [f64; 2] {
         let (algbw, ranks) = (row.bytes as f64 / timing.micros / 1e3, self.comm.size() as f64);
-        let factor = match row.case.collective.operation {
+        let factor = match row.case.collective.operation.pattern() {
             Operation::Allreduce => 2.0 * (ranks - 1.0) / ranks,
             Operation::Broadcast | Operation::Reduce | Operation::Sendrecv | Operation::Barrier => {
                 1.0

@@ -2,13 +2,13 @@
 
 use anyhow::Result;
 use leancomm::half::{bf16, f16};
-use leancomm::{CommContext, Place, ReduceOp};
+use leancomm::{CommContext, HostBuffer, Place, ReduceOp};
 
 use super::buffers::{Buffers, zeros};
 use super::gpu::OnGpu;
-use super::options::{Case, Options, Type};
+use super::options::{Case, Operation, Options, Type};
 use super::pattern::{Pattern, Value};
-use super::shape::Shape;
+use super::shape::{DESTINATION, Location, Shape};
 
 pub struct Row {
     pub case: Case,
@@ -47,17 +47,24 @@ impl Trial<'_> {
             Type::U32 => self.measure_as::<u32>(bytes),
             Type::I64 => self.measure_as::<i64>(bytes),
             Type::U64 => self.measure_as::<u64>(bytes),
+            Type::I16 => self.measure_as::<i16>(bytes),
+            Type::U16 => self.measure_as::<u16>(bytes),
             Type::All => unreachable!("a case has one type"),
         }
     }
 
     fn measure_as<T: Value>(&self, bytes: usize) -> Result<Row> {
         let shape = Shape::new(self.case.collective, self.comm, bytes / size_of::<T>());
+        let operation = self.case.collective.operation;
+        let vecs = || anyhow::Ok([zeros::<T>(shape.lens()[0])?, zeros(shape.lens()[1])?]);
         let timings = match self.comm.place() {
-            Place::Cuda(ordinal) => {
+            Place::Cuda(ordinal) if !operation.has_vecs() => {
                 self.both_ways(OnGpu::<T>::new(ordinal, shape.lens())?, &shape)?
             }
-            _ => self.both_ways([zeros::<T>(shape.lens()[0])?, zeros(shape.lens()[1])?], &shape)?,
+            _ if operation == Operation::Isendrecv => {
+                self.both_ways(vecs()?.map(HostBuffer::from), &shape)?
+            }
+            _ => self.both_ways(vecs()?, &shape)?,
         };
         Ok(Row {
             case: self.case,
@@ -89,7 +96,8 @@ impl Trial<'_> {
         let calls = |buffers: &mut B, times: u32| {
             (0..times).try_for_each(|_| buffers.call(comm, shape, in_place))
         };
-        self.prepare(buffers, in_place, 0)?;
+        let [input, (output, result)] = shape.places(comm.rank(), in_place);
+        self.prepare(buffers, &input, 0)?;
         calls(buffers, options.warmup_iters)?;
         comm.barrier()?;
         let seconds = buffers.time(comm, |buffers| calls(buffers, options.iters))?;
@@ -98,9 +106,9 @@ impl Trial<'_> {
 
         let mut wrong = 0;
         for round in 1..=options.check {
-            let pattern = self.prepare(buffers, in_place, round)?;
+            let pattern = self.prepare(buffers, &input, round)?;
             calls(buffers, 1)?;
-            wrong += pattern.count_wrong(buffers.read_destination()?, &shape.received);
+            wrong += pattern.count_wrong(&buffers.read(output)?[result.clone()], &shape.received);
         }
         let mut everywhere = [wrong];
         host.allreduce(&mut everywhere, ReduceOp::Sum)?;
@@ -114,12 +122,15 @@ impl Trial<'_> {
     fn prepare<T: Value>(
         &self,
         buffers: &mut impl Buffers<T>,
-        in_place: bool,
+        (input, elements): &Location,
         round: u32,
     ) -> Result<Pattern<T>> {
         let pattern = Pattern::new(self.case.collective, self.comm, round);
-        buffers.write(1, |dst| dst.fill(T::zeroed()))?;
-        buffers.write(in_place.into(), |input| pattern.fill(input))?;
+        buffers.write(DESTINATION, &mut |dst| dst.fill(T::zeroed()))?;
+        buffers.write(*input, &mut |buffer| {
+            buffer.fill(T::zeroed());
+            pattern.fill(&mut buffer[elements.clone()]);
+        })?;
         Ok(pattern)
     }
 }

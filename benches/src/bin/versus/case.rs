@@ -1,7 +1,7 @@
 //! The operations that are timed, with their buffers and their right results.
 
 use anyhow::{Result, ensure};
-use leancomm::{CommContext, ReduceOp::Sum};
+use leancomm::{CommContext, HostBuffer, ReduceOp::Sum};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 #[value(rename_all = "snake_case")]
@@ -21,6 +21,10 @@ pub enum Case {
     SendRecv,
     /// All send to the next rank at once.
     Exchange,
+    /// The same by `irecv`, `isend` and a wait for both, with tag 0.
+    Isend,
+    /// The same with another tag.
+    IsendTagged,
 }
 
 /// One case at one size, which is that of the larger buffer.
@@ -34,15 +38,20 @@ pub struct Call<'a> {
     pub for_mpi: [Vec<i32>; 2],
     pub src: &'a [f32],
     pub dst: &'a mut [f32],
+    /// In place of `src` and `dst`, for a contender that `QUEUES` its messages.
+    owned: Option<[HostBuffer<f32>; 2]>,
 }
 
 pub trait Contender {
     const IS_A_FLOOR: bool = false;
+    const QUEUES: bool = false;
 
     fn run(&self, call: &mut Call<'_>, root: usize) -> Result<()>;
 }
 
 impl Contender for CommContext {
+    const QUEUES: bool = true;
+
     #[inline]
     fn run(&self, call: &mut Call<'_>, root: usize) -> Result<()> {
         let (src, dst, counts, own, size) =
@@ -64,6 +73,12 @@ impl Contender for CommContext {
             Case::SendRecv if previous() == root => self.recv(dst, root),
             Case::SendRecv => Ok(()),
             Case::Exchange => self.group().send(src, next()).recv(dst, previous()).launch(),
+            Case::Isend | Case::IsendTagged => {
+                let [src, dst] = call.owned.as_mut().expect("these cases have them");
+                let tag = u32::from(call.case == Case::IsendTagged);
+                let events = [self.irecv(dst, previous(), tag)?, self.isend(src, next(), tag)?];
+                events.iter().try_for_each(leancomm::Event::synchronize)
+            }
         }?)
     }
 }
@@ -87,8 +102,10 @@ impl<'a> Call<'a> {
     pub fn new(case: Case, comm: &CommContext, src: &'a [f32], dst: &'a mut [f32]) -> Self {
         use Case::*;
         let (own, size) = (comm.rank(), comm.size());
-        let is_whole =
-            matches!(case, Allreduce | AllreduceInto | Broadcast | Reduce | SendRecv | Exchange);
+        let owned =
+            matches!(case, Isend | IsendTagged).then(|| [(); 2].map(|()| src.to_vec().into()));
+        let is_whole = owned.is_some()
+            || matches!(case, Allreduce | AllreduceInto | Broadcast | Reduce | SendRecv | Exchange);
         let count = if is_whole { src.len() } else { src.len() / size };
         let counts: Vec<_> =
             (0..size).map(|from| between(case, count, [from, own, size])).collect();
@@ -101,7 +118,7 @@ impl<'a> Call<'a> {
             if is_whole || matches!(case, ReduceScatter | Scatter) { count } else { count * size };
         let starts = (0..size).map(|rank| counts[..rank].iter().sum::<usize>() as i32).collect();
         let for_mpi = [counts.iter().map(|&count| count as i32).collect(), starts];
-        Self { case, count, counts, for_mpi, src: &src[..src_len], dst: &mut dst[..dst_len] }
+        Self { case, count, counts, for_mpi, src: &src[..src_len], dst: &mut dst[..dst_len], owned }
     }
 
     /// Runs it once on fresh data, and compares the result.
@@ -121,7 +138,13 @@ impl<'a> Call<'a> {
         } else {
             self.dst.fill(-1.0)
         }
+        if let Some([_, dst]) = &mut self.owned {
+            dst.write()?.fill(-1.0);
+        }
         contender.run(self, root)?;
+        if let Some([_, dst]) = self.owned.as_ref().filter(|_| C::QUEUES) {
+            self.dst.copy_from_slice(dst.read()?);
+        }
 
         // Each stretch of the result: its rank, or none for the sum, its offset there and its length.
         let previous = (own + size - 1) % size;
@@ -132,7 +155,9 @@ impl<'a> Call<'a> {
             Case::SendRecv if previous != root => Vec::new(),
             Case::Allreduce | Case::AllreduceInto | Case::Reduce => vec![(None, 0, count)],
             Case::Broadcast => vec![(Some(root), 0, count)],
-            Case::SendRecv | Case::Exchange => vec![(Some(previous), 0, count)],
+            Case::SendRecv | Case::Exchange | Case::Isend | Case::IsendTagged => {
+                vec![(Some(previous), 0, count)]
+            }
             Case::ReduceScatter => vec![(None, own * count, count)],
             Case::Scatter => vec![(Some(root), own * count, count)],
             Case::Allgather | Case::Allgatherv | Case::Gather => {

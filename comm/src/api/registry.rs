@@ -60,6 +60,7 @@ impl<C> Registry<C> {
             TraceFile::create(folder, job.endpoint.job_id(), job.rank, job.ranks.len())
                 .map(Arc::new)
         };
+        settings.has_single_copy.then(|| job.endpoint.shm.enable_single_copy()).transpose()?;
         Ok(Self {
             trace: settings.trace_folder.as_deref().map(open).transpose()?,
             watchdog: Watchdog::new(&job.endpoint),

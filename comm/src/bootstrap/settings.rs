@@ -59,6 +59,7 @@ pub(crate) struct Settings {
     /// Empty if there is none.
     pub secret: String,
     pub staging_bytes: usize,
+    pub has_single_copy: bool,
     pub workspace_bytes: usize,
     pub trace_folder: Option<PathBuf>,
     pub gpu: GpuSettings,
@@ -111,6 +112,8 @@ impl Settings {
             timeout,
             secret,
             staging_bytes: size("LEANCOMM_STAGING_BYTES")?.unwrap_or(4 << 20),
+            has_single_copy: env.get("LEANCOMM_SINGLE_COPY").is_none()
+                || env.switch("LEANCOMM_SINGLE_COPY")?,
             workspace_bytes: size("LEANCOMM_WORKSPACE_BYTES")?.unwrap_or(0),
             trace_folder: env.path("LEANCOMM_TRACE")?,
             gpu: GpuSettings::read(env)?,
@@ -218,7 +221,7 @@ mod tests {
 
     #[test]
     fn a_bad_value_names_its_variable() {
-        let cases: [(_, &[_]); 7] = [
+        let cases: [(_, &[_]); 8] = [
             (
                 "LEANCOMM_TIMEOUT",
                 &["soon", "0", "0s", "-1", "nan", "-inf", "1e400", "1,5s", "99999999999999999999h"],
@@ -226,6 +229,7 @@ mod tests {
             ("LEANCOMM_STAGING_BYTES", &["lots", "-4M", "4X", "2T", "1,5M", "1e99"]),
             ("LEANCOMM_WORKSPACE_BYTES", &["M"]),
             ("LEANCOMM_TRANSPORT", &["udp"]),
+            ("LEANCOMM_SINGLE_COPY", &["cma"]),
             ("LEANCOMM_NCCL_MODE", &["1", "block"]),
             ("LEANCOMM_CHECK_BEFORE_LAUNCH", &["2", "always"]),
             ("LEANCOMM_EXIT_IF_STUCK", &["5s"]),

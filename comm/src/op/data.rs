@@ -12,6 +12,9 @@ pub(crate) struct Data {
 }
 
 impl Data {
+    /// A flag in a message's word: a reference to the sender's buffer follows, in place of the bytes.
+    pub const BY_REFERENCE: u64 = 1 << 63;
+
     #[inline]
     pub fn bytes(self) -> usize {
         self.count * self.element.bytes()
@@ -27,7 +30,7 @@ impl Data {
     #[inline]
     pub fn decode(word: u64) -> Option<Self> {
         let element = *ElementType::ALL.get(word as usize & 15)?;
-        Some(Self { element, count: (word >> 4) as usize })
+        Some(Self { element, count: ((word & !Self::BY_REFERENCE) >> 4) as usize })
     }
 
     /// The error for a message, from the world rank, the word and the tag of its sender and its

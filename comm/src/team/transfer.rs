@@ -5,11 +5,11 @@ use std::time::Duration;
 
 use smallvec::SmallVec;
 
-use super::{Team, Turn};
-use crate::op::Call;
+use super::{Pulled, Team, Turn, UntaggedPull};
+use crate::op::{Call, Data};
 use crate::os::Deadline;
 use crate::transport::PeerStatus;
-use crate::transport::mux::{StreamId, StreamKind};
+use crate::transport::mux::{StreamId, StreamKind, StreamSet};
 use crate::transport::shm::Wait;
 use crate::types::{ContextRank, Result};
 
@@ -46,6 +46,8 @@ pub(crate) struct Transfer<'a> {
     is_done: bool,
     /// A message's turn on the byte stream, until it has passed it on.
     turn: Option<Turn<'a>>,
+    /// While a message that has come as a reference is being read.
+    pull: Option<Box<UntaggedPull>>,
 }
 
 /// The context's open `isend`s and `irecv`s, which a `send` or `recv` may be waiting for.
@@ -77,7 +79,7 @@ impl<'a> Transfer<'a> {
         len: usize,
     ) -> Self {
         let is_done = header.bytes + len == 0;
-        Self { member, header, heard: header, body, moved: 0, is_done, turn: None }
+        Self { member, header, heard: header, body, moved: 0, is_done, turn: None, pull: None }
     }
 
     #[inline]
@@ -202,16 +204,18 @@ impl Team {
 
     /// Sends a message whole to an active member on this node, if its ring has room for that.
     #[inline]
-    pub fn send_at_once(&self, member: ContextRank, header: u64, body: &[u8]) -> bool {
+    pub fn send_at_once<const WORDS: usize>(
+        &self,
+        member: ContextRank,
+        purpose: StreamKind,
+        header: [u64; WORDS],
+        body: &[u8],
+    ) -> bool {
         let endpoint = &*self.channel.endpoint;
         self.refresh_deaths_now_and_then();
         self.handle_of(member).is_some_and(|handle| handle.is_active(&endpoint.shm))
             && self.channel.check_interrupt().is_ok()
-            && endpoint.connection(self.ranks[member]).send_whole(
-                self.key(StreamKind::Messages),
-                header,
-                body,
-            )
+            && endpoint.connection(self.ranks[member]).send_whole(self.key(purpose), header, body)
     }
 
     /// Receives a message that a local peer has sent whole, or sends in the next microseconds.
@@ -344,7 +348,7 @@ impl Transferring<'_, '_> {
     #[inline]
     fn advance(&mut self, index: usize) -> Result<bool> {
         let endpoint = &*self.team.channel.endpoint;
-        let Transfer { member, header, heard, body, moved, is_done, turn } =
+        let Transfer { member, header, heard, body, moved, is_done, turn, pull } =
             &mut self.transfers[index];
         let (mut connection, before) = (endpoint.connection(self.team.ranks[*member]), *moved);
         match body {
@@ -368,7 +372,27 @@ impl Transferring<'_, '_> {
                         &mut bytemuck::bytes_of_mut(&mut heard.words)[*moved..header.bytes],
                     )?;
                 }
-                if *moved >= header.bytes && heard == header && !body.is_empty() {
+                if turn.is_some()
+                    && *moved == header.bytes
+                    && heard.words[0] == header.words[0] | Data::BY_REFERENCE
+                {
+                    (*heard, *pull) = (*header, Some(Box::default()));
+                }
+                if let Some(under_way) = pull {
+                    match under_way.advance(
+                        (self.team, *member),
+                        &mut connection,
+                        body,
+                        StreamSet::EMPTY,
+                    )? {
+                        Pulled::Nothing => return Ok(*moved > before),
+                        Pulled::Some => return Ok(true),
+                        Pulled::All => *moved += body.len(),
+                        Pulled::Refused => {}
+                    }
+                    *pull = None;
+                }
+                if (header.bytes..header.bytes + body.len()).contains(moved) && heard == header {
                     *moved += connection.receive(self.key, &mut body[*moved - header.bytes..])?;
                 }
                 *is_done = *moved == header.bytes + body.len();

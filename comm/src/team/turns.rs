@@ -58,9 +58,10 @@ impl Turns {
         Turn { counts: self.counts(message.peer, message.direction), number }
     }
 
-    /// Whether no receive from `peer` is open.
-    pub fn has_no_receiver(&self, peer: usize) -> bool {
-        let Counts { taken, passed } = self.counts(peer, Direction::Recv);
+    /// Whether no message has a use for the byte stream.
+    #[inline]
+    pub fn are_all_passed(&self, peer: usize, direction: Direction) -> bool {
+        let Counts { taken, passed } = self.counts(peer, direction);
         taken.load(Relaxed) == passed.load(Acquire)
     }
 

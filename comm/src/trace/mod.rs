@@ -133,6 +133,11 @@ impl Trace {
         }))
     }
 
+    #[inline]
+    pub fn is_on(&self) -> bool {
+        self.0.is_some()
+    }
+
     fn of_whole(&self) -> Option<&ContextWriter> {
         self.0.as_deref().filter(|writer| writer.open_posts.is_none())
     }

@@ -38,20 +38,19 @@ pub struct Call<'a> {
     pub for_mpi: [Vec<i32>; 2],
     pub src: &'a [f32],
     pub dst: &'a mut [f32],
-    /// In place of `src` and `dst`, for a contender that `QUEUES` its messages.
+    /// What the cases with `isend` use in place of those two.
     owned: Option<[HostBuffer<f32>; 2]>,
+    /// The addresses of the buffers that are in use, for the peer.
+    pub addresses: (*const f32, *mut f32),
 }
 
 pub trait Contender {
     const IS_A_FLOOR: bool = false;
-    const QUEUES: bool = false;
 
     fn run(&self, call: &mut Call<'_>, root: usize) -> Result<()>;
 }
 
 impl Contender for CommContext {
-    const QUEUES: bool = true;
-
     #[inline]
     fn run(&self, call: &mut Call<'_>, root: usize) -> Result<()> {
         let (src, dst, counts, own, size) =
@@ -118,7 +117,17 @@ impl<'a> Call<'a> {
             if is_whole || matches!(case, ReduceScatter | Scatter) { count } else { count * size };
         let starts = (0..size).map(|rank| counts[..rank].iter().sum::<usize>() as i32).collect();
         let for_mpi = [counts.iter().map(|&count| count as i32).collect(), starts];
-        Self { case, count, counts, for_mpi, src: &src[..src_len], dst: &mut dst[..dst_len], owned }
+        let addresses = (src.as_ptr(), dst.as_mut_ptr());
+        Self {
+            case,
+            count,
+            counts,
+            for_mpi,
+            addresses,
+            src: &src[..src_len],
+            dst: &mut dst[..dst_len],
+            owned,
+        }
     }
 
     /// Runs it once on fresh data, and compares the result.
@@ -138,11 +147,12 @@ impl<'a> Call<'a> {
         } else {
             self.dst.fill(-1.0)
         }
-        if let Some([_, dst]) = &mut self.owned {
+        if let Some([src, dst]) = &mut self.owned {
             dst.write()?.fill(-1.0);
+            self.addresses = (src.read()?.as_ptr(), dst.write()?.as_mut_ptr());
         }
         contender.run(self, root)?;
-        if let Some([_, dst]) = self.owned.as_ref().filter(|_| C::QUEUES) {
+        if let Some([_, dst]) = self.owned.as_ref() {
             self.dst.copy_from_slice(dst.read()?);
         }
 

@@ -1,5 +1,5 @@
 //! Times leancomm beside a peer: in the same processes, on the same `Vec`s, in alternating
-//! batches. Only `isend` has buffers of its own. `benches/versus` runs it.
+//! batches. `benches/versus` runs it.
 //!
 //! For each case and size it prints a line with both times per call in microseconds, and their ratio. Times
 //! are those of the slowest rank, and each figure is the median over the pairs of batches.

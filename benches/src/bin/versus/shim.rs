@@ -50,21 +50,14 @@ impl Contender for Shim {
     #[inline]
     fn run(
         &self,
-        Call { case, count, for_mpi: [counts, starts], src, dst, .. }: &mut Call<'_>,
+        Call { case, count, for_mpi: [counts, starts], addresses: (src, dst), .. }: &mut Call<'_>,
         root: usize,
     ) -> Result<()> {
         let (count, root) = ((*count).try_into()?, root.try_into()?);
-        // SAFETY: `Call::new` has given the buffers the lengths that the case needs.
+        // SAFETY: `Call::new` has given the buffers the lengths that the case needs, and no other
+        // work on them is under way.
         unsafe {
-            (self.call)(
-                *case as c_int,
-                src.as_ptr(),
-                dst.as_mut_ptr(),
-                count,
-                root,
-                counts.as_ptr(),
-                starts.as_ptr(),
-            )
+            (self.call)(*case as c_int, *src, *dst, count, root, counts.as_ptr(), starts.as_ptr())
         };
         Ok(())
     }

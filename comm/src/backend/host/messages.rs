@@ -41,9 +41,12 @@ fn shortcut(
 ) -> bool {
     let has_moved = turn.has_come()
         && match direction {
-            Direction::Send => {
-                team.send_at_once(ContextRank(peer), data.encode(), source.unwrap_or_default())
-            }
+            Direction::Send => team.send_at_once(
+                ContextRank(peer),
+                StreamKind::Messages,
+                [data.encode()],
+                source.unwrap_or_default(),
+            ),
             Direction::Recv => team.receive_at_once(ContextRank(peer), data.encode(), target),
         };
     if has_moved && turn.pass() {

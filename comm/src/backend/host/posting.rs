@@ -18,6 +18,9 @@ use crate::types::{ContextRank, ElementType, Error, Result};
 /// After this time a caller leaves the work to the message thread, which keeps the deadline.
 const LONGEST_SPIN: Duration = Duration::from_millis(10);
 
+/// A longer send is not worth the attempt to finish it within its call.
+const LONGEST_AT_ONCE: usize = 24 << 10;
+
 /// How many rounds the open messages get for each of a `send` or `recv`.
 const ROUNDS_ALONGSIDE: usize = 4;
 
@@ -36,6 +39,15 @@ impl Engine {
     ) -> Result<CpuEvent> {
         let nonblocking = self.nonblocking();
         let mut queues = nonblocking.lock_for_caller();
+        let call = Call::of(0, Op::Message(message));
+        if message.data.bytes() <= LONGEST_AT_ONCE
+            && !self.trace.is_on()
+            && let Some(body) = buffer.ready_source(stream)
+            && queues.send_at_once(self.context(), &message, body)
+        {
+            self.record_between_operations(call);
+            return Ok(CpuEvent::done());
+        }
         if !queues.is_tended {
             nonblocking.notices.thread.add(self.clone())?;
             queues.is_tended = true;
@@ -53,7 +65,7 @@ impl Engine {
             drop(issuer);
             waiting = (!earlier.is_empty()).then_some((earlier, queues.issued));
 
-            self.record_between_operations(Call::of(0, Op::Message(message)));
+            self.record_between_operations(call);
             let (event, post) =
                 (buffer.event(), self.trace.post(Signature::Op(Op::Message(message))));
             let posted =
@@ -86,7 +98,7 @@ impl Engine {
         if let Err(error) = &outcome
             && !queues.is_abandoned()
         {
-            queues.abandon(error.clone(), &mut finished);
+            queues.abandon(&self.team, error.clone(), &mut finished);
         }
         queues.open -= finished.len();
         nonblocking.open.store(queues.open, Relaxed);
@@ -169,17 +181,27 @@ impl Progress for Engine {
         }
     }
 
-    fn spin(&self, message: &StreamPosition) {
-        let (shm, mut start) = (&self.team.channel.endpoint.shm, None);
-        let peer = message.message().map(|open| ContextRank(open.message.peer));
-        let polls_sockets = peer.is_some_and(|peer| !self.team.is_on_node(peer));
-        let has_news = || self.try_round() || message.is_done();
+    fn spin(&self, position: &StreamPosition) {
+        let Some(OpenMessage { message, .. }) = position.message() else { return };
+        let has_news = || self.try_round() || position.is_done();
         // Work that it waits for may need this very core.
-        while !message.is_blocked()
-            && (has_news() || shm.spin_awhile(polls_sockets, has_news))
-            && !message.is_done()
-            && start.get_or_insert_with(Instant::now).elapsed() < LONGEST_SPIN
-        {}
+        if has_news() && position.is_done() || position.is_blocked() {
+            return;
+        }
+        let (shm, polls_sockets) =
+            (&self.team.channel.endpoint.shm, !self.team.is_on_node(ContextRank(message.peer)));
+        // A peer that reads a long message shows no progress until it has all.
+        let reading_time = Duration::from_nanos(message.data.bytes() as u64 / 16);
+        let start = Instant::now();
+        loop {
+            let has_moved = shm.spin_awhile(polls_sockets, has_news);
+            if position.is_done()
+                || start.elapsed()
+                    >= if has_moved { LONGEST_SPIN } else { reading_time.min(LONGEST_SPIN) }
+            {
+                return;
+            }
+        }
     }
 
     fn watch(&self, message: &StreamPosition) {
@@ -198,10 +220,14 @@ impl Progress for Engine {
 impl Tended for Engine {
     fn tend(&self) -> Need {
         let Nonblocking { queues, notices, is_attended, is_watched, .. } = self.nonblocking();
-        if is_attended.swap(false, Relaxed) && !is_watched.load(Relaxed) && !notices.has_any() {
-            return Need::Attended;
-        }
-        let need = self.work(lock(queues), |queues, finished| {
+        let (was_attended, is_needed) =
+            (is_attended.swap(false, Relaxed), is_watched.load(Relaxed) || notices.has_any());
+        let queues = match is_needed {
+            true => Some(lock(queues)),
+            false => (!was_attended).then(|| try_lock(queues)).flatten(),
+        };
+        let Some(queues) = queues else { return Need::Attended };
+        let need = self.work(queues, |queues, finished| {
             let has_moved = queues.step(self.context(), finished)?;
             queues.inspect(self.context(), finished)?;
             is_watched.store(queues.has_watched(), Relaxed);

@@ -20,6 +20,19 @@ pub(crate) enum MessageBuffer<'a> {
     Target(ViewMut<'a>),
 }
 
+impl<'a> MessageBuffer<'a> {
+    /// The bytes of a send that has no earlier work to wait for, and is not poisoned.
+    #[inline]
+    pub fn ready_source(&self, stream: &CpuStream) -> Option<&'a [u8]> {
+        let Self::Source(View { block, span }) = *self else { return None };
+        let (usage, mut is_ready) =
+            (Usage { span, writes: false, is_message: true }, stream.pending().is_none());
+        lock(&block.hazards).earlier(usage, |work| is_ready &= work.is_done());
+        // SAFETY: earlier writers are done, and none can be issued during the borrow.
+        (is_ready && block.check_poison(span).is_ok()).then(|| unsafe { block.bytes(span) })
+    }
+}
+
 /// It must be finished, and only once it is ready: later work relies on both.
 pub(crate) struct Detached {
     block: Arc<Block>,
@@ -44,12 +57,20 @@ impl Detached {
             MessageBuffer::Target(view) => (view.0, true),
         };
         let usage = Usage { span, writes, is_message: true };
-        let timeline = Arc::new(Timeline::new(Some(OpenMessage::new(message, number, progress))));
-        let position = StreamPosition { timeline, ticket: Counter::ORIGIN.wrapping_add(1) };
-        let (mut hazards, mut earlier) = (lock(&block.hazards), Vec::from_iter(stream.pending()));
+        let (mut hazards, mut earlier) = (lock(&block.hazards), Vec::new());
+        earlier.extend(stream.pending());
         hazards.earlier(usage, |work| {
-            earlier.extend((!work.is_done() && !stream.has(work)).then(|| work.clone()))
+            if !work.is_done() && !stream.has(work) {
+                earlier.push(work.clone());
+            }
         });
+        let timeline = Arc::new(Timeline::new(Some(OpenMessage::new(
+            message,
+            number,
+            progress,
+            !earlier.is_empty(),
+        ))));
+        let position = StreamPosition { timeline, ticket: Counter::ORIGIN.wrapping_add(1) };
         if !earlier.is_empty() {
             lock(&position.timeline.blocked_on).extend(earlier.iter().cloned());
         }
@@ -112,7 +133,9 @@ impl Detached {
             let _ = self.open().failure.set(error);
         }
         let Self { block, position, .. } = self;
-        let _ = run_task(|| drop(block));
+        if let Some(last) = Arc::into_inner(block) {
+            let _ = run_task(|| drop(last));
+        }
         position.timeline.complete(position.ticket);
     }
 }

@@ -282,6 +282,13 @@ pub(crate) struct CpuEvent {
 }
 
 impl CpuEvent {
+    /// An event that is done, with success.
+    pub fn done() -> Self {
+        thread_local!(static IDLE: Arc<Timeline> = Arc::default());
+        let timeline = IDLE.try_with(Arc::clone).unwrap_or_default();
+        Self::of_message(StreamPosition { timeline, ticket: Counter::ORIGIN })
+    }
+
     pub(super) fn of_message(position: StreamPosition) -> Self {
         Self { position, failure: None }
     }

@@ -4,6 +4,8 @@
 
 use std::any::Any;
 use std::ops::RangeBounds;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
 use super::timeline::{Dependencies, StreamPosition};
@@ -27,6 +29,8 @@ pub(super) struct Block {
     pub hazards: Mutex<Hazards<StreamPosition>>,
     /// The failures that have poisoned the contents.
     poison: Mutex<RangeMap<Option<Error>>>,
+    /// Until then nobody needs to look at them.
+    has_ever_failed: AtomicBool,
 }
 
 /// Keeps a user's `Vec` from being taken for ours.
@@ -55,15 +59,22 @@ impl Block {
         unsafe { std::slice::from_raw_parts_mut(self.start.add(span.start), span.len()) }
     }
 
+    /// The work that wrote the span must be done.
+    #[inline]
     pub fn check_poison(&self, span: Span) -> Result<()> {
+        if !self.has_ever_failed.load(Relaxed) {
+            return Ok(());
+        }
         let (poison, mut first) = (lock(&self.poison), None);
         poison.visit(span.to_read(), |failure| first = first.or(failure.as_ref()));
         first.cloned().map_or(Ok(()), Err)
     }
 
     /// Records how the work that wrote the span ended. A failure poisons the span.
+    #[inline]
     pub fn written(&self, span: Span, outcome: &Result<()>) {
-        if outcome.is_err() || span.is_whole || self.check_poison(span).is_err() {
+        if outcome.is_err() || self.check_poison(span).is_err() {
+            self.has_ever_failed.store(true, Relaxed);
             lock(&self.poison).set(span.to_write(), outcome.clone().err());
         }
     }
@@ -85,7 +96,7 @@ impl Storage {
     fn around(start: *mut u8, len: usize, owner: Box<dyn Any + Send>) -> Self {
         let (owner, hazards, poison) =
             (Mutex::new(Some(owner)), Mutex::default(), Mutex::default());
-        Self(Arc::new(Block { start, len, owner, hazards, poison }))
+        Self(Arc::new(Block { start, len, owner, hazards, poison, has_ever_failed: false.into() }))
     }
 
     pub(crate) fn len(&self) -> usize {

@@ -40,6 +40,8 @@ pub(crate) struct OpenMessage {
     pub is_watched: AtomicBool,
     /// It has succeeded, though its event may not say so yet.
     pub has_ended: AtomicBool,
+    /// There was earlier work for it to wait for.
+    has_dependencies: bool,
 }
 
 /// The context that carries messages out, as those who wait for one need it.
@@ -57,9 +59,22 @@ pub(crate) trait Progress: Send + Sync {
 }
 
 impl OpenMessage {
-    pub(super) fn new(message: Message, number: u64, progress: Weak<dyn Progress>) -> Self {
+    pub(super) fn new(
+        message: Message,
+        number: u64,
+        progress: Weak<dyn Progress>,
+        has_dependencies: bool,
+    ) -> Self {
         let (is_watched, has_ended) = (AtomicBool::new(false), AtomicBool::new(false));
-        Self { message, number, progress, failure: OnceLock::new(), is_watched, has_ended }
+        Self {
+            message,
+            number,
+            progress,
+            failure: OnceLock::new(),
+            is_watched,
+            has_ended,
+            has_dependencies,
+        }
     }
 }
 
@@ -160,6 +175,9 @@ impl StreamPosition {
 
     /// Whether a message still waits for earlier work on its stream or its buffer.
     pub fn is_blocked(&self) -> bool {
+        if self.message().is_some_and(|open| !open.has_dependencies) {
+            return false;
+        }
         let mut blocked_on = lock(&self.timeline.blocked_on);
         while blocked_on.last().is_some_and(Self::is_done) {
             blocked_on.pop();

@@ -7,10 +7,10 @@ use std::collections::BTreeMap;
 use std::net::TcpStream;
 use std::sync::Arc;
 
-use super::StreamId;
 use super::flow::Flow;
 use super::handler::{Action, ControlHandler, MAX_CONTROL_BYTES};
 use super::raw::RawConnection;
+use super::{StreamId, StreamSet};
 use crate::os::ParentOnly;
 use crate::transport::shm::{Ring, SharedMemory};
 use crate::transport::status::PeerStatus;
@@ -20,7 +20,7 @@ use crate::types::{Error, ErrorKind, Result};
 pub(super) const HEADER_BYTES: usize = 16;
 
 /// The most that `send` may put in front of a body.
-const MAX_PREFIX_BYTES: usize = 24;
+pub(super) const MAX_PREFIX_BYTES: usize = 24;
 
 pub(crate) struct Connection<H> {
     peer: usize,
@@ -69,7 +69,7 @@ impl<H: ControlHandler> Connection<H> {
     /// Sends `prefix` whole and some of `body`, or nothing. Returns how much of both it has sent.
     #[inline]
     pub fn send(&mut self, stream: StreamId, prefix: &[u8], body: &[u8]) -> Result<usize> {
-        self.send_beside(stream, prefix, body, &[])
+        self.send_beside(stream, prefix, body, StreamSet::EMPTY)
     }
 
     /// As `send`, for a caller that is about to read the `spared` streams, so that buffering their
@@ -80,7 +80,7 @@ impl<H: ControlHandler> Connection<H> {
         stream: StreamId,
         prefix: &[u8],
         body: &[u8],
-        spared: &[StreamId],
+        spared: StreamSet,
     ) -> Result<usize> {
         self.request();
         let sent = self.put(stream, prefix, body)?;
@@ -145,7 +145,7 @@ impl<H: ControlHandler> Connection<H> {
     /// Fills `into` as far as bytes have arrived. Returns how far.
     #[inline]
     pub fn receive(&mut self, stream: StreamId, into: &mut [u8]) -> Result<usize> {
-        self.receive_beside(stream, into, &[])
+        self.receive_beside(stream, into, StreamSet::EMPTY)
     }
 
     /// As `receive`, but it stops at a frame of one of the `spared` streams.
@@ -154,7 +154,7 @@ impl<H: ControlHandler> Connection<H> {
         &mut self,
         stream: StreamId,
         into: &mut [u8],
-        spared: &[StreamId],
+        spared: StreamSet,
     ) -> Result<usize> {
         self.request();
         self.is_attended = true;
@@ -183,7 +183,7 @@ impl<H: ControlHandler> Connection<H> {
 
     /// The stream's next word if it has arrived, which stays there for `receive`.
     pub fn peek(&mut self, stream: StreamId) -> Option<u64> {
-        self.read_until(StreamId::CONTROL, &mut [], &[]);
+        self.read_until(StreamId::CONTROL, &mut [], StreamSet::EMPTY);
         let (inbox, mut word) = (&self.flows.get(&stream)?.inbox, [0; 8]);
         word.iter_mut().zip(inbox).for_each(|(byte, arrived)| *byte = *arrived);
         (inbox.len() >= word.len()).then(|| u64::from_ne_bytes(word))
@@ -193,7 +193,7 @@ impl<H: ControlHandler> Connection<H> {
     /// to come, or nothing more has arrived. Other frames are buffered. Returns the bytes in
     /// `into`.
     #[inline]
-    fn read_until(&mut self, stream: StreamId, into: &mut [u8], spared: &[StreamId]) -> usize {
+    fn read_until(&mut self, stream: StreamId, into: &mut [u8], spared: StreamSet) -> usize {
         while self.arriving.1 > 0 || self.begin_frame() {
             let (arriving, left) = self.arriving;
             if left == 0 {
@@ -204,7 +204,7 @@ impl<H: ControlHandler> Connection<H> {
                 self.arriving.1 -= read;
                 self.flows.entry(stream).and_modify(|flow| flow.note_consumed(read));
                 return read;
-            } else if spared.contains(&arriving) || !self.buffer_frame() {
+            } else if spared.has(arriving) || !self.buffer_frame() {
                 break;
             }
         }
@@ -283,14 +283,14 @@ impl<H: ControlHandler> Connection<H> {
     pub fn drain(&mut self) {
         self.request();
         self.socket().map(Socket::flush);
-        self.read_until(StreamId::CONTROL, &mut [], &[]);
+        self.read_until(StreamId::CONTROL, &mut [], StreamSet::EMPTY);
     }
 
     /// As `drain`, but only if the socket has bytes in its read-ahead buffer.
     #[inline]
     pub fn drain_what_is_read(&mut self) {
         if self.socket().is_some_and(|socket| socket.has_read_ahead()) {
-            self.read_until(StreamId::CONTROL, &mut [], &[]);
+            self.read_until(StreamId::CONTROL, &mut [], StreamSet::EMPTY);
         }
     }
 

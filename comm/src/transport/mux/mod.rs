@@ -13,6 +13,6 @@ mod stream_id;
 
 pub(crate) use connection::Connection;
 pub(crate) use handler::{Action, ControlHandler};
-pub(crate) use stream_id::{StreamId, StreamKind};
+pub(crate) use stream_id::{StreamId, StreamKind, StreamSet};
 #[cfg(test)]
 pub(crate) use {connection::frame_header, flow::Flow};

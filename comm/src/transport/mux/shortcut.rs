@@ -1,7 +1,7 @@
 //! The fast path for messages that fit in one ring record, whose latency is mostly code overhead.
 //! The frames are the same, and either side may take the general path instead.
 
-use super::connection::{Connection, HEADER_BYTES, frame_header};
+use super::connection::{Connection, HEADER_BYTES, MAX_PREFIX_BYTES, frame_header};
 use super::raw::RawConnection;
 use super::stream_id::StreamId;
 
@@ -13,12 +13,17 @@ const LONGEST_BODY: usize = 32 << 10;
 impl<H> Connection<H> {
     /// Returns whether it has sent `prefix` and `body`. If not, nothing has changed.
     #[inline(always)]
-    pub fn send_whole(&mut self, stream: StreamId, prefix: u64, body: &[u8]) -> bool {
+    pub fn send_whole<const WORDS: usize>(
+        &mut self,
+        stream: StreamId,
+        prefix: [u64; WORDS],
+        body: &[u8],
+    ) -> bool {
         let (RawConnection::Ring(ring), Some(flow)) = (&mut self.raw, self.flows.get_mut(&stream))
         else {
             return false;
         };
-        let bytes = PREFIX_BYTES + body.len();
+        let bytes = size_of_val(&prefix) + body.len();
         if flow.credit() < bytes
             || !ring
                 .room(&self.shm, body.len(), body.len())
@@ -26,10 +31,11 @@ impl<H> Connection<H> {
         {
             return false;
         }
-        let mut header = [0; HEADER_BYTES + PREFIX_BYTES];
+        let mut header = [0; HEADER_BYTES + MAX_PREFIX_BYTES];
+        let header = &mut header[..HEADER_BYTES + size_of_val(&prefix)];
         header[..HEADER_BYTES].copy_from_slice(&frame_header(stream, bytes, flow.grant()));
-        header[HEADER_BYTES..].copy_from_slice(&prefix.to_ne_bytes());
-        ring.write(&self.shm, &header, body);
+        header[HEADER_BYTES..].copy_from_slice(bytemuck::cast_slice(&prefix));
+        ring.write(&self.shm, header, body);
         flow.note_sent(bytes);
         true
     }

@@ -11,6 +11,8 @@ pub(crate) enum StreamKind {
     Tagged,
     /// The long ones, in the order in which the receiver has accepted them.
     TaggedBodies,
+    /// The answers to the messages with tag 0 that have come as references.
+    Receipts,
 }
 
 /// A context's id and a purpose. The key 0 is for control frames.
@@ -31,5 +33,32 @@ impl StreamId {
 
     pub(super) fn context(self) -> u64 {
         self.0 >> 3
+    }
+}
+
+/// Some of one context's streams.
+#[derive(Clone, Copy)]
+pub(crate) struct StreamSet {
+    context: u64,
+    kinds: u8,
+}
+
+impl StreamSet {
+    pub const EMPTY: Self = Self::in_context(0);
+
+    /// An empty set.
+    #[inline]
+    pub const fn in_context(context: u64) -> Self {
+        Self { context, kinds: 0 }
+    }
+
+    #[inline]
+    pub fn with_if(self, is_member: bool, kind: StreamKind) -> Self {
+        Self { kinds: self.kinds | u8::from(is_member) << kind as u8, ..self }
+    }
+
+    #[inline]
+    pub(super) fn has(self, stream: StreamId) -> bool {
+        self.kinds >> (stream.0 & 7) & 1 == 1 && self.context == stream.context()
     }
 }

@@ -77,10 +77,23 @@ pub(crate) struct SegmentHeader {
     /// When an operation of the rank's was last seen to wait behind another context's, only because
     /// its GPU runs them in issue order.
     pub gpu_order_wait: AtomicU64,
+    pub(super) single_copy: SingleCopyHeader,
     /// A bit for each peer to which the rank's ring has memory.
     pub open_rings: [AtomicU64; MAX_LOCAL_RANKS / 64],
     /// The [`State`] of each slot. It lies here so that the slot's own pages can be given back.
     pub directory: [AtomicU32; MAX_CONTEXTS],
+}
+
+/// What local peers need in order to read a rank's buffers: see `single_copy`.
+#[repr(C, align(128))]
+pub(super) struct SingleCopyHeader {
+    /// 0 unless the rank takes part.
+    pub pid: AtomicU32,
+    pub token: AtomicU64,
+    pub token_address: AtomicU64,
+    pub withdrawals: AtomicU64,
+    /// A bit for each peer that the rank has found that it cannot read.
+    pub unreadable: [AtomicU64; MAX_LOCAL_RANKS / 64],
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -12,6 +12,7 @@ use super::deaths::Deaths;
 use super::layout::{RING_HEAD_BYTES, RINGS_BYTES};
 use super::segment::{OwnSegment, Segment};
 use super::segments::Segments;
+use super::single_copy::SingleCopy;
 use super::slot_handle::SlotHandle;
 use super::slots::Slots;
 use super::staging::StagingPool;
@@ -30,6 +31,7 @@ pub(crate) struct SharedMemory {
     pub(super) is_crowded: AtomicBool,
     /// Invitations over which a creation has failed already.
     pub spent: Mutex<Vec<SlotHandle>>,
+    pub(super) single_copy: SingleCopy,
 }
 
 impl SharedMemory {
@@ -108,6 +110,7 @@ impl SharedMemory {
             chunks,
             is_crowded: AtomicBool::new(false),
             spent: Mutex::default(),
+            single_copy: SingleCopy::default(),
         }
     }
 

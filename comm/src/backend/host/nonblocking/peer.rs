@@ -1,7 +1,5 @@
 //! The open messages between this rank and one member, which may be this rank itself.
 
-use smallvec::SmallVec;
-
 use super::step::{Finished, Posted, Step, Traffic};
 use super::tagged::Tagged;
 use super::untagged::Untagged;
@@ -9,13 +7,14 @@ use crate::backend::failure::CallError;
 use crate::device::host::StreamPosition;
 use crate::op::{Data, Direction, Message};
 use crate::team::{Team, Turns};
-use crate::transport::mux::StreamKind;
+use crate::transport::mux::{StreamKind, StreamSet};
 use crate::types::ContextRank;
 
 /// How much a round reads.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Reading {
-    /// Nothing, if possible: a receive is likely to be posted next, and to take the bytes directly.
+    /// Nothing, if possible: the caller may be about to issue a receive that takes the bytes
+    /// directly, or a send that its peer is waiting for.
     Later,
     AsNeeded,
     /// All records, even if no open message needs them.
@@ -79,18 +78,17 @@ impl Peer {
         finished: &mut Finished,
     ) -> Result<bool, CallError> {
         let Self { member, traffic, untagged, tagged, .. } = self;
-        let is_later = reading == Reading::Later;
-        let listens = reading == Reading::Everything
-            || !is_later && tagged.listens()
-            || !tagged.touched.is_empty() && tagged.is_short_of_budget();
-        let streams = [
-            (StreamKind::Messages, untagged.can_move(turns, Direction::Recv)),
-            (StreamKind::Tagged, listens),
+        let has_tagged = reading == Reading::Everything || !tagged.is_idle();
+        let needs_budget = !tagged.touched.is_empty() && tagged.is_short_of_budget();
+        let reads = reading != Reading::Later || needs_budget;
+        let listens = reading == Reading::Everything || needs_budget || reads && tagged.listens();
+        let receives = reads && untagged.can_move(turns, Direction::Recv);
+        let spared = StreamSet::in_context(team.id())
+            .with_if(!reads || receives, StreamKind::Messages)
+            .with_if(!reads || listens, StreamKind::Tagged)
             // An offer that is accepted in this round has its bytes sent only afterwards.
-            (StreamKind::TaggedBodies, tagged.receives_a_body()),
-        ];
-        let spared = streams.into_iter().filter(|&(_, is_read)| is_read || is_later && !listens);
-        let spared: SmallVec<_> = spared.map(|(kind, _)| team.key(kind)).collect();
+            .with_if(!reads || tagged.receives_a_body(), StreamKind::TaggedBodies)
+            .with_if(untagged.awaits_receipt, StreamKind::Receipts);
         let connection = team.channel.endpoint.connection(team.ranks[*member]);
         let step = &mut Step {
             team,
@@ -102,23 +100,55 @@ impl Peer {
             has_moved: false,
         };
 
-        if listens && tagged.is_short_of_budget() {
-            tagged.read_records(step)?;
+        // Whatever lets the peer go on comes before this rank's own long copies.
+        if has_tagged {
+            if needs_budget {
+                tagged.read_records(step)?;
+            }
+            tagged.start(step)?;
+            tagged.send_records(step)?;
         }
-        tagged.start(step)?;
-        tagged.send_records(step)?;
         untagged.send(turns, step)?;
         if listens {
             tagged.read_records(step)?;
-            tagged.send_records(step)?;
         }
-        if !is_later || listens {
+        if receives {
             untagged.receive(turns, step)?;
-            tagged.receive_bodies(step)?;
         }
-        tagged.send_bodies(step)?;
+        if has_tagged && reads {
+            tagged.pull(step);
+            tagged.send_records(step)?;
+            tagged.receive_bodies(step)?;
+            tagged.send_bodies(step)?;
+        }
         step.finish_leaving();
         Ok(step.has_moved)
+    }
+
+    /// Whether a send might go on without a word from the peer.
+    #[inline]
+    pub fn has_bytes_to_send(&self) -> bool {
+        let (queues, awaits_receipt) = (&self.untagged.queues, self.untagged.awaits_receipt);
+        !queues[Direction::Send as usize].is_empty() && !awaits_receipt
+            || self.tagged.has_records_to_send()
+    }
+
+    /// Sends a message that is ready whole, if that needs no waiting. Returns whether it did.
+    #[inline]
+    pub fn send_at_once(
+        &mut self,
+        (team, turns): (&Team, &Turns),
+        message: &Message,
+        body: &[u8],
+    ) -> bool {
+        if self.member == team.own {
+            return false;
+        }
+        if message.tag != 0 {
+            return self.tagged.send_at_once(team, message, body);
+        }
+        turns.are_all_passed(message.peer, Direction::Send)
+            && team.send_at_once(self.member, StreamKind::Messages, [message.data.encode()], body)
     }
 
     fn copy_to_itself(&mut self, team: &Team, finished: &mut Finished) -> Result<(), CallError> {
@@ -131,7 +161,7 @@ impl Peer {
                 send.check_source()?;
                 receive.check_match(team, send.message().data.encode())?;
                 receive.buffer.target().copy_from_slice(send.buffer.source());
-                let pair = [sends.pop_if(tag, |_| true), receives.pop_if(tag, |_| true)];
+                let pair = [sends.pop(tag), receives.pop(tag)];
                 pair.into_iter().flatten().for_each(|posted| posted.succeed(finished));
             }
         }
@@ -170,7 +200,7 @@ impl Peer {
         let (stream, rank) = (team.key(StreamKind::Messages), team.ranks[self.member]);
         // While it is locked, no `recv` can begin unseen.
         let mut connection = team.channel.endpoint.connection(rank);
-        turns.has_no_receiver(self.member.0).then_some(())?;
+        turns.are_all_passed(self.member.0, Direction::Recv).then_some(())?;
         connection.announce_interest(stream);
         Data::decode(connection.peek(stream)?)
     }

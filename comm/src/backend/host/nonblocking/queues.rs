@@ -140,7 +140,7 @@ impl MessageQueues {
         self.peers.entry(ContextRank(member)).or_insert_with_key(|&member| Peer::new(member))
     }
 
-    /// Takes a new message, and starts it if it is ready.
+    /// Takes a new message, and starts it if it is a send and ready.
     #[inline]
     pub fn add(
         &mut self,
@@ -160,16 +160,19 @@ impl MessageQueues {
         let peer = self.peer(peer);
         peer.add(team, posted);
         status?;
-        let (reading, rounds) = match direction {
-            Direction::Send => (Reading::Later, FIRST_ROUNDS),
-            Direction::Recv => (Reading::AsNeeded, 1),
-        };
-        for _ in 0..rounds {
-            if !peer.step(context, reading, finished)? || !finished.is_empty() {
+        for _ in 0..if direction == Direction::Send { FIRST_ROUNDS } else { 0 } {
+            if !peer.step(context, Reading::Later, finished)? || !peer.has_bytes_to_send() {
                 break;
             }
         }
         Ok(())
+    }
+
+    /// Sends a message that is ready whole, if that needs no waiting. Returns whether it did. No other
+    /// message may be issued meanwhile.
+    #[inline]
+    pub fn send_at_once(&mut self, context: Context<'_>, message: &Message, body: &[u8]) -> bool {
+        self.peer(message.peer).send_at_once(context, message, body)
     }
 
     #[cold]
@@ -216,7 +219,10 @@ impl MessageQueues {
 
     /// Fails all open messages. No other may be added.
     #[cold]
-    pub fn abandon(&mut self, error: Error, finished: &mut Finished) {
+    pub fn abandon(&mut self, team: &Team, error: Error, finished: &mut Finished) {
+        if self.open > 0 {
+            team.channel.endpoint.shm.withdraw_references();
+        }
         let mut blocked = BTreeMap::new();
         for mut posted in
             std::mem::take(&mut self.peers).into_values().flat_map(Peer::into_messages)

@@ -11,7 +11,7 @@ use crate::control::Handler;
 use crate::device::host::{Detached, StreamPosition};
 use crate::op::{Call, Data, Message, Op};
 use crate::team::Team;
-use crate::transport::mux::{Connection, StreamId, StreamKind};
+use crate::transport::mux::{Connection, StreamKind, StreamSet};
 use crate::types::{ContextRank, Error, Result};
 
 /// So that a round ends, and others get the lock, however fast the peer is.
@@ -91,7 +91,7 @@ pub(super) struct Step<'a> {
     pub peer: ContextRank,
     pub connection: MutexGuard<'a, Connection<Handler>>,
     /// The streams that this round is going to read.
-    pub spared: SmallVec<[StreamId; 3]>,
+    pub spared: StreamSet,
     pub traffic: &'a mut Traffic,
     pub finished: &'a mut Finished,
     pub has_moved: bool,
@@ -116,7 +116,7 @@ impl Step<'_> {
     ) -> Result<usize> {
         let (header, body) =
             (&header[moved.min(header.len())..], &body[moved.saturating_sub(header.len())..]);
-        let sent = self.connection.send_beside(self.team.key(kind), header, body, &self.spared)?;
+        let sent = self.connection.send_beside(self.team.key(kind), header, body, self.spared)?;
         self.has_moved |= sent > 0;
         Ok(sent)
     }
@@ -126,7 +126,7 @@ impl Step<'_> {
         if into.is_empty() {
             return Ok(0);
         }
-        let received = self.connection.receive_beside(self.team.key(kind), into, &self.spared)?;
+        let received = self.connection.receive_beside(self.team.key(kind), into, self.spared)?;
         self.has_moved |= received > 0;
         Ok(received)
     }

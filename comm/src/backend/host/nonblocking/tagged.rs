@@ -4,15 +4,18 @@
 //! short message is *eager*: its bytes follow the record, and the receiver holds them if it has no
 //! matching `irecv` yet. A budget bounds that memory. Any other message is a *rendezvous*: it is
 //! offered, and once it is accepted, its bytes go on a second stream, straight into their buffer.
+//! Between local peers an offer has a reference, and the receiver takes the bytes itself if it can.
 
 use std::collections::{BTreeMap, VecDeque};
 
 use super::by_tag::ByTag;
 use super::step::{MOST_IN_A_ROUND, Posted, Step};
 use crate::backend::failure::CallError;
-use crate::op::{Call, Data, Direction};
+use crate::op::{Call, Data, Direction, Message};
+use crate::team::{Pulled, Team};
 use crate::transport::mux::StreamKind::{Tagged as Records, TaggedBodies};
-use crate::types::{Error, ErrorKind};
+use crate::transport::shm::Reference;
+use crate::types::{ContextRank, Error, ErrorKind};
 
 const LONGEST_EAGER: usize = 32 << 10;
 /// What one rank's eager messages may take of another's memory, in one context.
@@ -20,15 +23,17 @@ const EAGER_BUDGET: usize = 256 << 10;
 /// What each takes besides its bytes.
 const EAGER_OVERHEAD: usize = 64;
 
-/// The first word has the kind, and a message's tag in its upper half.
-type Record = [u64; 2];
+/// The first word has the kind in its lowest byte, and a message's tag in its upper half. An offer's
+/// reference has its withdrawals in between, and its address, or 0, in the third word.
+type Record = [u64; 3];
 // The second word of these two is the message's type and length.
 const EAGER: u64 = 0;
 const OFFER: u64 = 1;
-/// With the offer's number, from 0.
+// The second word of these two is the offer's number, from 0.
 const ACCEPT: u64 = 2;
+const TAKEN: u64 = 3;
 /// With the budget that is free again.
-const RELEASE: u64 = 3;
+const RELEASE: u64 = 4;
 
 /// A message that has arrived before its `irecv` was ready.
 pub(super) struct Arrival {
@@ -38,7 +43,13 @@ pub(super) struct Arrival {
 
 enum ArrivedBody {
     Held(Vec<u8>),
-    Offered(u64),
+    Offered(Offer),
+}
+
+#[derive(Clone, Copy)]
+struct Offer {
+    number: u64,
+    reference: Option<Reference>,
 }
 
 /// Where the bytes of the arriving eager message go.
@@ -55,12 +66,14 @@ pub(super) struct Tagged {
     pub touched: Vec<(Direction, u32)>,
     pub unexpected: ByTag<Arrival>,
     arrivals: u64,
-    /// The records to send, each with its eager message.
+    /// The records to send, each with the message that ends with it.
     outbox: VecDeque<(Record, Option<Box<Posted>>)>,
     offered: BTreeMap<u64, Box<Posted>>,
     /// By direction: the number of offers so far, and the messages whose offers were accepted.
     offers: [u64; 2],
     bodies: [VecDeque<Box<Posted>>; 2],
+    /// The receives that are following references, with their offers' numbers.
+    pulls: VecDeque<(u64, Reference, Box<Posted>)>,
     /// By direction: the part of the budget that the sender counts as taken.
     budget_taken: [usize; 2],
     /// What has become free here, and the sender does not know it yet.
@@ -97,34 +110,70 @@ impl Tagged {
 
     pub fn heap_bytes(&self) -> usize {
         self.budget_taken[IN] - self.released
-            + self.unexpected.iter().count() * size_of::<(u64, u64, Arrival)>()
+            + self.unexpected.len() * size_of::<(u64, u64, Arrival)>()
+    }
+
+    #[inline]
+    pub fn has_records_to_send(&self) -> bool {
+        !self.outbox.is_empty()
+    }
+
+    /// Whether a round would find nothing to do, unless it is to read all records.
+    #[inline]
+    pub fn is_idle(&self) -> bool {
+        let is_moving = |bodies: &VecDeque<_>| !bodies.is_empty();
+        self.touched.is_empty()
+            && self.outbox.is_empty()
+            && self.pulls.is_empty()
+            && !self.listens()
+            && !self.bodies.iter().any(is_moving)
+    }
+
+    /// Sends an eager message whole to a local peer, if nothing has to go first and its ring has room.
+    #[inline]
+    pub fn send_at_once(&mut self, team: &Team, message: &Message, body: &[u8]) -> bool {
+        let taken = self.budget_taken[OUT] + body.len() + EAGER_OVERHEAD;
+        let record = [EAGER | u64::from(message.tag) << 32, message.data.encode(), 0];
+        let is_sent = self.waiting[OUT].is_empty()
+            && self.outbox.is_empty()
+            && body.len() <= LONGEST_EAGER
+            && taken <= EAGER_BUDGET
+            && team.send_at_once(ContextRank(message.peer), Records, record, body);
+        if is_sent {
+            self.budget_taken[OUT] = taken;
+        }
+        is_sent
     }
 
     /// Announces the sends, and matches the receives, that have become ready.
     pub fn start(&mut self, step: &mut Step<'_>) -> Result<(), CallError> {
         while let Some((direction, tag)) = self.touched.pop() {
             match direction {
-                Direction::Send => self.announce(tag)?,
+                Direction::Send => self.announce(tag, step)?,
                 Direction::Recv => self.match_arrivals(tag, step)?,
             }
         }
         Ok(())
     }
 
-    fn announce(&mut self, tag: u32) -> Result<(), CallError> {
+    fn announce(&mut self, tag: u32, step: &Step<'_>) -> Result<(), CallError> {
         while let Some(first) = self.waiting[OUT].first(tag) {
             if !first.buffer.is_ready() {
                 break;
             }
             first.check_source()?;
-            let send = self.waiting[OUT].pop_if(tag, |_| true).expect("it is the first");
+            let send = self.waiting[OUT].pop(tag).expect("it is the first");
             let (data, tagged) = (send.message().data, u64::from(tag) << 32);
             let taken = self.budget_taken[OUT] + data.bytes() + EAGER_OVERHEAD;
-            if data.bytes() <= LONGEST_EAGER && taken <= EAGER_BUDGET {
+            let reference = step.team.refer_to(send.buffer.source(), step.peer);
+            if reference.is_none() && data.bytes() <= LONGEST_EAGER && taken <= EAGER_BUDGET {
                 self.budget_taken[OUT] = taken;
-                self.outbox.push_back(([EAGER | tagged, data.encode()], Some(send)));
+                self.outbox.push_back(([EAGER | tagged, data.encode(), 0], Some(send)));
             } else {
-                self.outbox.push_back(([OFFER | tagged, data.encode()], None));
+                let Reference { address, withdrawals } =
+                    reference.unwrap_or(Reference { address: 0, withdrawals: 0 });
+                self.outbox
+                    .push_back(([OFFER | withdrawals << 8 | tagged, data.encode(), address], None));
                 self.offered.insert(self.offers[OUT], send);
                 self.offers[OUT] += 1;
             }
@@ -144,14 +193,14 @@ impl Tagged {
             return Ok(None);
         }
         first.check_match(step.team, data.encode())?;
-        Ok(self.waiting[IN].pop_if(tag, |_| true))
+        Ok(self.waiting[IN].pop(tag))
     }
 
     fn match_arrivals(&mut self, tag: u32, step: &mut Step<'_>) -> Result<(), CallError> {
         while let Some(data) = self.unexpected.first(tag).map(|arrival| arrival.data)
             && let Some(mut receive) = self.take_receive(tag, data, step)?
         {
-            match self.unexpected.pop_if(tag, |_| true).expect("it is the first").body {
+            match self.unexpected.pop(tag).expect("it is the first").body {
                 ArrivedBody::Held(bytes) => {
                     receive.buffer.target().copy_from_slice(&bytes);
                     self.finish_eager(receive, step);
@@ -162,9 +211,17 @@ impl Tagged {
         Ok(())
     }
 
-    fn accept(&mut self, offer: u64, receive: Box<Posted>, step: &mut Step<'_>) {
+    fn accept(
+        &mut self,
+        Offer { number, reference }: Offer,
+        receive: Box<Posted>,
+        step: &mut Step<'_>,
+    ) {
         step.note_move(&receive);
-        self.outbox.push_back(([ACCEPT, offer], None));
+        if let Some(reference) = reference {
+            return self.pulls.push_back((number, reference, receive));
+        }
+        self.outbox.push_back(([ACCEPT, number, 0], None));
         self.bodies[IN].push_back(receive);
     }
 
@@ -172,18 +229,20 @@ impl Tagged {
         self.released += receive.message().data.bytes() + EAGER_OVERHEAD;
         if self.released >= EAGER_BUDGET / 2 {
             self.budget_taken[IN] -= self.released;
-            self.outbox.push_back(([RELEASE, std::mem::take(&mut self.released) as u64], None));
+            self.outbox.push_back(([RELEASE, std::mem::take(&mut self.released) as u64, 0], None));
         }
         step.finish(receive);
     }
 
     pub fn send_records(&mut self, step: &mut Step<'_>) -> Result<(), CallError> {
         for _ in 0..MOST_IN_A_ROUND {
-            let Some((record, eager)) = self.outbox.front_mut() else { break };
+            let Some((record, message)) = self.outbox.front_mut() else { break };
             // A header goes whole or not at all.
-            let is_sent = match eager {
-                Some(send) => step.send_body(Records, bytemuck::bytes_of(record), send)?,
-                None => {
+            let is_sent = match message {
+                Some(send) if record[0] as u8 == EAGER as u8 => {
+                    step.send_body(Records, bytemuck::bytes_of(record), send)?
+                }
+                _ => {
                     step.send(Records, bytemuck::bytes_of(record), &[], 0).map_err(between_calls)?
                         > 0
                 }
@@ -191,8 +250,8 @@ impl Tagged {
             if !is_sent {
                 break;
             }
-            if let Some((_, Some(send))) = self.outbox.pop_front() {
-                step.finish_send(Records, send);
+            if let Some((_, Some(message))) = self.outbox.pop_front() {
+                step.finish_send(Records, message);
             }
         }
         Ok(())
@@ -216,9 +275,12 @@ impl Tagged {
         Ok(())
     }
 
-    fn act_on(&mut self, [first, second]: Record, step: &mut Step<'_>) -> Result<(), CallError> {
-        let (kind, tag, rank) =
-            (first & 0xffff_ffff, (first >> 32) as u32, step.team.ranks[step.peer]);
+    fn act_on(
+        &mut self,
+        [first, second, address]: Record,
+        step: &mut Step<'_>,
+    ) -> Result<(), CallError> {
+        let (kind, tag, rank) = (first & 0xff, (first >> 32) as u32, step.team.ranks[step.peer]);
         let garbled = || {
             let message = format!("rank {rank} sent bytes that are not leancomm's protocol");
             between_calls(Error::blaming(ErrorKind::Io, vec![rank], message))
@@ -229,12 +291,16 @@ impl Tagged {
                 step.note_move(&send);
                 self.bodies[OUT].push_back(send);
             }
+            TAKEN => step.finish(self.offered.remove(&second).ok_or_else(garbled)?),
             RELEASE => {
                 let left = self.budget_taken[OUT].checked_sub(second as usize);
                 self.budget_taken[OUT] = left.ok_or_else(garbled)?;
             }
             OFFER => {
-                let (data, offer) = (Data::decode(second).ok_or_else(garbled)?, self.offers[IN]);
+                let (data, withdrawals) =
+                    (Data::decode(second).ok_or_else(garbled)?, u64::from(first as u32 >> 8));
+                let reference = (address != 0).then_some(Reference { address, withdrawals });
+                let offer = Offer { number: self.offers[IN], reference };
                 self.offers[IN] += 1;
                 match self.take_unless_behind(tag, data, step)? {
                     Some(receive) => self.accept(offer, receive, step),
@@ -300,6 +366,19 @@ impl Tagged {
         Ok(is_whole)
     }
 
+    pub fn pull(&mut self, step: &mut Step<'_>) {
+        let Some((number, reference, mut receive)) = self.pulls.pop_front() else { return };
+        let Posted { buffer, moved, .. } = &mut *receive;
+        let pulled = step.team.pull(step.peer, reference, buffer.target(), moved);
+        step.note_move(&receive);
+        match pulled {
+            Pulled::Nothing | Pulled::Some => self.pulls.push_front((number, reference, receive)),
+            // It ends only once the sender will hear of it, whatever this rank does next.
+            Pulled::All => self.outbox.push_back(([TAKEN, number, 0], Some(receive))),
+            Pulled::Refused => self.accept(Offer { number, reference: None }, receive, step),
+        }
+    }
+
     pub fn send_bodies(&mut self, step: &mut Step<'_>) -> Result<(), CallError> {
         for _ in 0..MOST_IN_A_ROUND {
             let Some(first) = self.bodies[OUT].front_mut() else { break };
@@ -338,6 +417,7 @@ impl Tagged {
         let announced = self.outbox.iter().flat_map(|(_, send)| send).chain(self.offered.values());
         waiting
             .chain(announced)
+            .chain(self.pulls.iter().map(|(.., receive)| receive))
             .chain(self.bodies.iter().flatten())
             .chain(arriving)
             .map(Box::as_ref)
@@ -351,6 +431,7 @@ impl Tagged {
         (self.waiting.into_iter().flat_map(ByTag::into_entries))
             .chain(self.outbox.into_iter().flat_map(|(_, send)| send))
             .chain(self.offered.into_values())
+            .chain(self.pulls.into_iter().map(|(.., receive)| receive))
             .chain(self.bodies.into_iter().flatten())
             .chain(arriving)
     }

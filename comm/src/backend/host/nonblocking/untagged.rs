@@ -1,13 +1,14 @@
 //! The messages with tag 0. They match in order, so each is just its type, its length and its bytes.
+//! A long one between local peers has a reference in place of its bytes, and waits for a receipt.
 
 use std::collections::VecDeque;
 
 use super::step::{MOST_IN_A_ROUND, Posted, Step};
 use crate::backend::failure::CallError;
 use crate::device::host::StreamPosition;
-use crate::op::Direction;
-use crate::team::Turns;
-use crate::transport::mux::StreamKind::Messages;
+use crate::op::{Data, Direction};
+use crate::team::{Pulled, TAKEN, Turns, UntaggedPull};
+use crate::transport::mux::StreamKind::{Messages, Receipts};
 
 const HEADER_BYTES: usize = size_of::<u64>();
 
@@ -17,6 +18,10 @@ pub(super) struct Untagged {
     pub queues: [VecDeque<Box<Posted>>; 2],
     /// The first receive's header, as far as it has arrived.
     heard: [u8; HEADER_BYTES],
+    /// While the first receive follows a reference.
+    pull: Option<UntaggedPull>,
+    /// The first send has gone as a reference.
+    pub awaits_receipt: bool,
 }
 
 impl Untagged {
@@ -34,17 +39,39 @@ impl Untagged {
             if !self.can_move(turns, Direction::Send) {
                 break;
             }
-            let first = &mut self.queues[Direction::Send as usize][0];
-            if first.moved == 0 {
-                first.check_source()?;
-            }
-            if !step.send_body(Messages, &first.message().data.encode().to_ne_bytes(), first)? {
+            if !self.send_first(step)? {
                 break;
             }
             let sent = self.pass_turn(turns, step, Direction::Send);
             step.finish_send(Messages, sent);
         }
         Ok(())
+    }
+
+    /// Returns whether the first send needs the byte stream no longer.
+    #[inline]
+    fn send_first(&mut self, step: &mut Step<'_>) -> Result<bool, CallError> {
+        let first = &mut self.queues[Direction::Send as usize][0];
+        let word = first.message().data.encode();
+        if first.moved == 0 {
+            first.check_source()?;
+            if let Some(reference) = step.team.refer_to(first.buffer.source(), step.peer) {
+                let words = [word | Data::BY_REFERENCE, reference.address, reference.withdrawals];
+                let sent = step.send(Messages, bytemuck::bytes_of(&words), &[], 0);
+                self.awaits_receipt = sent.map_err(|error| first.blame(error))? > 0;
+                first.moved = if self.awaits_receipt { HEADER_BYTES } else { 0 };
+                return Ok(false);
+            }
+        }
+        if self.awaits_receipt {
+            let mut receipt = [0];
+            self.awaits_receipt =
+                step.receive(Receipts, &mut receipt).map_err(|error| first.blame(error))? == 0;
+            if self.awaits_receipt || receipt == [TAKEN] {
+                return Ok(!self.awaits_receipt);
+            }
+        }
+        step.send_body(Messages, &word.to_ne_bytes(), first)
     }
 
     pub fn receive(&mut self, turns: &Turns, step: &mut Step<'_>) -> Result<(), CallError> {
@@ -62,7 +89,27 @@ impl Untagged {
                 if first.moved < HEADER_BYTES {
                     break;
                 }
-                first.check_match(step.team, u64::from_ne_bytes(self.heard))?;
+                let word = u64::from_ne_bytes(self.heard);
+                first.check_match(step.team, word & !Data::BY_REFERENCE)?;
+                self.pull = (word & Data::BY_REFERENCE != 0).then(UntaggedPull::default);
+            }
+            if let Some(pull) = &mut self.pull {
+                let pulled = pull.advance(
+                    (step.team, step.peer),
+                    &mut step.connection,
+                    first.buffer.target(),
+                    step.spared,
+                );
+                match pulled.map_err(|error| first.blame(error))? {
+                    Pulled::Nothing => break,
+                    Pulled::Some => {
+                        step.note_move(first);
+                        break;
+                    }
+                    Pulled::All => first.moved += first.message().data.bytes(),
+                    Pulled::Refused => {}
+                }
+                self.pull = None;
             }
             if !step.receive_body(Messages, HEADER_BYTES, first)? {
                 break;

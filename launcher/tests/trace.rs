@@ -249,3 +249,51 @@ fn a_rank_that_never_calls_create_is_shown() {
         )
     });
 }
+
+#[test]
+fn posts_end_in_any_order_and_are_matched_by_their_tags() {
+    let merged = merge(format!("{VERSION_1}-posts").as_ref(), "");
+    let times = |name| {
+        merged.named(name).iter().map(|event| event["ts"].as_f64().unwrap()).collect::<Vec<_>>()
+    };
+    assert_eq!(times("isend"), [1000.0, 6000.0, 3000.0, 3100.0]);
+    assert_eq!(times("irecv (cancelled)"), [500.0, 7000.0]);
+    // The `recv` has waited for the second `isend`, whose tag it has.
+    assert_eq!(merged.named("waiting for rank 0")[0]["dur"], 2000.0);
+    mentions(merged.summary, "The ranks did not diverge, and nothing failed");
+}
+
+#[test]
+fn messages_and_vec_calls_are_traced_on_every_place() {
+    for is_on_gpus in [false, true] {
+        let merged = traced(Job::simulated(2), |manager| {
+            let place = if is_on_gpus { manager.local_cuda_place().unwrap() } else { Place::Cpu };
+            let comm = manager
+                .create_with("pp", leancomm::ContextOptions::new(place).concurrent(true))
+                .unwrap();
+            let peer = 1 - comm.rank();
+            macro_rules! exchange {
+                ($buffer:expr) => {{
+                    let events = [comm.irecv(&mut $buffer, peer, 3), comm.isend(&$buffer, peer, 3)];
+                    events.into_iter().try_for_each(|event| event?.synchronize()).unwrap();
+                    comm.irecv(&mut $buffer, peer, 4).unwrap();
+                }};
+            }
+            match place {
+                Place::Cpu => exchange!(HostBuffer::from(vec![0u32; 5])),
+                _ => exchange!(DeviceBuffer::<u32>::zeros(place, 5).unwrap()),
+            }
+            comm.allgather_vec(&[1u8]).unwrap();
+            // On a GPU the free of its buffer waits for the last receive, which so needs its peer.
+            let _ = manager.remove("pp");
+        });
+        let Some(merged) = merged else { continue };
+        assert_eq!(merged.remarks, "");
+        assert_eq!(merged.named("isend")[0]["args"]["call"], "isend(5 x u32, to 1, tag 3)");
+        assert_eq!(
+            ["isend", "irecv", "allgather_vec"].map(|name| merged.named(name).len()),
+            [4, 4, 2]
+        );
+        assert!(is_on_gpus || merged.named("irecv (cancelled)").len() == 4, "{}", merged.summary);
+    }
+}

@@ -25,7 +25,7 @@ pub fn align(job: &mut Job) {
     for matched in matched_ops(job) {
         let mut shared = BTreeMap::<usize, (i64, i64)>::new();
         for (spot, operation) in matched.spots.iter().map(|&spot| (spot, job.operation(spot))) {
-            if !matches!(operation.kind, Kind::Messages(_)) && operation.outcome == Outcome::Done {
+            if !matches!(operation.kind, Kind::Messages(..)) && operation.outcome == Outcome::Done {
                 let (begin, end) = shared.entry(clock_of[&spot.rank]).or_insert((0, i64::MAX));
                 (*begin, *end) = (operation.begin.max(*begin), operation.end.min(*end));
             }

@@ -45,7 +45,12 @@ fn has_diverged(job: &Job, MatchedOp { spots, absent, is_message }: &MatchedOp) 
     let is_done = |operation: &Operation| operation.outcome == Outcome::Done;
     let has_ended_well =
         if *is_message { operations().all(is_done) } else { operations().any(is_done) };
-    if has_ended_well {
+    // A receive may be posted for a message that never needs to come.
+    let is_spare = |operation: &Operation| {
+        operation.outcome == Outcome::Cancelled
+            && matches!(&operation.kind, Kind::Messages(peers, _) if peers[0].is_empty())
+    };
+    if has_ended_well || operations().all(is_spare) {
         return false;
     }
     // A mismatch may lie in lists or lengths, of which the calls show nothing.
@@ -82,7 +87,7 @@ fn sides(job: &Job, MatchedOp { spots, absent, .. }: &MatchedOp) -> String {
     let place = match first.kind {
         Kind::Creation => "its creation".to_owned(),
         Kind::Collective(number) => format!("operation {number}"),
-        Kind::Messages(_) => "a message".to_owned(),
+        Kind::Messages(..) => "a message".to_owned(),
     };
     let lines =
         sides.iter().take(MOST_SHOWN).map(|(what, ranks)| format!("\n  {}: {what}", list(ranks)));

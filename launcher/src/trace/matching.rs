@@ -17,8 +17,8 @@ pub struct MatchedOp {
 enum Occasion {
     Creation,
     Collective(u64),
-    /// The sender, the receiver, and how many came before.
-    Message([usize; 3]),
+    /// The sender, the receiver, the tag, and how many came before.
+    Message([usize; 4]),
 }
 
 /// The matched operations, in the order in which their first rank began them.
@@ -30,14 +30,14 @@ pub fn matched_ops(job: &Job) -> Vec<MatchedOp> {
         match &job.operation(spot).kind {
             Kind::Creation => attend(Occasion::Creation),
             Kind::Collective(number) => attend(Occasion::Collective(*number)),
-            Kind::Messages(peers) => {
+            Kind::Messages(peers, tag) => {
                 let sent = peers[0].iter().map(|&to| (spot.rank, to));
                 for (from, to) in sent
                     .chain(peers[1].iter().map(|&from| (from, spot.rank)))
                     .filter(|(from, to)| from != to)
                 {
-                    let count = counts.entry((id, spot.rank, from, to)).or_default();
-                    attend(Occasion::Message([from, to, *count]));
+                    let count = counts.entry((id, spot.rank, from, to, tag)).or_default();
+                    attend(Occasion::Message([from, to, *tag as usize, *count]));
                     *count += 1;
                 }
             }
@@ -80,7 +80,8 @@ pub fn waits(job: &Job, matched_ops: &[MatchedOp]) -> Waits {
             .map(|&spot| (job.operation(spot).begin, spot.rank))
             .max()
             .expect("a matched operation has a rank");
-        for &spot in spots {
+        // Nobody need be waiting for what is posted.
+        for &spot in spots.iter().filter(|&&spot| !job.operation(spot).is_posted) {
             let operation = job.operation(spot);
             // One that has ended well has done without the absent, or their traces end early.
             let (arrival, rank) = absent

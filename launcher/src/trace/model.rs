@@ -41,24 +41,28 @@ pub struct Operation {
     pub call: Rc<str>,
     pub kind: Kind,
     pub bytes: u64,
-    /// No earlier than the end of the one before, behind which a GPU has queued it.
+    /// Unless it is posted, no earlier than the end of the one before, behind which a GPU has queued it.
     pub begin: i64,
     /// The rank's last event, if it never ended.
     pub end: i64,
     pub outcome: Outcome,
+    /// It ends in no order with the others, as an `isend` does.
+    pub is_posted: bool,
 }
 
 pub enum Kind {
     Creation,
     Collective(u64),
-    /// The world ranks to and from which they go.
-    Messages(Box<[Vec<usize>; 2]>),
+    /// The world ranks to and from which they go, and their tag.
+    Messages(Box<[Vec<usize>; 2]>, u32),
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Outcome {
     Done,
     Failed,
+    /// It was posted, and still open when its context was removed.
+    Cancelled,
     Unfinished,
 }
 

@@ -1,6 +1,6 @@
 //! Reading one rank's file, which may end anywhere.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{HashMap, HashSet, VecDeque};
 use std::fs::File;
 use std::io::{BufRead, BufReader, Read};
 use std::path::Path;
@@ -54,6 +54,26 @@ enum Event {
         from: Vec<usize>,
     },
     End {
+        context: u64,
+    },
+    Post {
+        context: u64,
+        post: u64,
+        op: String,
+        call: String,
+        bytes: u64,
+        #[serde(default)]
+        tag: u32,
+        #[serde(default)]
+        to: Vec<usize>,
+        #[serde(default)]
+        from: Vec<usize>,
+    },
+    Complete {
+        context: u64,
+        post: u64,
+    },
+    Close {
         context: u64,
     },
     Fail {
@@ -146,9 +166,11 @@ impl TraceFile {
             for operation in &mut context.operations {
                 let end =
                     if operation.outcome == Outcome::Unfinished { rank.end } else { operation.end };
-                operation.begin = operation.begin.max(earliest);
+                if !operation.is_posted {
+                    operation.begin = operation.begin.max(earliest);
+                    earliest = end.max(operation.begin);
+                }
                 operation.end = end.max(operation.begin);
-                earliest = operation.end;
             }
         }
         Ok(rank)
@@ -172,9 +194,18 @@ impl Texts {
 struct Story<'a> {
     rank: Rank,
     world_size: usize,
-    /// By its number in the file: a context's place, and that of its first open operation.
-    open: HashMap<u64, (usize, usize)>,
+    /// By the context's number in the file.
+    open: HashMap<u64, OpenContext>,
     texts: &'a mut Texts,
+}
+
+/// A context's index, and those of its open operations.
+struct OpenContext {
+    place: usize,
+    /// Oldest first.
+    begun: VecDeque<usize>,
+    /// By the number of the post.
+    posted: HashMap<u64, usize>,
 }
 
 impl Story<'_> {
@@ -186,6 +217,9 @@ impl Story<'_> {
             | Event::Meet { context, .. }
             | Event::Begin { context, .. }
             | Event::End { context }
+            | Event::Post { context, .. }
+            | Event::Complete { context, .. }
+            | Event::Close { context }
             | Event::Fail { context, .. } => *context,
         };
         let mut begin = |name: &str, call: &str, kind, bytes| Operation {
@@ -196,11 +230,16 @@ impl Story<'_> {
             begin: time,
             end: time,
             outcome: Outcome::Unfinished,
+            is_posted: false,
         };
         let are_ranks = |ranks: &[usize]| ranks.iter().all(|&rank| rank < self.world_size);
         if let Event::Create { key, place, ranks: members, .. } = event {
             ensure!(are_ranks(&members), "it lists a rank that the job does not have");
-            self.open.insert(number, (self.rank.contexts.len(), 0));
+            let place_in_rank = self.rank.contexts.len();
+            self.open.insert(
+                number,
+                OpenContext { place: place_in_rank, begun: [0].into(), posted: HashMap::new() },
+            );
             let operations = vec![begin("create", "create", Kind::Creation, 0)];
             let signature = format!("{key:?} {members:?} ");
             let id = format!(
@@ -216,15 +255,12 @@ impl Story<'_> {
             self.rank.contexts.push(Context { key, place, members, id, operations, failure: None });
             return Ok(());
         }
-        let Some((place, first_open)) = self.open.get_mut(&number) else {
+        let Some(OpenContext { place, begun, posted }) = self.open.get_mut(&number) else {
             bail!("its context was never created")
         };
         let context = &mut self.rank.contexts[*place];
-        let mut end = |operations: &mut [Operation], outcome| {
-            let operation = operations.get_mut(*first_open)?;
-            (operation.end, operation.outcome) = (time, outcome);
-            *first_open += 1;
-            Some(())
+        let end = |operation: &mut Operation, outcome| {
+            (operation.end, operation.outcome) = (time, outcome)
         };
         match event {
             // What was queued behind a failure never runs.
@@ -235,16 +271,39 @@ impl Story<'_> {
                     are_ranks(&to) && are_ranks(&from),
                     "it lists a rank that the job does not have"
                 );
-                let kind =
-                    number.map_or_else(|| Kind::Messages(Box::new([to, from])), Kind::Collective);
+                let kind = number
+                    .map_or_else(|| Kind::Messages(Box::new([to, from]), 0), Kind::Collective);
+                begun.push_back(context.operations.len());
                 context.operations.push(begin(&op, &call, kind, bytes));
             }
             Event::End { .. } => {
-                end(&mut context.operations, Outcome::Done).context("no operation has begun")?
+                let index = begun.pop_front().context("no operation has begun")?;
+                end(&mut context.operations[index], Outcome::Done);
+            }
+            Event::Post { post, op, call, bytes, tag, to, from, .. } => {
+                ensure!(
+                    are_ranks(&to) && are_ranks(&from),
+                    "it lists a rank that the job does not have"
+                );
+                posted.insert(post, context.operations.len());
+                let kind = Kind::Messages(Box::new([to, from]), tag);
+                context
+                    .operations
+                    .push(Operation { is_posted: true, ..begin(&op, &call, kind, bytes) });
+            }
+            Event::Complete { post, .. } => {
+                let index = posted.remove(&post).context("nothing was posted under its number")?;
+                end(&mut context.operations[index], Outcome::Done);
+            }
+            Event::Close { .. } => {
+                posted
+                    .drain()
+                    .for_each(|(_, index)| end(&mut context.operations[index], Outcome::Cancelled));
             }
             Event::Fail { kind, ranks, message, .. } => {
                 ensure!(are_ranks(&ranks), "it lists a rank that the job does not have");
-                while end(&mut context.operations, Outcome::Failed).is_some() {}
+                let open = begun.drain(..).chain(posted.drain().map(|(_, index)| index));
+                open.for_each(|index| end(&mut context.operations[index], Outcome::Failed));
                 context.failure = Some(Failure { time, kind, ranks, message });
             }
             Event::Create { .. } | Event::Other => {}

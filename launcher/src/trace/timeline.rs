@@ -1,6 +1,7 @@
 //! The merged timeline, in the JSON trace event format that Perfetto and Chrome open.
 //!
-//! A rank is a process, and each of its contexts a thread.
+//! A rank is a process, and each of its contexts a thread. What is posted overlaps at will, so it
+//! goes on the process's tracks for asynchronous events.
 
 use std::fs::File;
 use std::io::{self, BufWriter, Write};
@@ -59,11 +60,20 @@ fn slices(
     let (name, end) = match operation.outcome {
         Outcome::Done => (operation.name.to_string(), operation.end),
         Outcome::Failed => (format!("{} (failed)", operation.name), operation.end),
+        Outcome::Cancelled => (format!("{} (cancelled)", operation.name), operation.end),
         Outcome::Unfinished => (format!("{} (never ended)", operation.name), job.end()),
     };
     let mut args = json!({"call": *operation.call, "bytes": operation.bytes});
     if let Kind::Collective(number) = operation.kind {
         args["number"] = number.into();
+    }
+    if operation.is_posted {
+        let id = format!("{}.{}.{}", spot.rank, spot.context, spot.operation);
+        let edge = |phase: &str, time: i64| {
+            let (ts, key) = (microseconds(time - origin), &job.context(spot).key);
+            json!({"ph": phase, "cat": key, "id": id, "name": name, "pid": pid, "tid": tid, "ts": ts, "args": args})
+        };
+        return [edge("b", operation.begin)].into_iter().chain(Some(edge("e", end)));
     }
     let slice = |name: String, nanoseconds: i64, args: Value| {
         let (ts, dur) = (microseconds(operation.begin - origin), microseconds(nanoseconds));

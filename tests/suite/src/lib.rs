@@ -2,6 +2,7 @@
 //! groups, whose results each rank works out for itself.
 
 mod reference;
+mod standalone;
 mod trial;
 
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -11,9 +12,11 @@ use leancomm::half::{bf16, f16};
 use leancomm::{
     CommContext, CommContextManager, ContextOptions, DeviceBuffer, HostBuffer, Place, Stream,
 };
-pub use reference::{OPS, Reference};
-pub use trial::KINDS;
-use trial::{Setting, Trial, prepare};
+pub use reference::{BIT_OPS, OPS, Reference};
+use trial::{GROUP_KINDS, Setting, Trial, prepare};
+
+/// How many kinds of operation there are.
+pub const KINDS: usize = GROUP_KINDS + standalone::STANDALONE_KINDS;
 
 /// A seeded program on one context. All its ranks make the same calls on it.
 pub struct Program {
@@ -23,6 +26,7 @@ pub struct Program {
     rng: Rng,
     /// The most bytes in a block.
     largest: usize,
+    has_isend: bool,
 }
 
 /// The same for all ranks on one host, real or pretended.
@@ -47,10 +51,22 @@ impl Program {
             })
             .collect();
         let handles = [comm.clone(), comm.on(&Stream::new(comm.place())?)];
-        Ok(Self { handles, hosts, rng: Rng::with_seed(seed), largest })
+        Ok(Self {
+            handles,
+            hosts,
+            rng: Rng::with_seed(seed),
+            largest,
+            has_isend: comm.place() == Place::Cpu,
+        })
     }
 
-    fn trial(&mut self, kind: usize, largest: usize, own_choice: u64) -> Box<dyn Trial> {
+    /// Says whether a GPU's context is concurrent, and so has `isend` and `irecv`.
+    #[must_use]
+    pub fn concurrent(self, yes: bool) -> Self {
+        Self { has_isend: self.has_isend || yes, ..self }
+    }
+
+    fn random_size(&mut self, largest: usize) -> usize {
         let rng = &mut self.rng;
         let bytes = match rng.u8(..15) {
             0 => 0,
@@ -61,10 +77,10 @@ impl Program {
                 .saturating_add_signed(rng.isize(-9..9)),
             _ => rng.usize(..largest),
         };
-        self.trial_of_size(kind, bytes % largest, own_choice)
+        bytes % largest
     }
 
-    fn trial_of_size(&mut self, kind: usize, bytes: usize, own_choice: u64) -> Box<dyn Trial> {
+    fn trial(&mut self, kind: usize, bytes: usize, own_choice: u64) -> Box<dyn Trial> {
         let rng = &mut self.rng;
         let setting =
             Setting { comm: &self.handles[0], hosts: &self.hosts, kind, bytes, seed: rng.u64(..) };
@@ -77,7 +93,28 @@ impl Program {
                 }),*])
             };
         }
-        as_one_of!(f16, bf16, f32, f32, f64, i8, u32, i64).unwrap()(&setting)
+        let prepare = as_one_of!(f16, bf16, f32, f32, f64, i8, u32, i64).unwrap();
+        // A GPU cannot reduce it.
+        if setting.comm.place() == Place::Cpu && rng.u8(..9) == 0 {
+            return trial::prepare::<i16, Vec<i16>>(&setting);
+        }
+        prepare(&setting)
+    }
+
+    fn run_one(
+        &mut self,
+        comm: &CommContext,
+        kind: usize,
+        bytes: usize,
+        own_choice: u64,
+    ) -> leancomm::Result<()> {
+        if let Some(standalone) = kind.checked_sub(GROUP_KINDS) {
+            let setting = Setting { comm, hosts: &self.hosts, kind, bytes, seed: self.rng.u64(..) };
+            return standalone::run(&setting, standalone, self.has_isend);
+        }
+        let mut trial = self.trial(kind, bytes, own_choice);
+        trial.call(comm)?;
+        trial.verify()
     }
 
     /// Runs the operation of this kind, or for `KINDS` a group of any. It panics at a wrong result.
@@ -86,20 +123,16 @@ impl Program {
         let mut own = Rng::with_seed(self.rng.u64(..).wrapping_add(self.handles[0].rank() as u64));
         let comm = own.choice(&self.handles).unwrap().clone();
         if kind < KINDS {
-            let mut trial = self.trial(kind, self.largest, own.u64(..));
-            trial.call(&comm)?;
-            return trial.verify();
+            let bytes = self.random_size(self.largest);
+            return self.run_one(&comm, kind, bytes, own.u64(..));
         }
         let (count, mostly_allreduces, all_owned) =
             (self.rng.usize(..14), self.rng.bool(), own.bool());
         let mut trials = Vec::new();
         for _ in 0..count {
-            let kind = self.rng.usize(..if mostly_allreduces { 2 } else { KINDS });
-            trials.push(self.trial(
-                kind,
-                self.largest / 4 + 1,
-                if all_owned { 1 } else { own.u64(..) },
-            ));
+            let kind = self.rng.usize(..if mostly_allreduces { 2 } else { GROUP_KINDS });
+            let bytes = self.random_size(self.largest / 4 + 1);
+            trials.push(self.trial(kind, bytes, if all_owned { 1 } else { own.u64(..) }));
         }
         trials.iter_mut().fold(comm.group(), |group, trial| trial.add_to(group)).launch()?;
         trials.into_iter().try_for_each(|trial| trial.verify())
@@ -107,9 +140,7 @@ impl Program {
 
     /// As `step`, for one operation with about this many `bytes` in a block.
     pub fn step_of_size(&mut self, kind: usize, bytes: usize) -> leancomm::Result<()> {
-        let mut trial = self.trial_of_size(kind, bytes, 0);
-        trial.call(&self.handles[0])?;
-        trial.verify()
+        self.run_one(&self.handles[0].clone(), kind, bytes, 0)
     }
 
     /// Runs every kind of operation, and some groups, `rounds` times.
@@ -120,12 +151,14 @@ impl Program {
     }
 }
 
-/// Runs programs on the world, on its halves in reverse order, and on all but rank 0.
+/// Runs programs on the world, on its halves in reverse order, and on all but rank 0, whose context
+/// is concurrent.
 pub fn run(manager: &CommContextManager, place: Place, rounds: usize, largest: usize) {
     let (rank, size) = (manager.rank(), manager.world_size());
     let check = |comm: &CommContext, rounds| {
         Program::new(comm, (size * 100 + comm.size() + largest) as u64, largest)
             .unwrap()
+            .concurrent(comm.key() == "rest")
             .run(rounds)
             .unwrap();
         manager.remove(comm.key()).unwrap();
@@ -137,7 +170,9 @@ pub fn run(manager: &CommContextManager, place: Place, rounds: usize, largest: u
     check(&half, rounds.div_ceil(4));
     if rank > 0 {
         check(
-            &manager.create_with("rest", ContextOptions::new(place).ranks(1..size)).unwrap(),
+            &manager
+                .create_with("rest", ContextOptions::new(place).ranks(1..size).concurrent(true))
+                .unwrap(),
             rounds.div_ceil(4),
         );
     }

@@ -3,11 +3,14 @@
 use std::fmt::Debug;
 
 use leancomm::half::{bf16, f16};
-use leancomm::{Element, ReduceOp};
+use leancomm::{DataType, Element, ReduceOp};
 
-/// Every reduce op.
+/// The reduce ops of every place.
 pub const OPS: [ReduceOp; 5] =
     [ReduceOp::Sum, ReduceOp::Prod, ReduceOp::Min, ReduceOp::Max, ReduceOp::Avg];
+
+/// Those that only the CPU has.
+pub const BIT_OPS: [ReduceOp; 3] = [ReduceOp::BitAnd, ReduceOp::BitOr, ReduceOp::BitXor];
 
 /// An element type and its arithmetic.
 pub trait Reference: Element + Debug {
@@ -47,6 +50,9 @@ macro_rules! integers {
                     ReduceOp::Prod => Self::wrapping_mul,
                     ReduceOp::Min => Self::min,
                     ReduceOp::Max => Self::max,
+                    ReduceOp::BitAnd => |one, other| one & other,
+                    ReduceOp::BitOr => |one, other| one | other,
+                    ReduceOp::BitXor => |one, other| one ^ other,
                     _ => return None,
                 })
             }
@@ -56,7 +62,7 @@ macro_rules! integers {
         }
     )*};
 }
-integers!(i8, u8, i32, u32, i64, u64);
+integers!(i8, u8, i16, u16, i32, u32, i64, u64);
 
 macro_rules! floats {
     ($($ty:ident in $wide:ident: $widen:expr, $narrow:expr;)*) => {$(
@@ -80,6 +86,7 @@ macro_rules! floats {
                     join_hosts(hosts.iter().filter_map(of_host).collect(), join)
                 };
                 Some($narrow(match op {
+                    _ if BIT_OPS.contains(&op) => return None,
                     _ if inputs.iter().any(|input| input.is_nan()) => $wide::NAN,
                     ReduceOp::Sum => by_host(|a, b| a + b)?,
                     ReduceOp::Avg => by_host(|a, b| a + b)? / inputs.len() as $wide,
@@ -99,4 +106,29 @@ floats! {
     bf16 in f32: bf16::to_f32, bf16::from_f32;
     f32 in f32: f32::from, f32::from;
     f64 in f64: f64::from, f64::from;
+}
+
+/// The value of an 8-bit float, by the formulas of OCP's specification.
+pub fn float8(data_type: DataType, bits: u8) -> f32 {
+    let (mantissa_bits, bias) = if data_type == DataType::F8E4M3 { (3, 7) } else { (2, 15) };
+    let exponent = i32::from((bits & 0x7f) >> mantissa_bits);
+    let fraction = f32::from(bits % (1 << mantissa_bits)) / f32::from(1u8 << mantissa_bits);
+    let magnitude = (f32::from(exponent > 0) + fraction) * 2f32.powi(exponent.max(1) - bias);
+    if bits < 0x80 { magnitude } else { -magnitude }
+}
+
+/// The bits of the largest finite one.
+pub fn largest_float8(data_type: DataType) -> u8 {
+    if data_type == DataType::F8E4M3 { 0x7e } else { 0x7b }
+}
+
+/// The nearest one, and of two the even one.
+pub fn to_float8(data_type: DataType, value: f32) -> u8 {
+    let rounds_past = |&bits: &u8| {
+        let midpoint = (float8(data_type, bits) + float8(data_type, bits + 1)) / 2.0;
+        value.abs() > midpoint || value.abs() == midpoint && bits % 2 == 1
+    };
+    let all: [u8; 128] = std::array::from_fn(|bits| bits as u8);
+    let magnitude = all[..largest_float8(data_type).into()].partition_point(rounds_past);
+    u8::from(value.is_sign_negative()) << 7 | magnitude as u8
 }

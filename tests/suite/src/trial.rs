@@ -3,7 +3,7 @@
 use fastrand::Rng;
 use leancomm::{BufMut, CommContext, DeviceBuffer, Group, HostBuffer, Place, ReduceOp, Result};
 
-use super::{OPS, Reference};
+use super::{BIT_OPS, OPS, Reference};
 
 #[derive(Clone, Copy, Debug)]
 enum Kind {
@@ -12,8 +12,10 @@ enum Kind {
     Broadcast,
     Reduce,
     Allgather,
+    AllgatherInPlace,
     Allgatherv,
     ReduceScatter,
+    ReduceScatterInPlace,
     Alltoall,
     Alltoallv,
     Gather,
@@ -24,10 +26,10 @@ enum Kind {
     Shift,
 }
 
-/// How many kinds of operation there are.
-pub const KINDS: usize = 13;
+/// How many kinds of operation a group can have.
+pub const GROUP_KINDS: usize = 15;
 
-const ALL: [Kind; KINDS] = {
+const ALL: [Kind; GROUP_KINDS] = {
     use Kind::*;
     [
         Allreduce,
@@ -35,8 +37,10 @@ const ALL: [Kind; KINDS] = {
         Broadcast,
         Reduce,
         Allgather,
+        AllgatherInPlace,
         Allgatherv,
         ReduceScatter,
+        ReduceScatterInPlace,
         Alltoall,
         Alltoallv,
         Gather,
@@ -110,8 +114,9 @@ fn work_out<T: Reference>(
     let (own, size, kind, len) = (comm.rank(), comm.size(), ALL[kind], bytes / size_of::<T>());
     let mut rng = Rng::with_seed(seed);
     let (root, other) = (rng.usize(..size), rng.usize(..size));
+    let ops = [&OPS[..], if comm.place() == Place::Cpu { &BIT_OPS } else { &[] }].concat();
     let op = rng
-        .choice(OPS)
+        .choice(ops)
         .filter(|&op| T::reduce(op, &[T::zeroed()], &[vec![0]]).is_some())
         .unwrap_or(ReduceOp::Sum);
     // NCCL promises no order of rounding, and may divide before it adds.
@@ -166,6 +171,16 @@ fn work_out<T: Reference>(
         }
         Kind::AllreduceInto => (block(own, 0), reduced(0)),
         Kind::Allgather | Kind::Allgatherv => (block(own, 0), from_all(0)),
+        Kind::AllgatherInPlace => {
+            in_place.insert(vec![T::small(9); size * len])[own * len..][..len]
+                .copy_from_slice(&block(own, 0));
+            (nothing(), from_all(0))
+        }
+        Kind::ReduceScatterInPlace => {
+            let mut after = in_place.insert(for_all()).clone();
+            after[own * len..][..len].copy_from_slice(&reduced(own));
+            (nothing(), after)
+        }
         Kind::ReduceScatter => (for_all(), reduced(own)),
         Kind::Alltoall | Kind::Alltoallv => (for_all(), from_all(own)),
         // A buffer that is ignored may have any length.
@@ -208,6 +223,8 @@ macro_rules! collective {
             Kind::Broadcast => $on.broadcast(dst, $this.root),
             Kind::Reduce => $on.reduce(dst, $this.op, $this.root),
             Kind::Allgather => $on.allgather(src, dst),
+            Kind::AllgatherInPlace => $on.allgather_in_place(dst),
+            Kind::ReduceScatterInPlace => $on.reduce_scatter_in_place(dst, $this.op),
             Kind::Allgatherv => $on.allgatherv(src, dst, &counts[1]),
             Kind::ReduceScatter => $on.reduce_scatter(src, dst, $this.op),
             Kind::Alltoall => $on.alltoall(src, dst),

@@ -74,7 +74,8 @@ impl Rank<'_> {
             .contains(&self.own)
             .then(|| self.manager.create_with("spared", spared).unwrap());
 
-        let mut options = ContextOptions::new(place(case.is_on_gpus, self.own));
+        let mut options =
+            ContextOptions::new(place(case.is_on_gpus, self.own)).concurrent(self.is_concurrent());
         if case.fault.kind() == ErrorKind::Timeout {
             options = options.timeout(Duration::from_secs(if case.size() > 16 { 10 } else { 3 }));
         }
@@ -87,7 +88,9 @@ impl Rank<'_> {
             },
         );
         let programs = [0, 1].map(|index| {
-            Program::new(&contexts[index], 2 * case.seed + index as u64, self.largest).unwrap()
+            Program::new(&contexts[index], 2 * case.seed + index as u64, self.largest)
+                .unwrap()
+                .concurrent(self.is_concurrent())
         });
         // A fault must not strike while others are in a context with a long deadline.
         self.barrier_through_files("ready");
@@ -128,6 +131,11 @@ impl Rank<'_> {
             }
         }
         self.go_on(&contexts[0], error, &survivors);
+    }
+
+    /// On GPUs, only such a context has `isend` and `irecv`.
+    fn is_concurrent(&self) -> bool {
+        Rng::with_seed(!self.case.seed).bool()
     }
 
     fn barrier_through_files(&self, name: &str) {
@@ -237,7 +245,7 @@ impl Rank<'_> {
             comm = comm.shrink(KEYS[0], &exclude).unwrap();
             let rounds = if comm.world_ranks() == survivors { 1 } else { usize::MAX };
             let outcome: Result<()> = Program::new(&comm, !self.case.seed, self.largest)
-                .and_then(|mut program| program.run(rounds));
+                .and_then(|program| program.concurrent(self.is_concurrent()).run(rounds));
             let Err(next) = outcome else { return };
             self.check(&next);
             self.manager.remove(KEYS[0]).unwrap();

@@ -68,6 +68,10 @@ fn every_operation_checks_out_on_the_cpu_and_on_simulated_gpus() {
         "gather",
         "scatter",
         "sendrecv",
+        "isendrecv",
+        "broadcast_vec",
+        "allgather_vec",
+        "alltoall_vec",
     ];
     for (operation, place) in
         operations.into_iter().flat_map(|operation| [(operation, "cpu"), (operation, "cuda")])
@@ -79,13 +83,30 @@ fn every_operation_checks_out_on_the_cpu_and_on_simulated_gpus() {
         let (code, out, err) = outcome(command.envs(simulator.variables()));
         assert_eq!((code, err.as_str()), (0, ""), "{operation} on {place}");
         let document: Value = serde_json::from_str(&out).unwrap();
-        let (row, is_whole) =
-            (&document["results"][1], ["reduce", "sendrecv"].contains(&operation));
+        let (row, is_whole) = (
+            &document["results"][1],
+            ["reduce", "sendrecv", "isendrecv", "broadcast_vec"].contains(&operation),
+        );
         assert_eq!(
             (&document["wrong"], &row["size"]),
             (&0.into(), &if is_whole { 51_200 } else { 51_192 }.into())
         );
-        assert_eq!(row["in_place"].is_null(), operation != "reduce");
+        let has_in_place = ["reduce", "allgather", "reduce_scatter"].contains(&operation);
+        assert_eq!(row["in_place"]["wrong"], Value::from(has_in_place.then_some(0)), "{operation}");
+    }
+}
+
+#[test]
+fn the_types_and_ops_that_all_leaves_out_check_out() {
+    for (flags, rows) in [
+        ("allreduce -d i16 -o all", 4),
+        ("reduce_scatter -d uint16 -o bitxor", 1),
+        ("allreduce -d all -o bitand", 6),
+        ("reduce -d i16 -o bor", 1),
+    ] {
+        let document = json(&format!("{flags} --ranks 3 -b 48K -e 48K"));
+        assert_eq!(column(&document, "size"), Value::from(vec![48 << 10; rows]), "{flags}");
+        assert_eq!(document["wrong"], 0, "{flags}");
     }
 }
 
@@ -140,6 +161,7 @@ fn a_mistake_is_reported_once() {
         ("allreduce -i 0", "-i must be above 0"),
         ("allreduce -n 0", "--iters"),
         ("allreduce -d i32 -o avg", "floating-point"),
+        ("allreduce -d f32 -o bitor", "needs an integer type"),
         ("allreduce --place gpu", "not a place"),
         ("broadcast -r 2", "-r must be below"),
         ("allredcue", "possible values"),

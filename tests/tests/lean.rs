@@ -35,6 +35,8 @@ fn a_call_on_borrowed_memory_allocates_nothing() {
                 comm.reduce(&mut dst[..len], ReduceOp::Sum, round % 3).unwrap();
                 comm.allgatherv(&src[..block], &mut dst[..3 * block], &counts).unwrap();
                 comm.reduce_scatter(&src[..3 * block], &mut dst[..block], ReduceOp::Sum).unwrap();
+                comm.allgather_in_place(&mut dst[..3 * block]).unwrap();
+                comm.reduce_scatter_in_place(&mut dst[..3 * block], ReduceOp::Sum).unwrap();
                 comm.alltoallv(&src[..3 * block], &counts, &mut dst[..3 * block], &counts).unwrap();
                 comm.gather(&src[..block], &mut dst[..3 * block], round % 3).unwrap();
                 comm.scatter(&src[..3 * block], &mut dst[..block], round % 3).unwrap();

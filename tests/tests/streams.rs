@@ -212,6 +212,31 @@ fn queued_work_outlives_dropped_and_forgotten_handles() {
 }
 
 #[test]
+fn queued_work_outlives_forgotten_slices_and_is_still_waited_for() {
+    const HALF: usize = 9 << 19;
+    processes(2, |manager| {
+        let (comm, compute) = (world(&manager), stream());
+        for drops_buffer in [false, true] {
+            let (gate, (sender, seen)) = (Gate::on(comm.stream()), mpsc::channel());
+            // Large enough to be unmapped when freed, so that a late access would crash.
+            let mut buffer = HostBuffer::from(vec![1u32; 2 * HALF]);
+            let (front, mut back) = buffer.split_at_mut(HALF).unwrap();
+            comm.allreduce_into(&front, &mut back, ReduceOp::Sum).unwrap();
+            compute.launch_on(&back, move |data| sender.send(data[HALF - 1]).unwrap()).unwrap();
+            #[expect(clippy::forget_non_drop, reason = "safety must never come to rest on a drop")]
+            std::mem::forget((front, back));
+
+            let kept = (!drops_buffer).then_some(buffer);
+            gate.open();
+            if let Some(mut buffer) = kept {
+                assert_eq!(std::mem::take(&mut buffer.write().unwrap()[2 * HALF - 1]), 2);
+            }
+            assert_eq!(seen.recv(), Ok(2));
+        }
+    });
+}
+
+#[test]
 fn a_panic_in_the_caller_leaves_queued_work_intact() {
     let (comm, (sender, seen)) = (alone(), mpsc::channel());
     let gate = Gate::on(comm.stream());

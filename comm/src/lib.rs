@@ -22,8 +22,10 @@
 //! ```
 //!
 //! [`CommContextManager`] finds the peers and holds the contexts, [`CommContext`] has the
-//! collectives, and [`Stream`] and [`HostBuffer`] overlap them with compute. Every wait for a peer
-//! has a deadline, and an [`Error`] names the ranks at fault.
+//! collectives and the messages, and [`Stream`] and [`HostBuffer`] overlap them with compute. Work
+//! on different [slices](HostSlice) of a buffer is independent, an [`Event`] can be awaited, and
+//! [`Typed`] gives bytes an element type at run time. By default every wait for a peer has a
+//! deadline, and an [`Error`] names the ranks at fault.
 //!
 //! The feature `cuda` adds GPUs, through NCCL, and `cudarc-0_19` adds that crate's slices and
 //! streams. Both load their libraries at run time. The feature `mpi` adds `from_mpi`, for programs

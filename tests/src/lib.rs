@@ -32,6 +32,10 @@ struct Guide;
 struct Streams;
 
 #[cfg(doctest)]
+#[doc = include_str!("../../docs/recipes.md")]
+struct Recipes;
+
+#[cfg(doctest)]
 #[doc = include_str!("../../docs/gpus.md")]
 struct Gpus;
 

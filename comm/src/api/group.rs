@@ -19,7 +19,7 @@ use crate::types::{Error, ReduceOp, Result};
 /// Each rank lists its own. On the CPU a peer may match them with plain calls in any order. On a
 /// GPU, NCCL needs the peer to put all its messages with this rank in one group too, and not to
 /// wait first for another of this group's peers, unless the context is
-/// [`concurrent`](crate::ContextOptions::concurrent).
+/// [`concurrent`](crate::ContextOptions::concurrent) and has `isend`.
 ///
 /// ```
 /// # use leancomm::{CommContextManager, Place, ReduceOp};

@@ -154,7 +154,8 @@ impl CommContextManager {
 
     /// Drains this rank's queued work on the context `key`, within the context's deadline, and
     /// removes the context. That includes its `isend`s. An `irecv` for which no message has come by
-    /// then is cancelled with `Aborted`, and a message that has come for no receive gets a warning.
+    /// then is cancelled with `Aborted`, as is an unmatched `isend` to this rank itself. A message
+    /// that has come for no receive gets a warning.
     ///
     /// It returns any failure of that work that no call has returned yet, except this rank's own
     /// `abort`, and frees the key either way. Remaining handles return `NotFound`, and peers that

@@ -91,9 +91,9 @@ impl CommContext {
     /// # Errors
     ///
     /// `InvalidArgument` for borrowed host memory. On a GPU also unless the context is
-    /// [`concurrent`](crate::ContextOptions::concurrent), for a message to this rank itself, and
-    /// during a capture. There the messages from one rank to another match in order, and a tag that
-    /// differs is a `Mismatch`.
+    /// [`concurrent`](crate::ContextOptions::concurrent), for a message to this rank itself, for
+    /// cudarc's slices, and during a capture. There the messages from one rank to another match in
+    /// order, and a tag that differs is a `Mismatch`.
     pub fn isend<S: Buf + ?Sized>(&self, src: &S, peer: usize, tag: u32) -> Result<Event> {
         self.post(&mut calls::send(src, peer)?, tag)
     }

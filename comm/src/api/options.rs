@@ -82,7 +82,8 @@ impl ContextOptions {
     /// contexts.
     ///
     /// Only such a context has `isend` and `irecv` on a GPU. Its messages take two further
-    /// communicators for each peer.
+    /// communicators for each peer. `NCCL_LAUNCH_ORDER_IMPLICIT=1` would put those in NCCL's order
+    /// too, so with it `isend` and `irecv` are refused.
     pub fn concurrent(mut self, yes: bool) -> Self {
         self.is_concurrent = yes;
         self

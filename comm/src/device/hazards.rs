@@ -91,6 +91,16 @@ impl<E: Recorded> Hazards<E> {
         }
     }
 
+    /// As `earlier`, without those that have ended. If these are many, it forgets them.
+    #[inline]
+    pub fn unfinished(&mut self, usage: Usage, mut visit: impl FnMut(&E)) {
+        let mut ended = 0;
+        self.earlier(usage, |event| if event.has_ended() { ended += 1 } else { visit(event) });
+        if ended > FEW && ended > self.parts.boundaries() / 4 {
+            self.sweep();
+        }
+    }
+
     /// Records work that waits for all that `earlier` has named.
     #[inline]
     pub fn record(&mut self, usage: Usage, event: &E) {
@@ -122,13 +132,18 @@ impl<E: Recorded> Hazards<E> {
             });
         }
         if self.parts.boundaries() >= self.sweep_at {
-            self.parts.update(EVERYWHERE, |Uses { writer, readers }| {
-                writer.take_if(|writer| writer.has_ended());
-                readers.retain(|reader| !reader.has_ended());
-            });
-            self.parts.merge(|uses| uses.writer.is_none() && uses.readers.is_empty());
-            self.sweep_at = FEW + 2 * self.parts.boundaries();
+            self.sweep();
         }
+    }
+
+    #[cold]
+    fn sweep(&mut self) {
+        self.parts.update(EVERYWHERE, |Uses { writer, readers }| {
+            writer.take_if(|writer| writer.has_ended());
+            readers.retain(|reader| !reader.has_ended());
+        });
+        self.parts.merge(|uses| uses.writer.is_none() && uses.readers.is_empty());
+        self.sweep_at = FEW + 2 * self.parts.boundaries();
     }
 }
 

@@ -39,7 +39,8 @@ impl<T: Element> HostBuffer<T> {
     /// The `len` elements at `pointer`, 1 TiB at most, which `owner` keeps alive. Nothing is copied.
     ///
     /// `owner` is dropped once the buffer is dropped and its queued work has ended, on whichever
-    /// thread sees that. [`into_vec`](Self::into_vec) makes a copy.
+    /// thread sees that, which may be inside another call. So its `drop` must neither use a context
+    /// nor wait for a thread that does. [`into_vec`](Self::into_vec) makes a copy.
     ///
     /// ```
     /// # use leancomm::{CommContextManager, HostBuffer, Place, ReduceOp};

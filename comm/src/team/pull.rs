@@ -88,6 +88,7 @@ impl UntaggedPull {
             return Ok(answer);
         }
         self.answer = Some(answer);
+        connection.expect_nothing(team.key(StreamKind::Messages));
         let receipt = [if answer == Pulled::All { TAKEN } else { 0 }];
         let sent = connection.send_beside(team.key(StreamKind::Receipts), &receipt, &[], spared)?;
         Ok(if sent > 0 { answer } else { Pulled::Nothing })

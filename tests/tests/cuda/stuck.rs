@@ -12,7 +12,7 @@ const PTX: &str = concat!(include_str!("../../../comm/examples/cuda.ptx"), "\0")
 
 /// Prepares a free, a module load or a copy to pageable memory, behind the context's stream. Each can
 /// wait for the GPU, and keep all other threads out of the driver meanwhile.
-fn blocking_call(comm: &CommContext, way: usize) -> impl FnOnce() + use<> {
+pub fn blocking_call(comm: &CommContext, way: usize) -> impl FnOnce() + use<> {
     let (application, stream) = (application(comm), raw(comm.stream()));
     // SAFETY: the memory is used only below.
     let pointer = unsafe { malloc_sync(4) }.unwrap();

@@ -4,16 +4,17 @@ use std::sync::Arc;
 
 use super::abort::Handles;
 use super::communicator::CclOptions;
+use super::hazards::buffers_of;
 use super::host_links::HostLinks;
-use super::pairs::Pairs;
-use super::setup::{Created, Purpose};
+use super::pairs::{OneWay, Pairs};
+use super::setup::{Capabilities, Created, Purpose};
 use super::tracked_comm::TrackedComm;
-use super::tracker::{Family, Role};
+use super::tracker::{Family, Role, Tracker};
 use super::watchdog::Watchdog;
 use crate::backend::interface::{Backend, InitArgs};
 use crate::backend::setup_exchange::SetupExchange;
 use crate::backend::{GroupOperations, Operation, VecCall};
-use crate::device::accel::{Device, DeviceStream, Outcomes};
+use crate::device::accel::{Device, DeviceStream, HazardTracking, Outcomes};
 use crate::device::{Event, EventInner, Stream};
 use crate::op::Data;
 use crate::team::Team;
@@ -23,10 +24,9 @@ use crate::types::{Error, Footprint, Place, Reductions, Result};
 pub(crate) struct CclBackend {
     pub(super) main: TrackedComm,
     host_links: Arc<HostLinks>,
-    /// In a concurrent context.
+    /// In a concurrent context, unless the library's order is forced on them.
     pairs: Option<Arc<Pairs>>,
-    /// The oldest generation among the members' devices.
-    generation: u8,
+    members: Capabilities,
 }
 
 impl CclBackend {
@@ -60,11 +60,12 @@ impl CclBackend {
                 host_links,
             ))
         };
-        let (Created { comm: main, stream, generation }, host_links) =
+        let (Created { comm: main, stream, members }, host_links) =
             create().inspect_err(|error| args.job.tell_launcher(error))?;
-        let pairs = options.is_concurrent.then(|| Pairs::new(args, &main, &host_links, options));
+        let has_pairs = options.is_concurrent && members.forced_order.is_none();
+        let pairs = has_pairs.then(|| Pairs::new(args, &main, &host_links, options));
         let stream = Stream::on_device(main.device.place(), Ok(stream));
-        Ok((Self { main, host_links, pairs, generation }, stream))
+        Ok((Self { main, host_links, pairs, members }, stream))
     }
 
     /// Issues operations that are either all collectives or all messages.
@@ -81,6 +82,12 @@ impl CclBackend {
             }
             _ => self.main.issue(operations, stream),
         }
+    }
+
+    /// Those of `one_ways`, and then the main one.
+    fn trackers<'a>(&'a self, one_ways: &'a [Arc<OneWay>]) -> Vec<&'a Tracker> {
+        let comms = one_ways.iter().map(|one_way| &one_way.comm).chain([&self.main]);
+        comms.map(|comm| &*comm.tracker).collect()
     }
 
     fn refusal(&self, call: impl std::fmt::Display, reason: &str) -> Error {
@@ -121,9 +128,18 @@ impl Backend for CclBackend {
     fn post(&self, operation: &mut Operation<'_>, stream: &Stream) -> Result<Event> {
         let (call, own) = (operation.request.op, self.main.rank_and_size.0);
         let Some(pairs) = &self.pairs else {
-            let reason = "it would hold up all other work on the GPU; create the context with ContextOptions::concurrent";
-            return Err(self.refusal(call, reason));
+            let mut reason = "it would hold up all other work on the GPU; create the context with ContextOptions::concurrent".to_owned();
+            reason.extend(
+                self.members.forced_order.map(|name| format!(", and unset {name} on all ranks")),
+            );
+            return Err(self.refusal(call, &reason));
         };
+        let mut buffers = buffers_of(operation).into_iter().flatten();
+        if buffers.any(|buffer| matches!(buffer.tracking, HazardTracking::Stream(_))) {
+            let reason =
+                "it would hold up the slice's own stream; make it a DeviceBuffer with try_from";
+            return Err(self.refusal(call, reason));
+        }
         if call.message().is_some_and(|message| message.peer == own) {
             return Err(self.refusal(
                 call,
@@ -184,15 +200,20 @@ impl Backend for CclBackend {
     fn close(&self) -> Result<()> {
         let (main, mut drained) = (&self.main.tracker, self.main.tracker.drain());
         let one_ways = self.pairs.as_ref().map(|pairs| pairs.close()).unwrap_or_default();
-        let trackers = || one_ways.iter().map(|one_way| &one_way.comm.tracker);
-        trackers().for_each(|tracker| drained = drained && tracker.drain());
-        let unreceived: Vec<_> =
-            trackers().chain([main]).flat_map(|tracker| tracker.unreceived()).collect();
+        let trackers = self.trackers(&one_ways);
+        trackers[..one_ways.len()].iter().for_each(|tracker| drained = drained && tracker.drain());
+        let (outgoing, others) = trackers.split_at(one_ways.len() / 2);
+        others.iter().filter(|_| drained).for_each(|tracker| tracker.await_peers());
+        let unreceived: Vec<_> = others.iter().flat_map(|tracker| tracker.unreceived()).collect();
         main.failure.warn_of_unreceived(&unreceived);
+        // Or two ranks would each wait for the other to receive.
+        others[..outgoing.len()].iter().for_each(|incoming| incoming.leave());
+        outgoing.iter().filter(|_| drained).for_each(|tracker| tracker.await_peers());
 
         let outcome = main.on_removal(drained);
+        trackers.iter().for_each(|tracker| tracker.leave());
         let handles: Vec<_> =
-            trackers().chain([main]).filter_map(|tracker| tracker.end().cloned()).collect();
+            trackers.iter().filter_map(|tracker| tracker.end().cloned()).collect();
         self.host_links.close();
         Handles::linger(&handles);
         outcome
@@ -204,7 +225,7 @@ impl Backend for CclBackend {
 
     fn reductions(&self) -> Reductions {
         let can_reduce = self.main.device.vendor.can_reduce;
-        Reductions::supported(|element, op| can_reduce(element, op, self.generation))
+        Reductions::supported(|element, op| can_reduce(element, op, self.members.generation))
     }
 
     fn slots(&self) -> usize {
@@ -224,7 +245,8 @@ impl Backend for CclBackend {
 impl Drop for CclBackend {
     /// On this thread, and not on whichever lets go of the pairs or the links last.
     fn drop(&mut self) {
-        self.pairs.iter().for_each(|pairs| drop(pairs.close()));
+        let one_ways = self.pairs.as_ref().map(|pairs| pairs.close()).unwrap_or_default();
+        Tracker::abandon(&self.trackers(&one_ways));
         self.host_links.close();
     }
 }

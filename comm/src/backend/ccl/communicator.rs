@@ -88,7 +88,9 @@ impl Communicator {
         start: impl FnOnce(RawComm) -> Result<CallState> + Send,
     ) -> Result<()> {
         let initialize = || {
-            let (_entered, parent) = (self.device.enter()?, self.handles.parent.lock());
+            // A peer's first message starts this at any time, even during the application's capture.
+            let _guards = (self.device.enter()?, self.device.beside_captures()?);
+            let parent = self.handles.parent.lock();
             let state = start(parent.get());
             self.complete(parent.get(), state, keep_waiting)
         };

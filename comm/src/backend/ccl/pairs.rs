@@ -31,10 +31,13 @@ use crate::os::{Backoff, lock};
 use crate::team::SideChannel;
 use crate::trace::Trace;
 use crate::transport::mux::StreamKind;
-use crate::types::{ContextRank, ElementType, Error, Result};
+use crate::types::{ContextRank, ElementType, Error, ErrorKind, Result};
 
 /// An open message keeps this many thread blocks busy, unless the context has its own `max_ctas`.
 const MAX_CTAS: u32 = 4;
+
+/// How long the context's end waits for a pair's thread to give up.
+const TIME_TO_GIVE_UP: Duration = Duration::from_secs(5);
 
 /// One direction between this rank and a peer.
 pub(super) struct OneWay {
@@ -117,13 +120,35 @@ impl Pairs {
         let destination = pair.clone();
         std::thread::Builder::new()
             .name("leancomm-pair".to_owned())
-            .spawn(move || _ = destination.set(this.create(peer)))
+            .spawn(move || _ = destination.set(this.create_or_fail(peer)))
             .map_err(|cause| Error::io("start a thread for NCCL", cause))?;
         Ok(pairs.entry(peer).or_insert(pair).clone())
     }
 
+    /// If the fault is this rank's, the peer hears of it through the context's failure.
+    fn create_or_fail(&self, peer: usize) -> Result<[Arc<OneWay>; 2]> {
+        self.create(peer).inspect_err(|error| {
+            if error.ranks().iter().all(|&rank| rank == self.job.rank) && self.check_open().is_ok()
+            {
+                self.main.fail_here(error.clone());
+            }
+        })
+    }
+
+    /// The error is for the peer with whom a pair is being created.
+    fn check_open(&self) -> Result<()> {
+        self.main.check_failure()?;
+        if self.main.admit().is_ok() && lock(&self.pairs).is_some() {
+            return Ok(());
+        }
+        let rank = self.job.rank;
+        let message = format!("rank {rank} removed or dropped the context while still needed");
+        Err(Error::blaming(ErrorKind::PeerLost, vec![rank], message))
+    }
+
     /// Both members begin with the direction from the lower rank to the higher.
     fn create(&self, peer: usize) -> Result<[Arc<OneWay>; 2]> {
+        let _guards = (self.device.enter()?, self.device.beside_captures()?);
         let one_way = |direction| self.create_one_way(peer, direction).map(Arc::new);
         if self.host_links.team.own.0 < peer {
             Ok([one_way(Direction::Send)?, one_way(Direction::Recv)?])
@@ -149,7 +174,7 @@ impl Pairs {
             trace: Trace::default(),
         };
         let check_parent = &|| {
-            self.main.admit()?;
+            self.check_open()?;
             self.main.with_team(|team| team.check_status([ContextRank(peer)].into_iter()))?
         };
         let name = format!("{:x} from {from} to {to}", team.id());
@@ -177,7 +202,11 @@ impl Pairs {
     /// The way for `message`. It waits until the pair has been created.
     fn one_way(self: &Arc<Self>, message: Message) -> Result<Arc<OneWay>> {
         self.main.admit()?;
-        let fail = |error| self.main.fail_in(Call::of(0, Op::Message(message)), error);
+        // A `remove` on another thread ends the creation, and must still drain the other work.
+        let fail = |error| {
+            let call = Call::of(0, Op::Message(message));
+            self.main.admit().err().unwrap_or_else(|| self.main.fail_in(call, error))
+        };
         let (pair, mut request) = (self.start(message.peer).map_err(fail)?, None);
         let mut backoff = Backoff::default();
         loop {
@@ -215,7 +244,7 @@ impl Pairs {
                 &one_way.stream,
                 &mut None,
             )?;
-            Ok(DeviceEvent { recorded, causes: lock(&one_way.stream.causes).clone() })
+            Ok(DeviceEvent { recorded, causes: std::mem::take(&mut lock(&one_way.stream.causes)) })
         })
     }
 
@@ -263,7 +292,8 @@ impl Pairs {
                 one_way.stream.leak();
                 guards.leak(error)
             };
-            one_way.submit(operations, &start, leak, (&mut causes, &mut ends))
+            let launched = one_way.submit(operations, &start, leak, (&mut causes, &mut ends));
+            launched.map_err(|error| one_way.comm.tracker.fail_here(error))
         });
         // Also after a failure, as kernels may have been launched.
         guards.depend_on(&causes);
@@ -294,8 +324,10 @@ impl Pairs {
 
     /// As `one_ways`, and no other can be created afterwards.
     pub fn close(&self) -> Vec<Arc<OneWay>> {
-        let pairs = lock(&self.pairs).take();
-        pairs.as_ref().map(created).unwrap_or_default()
+        let pairs = lock(&self.pairs).take().unwrap_or_default();
+        // So that no thread is in NCCL when the process exits.
+        Backoff::until(TIME_TO_GIVE_UP, || pairs.values().all(|pair| pair.get().is_some()));
+        created(&pairs)
     }
 }
 

@@ -56,8 +56,16 @@ pub(super) struct Purpose<'a> {
 pub(super) struct Created {
     pub comm: TrackedComm,
     pub stream: DeviceStream,
-    /// The oldest generation among the members' devices.
+    pub members: Capabilities,
+}
+
+/// What all members' devices and libraries allow.
+#[derive(Clone, Copy)]
+pub(super) struct Capabilities {
+    /// The oldest generation among the devices.
     pub generation: u8,
+    /// The setting that makes some member's library order the kernels of all communicators.
+    pub forced_order: Option<&'static str>,
 }
 
 impl TrackedComm {
@@ -71,7 +79,7 @@ impl TrackedComm {
         Purpose { role, rank_and_size, check_parent }: Purpose<'_>,
     ) -> Result<Created> {
         let resources = device.and_then(|device| Resources::gather(device, args.ranks.len()));
-        let (stream, communicator, generation) = setup
+        let (stream, communicator, members) = setup
             .init_library(resources, args.key, options, check_parent)
             .inspect_err(|_| setup.team.channel.close())?;
 
@@ -79,6 +87,7 @@ impl TrackedComm {
         let own_order = (communicator.is_none() || options.is_concurrent).then(Mutex::default);
         let poller = watchdog.poller.clone();
         let tracker = Arc::new(Tracker::new(args, device, setup.team, communicator, poller, role));
+        tracker.role.family.add(Arc::<Tracker>::downgrade(&tracker));
         let comm = Self {
             device,
             rank_and_size,
@@ -91,7 +100,7 @@ impl TrackedComm {
             watchdog: watchdog.clone(),
         };
         watchdog.watch(&comm.tracker)?;
-        Ok(Created { comm, stream, generation })
+        Ok(Created { comm, stream, members })
     }
 }
 
@@ -106,15 +115,21 @@ impl SetupExchange {
         key: &str,
         options: CclOptions,
         check_parent: &(dyn Fn() -> Result<()> + Sync),
-    ) -> Result<(DeviceStream, Option<Communicator>, u8)> {
+    ) -> Result<(DeviceStream, Option<Communicator>, Capabilities)> {
         let claim = resources.as_ref().map(|resources| resources.exclusive_claims(self.rank()));
         let claims = self.share(claim.map(String::into_bytes).map_err(Error::clone))?;
         let Resources { stream, library } = resources?;
-        let generation = stream.device.generation;
-        let Some(library) = library else { return Ok((stream, None, generation)) };
+        let mut members = Capabilities { generation: stream.device.generation, forced_order: None };
+        let Some(library) = library else { return Ok((stream, None, members)) };
         self.check_claims(&claims, library)?;
         self.check_concurrency(options.is_concurrent)?;
-        let oldest = self.share(Ok(vec![generation]))?.concat().into_iter().min();
+        let (setting, is_set) = library.forced_order();
+        for theirs in self.share(Ok(vec![members.generation, is_set.into()]))? {
+            if let [generation, is_set] = theirs[..] {
+                members.generation = members.generation.min(generation);
+                members.forced_order = members.forced_order.or((is_set != 0).then_some(setting));
+            }
+        }
 
         let own = self.team.own.0;
         let ids = self.share(if own == 0 { library.unique_id() } else { Ok(Vec::new()) })?;
@@ -124,7 +139,7 @@ impl SetupExchange {
             communicator.handles.abort(error);
             Handles::linger(std::slice::from_ref(&communicator.handles));
         })?;
-        Ok((stream, Some(communicator), oldest.unwrap_or(generation)))
+        Ok((stream, Some(communicator), members))
     }
 
     /// All must choose alike: a rank that kept its GPU's launch order would hold the others to it.

@@ -200,6 +200,6 @@ impl TrackedComm {
 
 impl Drop for TrackedComm {
     fn drop(&mut self) {
-        self.watchdog.release(self.tracker.abandon());
+        self.watchdog.release(self.tracker.end());
     }
 }

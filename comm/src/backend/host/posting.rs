@@ -68,8 +68,9 @@ impl Engine {
             self.record_between_operations(call);
             let (event, post) =
                 (buffer.event(), self.trace.post(Signature::Op(Op::Message(message))));
-            let posted =
-                Posted { buffer, post, turn: turn.map_or(0, |turn| turn.number), behind, moved: 0 };
+            let (turn, is_delayed) =
+                (turn.map_or(0, |turn| turn.number), waiting.is_some() || behind.is_some());
+            let posted = Posted { buffer, post, turn, behind, is_delayed, moved: 0 };
             queues.add(self.context(), Box::new(posted), finished).map(|()| event)
         });
         if let Some((earlier, number)) = waiting {
@@ -90,6 +91,7 @@ impl Engine {
         let (nonblocking, mut finished) = (self.nonblocking(), Finished::new());
         if nonblocking.notices.has_any() {
             queues.take_notices(&self.team, &nonblocking.notices, &mut finished);
+            nonblocking.is_watched.store(queues.has_watched(), Relaxed);
         }
         let outcome = self.check_running().and_then(|()| {
             work(&mut queues, &mut finished)
@@ -142,6 +144,7 @@ impl Engine {
             };
             for message in &committed {
                 if !message.wait_at_most(timeout)? {
+                    self.warn_of_unreceived();
                     let _ =
                         self.work(lock(queues), |queues, _| queues.expire(self.context(), message));
                     return Ok(false);
@@ -219,9 +222,10 @@ impl Progress for Engine {
 
 impl Tended for Engine {
     fn tend(&self) -> Need {
-        let Nonblocking { queues, notices, is_attended, is_watched, .. } = self.nonblocking();
-        let (was_attended, is_needed) =
-            (is_attended.swap(false, Relaxed), is_watched.load(Relaxed) || notices.has_any());
+        let Nonblocking { queues, notices, is_attended, is_contended, is_watched, .. } =
+            self.nonblocking();
+        let was_attended = is_attended.swap(false, Relaxed) || is_contended.load(Relaxed);
+        let is_needed = is_watched.load(Relaxed) || notices.has_any();
         let queues = match is_needed {
             true => Some(lock(queues)),
             false => (!was_attended).then(|| try_lock(queues)).flatten(),

@@ -6,6 +6,7 @@ use super::engine::Engine;
 use super::nonblocking::check_deadline;
 use crate::op::{Call, Data, Signature};
 use crate::os::Deadline;
+use crate::team::EarlierMessages;
 use crate::transport::shm::Wait;
 use crate::types::{ContextRank, Result};
 
@@ -84,6 +85,13 @@ impl Wait for Probe<'_> {
     /// Under the queues' lock, so that the context cannot be closed meanwhile.
     fn inspect(&mut self, deadline: &mut Deadline) -> Result<()> {
         self.has_wait_record = true;
+        // With tag 0, the message may have come, behind one whose receive cannot start yet.
+        let members = self.engine.team.members();
+        for member in members.filter(|member| self.peer.is_none_or(|peer| peer == member.0)) {
+            if self.tag == 0 && self.engine.waits_for_local_work(member, true)? {
+                deadline.restart();
+            }
+        }
         let check =
             |awaited: Vec<_>| check_deadline(&self.engine.team, self.call, deadline, &awaited);
         let queues = self.engine.nonblocking().lock_for_caller();

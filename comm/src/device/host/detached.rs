@@ -27,7 +27,7 @@ impl<'a> MessageBuffer<'a> {
         let Self::Source(View { block, span }) = *self else { return None };
         let (usage, mut is_ready) =
             (Usage { span, writes: false, is_message: true }, stream.pending().is_none());
-        lock(&block.hazards).earlier(usage, |work| is_ready &= work.is_done());
+        lock(&block.hazards).unfinished(usage, |_| is_ready = false);
         // SAFETY: earlier writers are done, and none can be issued during the borrow.
         (is_ready && block.check_poison(span).is_ok()).then(|| unsafe { block.bytes(span) })
     }
@@ -59,8 +59,8 @@ impl Detached {
         let usage = Usage { span, writes, is_message: true };
         let (mut hazards, mut earlier) = (lock(&block.hazards), Vec::new());
         earlier.extend(stream.pending());
-        hazards.earlier(usage, |work| {
-            if !work.is_done() && !stream.has(work) {
+        hazards.unfinished(usage, |work| {
+            if !stream.has(work) {
                 earlier.push(work.clone());
             }
         });

@@ -47,7 +47,7 @@ impl Block {
     /// The span comes from a view of this block, and nothing writes it while the slice lives.
     pub unsafe fn bytes(&self, span: Span) -> &[u8] {
         // SAFETY: `owner` keeps the memory alive, and the caller rules out writers.
-        unsafe { std::slice::from_raw_parts(self.start.add(span.start), span.len()) }
+        unsafe { std::slice::from_raw_parts(self.start.wrapping_add(span.start), span.len()) }
     }
 
     /// # Safety
@@ -56,7 +56,7 @@ impl Block {
     #[expect(clippy::mut_from_ref)]
     pub unsafe fn bytes_mut(&self, span: Span) -> &mut [u8] {
         // SAFETY: `owner` keeps the memory alive, and the caller rules out other accesses.
-        unsafe { std::slice::from_raw_parts_mut(self.start.add(span.start), span.len()) }
+        unsafe { std::slice::from_raw_parts_mut(self.start.wrapping_add(span.start), span.len()) }
     }
 
     /// The work that wrote the span must be done.
@@ -155,9 +155,8 @@ impl<'a> View<'a> {
     /// The unfinished work that an access has to wait for.
     pub(crate) fn pending(&self, writes: bool) -> Dependencies {
         let mut pending = Dependencies::new();
-        lock(&self.block.hazards).earlier(Usage::of(self.span, writes), |position| {
-            pending.extend((!position.is_done()).then(|| position.clone()))
-        });
+        lock(&self.block.hazards)
+            .unfinished(Usage::of(self.span, writes), |position| pending.push(position.clone()));
         pending
     }
 

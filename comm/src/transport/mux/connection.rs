@@ -69,11 +69,22 @@ impl<H: ControlHandler> Connection<H> {
     /// Sends `prefix` whole and some of `body`, or nothing. Returns how much of both it has sent.
     #[inline]
     pub fn send(&mut self, stream: StreamId, prefix: &[u8], body: &[u8]) -> Result<usize> {
-        self.send_beside(stream, prefix, body, StreamSet::EMPTY)
+        self.request();
+        let sent = self.put(stream, prefix, body)?;
+        if sent > 0 {
+            return Ok(sent);
+        }
+        // Credit may be waiting behind other frames, except those that this caller is about to
+        // take.
+        self.is_attended = true;
+        let is_receiving = self.flows.get(&stream).is_some_and(|flow| flow.ahead > 0);
+        let until = if is_receiving { stream } else { StreamId::CONTROL };
+        self.read_until(until, &mut [], StreamSet::EMPTY);
+        self.put(stream, prefix, body)
     }
 
-    /// As `send`, for a caller that is about to read the `spared` streams, so that buffering their
-    /// frames would be a wasted copy.
+    /// As `send`, for a caller that knows which streams it is about to read: the `spared` ones, whose
+    /// frames it would be a wasted copy to buffer.
     #[inline]
     pub fn send_beside(
         &mut self,
@@ -87,11 +98,8 @@ impl<H: ControlHandler> Connection<H> {
         if sent > 0 {
             return Ok(sent);
         }
-        // Credit may be waiting behind other frames, except those that this caller is about to
-        // take.
         self.is_attended = true;
-        let is_receiving = self.flows.get(&stream).is_some_and(|flow| flow.ahead > 0);
-        self.read_until(if is_receiving { stream } else { StreamId::CONTROL }, &mut [], spared);
+        self.read_until(StreamId::CONTROL, &mut [], spared);
         self.put(stream, prefix, body)
     }
 
@@ -142,6 +150,11 @@ impl<H: ControlHandler> Connection<H> {
         self.flows.entry(stream).or_insert_with_key(Flow::new).expect(bytes);
     }
 
+    /// Takes back `expect`, for bytes that have come another way.
+    pub fn expect_nothing(&mut self, stream: StreamId) {
+        self.flows.entry(stream).and_modify(|flow| flow.ahead = 0);
+    }
+
     /// Fills `into` as far as bytes have arrived. Returns how far.
     #[inline]
     pub fn receive(&mut self, stream: StreamId, into: &mut [u8]) -> Result<usize> {
@@ -171,11 +184,15 @@ impl<H: ControlHandler> Connection<H> {
         Ok(unpacked + read)
     }
 
-    /// Connects, and lets the peer know that this rank wants to hear of the context's end.
+    /// Connects, lets the peer know that this rank wants to hear of the context's end, and gives it
+    /// the credit to begin a message.
     pub fn announce_interest(&mut self, stream: StreamId) {
         self.request();
-        let is_known = self.flows.get(&stream).is_some_and(|flow| flow.is_known);
-        if !is_known && matches!(self.raw, RawConnection::Tcp(_)) {
+        let flow = self.flows.get(&stream);
+        let is_known = flow.is_some_and(|flow| flow.is_known);
+        if flow.is_some_and(Flow::owes_credit)
+            || !is_known && matches!(self.raw, RawConnection::Tcp(_))
+        {
             // Only a ring can fail here.
             let _ = self.put(stream, &[], &[]);
         }

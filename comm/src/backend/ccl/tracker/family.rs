@@ -1,15 +1,24 @@
 //! What the communicators of one context share: if one fails, all do.
 
 use std::sync::atomic::AtomicBool;
-use std::sync::{OnceLock, Weak};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use crate::backend::ccl::host_links::HostLinks;
 use crate::backend::failure::CallError;
 use crate::op::Call;
+use crate::os::lock;
 use crate::types::Error;
+
+/// A communicator's tracker, as its family needs it.
+pub(in crate::backend::ccl) trait Member: Send + Sync {
+    /// Takes on the family's failure, and tells the peers.
+    fn publish_failure(&self);
+    fn abort_communicator(&self);
+}
 
 pub(in crate::backend::ccl) struct Family {
     failure: OnceLock<CallError>,
+    members: Mutex<Vec<Weak<dyn Member>>>,
     /// Weak, so that streams and buffers keep no transport alive.
     host_links: Weak<HostLinks>,
     /// A message's event or buffer has returned the failure, so `remove` need not.
@@ -18,7 +27,12 @@ pub(in crate::backend::ccl) struct Family {
 
 impl Family {
     pub fn new(host_links: Weak<HostLinks>) -> Self {
-        Self { failure: OnceLock::new(), host_links, is_reported: AtomicBool::new(false) }
+        let (failure, members, is_reported) = Default::default();
+        Self { failure, members, host_links, is_reported }
+    }
+
+    pub fn add(&self, member: Weak<dyn Member>) {
+        lock(&self.members).push(member);
     }
 
     #[inline]
@@ -26,10 +40,20 @@ impl Family {
         self.failure.get()
     }
 
+    /// `abort` must follow.
     pub fn fail(&self, error: &Error, call: Call) {
         let _ = self.failure.set((error.clone(), call)); // edge: one failure for all of a context
         if let Some(links) = self.host_links.upgrade() {
             links.team.channel.interrupt_with(error, Call::MISMATCH_REPORT.sequence);
         }
+    }
+
+    /// An abort lets a kernel end with garbage, which a kernel of another member may send on. So the
+    /// peers of all must know before the first. The caller must hold no tracker's lock.
+    #[cold]
+    pub fn abort(&self) {
+        let members: Vec<Arc<_>> = lock(&self.members).iter().filter_map(Weak::upgrade).collect();
+        members.iter().for_each(|member| member.publish_failure()); // edge: all peers before any abort
+        members.iter().for_each(|member| member.abort_communicator()); // edge: the abort
     }
 }

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
 use super::capture::Capture;
-use super::family::Family;
+use super::family::{Family, Member};
 use super::open::OpenOperations;
 use super::poller::{Awaited, OperationEvents, Poller};
 use crate::backend::backlog::BacklogWarning;
@@ -57,6 +57,7 @@ pub(in crate::backend::ccl) struct Tracker {
     finished: AtomicU64,
     pub failure: Failure,
     is_removed: AtomicBool,
+    has_ended: AtomicBool,
     pub role: Role,
     backlog_warning: BacklogWarning,
     /// The watchdog runs it at each tick. It must not call the driver.
@@ -70,7 +71,7 @@ pub(crate) fn attribute(
     rank: usize,
     mut check_peers: impl FnMut() -> Result<()>,
 ) -> Error {
-    if error.kind() != ErrorKind::Backend {
+    if error.kind() != ErrorKind::Backend || !error.ranks().is_empty() {
         return error;
     }
     Backoff::until(Duration::from_millis(100), || check_peers().is_err());
@@ -100,6 +101,7 @@ impl Tracker {
             finished: AtomicU64::new(0),
             failure: Failure::new(args),
             is_removed: AtomicBool::new(false),
+            has_ended: AtomicBool::new(false),
             role,
             backlog_warning: BacklogWarning::new(),
             on_tick: OnceLock::new(),
@@ -151,10 +153,12 @@ impl Tracker {
         let (state, job) = open.as_mut().ok_or_else(|| self.failure.removed())?;
         let outcome = self.role.family.failure().cloned().map_or_else(|| step(state), Err);
         self.finished.store(state.finished, Release);
-        outcome.map_err(|failure| self.fail(state, job, failure))
+        let outcome = outcome.map_err(|failure| self.fail(state, job, failure));
+        drop(open);
+        outcome.inspect_err(|_| self.role.family.abort())
     }
 
-    /// The order matters: peers and local readers must know before the abort lets any kernel end.
+    /// Tells peers and local readers, who must know before the abort lets any kernel end.
     #[cold]
     fn fail(&self, state: &mut OpenOperations, job: &Job, (error, call): CallError) -> Error {
         let error = attribute(error, self.rank, || {
@@ -167,14 +171,7 @@ impl Tracker {
         job.tell_launcher(&error);
         let error = self.failure.set(&state.team, call, error);
         state.await_notices();
-        self.abort_communicator(&error); // edge: the abort
         error
-    }
-
-    fn abort_communicator(&self, reason: &Error) {
-        if let Some(communicator) = &self.communicator {
-            communicator.handles.abort(reason);
-        }
     }
 
     /// The call that `operations` (all collectives or all messages) would be if they came next.
@@ -384,7 +381,11 @@ impl Tracker {
         let waited = self.poller.time_in_driver().min(state.progress.asked.elapsed());
         state.note_driver(state.has_work_on_the_gpu() && waited > DRIVER_IS_BLOCKED); // edge: a blocked driver
 
-        if !state.update_interest() && earlier_failure.is_none() {
+        // A receive that nobody waits for may outlive a peer that was merely done.
+        if !state.update_interest()
+            && earlier_failure.is_none()
+            && state.team.members().any(|member| state.team.has_left(member))
+        {
             return state.advance();
         }
 
@@ -434,8 +435,8 @@ impl Tracker {
         })
     }
 
-    /// Refuses further operations, and waits for the open ones and for the peers to finish them too.
-    /// Returns whether they have ended. It leaves out the receives for which nothing has been sent.
+    /// Refuses further operations, and waits for the open ones. Returns whether they have ended. It
+    /// leaves out the receives for which nothing has been sent.
     pub fn drain(&self) -> bool {
         self.is_removed.store(true, Relaxed);
         let _ = self.with_state(|state| {
@@ -443,14 +444,15 @@ impl Tracker {
             Ok(())
         });
         let drained = self.await_state(self.timeout, OpenOperations::is_drained);
-        if drained {
-            self.await_state(self.timeout, |state| {
-                state.first_open().is_some() || !state.is_awaited()
-            });
-        } else {
+        if !drained {
             let _ = self.with_state(|state| self.examine(state).and_then(|()| state.expire()));
         }
         drained
+    }
+
+    /// After `drain`: waits for the peers to finish the operations too.
+    pub fn await_peers(&self) {
+        self.await_state(self.timeout, |state| state.first_open().is_some() || !state.is_awaited());
     }
 
     /// For each member that has sent messages which were not received: its world rank, and the first.
@@ -473,18 +475,24 @@ impl Tracker {
         self.failure.on_removal(self.rank, Ok(drained), self.timeout)
     }
 
-    /// As `end`, after lingering for the peers to receive their data.
-    pub fn abandon(&self) -> Option<&Arc<Handles>> {
-        self.ask_poller(LINGER);
+    /// Has all of a context's trackers `leave`, after lingering for the peers to receive their data.
+    pub fn abandon(all: &[&Self]) {
+        let start = Instant::now();
+        all.iter().for_each(|tracker| tracker.ask_poller(LINGER.saturating_sub(start.elapsed())));
         let is_clear = |state: &OpenOperations| state.first_open().is_none() && !state.is_awaited();
-        self.await_state(LINGER, |state| state.has_work_on_the_gpu() || is_clear(state));
-        self.end()
+        let start = Instant::now();
+        for tracker in all {
+            let limit = LINGER.saturating_sub(start.elapsed());
+            tracker.await_state(limit, |state| state.has_work_on_the_gpu() || is_clear(state));
+        }
+        all.iter().for_each(|tracker| tracker.leave());
     }
 
-    /// Returns the handles that NCCL is now freeing, unless the context had ended before.
-    pub fn end(&self) -> Option<&Arc<Handles>> {
+    /// Tells the peers that this rank has left. All of a context's trackers must, before any `end`s:
+    /// see [`Family::abort`].
+    pub fn leave(&self) {
         let mut open = lock(&self.open);
-        let (state, _) = open.take()?;
+        let Some((state, _)) = open.take() else { return };
         if let Some(call) = state.first_call() {
             state.team.channel.interrupt(Interrupt::Abandon);
             self.failure.set(&state.team, call, state.team.channel.interrupted());
@@ -492,14 +500,34 @@ impl Tracker {
         state.team.channel.close();
         state.trace.close();
         state.await_notices();
-        self.abort_communicator(
-            &self.failure.check().err().unwrap_or_else(|| self.failure.removed()),
-        );
-        Some(&self.communicator.as_ref()?.handles)
+    }
+
+    /// Returns the handles that NCCL is now freeing, unless the context had ended before.
+    pub fn end(&self) -> Option<&Arc<Handles>> {
+        self.leave();
+        self.abort_communicator();
+        Some(&self.communicator.as_ref()?.handles).filter(|_| !self.has_ended.swap(true, Relaxed))
     }
 
     pub fn heap_bytes(&self) -> usize {
         size_of::<Self>() + lock(&self.open).as_ref().map_or(0, |(state, _)| state.heap_bytes())
+    }
+}
+
+impl Member for Tracker {
+    fn publish_failure(&self) {
+        if let (Some((state, job)), Ok(()), Some(failure)) =
+            (&mut *lock(&self.open), self.failure.check(), self.role.family.failure())
+        {
+            self.fail(state, job, failure.clone());
+        }
+    }
+
+    fn abort_communicator(&self) {
+        if let Some(communicator) = &self.communicator {
+            let reason = self.failure.check().err().unwrap_or_else(|| self.failure.removed());
+            communicator.handles.abort(&reason);
+        }
     }
 }
 

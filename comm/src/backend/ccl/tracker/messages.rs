@@ -86,7 +86,10 @@ impl Pair {
     }
 
     fn is_settled(&self) -> bool {
-        self.is_flushed && self.told == self.issued && self.ended_there == self.issued
+        // The peer may have sent more than this rank will receive.
+        let has_caught_up =
+            self.ended_there.iter().zip(self.issued).all(|(&there, here)| there >= here);
+        self.is_flushed && self.told == self.issued && has_caught_up
     }
 }
 

@@ -376,7 +376,9 @@ impl OpenOperations {
             return true;
         }
         let events = || self.open.iter().map(|entry| entry.events.done.as_ref());
-        self.is_waited_for = self.is_draining && !self.is_drained()
+        // A driver call that is blocked may be waiting for any kernel.
+        self.is_waited_for = self.is_driver_blocked
+            || self.is_draining && !self.is_drained()
             || events().any(|done| done.is_none_or(StreamEvent::is_awaited));
         events().flatten().fold(self.is_waited_for, |is_wanted, done| done.take_poll() | is_wanted)
     }

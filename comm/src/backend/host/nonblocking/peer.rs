@@ -158,7 +158,7 @@ impl Peer {
                 && send.buffer.is_ready()
                 && receive.buffer.is_ready()
             {
-                send.check_source()?;
+                send.check_source(team)?;
                 receive.check_match(team, send.message().data.encode())?;
                 receive.buffer.target().copy_from_slice(send.buffer.source());
                 let pair = [sends.pop(tag), receives.pop(tag)];
@@ -209,7 +209,10 @@ impl Peer {
     pub fn unreceived(&self, team: &Team) -> Option<(Data, u32)> {
         let untagged = team.peek(self.member, StreamKind::Messages).and_then(Data::decode);
         let tagged = self.tagged.unexpected.iter().next().map(|(tag, arrival)| (arrival.data, tag));
-        untagged.map(|data| (data, 0)).or(tagged)
+        let mut to_itself = self.tagged.waiting[Direction::Send as usize].iter();
+        let to_itself = to_itself.next().filter(|_| self.member == team.own);
+        let to_itself = to_itself.map(|(tag, send)| (send.message().data, tag));
+        untagged.map(|data| (data, 0)).or(tagged).or(to_itself)
     }
 
     /// What `remove` waits for: the sends, and the receives whose messages have come or are coming.
@@ -219,7 +222,18 @@ impl Peer {
             first.moved > 0 || team.peek(self.member, StreamKind::Messages).is_some()
         });
         let leaving = self.traffic.leaving.iter().map(|(_, send)| send);
-        sends.iter().chain(arriving).chain(leaving).map(Box::as_ref).chain(self.tagged.committed())
+        // No receive can be issued any longer.
+        let can_be_received = |send: &&Posted| {
+            let mut receives = self.tagged.waiting[Direction::Recv as usize].of(send.message().tag);
+            receives.next().is_some()
+        };
+        let is_own = self.member == team.own;
+        let mut last_tag = None;
+        let tagged = self.tagged.committed().filter(move |posted| {
+            let tag = Some(posted.message().tag);
+            !is_own || std::mem::replace(&mut last_tag, tag) != tag && can_be_received(posted)
+        });
+        sends.iter().chain(arriving).chain(leaving).map(Box::as_ref).chain(tagged)
     }
 
     pub fn heap_bytes(&self) -> usize {

@@ -14,7 +14,7 @@ use super::watch::{self, Watchlist};
 use crate::backend::failure::CallError;
 use crate::device::host::{Detached, OpenMessage, StreamPosition};
 use crate::op::{Data, Direction, Message};
-use crate::os::{Deadline, lock};
+use crate::os::{Deadline, lock, try_lock};
 use crate::team::{Team, Turns};
 use crate::transport::mux::StreamKind;
 use crate::types::{ContextRank, Error};
@@ -75,24 +75,29 @@ pub(in crate::backend::host) struct Nonblocking {
     pub queues: Mutex<MessageQueues>,
     pub notices: Arc<Notices>,
     pub open: AtomicUsize,
-    /// A caller has worked on the queues since the thread last looked.
+    /// A caller has done a round with all peers since the thread last looked.
     pub is_attended: AtomicBool,
-    /// At that look, someone was waiting for a message.
+    /// A caller is waiting for the lock, which the thread would take again and again.
+    pub is_contended: AtomicBool,
+    /// Someone is waiting for a message.
     pub is_watched: AtomicBool,
 }
 
 impl Nonblocking {
     pub fn new(thread: Arc<MessageThread>) -> Self {
         let notices = Notices { list: Mutex::default(), has_any: AtomicBool::new(false), thread };
-        let (queues, open, is_attended, is_watched) = Default::default();
-        Self { queues, notices: Arc::new(notices), open, is_attended, is_watched }
+        let (queues, open, is_attended, is_contended, is_watched) = Default::default();
+        Self { queues, notices: Arc::new(notices), open, is_attended, is_contended, is_watched }
     }
 
     #[inline]
     pub fn lock_for_caller(&self) -> MutexGuard<'_, MessageQueues> {
-        // First, so that the thread lets go of the lock.
-        self.is_attended.store(true, Relaxed);
-        lock(&self.queues)
+        try_lock(&self.queues).unwrap_or_else(|| {
+            self.is_contended.store(true, Relaxed);
+            let queues = lock(&self.queues);
+            self.is_contended.store(false, Relaxed);
+            queues
+        })
     }
 
     /// Without what each open message takes.

@@ -25,6 +25,8 @@ pub(in crate::backend::host) struct Posted {
     /// With tag 0: its turn, and the context's last work if that may have the turn before it.
     pub turn: u32,
     pub behind: Option<StreamPosition>,
+    /// It had to wait for other work on this rank.
+    pub is_delayed: bool,
     /// The bytes of header and body that have moved.
     pub moved: usize,
 }
@@ -60,8 +62,13 @@ impl Posted {
 
     /// For a send that is ready.
     #[inline]
-    pub fn check_source(&self) -> Result<(), CallError> {
-        self.buffer.check_poison().map_err(|error| self.blame(error))
+    pub fn check_source(&self, team: &Team) -> Result<(), CallError> {
+        let (peer, mut checked) = (ContextRank(self.message().peer), self.buffer.check_poison());
+        // A ring takes bytes even for a receiver that has gone since the call.
+        if self.is_delayed && team.is_on_node(peer) {
+            checked = checked.and_then(|()| team.check_receiver(peer));
+        }
+        checked.map_err(|error| self.blame(error))
     }
 
     /// For a receive, given the word that its sender has put in front.

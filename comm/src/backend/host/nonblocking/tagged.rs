@@ -161,7 +161,7 @@ impl Tagged {
             if !first.buffer.is_ready() {
                 break;
             }
-            first.check_source()?;
+            first.check_source(step.team)?;
             let send = self.waiting[OUT].pop(tag).expect("it is the first");
             let (data, tagged) = (send.message().data, u64::from(tag) << 32);
             let taken = self.budget_taken[OUT] + data.bytes() + EAGER_OVERHEAD;
@@ -220,6 +220,10 @@ impl Tagged {
         step.note_move(&receive);
         if let Some(reference) = reference {
             return self.pulls.push_back((number, reference, receive));
+        }
+        // With no bytes to wait for, it would end before its sender had been told.
+        if receive.message().data.bytes() == 0 {
+            return self.outbox.push_back(([TAKEN, number, 0], Some(receive)));
         }
         self.outbox.push_back(([ACCEPT, number, 0], None));
         self.bodies[IN].push_back(receive);

@@ -54,7 +54,7 @@ impl Untagged {
         let first = &mut self.queues[Direction::Send as usize][0];
         let word = first.message().data.encode();
         if first.moved == 0 {
-            first.check_source()?;
+            first.check_source(step.team)?;
             if let Some(reference) = step.team.refer_to(first.buffer.source(), step.peer) {
                 let words = [word | Data::BY_REFERENCE, reference.address, reference.withdrawals];
                 let sent = step.send(Messages, bytemuck::bytes_of(&words), &[], 0);

@@ -364,6 +364,27 @@ fn remove_drains_sends_cancels_receives_and_warns_of_what_nobody_has_received() 
     }
 }
 
+#[test]
+fn max_queued_counts_sends_and_not_receives() {
+    Job::of(2).run(|manager| {
+        let comm =
+            manager.create_with("world", ContextOptions::new(Place::Cpu).max_queued(2)).unwrap();
+        let mut buffers = [0; 9].map(|_| filled(LARGE, comm.rank() as u8));
+        if comm.rank() == 1 {
+            buffers.iter_mut().for_each(|buffer| _ = comm.irecv(buffer, 0, 1).unwrap());
+        }
+        comm.barrier().unwrap();
+        if comm.rank() == 0 {
+            let mut sends = Vec::new();
+            for buffer in &buffers {
+                sends.push(comm.isend(buffer, 1, 1).unwrap());
+                assert!(sends.iter().rev().skip(2).all(|send| send.is_done()));
+            }
+        }
+        buffers.iter().for_each(|buffer| assert_filled(buffer, 0));
+    });
+}
+
 /// Its sender may reuse the buffer as soon as the send has failed.
 #[test]
 fn a_single_copy_never_reads_a_buffer_that_was_given_back() {

@@ -251,15 +251,18 @@ fn remove_cancels_receives_and_warns_of_what_nobody_has_received() {
         let (host, comm) = (world(&manager), paired(&manager, Some(Duration::MAX)));
         let mut buffer = filled(&comm, 1);
         let event = match comm.rank() {
-            2 => comm.irecv(&mut buffer, 0, 0).unwrap(),
-            rank => comm.isend(&buffer, 1 - rank, 6).unwrap(),
+            0 => comm.isend(&buffer, 1, 6).unwrap(),
+            rank => comm.irecv(&mut buffer, 3 - rank, 0).unwrap(),
         };
-        host.barrier().and(manager.remove("paired")).unwrap();
-        if comm.rank() == 2 {
+        host.barrier().unwrap();
+        if comm.rank() == 0 {
+            // The simulator buffers nothing, so the send needs its receiver.
+            fails(manager.remove("paired"), PeerLost, &[1]);
+        } else {
+            manager.remove("paired").unwrap();
             assert_eq!(event.synchronize().unwrap_err().kind(), Aborted);
         }
     });
-    mentions(&outputs[0], "never received, such as 256 x u32 with tag 6 from rank 1");
     mentions(&outputs[1], "never received, such as 256 x u32 with tag 6 from rank 0");
 }
 

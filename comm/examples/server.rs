@@ -28,7 +28,8 @@ fn prefill(shard: usize, prompt: &[u32]) -> Vec<u32> {
 /// One shard's part of the next token's scores.
 fn scores(cache: &[u32], token: u32) -> Vec<u32> {
     let score = |word| {
-        cache.iter().skip(word).step_by(61).fold(token, |sum, entry| sum.rotate_left(3) ^ entry)
+        let entries = cache.iter().skip(word).step_by(61);
+        entries.fold(token, |sum, entry| (sum.rotate_left(3) ^ entry).wrapping_mul(2_654_435_761))
     };
     (0..VOCABULARY).map(score).collect()
 }

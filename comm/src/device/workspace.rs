@@ -67,13 +67,15 @@ impl WorkspacePool {
 
 enum WorkspaceBlock {
     Host(Storage),
-    Device(DeviceMemory),
+    Device(Box<DeviceMemory>),
 }
 
 impl WorkspaceBlock {
     fn allocate(bytes: usize, stream: &Stream) -> Result<Self> {
         if stream.place() != Place::Cpu {
-            return DeviceMemory::zeroed(stream.device()?.device, bytes).map(Self::Device);
+            return DeviceMemory::zeroed(stream.device()?.device, bytes)
+                .map(Box::new)
+                .map(Self::Device);
         }
         match bytemuck::allocation::try_zeroed_vec::<u64>(bytes.div_ceil(8)) {
             Ok(words) => Ok(Self::Host(Storage::new(words))),

@@ -177,7 +177,7 @@ fn enqueue(stream: &CpuStream, uses: &[Use], tail: Option<&mut Tail>, work: Work
 #[inline]
 fn order_of<'u>(uses: &'u [Use], tail: Option<&'u mut Tail>) -> impl Order + 'u {
     let by_block = uses.chunk_by(|one, next| Arc::ptr_eq(&one.block, &next.block));
-    let locked: SmallVec<[(&[Use], MutexGuard<'_, Hazards<StreamPosition>>); 2]> =
+    let locked: SmallVec<[(_, MutexGuard<'_, Hazards<_>>); 2]> =
         by_block.map(|uses| (uses, lock(&uses[0].block.hazards))).collect();
     move |timeline: &Arc<Timeline>, ticket, dependencies: &mut Dependencies| {
         if let Some(tail) = tail {

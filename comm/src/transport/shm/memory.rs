@@ -4,7 +4,7 @@ use std::ops::Deref;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use leancomm_kernels::{Caches, Chunks};
 
@@ -12,7 +12,6 @@ use super::deaths::Deaths;
 use super::layout::{RING_HEAD_BYTES, RINGS_BYTES};
 use super::segment::{OwnSegment, Segment};
 use super::segments::Segments;
-use super::single_copy::SingleCopy;
 use super::slot_handle::SlotHandle;
 use super::slots::Slots;
 use super::staging::StagingPool;
@@ -31,7 +30,16 @@ pub(crate) struct SharedMemory {
     pub(super) is_crowded: AtomicBool,
     /// Invitations over which a creation has failed already.
     pub spent: Mutex<Vec<SlotHandle>>,
-    pub(super) single_copy: SingleCopy,
+    pub(super) single_copy: OnceLock<SingleCopy>,
+}
+
+/// What a rank that reads its local peers' buffers keeps for that.
+pub(super) struct SingleCopy {
+    /// Random, and in private memory. A pid means another process in another namespace, so a peer
+    /// first reads this to see that it has the right one.
+    pub token: Box<u64>,
+    /// For each rank of the node, whether its token has been found.
+    pub is_verified: Box<[AtomicBool]>,
 }
 
 impl SharedMemory {
@@ -110,7 +118,7 @@ impl SharedMemory {
             chunks,
             is_crowded: AtomicBool::new(false),
             spent: Mutex::default(),
-            single_copy: SingleCopy::default(),
+            single_copy: OnceLock::new(),
         }
     }
 

@@ -6,11 +6,10 @@
 
 #![allow(unsafe_code)]
 
-use std::sync::OnceLock;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, fence};
 
-use super::memory::SharedMemory;
+use super::memory::{SharedMemory, SingleCopy};
 use crate::os::random;
 use crate::types::{Result, SegmentIndex};
 
@@ -27,17 +26,6 @@ pub(crate) struct Reference {
 
 impl Reference {
     pub const WITHDRAWAL_BITS: u32 = 24;
-}
-
-#[derive(Default)]
-pub(super) struct SingleCopy(OnceLock<Enabled>);
-
-struct Enabled {
-    /// Random, and in private memory. A pid means another process in another namespace, so a peer
-    /// first reads this to see that it has the right one.
-    token: Box<u64>,
-    /// For each rank of the node, whether its token has been found.
-    is_verified: Box<[AtomicBool]>,
 }
 
 fn read_process(pid: u32, address: u64, into: &mut [u8]) -> bool {
@@ -57,8 +45,8 @@ impl SharedMemory {
     pub fn enable_single_copy(&self) -> Result<()> {
         let token = Box::new(u64::from_ne_bytes(random()?));
         let is_verified = self.segments.iter().map(|_| AtomicBool::new(false)).collect();
-        let Enabled { token, .. } =
-            self.single_copy.0.get_or_init(|| Enabled { token, is_verified });
+        let SingleCopy { token, .. } =
+            self.single_copy.get_or_init(|| SingleCopy { token, is_verified });
         let published = &self.own.header().single_copy;
         published.token.store(**token, Relaxed);
         published
@@ -119,8 +107,7 @@ impl SharedMemory {
 
     /// Whether the peer's pid names it here, and the system lets this rank read it.
     fn verify(&self, owner: SegmentIndex) -> bool {
-        let Some(is_verified) =
-            self.single_copy.0.get().map(|enabled| &enabled.is_verified[owner.0])
+        let Some(is_verified) = self.single_copy.get().map(|enabled| &enabled.is_verified[owner.0])
         else {
             return false;
         };

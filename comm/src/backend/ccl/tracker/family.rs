@@ -53,7 +53,25 @@ impl Family {
     #[cold]
     pub fn abort(&self) {
         let members: Vec<Arc<_>> = lock(&self.members).iter().filter_map(Weak::upgrade).collect();
-        members.iter().for_each(|member| member.publish_failure()); // edge: all peers before any abort
+        members.iter().for_each(|member| member.publish_failure());
         members.iter().for_each(|member| member.abort_communicator()); // edge: the abort
     }
+}
+
+#[test]
+fn all_members_publish_before_the_first_aborts() {
+    struct Logging(Arc<Mutex<String>>);
+    impl Member for Logging {
+        fn publish_failure(&self) {
+            lock(&self.0).push('p');
+        }
+        fn abort_communicator(&self) {
+            lock(&self.0).push('a');
+        }
+    }
+    let (family, log) = (Family::new(Weak::new()), Arc::<Mutex<String>>::default());
+    let members = [0; 3].map(|_| Arc::new(Logging(log.clone())) as Arc<dyn Member>);
+    members.iter().for_each(|member| family.add(Arc::downgrade(member)));
+    family.abort();
+    assert_eq!(*lock(&log), "pppaaa");
 }

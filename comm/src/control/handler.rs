@@ -105,7 +105,8 @@ impl ControlHandler for Handler {
             Control::Notice { context, report } => {
                 self.shared.withdraw_invitation(peer, context, &report);
                 if let Some(RemoteError { kind: ErrorKind::PeerLost, culprits, .. }) = &report {
-                    self.first_loss = self.first_loss.or(culprits.first().copied());
+                    self.first_loss =
+                        self.first_loss.or(culprits.first().copied().filter(|&lost| lost != peer));
                 }
                 if !lock(&self.shared.contexts).contains_key(&context) {
                     self.endings.remove(&context);

@@ -206,7 +206,9 @@ impl Channel {
     /// Tells the peers that this rank has stopped, and why. No session may run afterwards.
     pub fn fail(&self, error: &Error, sequence: u64) {
         let shm = self.shm();
-        if let (ErrorKind::PeerLost, [lost, ..]) = (error.kind(), error.ranks()) {
+        if let (ErrorKind::PeerLost, [lost, ..]) = (error.kind(), error.ranks())
+            && *lost != self.endpoint.rank
+        {
             let _ = shm.own.header().first_loss.compare_exchange(0, lost + 1, Relaxed, Relaxed);
         }
         if error.kind() == ErrorKind::Timeout {

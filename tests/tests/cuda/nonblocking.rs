@@ -267,6 +267,35 @@ fn remove_cancels_receives_and_warns_of_what_nobody_has_received() {
 }
 
 #[test]
+fn a_drop_ends_an_open_receive_before_it_frees_anything() {
+    Job::simulated(2).env("SIM_NO_POOLS", "1").run(|manager| {
+        let (host, comm) = (world(&manager), paired(&manager, None));
+        let (mut buffer, dropper) = (filled(&comm, 1), pid_of(&host, 0));
+        if comm.rank() == 1 {
+            return await_end_of(dropper);
+        }
+        comm.irecv(&mut buffer, 1, 0).unwrap();
+        drop((comm, manager));
+        assert_eq!(buffer.to_vec().unwrap_err().kind(), Aborted);
+    });
+}
+
+#[test]
+fn a_rank_that_drains_in_remove_still_answers_a_first_message() {
+    Job::simulated(2).run(|manager| {
+        let options = ContextOptions::new(manager.local_cuda_place().unwrap()).concurrent(true);
+        let comm = manager.create_with("gpu", options).unwrap();
+        assert_sums(&comm);
+        let (mut sum, mut in_vain) = (filled(&comm, 1), filled(&comm, 0));
+        if comm.rank() == 0 {
+            comm.irecv(&mut in_vain, 1, 0).unwrap();
+        }
+        comm.allreduce(&mut sum, Sum).and(manager.remove("gpu")).unwrap();
+        assert_filled(&sum, 2);
+    });
+}
+
+#[test]
 fn what_would_hold_up_other_work_is_refused_with_the_remedy() {
     Job::simulated(2).run(|manager| {
         let (plain, comm, peer) =

@@ -138,7 +138,7 @@ impl Pairs {
     /// The error is for the peer with whom a pair is being created.
     fn check_open(&self) -> Result<()> {
         self.main.check_failure()?;
-        if self.main.admit().is_ok() && lock(&self.pairs).is_some() {
+        if lock(&self.pairs).is_some() {
             return Ok(());
         }
         let rank = self.job.rank;

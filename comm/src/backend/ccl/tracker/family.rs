@@ -1,6 +1,7 @@
 //! What the communicators of one context share: if one fails, all do.
 
 use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use crate::backend::ccl::host_links::HostLinks;
@@ -21,14 +22,17 @@ pub(in crate::backend::ccl) struct Family {
     members: Mutex<Vec<Weak<dyn Member>>>,
     /// Weak, so that streams and buffers keep no transport alive.
     host_links: Weak<HostLinks>,
+    /// A member has sent notices to other nodes that must arrive before any abort.
+    pub owes_notices: AtomicBool,
+    awaiting_notices: Mutex<()>,
     /// A message's event or buffer has returned the failure, so `remove` need not.
     pub is_reported: AtomicBool,
 }
 
 impl Family {
     pub fn new(host_links: Weak<HostLinks>) -> Self {
-        let (failure, members, is_reported) = Default::default();
-        Self { failure, members, host_links, is_reported }
+        let (failure, members, owes_notices, awaiting_notices, is_reported) = Default::default();
+        Self { failure, members, host_links, owes_notices, awaiting_notices, is_reported }
     }
 
     pub fn add(&self, member: Weak<dyn Member>) {
@@ -45,6 +49,14 @@ impl Family {
         let _ = self.failure.set((error.clone(), call)); // edge: one failure for all of a context
         if let Some(links) = self.host_links.upgrade() {
             links.team.channel.interrupt_with(error, Call::MISMATCH_REPORT.sequence);
+        }
+    }
+
+    /// Waits briefly, and once for all members.
+    pub fn await_notices(&self) {
+        let _one_at_a_time = lock(&self.awaiting_notices);
+        if self.owes_notices.swap(false, SeqCst) {
+            self.host_links.upgrade().inspect(|links| links.team.settle_network());
         }
     }
 

@@ -1,6 +1,6 @@
-//! The tracker as callers and the watchdog use it: its lock, and the context's failure and end.
+//! The tracker as callers and the watchdog use it: its lock, and the context's failure.
 
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
@@ -10,7 +10,6 @@ use super::family::{Family, Member};
 use super::open::OpenOperations;
 use super::poller::{Awaited, OperationEvents, Poller};
 use crate::backend::backlog::BacklogWarning;
-use crate::backend::ccl::abort::Handles;
 use crate::backend::ccl::communicator::Communicator;
 use crate::backend::failure::CallError;
 use crate::backend::failure::Failure;
@@ -18,17 +17,14 @@ use crate::backend::interface::InitArgs;
 use crate::backend::operation::Operation;
 use crate::bootstrap::Job;
 use crate::device::accel::{Device, DeviceStream, Helper, Outcomes, StreamEvent};
-use crate::op::{Call, Data, GroupSignature, Request, Signature};
+use crate::op::{Call, GroupSignature, Request, Signature};
 use crate::os::{Backoff, lock};
 use crate::team::{Interrupt, Team};
 use crate::trace::Trace;
-use crate::types::{ContextRank, Error, ErrorKind, Result};
+use crate::types::{Error, ErrorKind, Result};
 
 /// Often enough to keep the operation log's ring from filling, and seldom enough to cost nothing.
 const CALLS_BETWEEN_ADVANCES: u64 = 32;
-
-/// How long a drop lingers for peers to receive what this rank's kernels have already sent.
-const LINGER: Duration = Duration::from_secs(1);
 
 /// How long a failure waits for the GPU to say whether the operation had already ended.
 const TIME_TO_ANSWER: Duration = Duration::from_millis(250);
@@ -44,20 +40,20 @@ pub(in crate::backend::ccl) struct Role {
 }
 
 pub(in crate::backend::ccl) struct Tracker {
-    rank: usize,
+    pub(super) rank: usize,
     device: &'static Device,
-    timeout: Duration,
+    pub(super) timeout: Duration,
     /// `None` in a context of one rank.
     pub communicator: Option<Communicator>,
-    poller: Arc<Poller>,
+    pub(super) poller: Arc<Poller>,
     /// `None` once the context has ended, so that streams and buffers keep no transport alive.
-    open: Mutex<Option<(OpenOperations, Arc<Job>)>>,
+    pub(super) open: Mutex<Option<(OpenOperations, Arc<Job>)>>,
     sequence: AtomicU64,
     /// A copy of `OpenOperations::finished`, for reading without the lock.
     finished: AtomicU64,
     pub failure: Failure,
-    is_removed: AtomicBool,
-    has_ended: AtomicBool,
+    pub(super) is_removed: AtomicBool,
+    pub(super) has_ended: AtomicBool,
     pub role: Role,
     backlog_warning: BacklogWarning,
     /// The watchdog runs it at each tick. It must not call the driver.
@@ -144,7 +140,7 @@ impl Tracker {
     /// Runs `step` on the open operations, unless the context has failed or ended. An error from
     /// `step` fails the context.
     #[inline]
-    fn with_state<T>(
+    pub(super) fn with_state<T>(
         &self,
         step: impl FnOnce(&mut OpenOperations) -> Result<T, CallError>,
     ) -> Result<T> {
@@ -170,7 +166,7 @@ impl Tracker {
         state.team.channel.fail(&error, call.sequence);
         job.tell_launcher(&error);
         let error = self.failure.set(&state.team, call, error);
-        state.await_notices();
+        self.role.family.owes_notices.fetch_or(state.owes_notices(), SeqCst);
         error
     }
 
@@ -371,7 +367,7 @@ impl Tracker {
         })
     }
 
-    fn examine(&self, state: &mut OpenOperations) -> Result<(), CallError> {
+    pub(super) fn examine(&self, state: &mut OpenOperations) -> Result<(), CallError> {
         state.team.log().heartbeat();
         let (operation, earlier_failure) = (state.finished + 1, state.pending_failure.take());
         let Some(call) = state.first_call() else { return state.advance() };
@@ -381,13 +377,7 @@ impl Tracker {
         let waited = self.poller.time_in_driver().min(state.progress.asked.elapsed());
         state.note_driver(state.has_work_on_the_gpu() && waited > DRIVER_IS_BLOCKED); // edge: a blocked driver
 
-        // A receive that nobody waits for may outlive a peer that was merely done.
-        if !state.update_interest()
-            && earlier_failure.is_none()
-            && state.team.members().any(|member| state.team.has_left(member))
-        {
-            return state.advance();
-        }
+        let is_wanted = state.update_interest() || earlier_failure.is_some();
 
         // Failures are gathered first, and count only if the operation is still open afterwards.
         let mut news = state.check_peers();
@@ -395,6 +385,10 @@ impl Tracker {
             news = news.and_then(|()| communicator.health()); // edge: asynchronous errors
         }
         state.advance()?;
+        // A receive that nobody waits for may outlive a peer that was merely done.
+        if !is_wanted && state.team.members().any(|member| state.team.has_left(member)) {
+            return Ok(());
+        }
         let Some(error) = news.err().filter(|_| state.finished < operation) else { return Ok(()) };
         let since = earlier_failure
             .filter(|&(earlier, _)| earlier == operation)
@@ -410,7 +404,7 @@ impl Tracker {
     }
 
     /// Has the poller query the GPU, for a caller that the driver must not hold up beyond `limit`.
-    fn ask_poller(&self, limit: Duration) {
+    pub(super) fn ask_poller(&self, limit: Duration) {
         let since = Instant::now();
         self.poller.wake();
         Backoff::until(limit, || {
@@ -425,88 +419,6 @@ impl Tracker {
             state.team.channel.interrupt(Interrupt::Abort);
             Err::<(), _>((state.team.channel.interrupted(), self.first_call(state)))
         });
-    }
-
-    /// Polls until `ready` or a failure, for at most `limit`. Returns `false` on timeout.
-    fn await_state(&self, limit: Duration, ready: impl Fn(&OpenOperations) -> bool) -> bool {
-        Backoff::until(limit, || {
-            self.poller.wake();
-            self.with_state(|state| state.advance().map(|()| ready(state))).unwrap_or(true)
-        })
-    }
-
-    /// Refuses further operations, and waits for the open ones. Returns whether they have ended. It
-    /// leaves out the receives for which nothing has been sent.
-    pub fn drain(&self) -> bool {
-        self.is_removed.store(true, Relaxed);
-        let _ = self.with_state(|state| {
-            state.is_draining = true;
-            Ok(())
-        });
-        let drained = self.await_state(self.timeout, OpenOperations::is_drained);
-        if !drained {
-            let _ = self.with_state(|state| self.examine(state).and_then(|()| state.expire()));
-        }
-        drained
-    }
-
-    /// After `drain`: waits for the peers to finish the operations too.
-    pub fn await_peers(&self) {
-        self.await_state(self.timeout, |state| state.first_open().is_some() || !state.is_awaited());
-    }
-
-    /// For each member that has sent messages which were not received: its world rank, and the first.
-    pub fn unreceived(&self) -> Vec<(usize, Data, u32)> {
-        let first = |state: &mut OpenOperations, member: ContextRank| {
-            state.unreceived(member).map(|(data, tag)| (state.team.ranks[member], data, tag))
-        };
-        let all = |state: &mut OpenOperations| {
-            Ok(state.team.members().filter_map(|member| first(state, member)).collect())
-        };
-        self.with_state(all).unwrap_or_default()
-    }
-
-    /// What `remove` returns, given whether all work has `drained`.
-    pub fn on_removal(&self, drained: bool) -> Result<()> {
-        let failure = self.check_failure();
-        if self.role.family.is_reported.load(Relaxed) {
-            let _ = self.failure.report(failure);
-        }
-        self.failure.on_removal(self.rank, Ok(drained), self.timeout)
-    }
-
-    /// Has all of a context's trackers `leave`, after lingering for the peers to receive their data.
-    pub fn abandon(all: &[&Self]) {
-        let start = Instant::now();
-        all.iter().for_each(|tracker| tracker.ask_poller(LINGER.saturating_sub(start.elapsed())));
-        let is_clear = |state: &OpenOperations| state.first_open().is_none() && !state.is_awaited();
-        let start = Instant::now();
-        for tracker in all {
-            let limit = LINGER.saturating_sub(start.elapsed());
-            tracker.await_state(limit, |state| state.has_work_on_the_gpu() || is_clear(state));
-        }
-        all.iter().for_each(|tracker| tracker.leave());
-    }
-
-    /// Tells the peers that this rank has left. All of a context's trackers must, before any `end`s:
-    /// see [`Family::abort`].
-    pub fn leave(&self) {
-        let mut open = lock(&self.open);
-        let Some((state, _)) = open.take() else { return };
-        if let Some(call) = state.first_call() {
-            state.team.channel.interrupt(Interrupt::Abandon);
-            self.failure.set(&state.team, call, state.team.channel.interrupted());
-        }
-        state.team.channel.close();
-        state.trace.close();
-        state.await_notices();
-    }
-
-    /// Returns the handles that NCCL is now freeing, unless the context had ended before.
-    pub fn end(&self) -> Option<&Arc<Handles>> {
-        self.leave();
-        self.abort_communicator();
-        Some(&self.communicator.as_ref()?.handles).filter(|_| !self.has_ended.swap(true, Relaxed))
     }
 
     pub fn heap_bytes(&self) -> usize {
@@ -526,6 +438,7 @@ impl Member for Tracker {
     fn abort_communicator(&self) {
         if let Some(communicator) = &self.communicator {
             let reason = self.failure.check().err().unwrap_or_else(|| self.failure.removed());
+            self.role.family.await_notices();
             communicator.handles.abort(&reason);
         }
     }

@@ -15,6 +15,7 @@ mod mismatch;
 mod open;
 mod poller;
 mod relay;
+mod teardown;
 mod watch;
 
 pub(super) use collectives::{Stage, check_peers, local_suspects};

@@ -13,7 +13,7 @@ use super::poller::{Awaited, GpuProgress, OperationEvents};
 use crate::backend::ccl::steps::uses_messages;
 use crate::backend::failure::CallError;
 use crate::device::accel::{DeviceStream, StreamEvent};
-use crate::op::{Call, Data, Message, Request, Signature};
+use crate::op::{Call, Data, Direction, Message, Request, Signature};
 use crate::team::{LogCounter, LogEntry, Team};
 use crate::trace::Trace;
 use crate::types::{ContextRank, Result};
@@ -175,6 +175,13 @@ impl OpenOperations {
         let messages = messages.filter_map(|message| {
             let member =
                 ContextRank(if self.is_one_way { 1 - self.team.own.0 } else { message.peer });
+            // The kernel of a cancelled receive may still be running, and would take the message.
+            if self.is_one_way
+                && message.direction == Direction::Send
+                && let Err(error) = self.team.check_status([member].into_iter())
+            {
+                return Some(Err(error));
+            }
             self.messages.enter(&self.team, member, message).transpose()
         });
         let messages = messages.collect::<Result<_>>()?;
@@ -333,12 +340,9 @@ impl OpenOperations {
             || self.messages.is_awaited(&self.team)
     }
 
-    /// Waits briefly for the final bytes to arrive, before NCCL is aborted. A receiver on another
-    /// node must learn of the abort before it gets any wrong data.
-    pub fn await_notices(&self) {
-        if self.team.spans_nodes() && self.open.iter().any(|entry| entry.messages.is_some()) {
-            self.team.settle_network();
-        }
+    /// Whether a receiver on another node must learn of an abort before it gets any wrong data.
+    pub fn owes_notices(&self) -> bool {
+        self.team.spans_nodes() && self.open.iter().any(|entry| entry.messages.is_some())
     }
 
     fn end_watch(&mut self) {

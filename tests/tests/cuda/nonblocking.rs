@@ -268,7 +268,7 @@ fn remove_cancels_receives_and_warns_of_what_nobody_has_received() {
 
 #[test]
 fn a_drop_ends_an_open_receive_before_it_frees_anything() {
-    Job::simulated(2).env("SIM_NO_POOLS", "1").run(|manager| {
+    Job::simulated(2).env("SIM_NO_POOLS", "1").env("SIM_DRIVER_LOCK", "1").run(|manager| {
         let (host, comm) = (world(&manager), paired(&manager, None));
         let (mut buffer, dropper) = (filled(&comm, 1), pid_of(&host, 0));
         if comm.rank() == 1 {

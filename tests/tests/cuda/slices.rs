@@ -1,6 +1,6 @@
 //! Slices of device buffers, the calls of unknown length, and the types that NCCL lacks.
 
-use leancomm::ErrorKind::{Aborted, InvalidArgument};
+use leancomm::ErrorKind::{Aborted, InvalidArgument, Timeout};
 use leancomm::{DataType, DeviceBuffer, ReduceOp, ReduceOp::Sum, Typed};
 use leancomm_tests::{Job, fails, mentions};
 
@@ -70,6 +70,22 @@ everywhere! {
             assert_filled(&sum, 4);
         });
     }
+}
+
+#[test]
+fn a_vec_call_has_a_deadline_even_behind_work_that_has_not_started() {
+    Job::simulated(2).run(|manager| {
+        let host = leancomm_tests::world(&manager);
+        let comm = impatient(&manager, &host).unwrap();
+        assert_sums(&comm);
+        let (mut sum, gate) = (filled(&comm, 1), Gate::on(&comm, comm.stream()));
+        comm.allreduce(&mut sum, Sum).unwrap();
+        if comm.rank() == 0 {
+            fails(comm.allgather_vec(&[1u8]), Timeout, &[1]);
+        }
+        host.barrier().unwrap();
+        drop(gate);
+    });
 }
 
 #[test]

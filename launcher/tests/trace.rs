@@ -288,7 +288,7 @@ fn messages_and_vec_calls_are_traced_on_every_place() {
             let _ = manager.remove("pp");
         });
         let Some(merged) = merged else { continue };
-        assert_eq!(merged.remarks, "");
+        assert!(merged.remarks.starts_with("leancomm: the timeline is in"), "{}", merged.remarks);
         assert_eq!(merged.named("isend")[0]["args"]["call"], "isend(5 x u32, to 1, tag 3)");
         assert_eq!(
             ["isend", "irecv", "allgather_vec"].map(|name| merged.named(name).len()),

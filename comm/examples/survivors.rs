@@ -7,7 +7,7 @@
 //! Rank 0 dies in the middle, unless an argument names another. The survivors share its data out,
 //! and end with the weights that one process would have.
 
-use leancomm::{CommContext, CommContextManager, Error, ErrorKind, Place, ReduceOp, Result};
+use leancomm::{CommContext, CommContextManager, Place, ReduceOp, Result};
 
 const STEPS: u64 = 200;
 const SAMPLES: usize = 120;
@@ -67,13 +67,6 @@ impl State {
     }
 }
 
-/// Whether others are at fault. A rank that was only slow finds itself among an error's ranks.
-fn is_survivable(error: &Error, rank: usize) -> bool {
-    matches!(error.kind(), ErrorKind::PeerLost | ErrorKind::Timeout)
-        && !error.ranks().is_empty()
-        && !error.ranks().contains(&rank)
-}
-
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     let victim = std::env::args().nth(1).map_or(Ok(0), |rank| rank.parse())?;
     let manager = CommContextManager::from_env()?;
@@ -81,12 +74,8 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
 
     while let Err(error) = state.train(&comm, manager.rank() == victim && manager.world_size() > 1)
     {
-        if !is_survivable(&error, manager.rank()) {
-            return Err(error.into());
-        }
         eprintln!("rank {}: {error}", manager.rank());
-        manager.remove("dp")?;
-        comm = comm.shrink("dp", error.ranks())?;
+        comm = comm.recover("dp", &error)?;
     }
 
     let mut alone = State::default();

@@ -61,6 +61,8 @@ mod os;
 
 mod types;
 
+#[doc(hidden)]
+pub use api::launcher as __launcher;
 pub use api::{
     CommContext, CommContextManager, ContextOptions, Group, ManagerBuilder, MessageInfo,
 };

@@ -6,3 +6,18 @@ pub fn field(file: &str, name: &str) -> Option<String> {
     let value = text.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':'))?;
     value.split_whitespace().next().map(str::to_owned)
 }
+
+/// The process and its descendants, itself first.
+pub fn family(root: u32) -> Vec<u32> {
+    let entries = std::fs::read_dir("/proc").into_iter().flatten().flatten();
+    let pids = entries.filter_map(|entry| entry.file_name().to_str()?.parse::<u32>().ok());
+    let parent_of = |pid| field(&format!("/proc/{pid}/status"), "PPid")?.parse::<u32>().ok();
+    let mut others: Vec<_> =
+        pids.filter(|&pid| pid != root).map(|pid| (pid, parent_of(pid))).collect();
+    let (mut family, mut index) = (vec![root], 0);
+    while let Some(&parent) = family.get(index) {
+        family.extend(others.extract_if(.., |(_, of)| *of == Some(parent)).map(|(pid, _)| pid));
+        index += 1;
+    }
+    family
+}

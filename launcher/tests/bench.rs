@@ -208,3 +208,29 @@ fn a_wrong_element_makes_it_fail() {
     assert_eq!(output.status.code(), Some(1));
     mentions(String::from_utf8_lossy(&output.stdout), "Out of bounds values : 4 FAILED");
 }
+
+#[test]
+fn nccl_tests_flags_choose_the_gpus_or_say_what_to_use() {
+    let simulator = leancomm_tests::Simulator::default();
+    let bench = |flags: &str, gpus: &str| {
+        let mut command = leancomm(&format!("bench allreduce -e 8 -n 1 -w 0 --json {flags}"));
+        outcome(command.envs(simulator.variables()).env("SIM_GPUS", gpus))
+    };
+    for (flags, gpus, ranks, place) in [
+        ("-g 1 -m 1 -z 0 -G 0 -p 1", "4", 1, "cuda"),
+        ("-g 2 -t 2", "4", 4, "cuda"),
+        ("-g 1 --ranks 2 --place cpu", "4", 2, "cpu"),
+        ("-g 1 --ranks 2", "0", 2, "cpu"),
+    ] {
+        let (_, out, err) = bench(flags, gpus);
+        let report: serde_json::Value = serde_json::from_str(&out).expect(&err);
+        assert!(
+            report["ranks"] == ranks && report["place"].as_str().unwrap().starts_with(place),
+            "{flags}: {out}"
+        );
+        assert_eq!(err.contains("measuring the CPU"), gpus == "0");
+    }
+    mentions(bench("-g 8", "4").2, "this host has 4");
+    mentions(bench("-g 2", "0").2, "use --ranks 2 for the CPU");
+    mentions(bench("-T 30", "4").2, "set LEANCOMM_TIMEOUT");
+}

@@ -192,7 +192,7 @@ fn after_a_crash_the_trace_shows_who_stopped_where() {
     mentions(&merged.summary, &format!("in context {KEY:?}, at operation 2"));
     mentions(
         &merged.summary,
-        "ranks 0, 2: barrier\n    rank 1: did not make this call; its last was in context \"world\", operation 1, allreduce(max, 5 x u8)",
+        "ranks 0, 2: barrier\n    rank 1: did not make this call; its last call was in context \"world\", operation 1, allreduce(max, 5 x u8)",
     );
     mentions(&merged.summary, "on ranks 0, 2, after");
     assert_eq!(merged.named("barrier (failed)").len(), 2);
@@ -245,7 +245,7 @@ fn a_rank_that_never_calls_create_is_shown() {
     merged.inspect(|merged| {
         mentions(
             &merged.summary,
-            "ranks 0, 2: create\n    rank 1: did not make this call; it made none",
+            "ranks 0, 2: create\n    rank 1: did not make this call; it made no call",
         )
     });
 }
@@ -296,4 +296,26 @@ fn messages_and_vec_calls_are_traced_on_every_place() {
         );
         assert!(is_on_gpus || merged.named("irecv (cancelled)").len() == 4, "{}", merged.summary);
     }
+}
+
+#[test]
+fn while_a_job_hangs_the_trace_tells_the_culprit_from_its_victims() {
+    traced(Job::of(3), |manager| {
+        let (comm, rank) = (world(&manager), manager.rank());
+        if rank == 2 {
+            let folder = PathBuf::from(std::env::var("LEANCOMM_TRACE").unwrap());
+            let summaries = std::iter::repeat_with(|| merge(&folder, "").summary);
+            let summary = summaries
+                .take(10_000)
+                .find(|summary| summary.contains("others: ranks 0, 1"))
+                .unwrap();
+            mentions(
+                &summary,
+                "At fault:\n  rank 2: its last call was in context \"world\", create",
+            );
+            mentions(&summary, "ago, and the job is still running");
+        }
+        (rank < 2).then(|| comm.recv(&mut [0u8], rank + 1).unwrap());
+        (rank > 0).then(|| comm.send(&[0u8], rank - 1).unwrap());
+    });
 }

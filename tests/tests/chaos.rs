@@ -12,7 +12,7 @@ fn chaos(arguments: &[&str]) -> String {
 
 #[test]
 fn no_fault_gives_a_hang_a_wrong_result_or_a_leak() {
-    mentions(chaos(&["--cases", "36"]), "Partition: 4 cases");
+    mentions(chaos(&["--cases", "48"]), "SlowLinks: 4 cases");
 }
 
 #[test]

@@ -245,3 +245,18 @@ fn a_timeout_among_many_ranks_names_those_below_an_absent_one_too() {
 fn a_late_root_of_many_hosts_fails_as_the_others_have() {
     come_late("abcdefghijklmnopqrstuvwxy", &[0]);
 }
+
+#[test]
+fn a_timeout_names_the_option_that_has_set_its_deadline() {
+    Job::of(2).run(|manager| {
+        let patient = world(&manager);
+        let comm = impatient(&manager, &patient, "dp", &[0, 1]).unwrap();
+        if comm.rank() == 0 {
+            mentions(
+                fails(comm.barrier(), Timeout, &[1]),
+                "; ContextOptions::timeout sets this deadline",
+            );
+        }
+        patient.barrier().unwrap();
+    });
+}

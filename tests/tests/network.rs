@@ -113,7 +113,7 @@ fn ranks_of_different_versions_say_so() {
         } else {
             mentions(
                 fails(CommContextManager::from_env(), Mismatch, &[]),
-                "different versions of leancomm (protocols 7 and 99)",
+                "different versions of leancomm (protocols 8 and 99)",
             );
         }
     });
@@ -236,7 +236,7 @@ fn an_allgather_that_fails_or_returns_nonsense_is_an_error() {
     );
     through_exchange(
         |all| all[256 + 8] = 9,
-        |_, manager| mentions(fails(manager, Mismatch, &[]), "protocols 7 and 9"),
+        |_, manager| mentions(fails(manager, Mismatch, &[]), "protocols 8 and 9"),
     );
     through_exchange(
         |all| *all = all.repeat(2),
@@ -253,4 +253,49 @@ fn an_allgather_that_fails_or_returns_nonsense_is_an_error() {
         fails(builder().world_size(2).exchange(alone).build(), InvalidArgument, &[]),
         "this rank 0 of 1",
     );
+}
+
+#[test]
+fn a_job_id_keeps_two_jobs_with_one_secret_and_port_apart() {
+    for (name, port) in
+        [("TORCHELASTIC_RUN_ID", 21_100), ("SLURM_JOB_ID", 21_110), ("PBS_JOBID", 21_120)]
+    {
+        let job = through_master(3, port).env("WORLD_SIZE", "2").env("TORCHELASTIC_RUN_ID", "none");
+        let job = job.env(name, "7").env_of(2, name, "8").env_of(2, "RANK", "1").env_of(
+            2,
+            "LEANCOMM_TIMEOUT",
+            "2",
+        );
+        let flags = tempfile::tempdir().unwrap();
+        job.env("REFUSED", flags.path().join("refused").to_str().unwrap()).run_bare(|number| {
+            let refused = std::path::PathBuf::from(std::env::var("REFUSED").unwrap());
+            if number == 2 {
+                drop(connect_once_there(master(port)));
+                mentions(
+                    fails(CommContextManager::from_env(), Timeout, &[0]),
+                    "a job with another id",
+                );
+                return std::fs::write(refused, "").unwrap();
+            }
+            while number == 1 && !refused.exists() {
+                std::thread::sleep(std::time::Duration::from_millis(5));
+            }
+            assert_sums(&world(&CommContextManager::from_env().unwrap()), 3);
+        });
+    }
+}
+
+#[test]
+fn ranks_listen_within_their_range_of_ports() {
+    let job = |ranks, port| through_master(ranks, port).env("LEANCOMM_PORTS", "21130-21132");
+    job(2, 21_132).run(|manager| {
+        let port = manager.describe().rsplit(':').next().unwrap().parse().unwrap();
+        assert!((21_130..21_132).contains(&port), "{port}");
+        assert_sums(&world(&manager), 3);
+    });
+    job(3, 21_132).run_bare(|_| {
+        let error = CommContextManager::from_env().unwrap_err();
+        assert_eq!(error.kind(), Io);
+        mentions(error, "LEANCOMM_PORTS needs a port for each rank");
+    });
 }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use leancomm::ErrorKind::{AlreadyExists, InvalidArgument, PeerLost, Timeout};
+use leancomm::ErrorKind::{AlreadyExists, InvalidArgument, Mismatch, PeerLost, Timeout};
 use leancomm::{ContextOptions, Place};
 use leancomm_tests::{
     Job, LAYOUTS, assert_sums, await_end_of, fails, mentions, pid_of, processes, raise, raise_soon,
@@ -116,6 +116,86 @@ fn a_coordinator_that_dies_anywhere_in_the_membership_agreement_leaves_the_other
                 comm = comm.shrink("dp", &[]).unwrap();
             }
             assert_sums(&comm, 3);
+        });
+    }
+}
+
+#[test]
+fn a_live_rank_that_only_one_excludes_gets_a_mismatch() {
+    for layout in LAYOUTS {
+        Job::of(4).on(layout).run(|manager| {
+            let comm = world(&manager);
+            let rest = comm.shrink("rest", if comm.rank() == 2 { &[0] } else { &[] });
+            match comm.rank() {
+                0 => mentions(fails(rest, Mismatch, &[0]), "excluded this rank, 0"),
+                _ => assert_eq!(rest.unwrap().world_ranks(), [1, 2, 3]),
+            }
+            assert_sums(&comm, 3);
+        });
+    }
+}
+
+#[test]
+fn any_exclusions_end_in_a_context_that_honours_them_or_in_a_mismatch() {
+    for layout in ["aaaaa", "abcab"] {
+        Job::of(5).on(layout).run(|manager| {
+            let (patient, own) = (world(&manager), manager.rank());
+            for seed in 0..60 {
+                let rng = &mut fastrand::Rng::with_seed(seed);
+                let odds = rng.u8(3..20);
+                let mut choose =
+                    |rank| (0..5).filter(|&other| other != rank && rng.u8(..odds) == 0).collect();
+                let exclusions: Vec<Vec<usize>> = (0..5).map(&mut choose).collect();
+                // Only a rank that all the others exclude waits for the deadline.
+                let options = ContextOptions::new(Place::Cpu).timeout(Duration::from_secs(4));
+                patient.barrier().unwrap();
+                let comm = manager.create_with("all", options).unwrap();
+                std::thread::sleep(Duration::from_micros(
+                    fastrand::Rng::with_seed(seed << 3 | own as u64).u64(..3000),
+                ));
+
+                let members = match comm.shrink("rest", &exclusions[own]) {
+                    Ok(rest) => {
+                        assert_sums(&rest, 3);
+                        manager.remove("rest").unwrap();
+                        rest.world_ranks().to_vec()
+                    }
+                    outcome => {
+                        fails(outcome, Mismatch, &[own]);
+                        Vec::new()
+                    }
+                };
+                let is_excluded_by =
+                    |rank, by: &[usize]| by.iter().any(|&by| exclusions[by].contains(&rank));
+                assert!(
+                    members.iter().all(|&rank| !is_excluded_by(rank, &members)),
+                    "{exclusions:?}"
+                );
+                assert!(
+                    !members.is_empty() || is_excluded_by(own, &[0, 1, 2, 3, 4]),
+                    "{exclusions:?}"
+                );
+                manager.remove("all").unwrap();
+            }
+        });
+    }
+}
+
+#[test]
+fn a_rank_that_all_exclude_may_be_early_for_the_next_shrink() {
+    for layout in LAYOUTS {
+        Job::of(4).on(layout).run(|manager| {
+            let comm = world(&manager);
+            for left_out in (0..12).map(|round| round % 4).filter(|&rank| rank != comm.rank()) {
+                let rest = comm.shrink("rest", &[left_out]).unwrap();
+                assert_eq!(
+                    rest.world_ranks(),
+                    Vec::from_iter((0..4).filter(|&rank| rank != left_out))
+                );
+                assert_sums(&rest, 1000);
+                manager.remove("rest").unwrap();
+            }
+            comm.barrier().unwrap();
         });
     }
 }

@@ -151,3 +151,65 @@ fn another_users_rank_is_not_admitted() {
         fails(CommContextManager::from_env(), Timeout, &[1 - rank]);
     });
 }
+
+#[test]
+fn shared_memory_stays_out_of_core_dumps() {
+    Job::of(2).run(|_manager| {
+        let maps = std::fs::read_to_string("/proc/self/smaps").unwrap();
+        let flags = |mapping: &str| {
+            mapping.lines().find(|line| line.starts_with("VmFlags")).unwrap().contains(" dd")
+        };
+        assert_eq!(maps.split("memfd:leancomm").skip(1).map(flags).collect::<Vec<_>>(), [true; 2]);
+    });
+}
+
+#[test]
+#[allow(unsafe_code)]
+fn a_fork_while_a_rank_waits_for_the_others_does_not_harm_the_next_manager() {
+    let flags = tempfile::tempdir().unwrap();
+    Job::of(2).env("FORKED", flags.path().join("forked").to_str().unwrap()).run_bare(|rank| {
+        let forked = std::path::PathBuf::from(std::env::var("FORKED").unwrap());
+        let pause = || std::thread::sleep(std::time::Duration::from_millis(5));
+        let start =
+            || CommContextManager::from_env().map(|manager| assert_sums(&world(&manager), 3));
+        if rank == 1 {
+            while !forked.exists() {
+                pause();
+            }
+            return start().and_then(|()| start()).unwrap();
+        }
+        let first = std::thread::spawn(start);
+        let is_listening = |socket: &std::os::fd::OwnedFd| {
+            rustix::net::sockopt::socket_acceptconn(socket) == Ok(true)
+        };
+        while !leancomm_tests::sabotage::sockets().iter().any(is_listening) {
+            pause();
+        }
+        let parent = rustix::process::getpid();
+        // SAFETY: the child only sleeps, sends no signal, and ends.
+        if unsafe { libc::fork() } == 0 {
+            leancomm_tests::await_end_of(parent);
+            // SAFETY: it only ends the process.
+            unsafe { libc::_exit(0) };
+        }
+        std::fs::write(forked, "").unwrap();
+        first.join().unwrap().and_then(|()| start()).unwrap();
+    });
+}
+
+#[test]
+fn a_program_that_is_typed_in_sruns_shell_gets_a_hint() {
+    let slurm = [
+        ("SLURM_PROCID", "0"),
+        ("SLURM_STEP_NUM_TASKS", "4"),
+        ("SLURM_STEP_ID", "0"),
+        ("SLURM_PTY_PORT", "1"),
+    ];
+    let job = Job::of(1).env("RANK", "").env("WORLD_SIZE", "").env("LEANCOMM_TIMEOUT", "5");
+    let job = job.env("SLURM_JOB_ID", &std::process::id().to_string());
+    let outputs =
+        slurm.into_iter().fold(job, |job, (name, value)| job.env(name, value)).run_bare(|_| {
+            fails(CommContextManager::from_env(), leancomm::ErrorKind::Timeout, &[1, 2, 3]);
+        });
+    mentions(&outputs[0], "the first task of an `srun --pty`");
+}

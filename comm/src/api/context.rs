@@ -1,7 +1,7 @@
 //! A communicator context.
 
 use std::fmt;
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 
 use super::ContextOptions;
 use super::registry::Registry;
@@ -9,6 +9,7 @@ use crate::backend::{Backend, InitArgs};
 use crate::device::Stream;
 use crate::device::host::CpuStream;
 use crate::os::ProcessLocal;
+use crate::team::Lineage;
 use crate::types::{Footprint, Place, Reductions, Result};
 
 /// One rank's handle to a communicator, bound to a stream.
@@ -55,6 +56,10 @@ pub(super) struct Origin {
     /// Weak, because the registry holds the context.
     pub registry: Weak<Registry<CommContext>>,
     pub options: ContextOptions,
+    /// The same on all members, and on no other context.
+    pub id: u64,
+    /// Once `recover` has been used on this context, or has made it.
+    pub lineage: OnceLock<Arc<Lineage>>,
 }
 
 impl CommContext {
@@ -70,6 +75,8 @@ impl CommContext {
             key: args.key.clone(),
             registry: Arc::downgrade(registry),
             options: options.clone(),
+            id: *args.id.get().expect("the members have met"),
+            lineage: OnceLock::new(),
         };
         Self {
             reductions: backend.reductions(),

@@ -30,9 +30,9 @@ impl Reservation<'_, CommContext> {
     }
 
     fn init(&self, options: &ContextOptions) -> Result<CommContext> {
-        let Registry { job, timeout, first_sequence, trace, .. } = &**self.registry;
+        let Registry { job, first_sequence, trace, .. } = &**self.registry;
         options.check()?;
-        let timeout = options.timeout.unwrap_or(*timeout);
+        let timeout = self.registry.timeout_for(options);
         options.ranks.iter().try_for_each(|ranks| self.registry.check_ranks(ranks))?;
         let ranks = options.ranks.as_ref().unwrap_or(&job.ranks).clone();
         let trace = Trace::create(trace.as_ref(), &self.key, options.place, &ranks);
@@ -44,6 +44,7 @@ impl Reservation<'_, CommContext> {
             first_sequence: *first_sequence,
             follows_agreement: self.follows_agreement,
             trace,
+            id: Default::default(),
             forced_algorithm: self.registry.forced_algorithm,
         };
         let (backend, stream) =

@@ -16,7 +16,7 @@ use crate::vendor;
 /// One rank's transport to its peers, and its communicator contexts by key. Clones are the same
 /// manager.
 ///
-/// Contexts keep working after the manager is dropped, except for `split` and `shrink`.
+/// Contexts keep working after the manager is dropped, except for `split`, `shrink` and `recover`.
 ///
 /// ```
 /// use leancomm::{CommContextManager, Place, ReduceOp};

@@ -9,11 +9,13 @@ mod create;
 #[cfg(feature = "mpi")]
 mod from_mpi;
 mod group;
+pub mod launcher;
 mod manager;
-mod membership;
 mod messages;
 mod options;
+mod recover;
 mod registry;
+mod shrink;
 mod split;
 mod vec_calls;
 

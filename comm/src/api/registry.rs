@@ -2,19 +2,19 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
 
+use super::options::ContextOptions;
 use crate::backend::{MessageThread, Watchdog};
 use crate::bootstrap::{GpuSettings, Job, Settings};
 use crate::op::Algorithm;
-use crate::os::lock;
+use crate::os::{Timeout, lock};
 use crate::trace::TraceFile;
 use crate::types::{Error, ErrorKind, Listed, MAX_KEY_BYTES, Result};
 
 /// `C` is the context, which refers back to the registry.
 pub(super) struct Registry<C> {
     pub job: Arc<Job>,
-    pub timeout: Duration,
+    timeout: Timeout,
     pub first_sequence: u64,
     pub forced_algorithm: Option<Algorithm>,
     pub trace: Option<Arc<TraceFile>>,
@@ -37,7 +37,7 @@ impl<C> Drop for Registry<C> {
 pub(super) struct Reservation<'a, C> {
     pub registry: &'a Arc<Registry<C>>,
     pub key: Arc<str>,
-    /// The members were chosen by the membership agreement, in which the context's first rank has
+    /// The members were chosen by the membership agreement, in which the lowest of them has
     /// told the others who they are.
     pub follows_agreement: bool,
 }
@@ -72,6 +72,11 @@ impl<C> Registry<C> {
             gpu_settings: settings.gpu,
             contexts: Mutex::default(),
         })
+    }
+
+    pub fn timeout_for(&self, options: &ContextOptions) -> Timeout {
+        let setting = "ContextOptions::timeout";
+        options.timeout.map_or(self.timeout, |duration| Timeout { duration, setting })
     }
 
     pub fn reserve(self: &Arc<Self>, key: &str) -> Result<Reservation<'_, C>> {

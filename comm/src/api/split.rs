@@ -1,13 +1,11 @@
-//! `split` and `shrink`: making a context from some of another context's ranks.
+//! `split`: dividing a context's ranks among new contexts.
 
-use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use super::membership::MembershipAgreement;
 use super::registry::Registry;
 use super::{CommContext, ContextOptions, calls};
 use crate::op::Collective;
-use crate::types::{Error, ErrorKind, Place, Result, digest_of_text};
+use crate::types::{Error, Place, Result, digest_of_text};
 
 impl CommContext {
     /// Divides the ranks into one new context for each `color`, all under `key`.
@@ -93,83 +91,11 @@ impl CommContext {
             .map(Some)
     }
 
-    /// Creates the context `key` from this context's ranks without the world ranks in `exclude`,
-    /// which are usually an error's [`ranks`](Error::ranks). This context may have failed or been
-    /// removed.
-    ///
-    /// All the survivors make the call, with the same key. They need not know of the same losses:
-    /// the new context leaves out every rank that any survivor excludes, and every rank that turns
-    /// out to have exited. A rank that is only silent can cause `Timeout` unless all survivors
-    /// exclude it. In a context of more than 2,048 ranks, all must exclude the same ranks.
-    ///
-    /// Ranks that exclude each other, as the two sides of a network partition do, get separate
-    /// contexts. So check the new context's size before you go on.
-    ///
-    /// The new context has this context's rank order, place and options, and a stream of its own.
-    /// This context does not change, so [`abort`](Self::abort) it first if peers may be waiting in
-    /// it.
-    ///
-    /// ```
-    /// # use leancomm::{CommContextManager, ErrorKind, Place};
-    /// let manager = CommContextManager::from_env()?;
-    /// let mut comm = manager.create("dp", Place::Cpu)?;
-    /// while let Err(error) = comm.barrier() {
-    ///     if !matches!(error.kind(), ErrorKind::PeerLost | ErrorKind::Timeout) {
-    ///         return Err(error);
-    ///     }
-    ///     manager.remove("dp")?;
-    ///     comm = comm.shrink("dp", error.ranks())?;
-    /// }
-    /// # Ok::<(), leancomm::Error>(())
-    /// ```
-    ///
-    /// # Errors
-    ///
-    /// The errors of [`create`](crate::CommContextManager::create). `InvalidArgument` if `exclude`
-    /// contains this rank or the manager was dropped, and `Mismatch` if other survivors have
-    /// excluded this rank.
-    pub fn shrink(&self, key: &str, exclude: &[usize]) -> Result<CommContext> {
-        let registry = self.registry()?;
-        let (own, world_size) = (registry.job.rank, registry.job.ranks.len());
-        let failed =
-            |error: Error| error.within(format_args!("shrinking context {:?}", self.key()));
-        if let Some(&rank) = exclude.iter().find(|&&rank| rank == own || rank >= world_size) {
-            return Err(failed(Error::invalid(match rank == own {
-                true => format!("it excludes this rank, {own}; only the survivors make the call"),
-                false => format!("it excludes rank {rank}, but the job has only {world_size}"),
-            })));
-        }
-        let (mut reservation, exclude) = (registry.reserve(key)?, BTreeSet::from_iter(exclude));
-        let mut ranks: Vec<_> =
-            self.world_ranks().iter().copied().filter(|rank| !exclude.contains(rank)).collect();
-        if self.size() > MembershipAgreement::MOST_RANKS {
-            return reservation.fill(&self.options_for(ranks.into_iter())).map_err(failed);
-        }
-        reservation.follows_agreement = true;
-        let agreement = MembershipAgreement::new(&registry, key, &self.origin().options);
-        loop {
-            ranks = agreement.run(ranks).map_err(failed)?;
-            if !ranks.contains(&own) {
-                let message = format!("other survivors have excluded this rank, {own}");
-                return Err(failed(Error::blaming(ErrorKind::Mismatch, vec![own], message)));
-            }
-            let error = match reservation.build(&self.options_for(ranks.iter().copied())) {
-                Ok(context) => return Ok(reservation.keep(context)),
-                Err(error) => error,
-            };
-            let before = ranks.len();
-            ranks.retain(|rank| *rank == own || !error.ranks().contains(rank));
-            if error.kind() != ErrorKind::PeerLost || ranks.len() == before {
-                return Err(failed(error));
-            }
-        }
-    }
-
-    fn options_for(&self, ranks: impl Iterator<Item = usize>) -> ContextOptions {
+    pub(super) fn options_for(&self, ranks: impl Iterator<Item = usize>) -> ContextOptions {
         self.origin().options.clone().ranks(ranks)
     }
 
-    fn registry(&self) -> Result<Arc<Registry<CommContext>>> {
+    pub(super) fn registry(&self) -> Result<Arc<Registry<CommContext>>> {
         self.backend()?;
         let gone = || {
             Error::invalid(format!(

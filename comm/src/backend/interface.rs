@@ -1,13 +1,13 @@
 //! What every back end offers, and what it is created from.
 
-use std::sync::Arc;
-use std::time::Duration;
+use std::sync::{Arc, OnceLock};
 
 use super::operation::{GroupOperations, Operation};
 use super::vec_call::VecCall;
 use crate::bootstrap::Job;
 use crate::device::{Event, Stream};
 use crate::op::{Algorithm, Data};
+use crate::os::Timeout;
 use crate::team::{Cursor, Joining, Team};
 use crate::trace::Trace;
 use crate::types::{Footprint, MAX_KEY_BYTES, Place, Reductions, Result, truncate};
@@ -18,12 +18,14 @@ pub(crate) struct InitArgs<'a> {
     pub key: &'a Arc<str>,
     /// The members' world ranks, of which this rank is one.
     pub ranks: Arc<[usize]>,
-    pub timeout: Duration,
+    pub timeout: Timeout,
     /// The sequence number just before the first collective's.
     pub first_sequence: u64,
     pub follows_agreement: bool,
     pub forced_algorithm: Option<Algorithm>,
     pub trace: Trace,
+    /// Set once the members have met: a number that all of them have, and no other context.
+    pub id: OnceLock<u64>,
 }
 
 impl InitArgs<'_> {
@@ -31,7 +33,7 @@ impl InitArgs<'_> {
         let joining =
             Joining { follows_agreement: self.follows_agreement, ..self.joining(self.key, place) };
         Team::join(&self.job.endpoint, joining)
-            .inspect(|(team, _)| self.trace.met(team.id()))
+            .inspect(|(team, _)| self.trace.met(*self.id.get_or_init(|| team.id())))
             .inspect_err(|error| self.job.tell_launcher(error))
     }
 

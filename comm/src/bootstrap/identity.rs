@@ -6,7 +6,7 @@ use crate::os::Environment;
 use crate::types::{Error, MAX_RANKS, Result};
 
 /// Variables that only a rank has. If one is set without a rank number, the launch is wrong.
-const RANK_VARIABLES: [&str; 15] = [
+const RANK_VARIABLES: [&str; 17] = [
     "WORLD_SIZE",
     "LOCAL_RANK",
     "LOCAL_WORLD_SIZE",
@@ -22,6 +22,9 @@ const RANK_VARIABLES: [&str; 15] = [
     "MPI_LOCALRANKID",
     "MPI_LOCALNRANKS",
     "MV2_COMM_WORLD_RANK",
+    // LSF's `blaunch` and Cray's `aprun` number their tasks, but do not say how many there are.
+    "LSF_PM_TASKID",
+    "ALPS_APP_PE",
 ];
 
 /// What the program has set through the builder.
@@ -66,12 +69,14 @@ impl Identity {
     ) -> Result<Self> {
         let nested = innermost_first(env, ancestors);
         let launcher = nested.first().map_or(&TORCHRUN, |innermost| innermost.0);
-        let pick = |given: Option<usize>, origin, name| match given {
-            Some(number) => Ok(Some(Sourced(number, origin))),
-            None => sourced(env, name),
+        let rank = match given.rank {
+            Some(rank) => Some(Sourced(rank, "the builder's rank")),
+            None => sourced(env, launcher.rank)?,
         };
-        let rank = pick(given.rank, "the builder's rank", launcher.rank)?;
-        let size = pick(given.world_size, "the builder's world_size", launcher.size)?;
+        let size = match given.world_size {
+            Some(size) => Some(Sourced(size, "the builder's world_size")),
+            None => launcher.size_in(env)?.map(|(size, name)| Sourced(size, name)),
+        };
         let (rank, size) = match (rank, size) {
             (Some(rank), Some(size)) => (rank, size),
             (Some(rank), None) => return Err(partial(rank, launcher.size)),
@@ -98,7 +103,11 @@ impl Identity {
         if given.rendezvous.is_some() {
             return Err(partial("the builder's rendezvous", "RANK"));
         }
-        match RANK_VARIABLES.into_iter().find(|name| env.get(name).is_some()) {
+        // A batch script is task 1 of its PBS job, and `pbsdsh` starts the later ones.
+        let is_pbsdsh =
+            env.get("PBS_TASKNUM").is_some_and(|task| task.trim_start_matches('0') != "1");
+        let stray = RANK_VARIABLES.into_iter().find(|name| env.get(name).is_some());
+        match stray.or(is_pbsdsh.then_some("PBS_TASKNUM")) {
             Some(name) => Err(Error::invalid(format!(
                 "{name} is set, but no launcher's rank is (RANK, OMPI_COMM_WORLD_RANK, PMI_RANK or \
                  srun's); set RANK and WORLD_SIZE, or unset {name} to run alone"
@@ -130,8 +139,12 @@ fn check_range(rank: Sourced, size: Sourced) -> Result<()> {
 }
 
 fn agree(env: &Environment, one: &Launcher, other: &Launcher) -> bool {
-    let numbers =
-        |launcher: &Launcher| [launcher.rank, launcher.size].map(|name| env.number(name).ok());
+    let numbers = |launcher: &Launcher| {
+        (
+            env.number(launcher.rank).ok(),
+            launcher.size_in(env).ok().map(|size| size.map(|(size, _)| size)),
+        )
+    };
     numbers(one) == numbers(other)
 }
 
@@ -141,9 +154,9 @@ fn check_conflicts(env: &Environment, nested: &[(&Launcher, usize)], size: Sourc
         Err(Error::invalid(format!("{one} contradicts {other}; unset the one that does not apply")))
     };
     if let [(innermost, depth), outer @ ..] = nested
-        && let Some((conflicting, _)) = outer
-            .iter()
-            .find(|(conflicting, at)| at == depth && !agree(env, innermost, conflicting))
+        && let Some((conflicting, _)) = outer.iter().find(|(conflicting, at)| {
+            at == depth && !conflicting.may_be_overridden() && !agree(env, innermost, conflicting)
+        })
     {
         let numbers = |launcher: &Launcher| {
             let shown = |name| format!("{name}={}", env.get(name).unwrap_or_default());

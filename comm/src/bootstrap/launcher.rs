@@ -1,8 +1,11 @@
 //! The launchers, and the variables in which each describes a rank.
 
 use std::os::fd::RawFd;
+use std::sync::mpsc::{RecvTimeoutError, Sender, channel};
+use std::time::Duration;
 
-use crate::os::{Environment, peer_of};
+use super::pals;
+use crate::os::{Environment, peer_of, warn};
 use crate::types::{Error, Result};
 
 pub(super) struct Launcher {
@@ -27,7 +30,7 @@ pub(super) static TORCHRUN: Launcher = Launcher {
     size: "WORLD_SIZE",
     local_rank: "LOCAL_RANK",
     local_size: "LOCAL_WORLD_SIZE",
-    job_variables: &["TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT"],
+    job_variables: &["TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT", "_LEANCOMM_JOB"],
     applies: |_| true,
     job_stem: |env| {
         let (host, port) = master_of(env)?;
@@ -57,8 +60,12 @@ pub(super) static HYDRA: Launcher = Launcher {
     local_rank: "MPI_LOCALRANKID",
     local_size: "MPI_LOCALNRANKS",
     job_variables: &[],
-    // `srun --mpi=pmi2` sets the PMI variables too.
-    applies: |env| env.get("MPI_LOCALNRANKS").is_some() || !SLURM.is_present(env),
+    // `srun --mpi=pmi2` sets the PMI variables too, and PALS and Flux may set them with no channel.
+    applies: |env| {
+        let has_own_way =
+            env.get("PMI_FD").is_none() && (PALS.is_present(env) || FLUX.is_present(env));
+        env.get("MPI_LOCALNRANKS").is_some() || !SLURM.is_present(env) && !has_own_way
+    },
     job_stem: hydra_proxy,
 };
 
@@ -78,8 +85,46 @@ pub(super) static SLURM: Launcher = Launcher {
     job_stem: |env| required(env, "SLURM_JOB_ID", "it names Slurm's job").map(str::to_owned),
 };
 
+/// `flux run`.
+pub(super) static FLUX: Launcher = Launcher {
+    name: "Flux",
+    rank: "FLUX_TASK_RANK",
+    size: "FLUX_JOB_SIZE",
+    local_rank: "FLUX_TASK_LOCAL_ID",
+    local_size: "",
+    job_variables: &["FLUX_JOB_ID", "FLUX_URI"],
+    applies: |_| true,
+    job_stem: |env| required(env, "FLUX_JOB_ID", "it names Flux's job").map(str::to_owned),
+};
+
+/// HPE's `mpiexec`, under PBS. It has no variable for the size: see `pals`.
+pub(super) static PALS: Launcher = Launcher {
+    name: "PALS",
+    rank: "PALS_RANKID",
+    size: "PALS_WORLD_SIZE",
+    local_rank: "PALS_LOCAL_RANKID",
+    local_size: "PALS_LOCAL_SIZE",
+    job_variables: &["PALS_APID"],
+    // On HPE's machines, Slurm and Flux set these variables too.
+    applies: |env| !SLURM.is_present(env) && !FLUX.is_present(env),
+    job_stem: |env| required(env, "PALS_APID", "it names PALS's job").map(str::to_owned),
+};
+
+/// LSF's `jsrun`.
+static JSRUN: Launcher = Launcher {
+    name: "jsrun",
+    rank: "JSM_NAMESPACE_RANK",
+    size: "JSM_NAMESPACE_SIZE",
+    local_rank: "JSM_NAMESPACE_LOCAL_RANK",
+    local_size: "JSM_NAMESPACE_LOCAL_SIZE",
+    job_variables: &["LSB_JOBID", "PMIX_NAMESPACE"],
+    applies: |_| true,
+    job_stem: |env| required(env, "PMIX_NAMESPACE", "it names jsrun's step").map(str::to_owned),
+};
+
 /// In the order in which they are usually nested, from the inside out.
-pub(super) static LAUNCHERS: [&Launcher; 4] = [&TORCHRUN, &OPEN_MPI, &HYDRA, &SLURM];
+pub(super) static LAUNCHERS: [&Launcher; 7] =
+    [&TORCHRUN, &OPEN_MPI, &HYDRA, &SLURM, &FLUX, &PALS, &JSRUN];
 
 impl PartialEq for Launcher {
     fn eq(&self, other: &Self) -> bool {
@@ -88,18 +133,29 @@ impl PartialEq for Launcher {
 }
 
 impl Launcher {
+    /// The number of ranks, and the variable that gives it.
+    pub fn size_in(&self, env: &Environment) -> Result<Option<(usize, &'static str)>> {
+        match env.number(self.size)? {
+            None if self == &PALS => pals::world_size(env),
+            size => Ok(size.map(|size| (size, self.size))),
+        }
+    }
+
+    /// Whether a script may number the ranks otherwise in a process that this launcher has started.
+    pub fn may_be_overridden(&self) -> bool {
+        [&FLUX, &PALS, &JSRUN].contains(&self)
+    }
+
     /// What shows that the job has other hosts, if anything does.
     pub fn spans_hosts(&self, env: &Environment) -> Result<Option<String>> {
-        if self == &SLURM {
-            let nodes = env.number("SLURM_STEP_NUM_NODES")?.filter(|&nodes| nodes > 1);
-            return Ok(nodes.map(|nodes| format!("SLURM_STEP_NUM_NODES is {nodes}")));
+        let hosts = [(&SLURM, "SLURM_STEP_NUM_NODES"), (&FLUX, "FLUX_JOB_NNODES")];
+        if let Some((_, name)) = hosts.into_iter().find(|(launcher, _)| *launcher == self) {
+            let nodes = env.number(name)?.filter(|&nodes| nodes > 1);
+            return Ok(nodes.map(|nodes| format!("{name} is {nodes}")));
         }
-        let sizes = env
-            .number(self.local_size)?
-            .zip(env.number(self.size)?)
-            .filter(|(local, all)| local < all);
-        Ok(sizes.map(|(local, all)| {
-            format!("{}={local} is below {}={all}", self.local_size, self.size)
+        let sizes = env.number(self.local_size)?.zip(self.size_in(env)?);
+        Ok(sizes.filter(|(local, (all, _))| local < all).map(|(local, (all, name))| {
+            format!("{}={local} is below {name}={all}", self.local_size)
         }))
     }
 
@@ -112,6 +168,22 @@ impl Launcher {
         let values: Vec<_> = self.job_variables.iter().map(|name| env.get(name)).collect();
         Ok(format!("{} {:?} {values:?}", self.rank, (self.job_stem)(env)?))
     }
+}
+
+/// Under `srun --pty` only the first task has the terminal, so a program that is typed there waits
+/// for ranks that never start. Until the result is dropped, a thread is ready to say so.
+pub(super) fn hint_at_pty(env: &Environment) -> Option<Sender<()>> {
+    env.get("SLURM_PTY_PORT")?;
+    let (sender, dropped) = channel();
+    let hint = move || {
+        if dropped.recv_timeout(Duration::from_secs(3)) == Err(RecvTimeoutError::Timeout) {
+            warn(
+                "this is the first task of an `srun --pty`, and the others have not started the program; if you \
+                 have typed it in that shell, use `srun --overlap PROGRAM` or `leancomm run -n N PROGRAM`",
+            );
+        }
+    };
+    std::thread::Builder::new().name("leancomm-hint".to_owned()).spawn(hint).ok().map(|_| sender)
 }
 
 fn required<'a>(env: &'a Environment, name: &str, reason: &str) -> Result<&'a str> {

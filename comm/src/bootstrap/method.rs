@@ -5,7 +5,7 @@ use std::os::fd::RawFd;
 use super::exchange::check_there_is_no_mpi;
 use super::identity::{Given, Identity};
 use super::launcher::{
-    HYDRA, Launcher, OPEN_MPI, SLURM, TORCHRUN, hydra_socket, is_in_hydras_network,
+    FLUX, HYDRA, Launcher, OPEN_MPI, SLURM, TORCHRUN, hydra_socket, is_in_hydras_network,
 };
 use super::rendezvous::MasterAddress;
 use super::settings::Settings;
@@ -66,6 +66,9 @@ impl JoinMethod {
     ) -> Result<Self> {
         let evidence = launcher.spans_hosts(env)?;
         let says_nothing = env.get(launcher.local_size).is_none();
+        if launcher == &HYDRA && env.get("PMI_FD").is_none() && env.get("MASTER_ADDR").is_some() {
+            return Self::by_address(MasterAddress::from_env(env)?, evidence, settings);
+        }
         if launcher == &HYDRA && (evidence.is_some() || says_nothing || !is_in_hydras_network(env))
         {
             return hydra_socket(env).map(Self::Pmi);
@@ -77,16 +80,23 @@ impl JoinMethod {
             None => launcher.job(env).map(Self::OneHost),
             Some(_)
                 if launcher == &OPEN_MPI
-                    || launcher == &SLURM && env.get("PMIX_RANK").is_some() =>
+                    || launcher != &TORCHRUN && env.get("PMIX_RANK").is_some() =>
             {
                 Ok(Self::Pmix)
             }
             Some(_) if launcher == &SLURM && env.get("PMI_FD").is_some() => {
                 check_there_is_no_mpi().and_then(|()| hydra_socket(env)).map(Self::Pmi)
             }
-            Some(evidence) if launcher == &SLURM && env.get("MASTER_ADDR").is_none() => {
+            Some(_) if launcher == &FLUX && env.get("PMI_FD").is_some() => {
+                hydra_socket(env).map(Self::Pmi)
+            }
+            Some(evidence) if launcher != &TORCHRUN && env.get("MASTER_ADDR").is_none() => {
+                let channel = match launcher == &SLURM {
+                    true => "pass --mpi=pmix or --mpi=pmi2 to srun",
+                    false => "have the launcher offer PMIx",
+                };
                 Err(Error::invalid(format!(
-                    "{evidence}, so the job spans hosts; pass --mpi=pmix or --mpi=pmi2 to srun, or set MASTER_ADDR, MASTER_PORT and LEANCOMM_SECRET"
+                    "{evidence}, so the job spans hosts; {channel}, or set MASTER_ADDR, MASTER_PORT and LEANCOMM_SECRET"
                 )))
             }
             Some(evidence) => {
@@ -104,7 +114,7 @@ impl JoinMethod {
         let evidence = match evidence {
             None if master.is_loopback() => return Ok(Self::OneHost(master.job)),
             _ if !settings.secret.is_empty() => return Ok(Self::Master(master)),
-            None if master.is_this_host()? => return Ok(Self::OneHost(master.job)),
+            None if master.is_this_host(settings.timeout)? => return Ok(Self::OneHost(master.job)),
             None => format!("{master} is not this host"),
             Some(evidence) => evidence,
         };

@@ -10,9 +10,11 @@ mod exchange;
 mod identity;
 mod job;
 mod launcher;
+mod listening;
 mod method;
 mod nesting;
 mod notice;
+mod pals;
 mod peer_info;
 mod rendezvous;
 mod settings;
@@ -35,9 +37,11 @@ use crate::os::Environment;
 use crate::transport::shm::SharedMemory;
 use crate::types::Result;
 use identity::Identity;
+use launcher::{SLURM, hint_at_pty};
 use method::JoinMethod;
 use notice::LauncherNotices;
-use rendezvous::NodeRendezvous;
+use peer_info::Meeting;
+use rendezvous::{MasterAddress, MasterRendezvous, NodeRendezvous, Role};
 use settings::TransportChoice;
 
 impl Job {
@@ -49,8 +53,13 @@ impl Job {
         env: &Environment,
     ) -> Result<Self> {
         if let Some(exchange) = exchange {
-            let mut job = peer_info::join(exchange, (given.rank, given.world_size), settings)
-                .map_err(|error| error.within("starting"))?;
+            let mut job = peer_info::join(
+                exchange,
+                (given.rank, given.world_size),
+                &Meeting::default(),
+                settings,
+            )
+            .map_err(|error| error.within("starting"))?;
             let launched = Identity::find(&Given::default(), env, Environment::of_ancestors).ok();
             job.local.device =
                 launched.and_then(|launched| launched.local_rank).unwrap_or(job.local.rank);
@@ -58,6 +67,8 @@ impl Job {
         }
         let identity = Identity::find(given, env, Environment::of_ancestors)?;
         let (Identity { rank, size, .. }, notices) = (identity, LauncherNotices::from_env(env));
+        let _hint =
+            (size > 1 && rank == 0 && identity.launcher == &SLURM).then(|| hint_at_pty(env));
         let mut job = JoinMethod::choose(&identity, given, settings, env)
             .and_then(|method| Self::join_by(method, rank, size, settings))
             .inspect_err(|error| notices.send(error))
@@ -72,6 +83,8 @@ impl Job {
     }
 
     fn join_by(method: JoinMethod, rank: usize, size: usize, settings: &Settings) -> Result<Self> {
+        let is_anonymous = matches!(&method, JoinMethod::Master(master) if master.is_anonymous);
+        let meeting = Meeting { is_anonymous, ..Meeting::default() };
         let exchange = match method {
             JoinMethod::Alone => {
                 return Ok(Self::of_one_node(
@@ -97,9 +110,26 @@ impl Job {
             }
             JoinMethod::Pmi(socket) => exchange::through_pmi(socket, rank, size, settings.timeout),
             JoinMethod::Pmix => exchange::through_pmix(rank, size, settings.timeout),
-            JoinMethod::Master(master) => rendezvous::through_master(master, rank, size, settings),
+            JoinMethod::Master(master) => {
+                let (role, route) = (Role::Rank(rank), &meeting.route);
+                MasterRendezvous { master, role, size, settings, route }.into_exchange()?
+            }
         };
-        peer_info::join(exchange, (Some(rank), Some(size)), settings)
+        peer_info::join(exchange, (Some(rank), Some(size)), &meeting, settings)
+    }
+
+    /// Makes a job of the hosts' `leancomm run` commands, whose numbers are `node_rank`.
+    pub fn join_launchers(
+        (host, port, id): (&str, u16, Option<&str>),
+        (node_rank, size): (Option<usize>, usize),
+        settings: &Settings,
+        env: &Environment,
+    ) -> Result<Self> {
+        let (master, meeting) =
+            (MasterAddress::of_launchers(env, host, port, id)?, Meeting::default());
+        let (role, route) = (Role::Launcher(node_rank), &meeting.route);
+        let exchange = MasterRendezvous { master, role, size, settings, route }.into_exchange()?;
+        peer_info::join(exchange, (node_rank, Some(size)), &meeting, settings)
     }
 
     /// The name of the innermost launcher, whose variables this process follows.

@@ -5,8 +5,10 @@
 //! and pass the descriptors of their shared memory at a rendezvous. The ranks listen on the network
 //! only if there are several nodes or TCP is forced. In the second round each sends its `AddressInfo`.
 
-use std::net::SocketAddr;
+use std::cell::Cell;
+use std::net::IpAddr;
 use std::os::fd::OwnedFd;
+use std::path::PathBuf;
 
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use serde::de::DeserializeOwned;
@@ -14,15 +16,16 @@ use serde::{Deserialize, Serialize};
 
 use super::exchange::{Exchange, PEER_INFO_BYTES, hex};
 use super::job::{Job, LocalRanks};
+use super::listening::listen_for_peers;
 use super::notice::LauncherNotices;
 use super::rendezvous::NodeRendezvous;
 use super::settings::{Settings, TransportChoice};
 use crate::control::new_endpoint;
 use crate::op::disagreement;
-use crate::os::random;
+use crate::os::{ParentOnly, random, warn};
 use crate::transport::ProgressThread;
 use crate::transport::shm::SharedMemory;
-use crate::transport::tcp::{Interfaces, Listener, MAX_ADDRESSES, Network, Peer, sign};
+use crate::transport::tcp::{Interfaces, Listener, Network, Peer, sign};
 use crate::types::{
     Error, ErrorKind, MAX_LOCAL_RANKS, MAX_RANKS, PROTOCOL, Ranks, RemoteError, Result, decode,
     encode, other_protocol,
@@ -44,6 +47,8 @@ struct HostInfo {
     host_hash: [u8; 32],
     forces_tcp: bool,
     staging_cap: usize,
+    /// Of the program's name and its arguments.
+    command_hash: [u8; 32],
 }
 
 impl HostInfo {
@@ -55,7 +60,11 @@ impl HostInfo {
             sign(settings.secret.as_bytes(), &[b"proof", &nonce]),
             sign(&boot, &[place.as_bytes()]),
         );
+        let mut arguments = std::env::args_os();
+        let name = PathBuf::from(arguments.next().unwrap_or_default());
+        let command = format!("{:?} {:?}", name.file_name(), arguments.collect::<Vec<_>>());
         Ok(Self {
+            command_hash: sign(settings.secret.as_bytes(), &[b"command", command.as_bytes()]),
             nonce,
             proof,
             host_hash,
@@ -65,18 +74,27 @@ impl HostInfo {
     }
 
     /// Binds this rank's own probe socket, or connects to another rank's.
-    fn probe_socket(&self, is_own: bool) -> rustix::io::Result<OwnedFd> {
+    fn probe_socket(&self, is_own: bool) -> rustix::io::Result<ParentOnly<OwnedFd>> {
         let name = format!("leancomm-{}", hex(&sign(&self.nonce, &[b"beacon"])[..16]));
         let address = SocketAddrUnix::new_abstract_name(name.as_bytes())?;
         let socket =
             net::socket_with(AddressFamily::UNIX, SocketType::DGRAM, SocketFlags::CLOEXEC, None)?;
         if is_own { net::bind(&socket, &address) } else { net::connect(&socket, &address) }
-            .map(|()| socket)
+            .map(|()| ParentOnly::new(socket))
     }
 }
 
-/// The fields of a rank's `Peer`, or why it has failed.
-type AddressInfo = Result<(usize, Vec<SocketAddr>), RemoteError>;
+/// A rank's addresses, or why it has failed.
+type AddressInfo = Result<Peer, RemoteError>;
+
+/// What the way in which the ranks have met says about the job.
+#[derive(Default)]
+pub(super) struct Meeting {
+    /// Where this host has met rank 0 or, for rank 0, another host. It is set in the first round.
+    pub route: Cell<Option<IpAddr>>,
+    /// Ranks of another job could have joined, if that has the same port and secret.
+    pub is_anonymous: bool,
+}
 
 /// Has room for 236 bytes of text. It names no ranks, since its receivers blame its sender.
 fn short_report(error: &Error) -> RemoteError {
@@ -131,6 +149,7 @@ pub(crate) fn send_failure(exchange: &mut Exchange<'_>, error: &Error) {
 pub(super) fn join(
     mut exchange: Exchange<'_>,
     stated: (Option<usize>, Option<usize>),
+    meeting: &Meeting,
     settings: &Settings,
 ) -> Result<Job> {
     let bind = |own: HostInfo| {
@@ -143,9 +162,13 @@ pub(super) fn join(
     let (rank, size) = (check_host_infos(&own, &all, stated, settings)?, all.len());
     let key = sign(settings.secret.as_bytes(), &[b"key", &all[0].nonce]);
 
-    let setup = NodeSetup::new(rank, &all, &key, settings);
+    if meeting.is_anonymous {
+        warn_of_other_commands(rank, &all);
+    }
+
+    let setup = NodeSetup::new(rank, &all, &key, meeting.route.get(), settings);
     let address_info: AddressInfo = match &setup {
-        Ok(NodeSetup { peer, .. }) => Ok((peer.host, peer.addresses.clone())),
+        Ok(NodeSetup { peer, .. }) => Ok(peer.clone()),
         Err(error) => Err(short_report(error)),
     };
     let peers = round(&mut exchange, &address_info);
@@ -172,6 +195,19 @@ pub(super) fn join(
         notices: LauncherNotices::default(),
         _service: service,
     })
+}
+
+/// Rank 0 warns, and the first rank that differs from it.
+fn warn_of_other_commands(rank: usize, all: &[HostInfo]) {
+    let others: Vec<_> =
+        (0..all.len()).filter(|&other| all[other].command_hash != all[0].command_hash).collect();
+    if others.first().is_some_and(|&first| rank == 0 || rank == first) {
+        warn(&format!(
+            "rank 0 and {} run different programs or arguments, and so may be of different jobs; give \
+             each job its own TORCHELASTIC_RUN_ID, which also ends this warning",
+            Ranks(&others)
+        ));
+    }
 }
 
 /// Checks that the ranks agree on the secret and the transport. Returns this rank's number.
@@ -226,10 +262,7 @@ fn check_host_infos(
 fn all_peers(address_info: Vec<AddressInfo>, size: usize) -> Result<Vec<Peer>> {
     let failed: Vec<_> =
         (0..address_info.len()).filter(|&rank| address_info[rank].is_err()).collect();
-    let peers: Result<Vec<_>, RemoteError> = address_info
-        .into_iter()
-        .map(|own| own.map(|(host, addresses)| Peer { host, addresses }))
-        .collect();
+    let peers: Result<Vec<_>, RemoteError> = address_info.into_iter().collect();
     let peers = peers.map_err(|report| {
         report.to_error().within(format_args!("on {}", Ranks(&failed))).with_ranks(failed.clone())
     })?;
@@ -256,7 +289,13 @@ struct NodeSetup {
 }
 
 impl NodeSetup {
-    fn new(rank: usize, all: &[HostInfo], key: &[u8; 32], settings: &Settings) -> Result<Self> {
+    fn new(
+        rank: usize,
+        all: &[HostInfo],
+        key: &[u8; 32],
+        route: Option<IpAddr>,
+        settings: &Settings,
+    ) -> Result<Self> {
         let mut local_peers = Vec::new();
         for other in (0..all.len()).filter(|&other| all[other].host_hash == all[rank].host_hash) {
             match all[other].probe_socket(false) {
@@ -289,26 +328,11 @@ impl NodeSetup {
             NodeRendezvous { job: &job, rank, ranks: &local_peers, secret: "", settings }.run()?
         };
         let (mut listening, mut peer) =
-            (None, Peer { host: local_peers[0], addresses: Vec::new() });
+            (None, Peer { host: local_peers[0], addresses: Vec::new(), preferred: 0 });
         if !is_one_host || all[rank].forces_tcp && all.len() > 1 {
-            let (mut listener, interfaces, mut bind_error) =
-                (Listener::default(), Interfaces::list()?, None);
-            // An IPv6 address that is still being checked for duplicates cannot be bound.
-            let listen = |ip| {
-                listener
-                    .listen(SocketAddr::new(ip, 0))
-                    .map_err(|cause| {
-                        bind_error = Some(Error::io(&format!("listen at {ip}"), cause))
-                    })
-                    .ok()
-            };
-            peer.addresses = interfaces
-                .to_offer(&settings.interfaces, is_one_host)?
-                .into_iter()
-                .filter_map(listen)
-                .take(MAX_ADDRESSES)
-                .collect();
-            bind_error.filter(|_| peer.addresses.is_empty()).map_or(Ok(()), Err)?;
+            let interfaces = Interfaces::list()?;
+            let offered = interfaces.to_offer(&settings.interfaces, route, is_one_host)?;
+            let listener = listen_for_peers(&mut peer, offered, settings)?;
             listening = Some((listener, interfaces));
         }
         Ok(Self { local_peers, host, listening, peer })
@@ -317,11 +341,14 @@ impl NodeSetup {
 
 #[test]
 fn peer_info_survives_the_trip_and_any_damage() {
-    let addresses = |text: &str| vec![text.parse().unwrap(); MAX_ADDRESSES];
+    let peer = |host, text: &str| {
+        let addresses = vec![text.parse().unwrap(); crate::transport::tcp::MAX_ADDRESSES];
+        Peer { host, preferred: addresses.len(), addresses }
+    };
     let mut samples = Vec::new();
     let cases: [AddressInfo; _] = [
-        Ok((0, addresses("10.0.0.1:5"))),
-        Ok((MAX_RANKS - 1, addresses("[fd00::1]:65535"))),
+        Ok(peer(0, "10.0.0.1:5")),
+        Ok(peer(MAX_RANKS - 1, "[fd00::1]:65535")),
         Err(short_report(&Error::invalid("long ".repeat(99)))),
     ];
     for own in cases {
@@ -334,7 +361,7 @@ fn peer_info_survives_the_trip_and_any_damage() {
     let parse = |bytes: &[u8]| {
         let _ = parse::<HostInfo>(0, bytes);
         let mut replay: Exchange<'_> = Box::new(|_| Ok(bytes.to_vec()));
-        round(&mut replay, &Ok((0, Vec::new()))).map(|all| all_peers(all, 1)).is_ok()
+        round(&mut replay, &Ok(peer(0, "10.0.0.1:5"))).map(|all| all_peers(all, 1)).is_ok()
     };
     assert!(crate::types::fuzz(&samples, parse) > 5000);
 }

@@ -1,15 +1,19 @@
 //! The `LEANCOMM_*` variables.
 
+use std::net::IpAddr;
+use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use crate::op::Algorithm;
-use crate::os::Environment;
+use crate::os::{Environment, Timeout};
+use crate::transport::tcp::{InterfaceChoice, InterfaceNames};
 use crate::types::{Error, MAX_MEMORY_BYTES, Result};
 
 const MAX_SECRET_BYTES: usize = 1024;
 
-pub(crate) const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
+pub(crate) const DEFAULT_TIMEOUT: Timeout =
+    Timeout { duration: Duration::from_secs(600), setting: "LEANCOMM_TIMEOUT" };
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum TransportChoice {
@@ -51,11 +55,14 @@ impl GpuSettings {
 
 pub(crate) struct Settings {
     pub transport: TransportChoice,
-    /// The names of the network interfaces to use. Empty for any.
-    pub interfaces: Vec<String>,
+    pub interfaces: InterfaceChoice,
+    /// The ports at which a rank may listen, in the order to try them. Port 0 is any free one.
+    pub ports: Vec<u16>,
+    /// What to offer to the peers in place of this host's own addresses.
+    pub address: Option<IpAddr>,
     /// Lets tests put ranks of one machine on different hosts, without being root.
     pub pretended_host: Option<String>,
-    pub timeout: Duration,
+    pub timeout: Timeout,
     /// Empty if there is none.
     pub secret: String,
     pub staging_bytes: usize,
@@ -90,24 +97,33 @@ impl Settings {
             return Err(Error::invalid(message));
         }
         let timeout = match timeout {
-            Some(timeout) => check_timeout(timeout)?,
+            Some(timeout) => {
+                Timeout { duration: check_timeout(timeout)?, setting: "ManagerBuilder::timeout" }
+            }
             None => env
                 .parse(
                     "LEANCOMM_TIMEOUT",
                     "a time above zero, such as 30, 1.5s or 10m, or none",
                     duration,
                 )?
-                .unwrap_or(DEFAULT_TIMEOUT),
+                .map_or(DEFAULT_TIMEOUT, |duration| Timeout { duration, ..DEFAULT_TIMEOUT }),
         };
         let size = |name| env.parse(name, "a size up to 1T, such as 65536, 512K or 4M", byte_size);
-        let names = env
-            .get("LEANCOMM_IFNAME")
-            .unwrap_or_default()
-            .split([',', ' '])
-            .filter(|name| !name.is_empty());
+        let [allowed, preferred] = ["LEANCOMM_IFNAME", "NCCL_SOCKET_IFNAME"]
+            .map(|name| InterfaceNames::parse(env.get(name).unwrap_or_default()));
+        let ports =
+            env.parse("LEANCOMM_PORTS", "a range of ports, such as 29500-29600", port_range)?;
+        // From the top, and never the rendezvous's own, which the job's next manager needs again.
+        let master_port = env.number("MASTER_PORT").ok().flatten();
+        let is_free = |port: &u16| Some(usize::from(*port)) != master_port;
+        let address = env.parse("LEANCOMM_ADDRESS", "an IP address without a port", |text| {
+            text.trim_matches(['[', ']']).parse().ok().filter(|ip: &IpAddr| !ip.is_unspecified())
+        })?;
         Ok(Self {
             transport: transport.unwrap_or(TransportChoice::Auto),
-            interfaces: names.map(str::to_owned).collect(),
+            interfaces: InterfaceChoice { allowed, preferred },
+            ports: ports.map_or(vec![0], |ports| ports.rev().filter(is_free).collect()),
+            address,
             pretended_host: env.get("_LEANCOMM_HOST").map(str::to_owned),
             timeout,
             secret,
@@ -146,6 +162,16 @@ fn duration(text: &str) -> Option<Duration> {
     duration.filter(|duration| !duration.is_zero())
 }
 
+fn port_range(text: &str) -> Option<RangeInclusive<u16>> {
+    let mut ends = text.split(['-', ':', '.', ' ']).filter(|end| !end.is_empty()).map(str::parse);
+    let (first, last) = (ends.next()?.ok()?, ends.next().transpose().ok()?);
+    let last = last.unwrap_or(first);
+    (text.starts_with(|first: char| first.is_ascii_digit())
+        && (1..=last).contains(&first)
+        && ends.next().is_none())
+    .then_some(first..=last)
+}
+
 fn byte_size(text: &str) -> Option<usize> {
     let bytes = parse_size::Config::new().with_binary().parse_size(text).ok()?;
     usize::try_from(bytes).ok().filter(|&bytes| bytes <= MAX_MEMORY_BYTES)
@@ -175,7 +201,7 @@ mod tests {
         ];
         for (text, millis) in cases {
             assert_eq!(
-                read("LEANCOMM_TIMEOUT", text).unwrap().timeout.as_millis(),
+                read("LEANCOMM_TIMEOUT", text).unwrap().timeout.duration.as_millis(),
                 millis,
                 "{text:?}"
             );
@@ -185,7 +211,11 @@ mod tests {
     #[test]
     fn the_deadline_can_be_turned_off() {
         for text in ["none", " None\r\n", "inf", "INFINITY", "off", "never"] {
-            assert_eq!(read("LEANCOMM_TIMEOUT", text).unwrap().timeout, Duration::MAX, "{text:?}");
+            assert_eq!(
+                read("LEANCOMM_TIMEOUT", text).unwrap().timeout.duration,
+                Duration::MAX,
+                "{text:?}"
+            );
         }
     }
 
@@ -221,7 +251,9 @@ mod tests {
 
     #[test]
     fn a_bad_value_names_its_variable() {
-        let cases: [(_, &[_]); 8] = [
+        let cases: [(_, &[_]); _] = [
+            ("LEANCOMM_PORTS", &["0", "-5", "9-7", "1-70000", "1-2-3", "1,2", "any"]),
+            ("LEANCOMM_ADDRESS", &["node1", "10.0.0.1:5", "0.0.0.0"]),
             (
                 "LEANCOMM_TIMEOUT",
                 &["soon", "0", "0s", "-1", "nan", "-inf", "1e400", "1,5s", "99999999999999999999h"],
@@ -241,6 +273,9 @@ mod tests {
             }
         }
         assert!(read("LEANCOMM_TRANSPORT", " TCP ").unwrap().transport == TransportChoice::Tcp);
-        assert_eq!(read("LEANCOMM_IFNAME", " eth0, ib0 ,").unwrap().interfaces, ["eth0", "ib0"]);
+        for text in ["7-9", " 7 - 9\r\n", "7:9", "7..9", "7 9"] {
+            assert_eq!(read("LEANCOMM_PORTS", text).unwrap().ports, [9, 8, 7], "{text:?}");
+        }
+        assert_eq!(read("LEANCOMM_ADDRESS", "[FD00::1]").unwrap().address, "fd00::1".parse().ok());
     }
 }

@@ -171,3 +171,46 @@ fn the_builder_goes_before_the_environment() {
     let nonsense = Given { rendezvous: Some("nowhere".to_owned()), ..all };
     assert!(find_under(&nonsense, &[]).unwrap_err().to_string().contains("HOST:PORT"));
 }
+
+#[test]
+fn other_launchers_are_understood_or_an_error() {
+    const PALS: &str = "PALS_RANKID=1 PALS_LOCAL_RANKID=1 PALS_LOCAL_SIZE=2 PALS_APID=a";
+    const FLUX: &str = "FLUX_TASK_RANK=1 FLUX_JOB_SIZE=2 FLUX_JOB_NNODES=1 FLUX_JOB_ID=f";
+    const JSRUN: &str = "JSM_NAMESPACE_RANK=1 JSM_NAMESPACE_SIZE=2 PMIX_NAMESPACE=j PMIX_RANK=1";
+    for variables in [PALS, FLUX, JSRUN, &format!("{PALS} PMI_RANK=1 PMI_SIZE=2")] {
+        assert!(matches!(find(variables), Ok((1, 2, JoinMethod::OneHost(_)))), "{variables}");
+    }
+    assert_ne!(find(PALS).unwrap(), find(&format!("{PALS} PALS_APID=b")).unwrap());
+    assert_eq!(numbers(find(&format!("{PALS} {BY_HAND}"))), (1, 4));
+    assert_eq!(numbers(find(&format!("{PALS} {SRUN}"))), (4, 5));
+    assert_eq!(numbers(find("PBS_TASKNUM=00000001 PBS_JOBID=7")), (0, 1));
+    assert_eq!(numbers(find("LSF_PM_TASKID=2 WORLD_SIZE=1")), (0, 1));
+
+    let apinfo = std::env::temp_dir().join(format!("leancomm-apinfo-{}", std::process::id()));
+    let mut header = [0u32; 32];
+    (header[0], header[20]) = (5, 6);
+    std::fs::write(&apinfo, bytemuck::bytes_of(&header)).unwrap();
+    let across = format!("{PALS} PALS_APINFO={}", apinfo.display());
+    let found = [&format!("{across} PMIX_RANK=1"), &across].map(|variables| find(variables));
+    std::fs::remove_file(apinfo).unwrap();
+    let [with_channel, without] = found;
+    assert_eq!(with_channel.unwrap(), (1, 6, JoinMethod::Pmix));
+    assert!(without.unwrap_err().to_string().contains("set MASTER_ADDR"));
+
+    for (variables, named) in [
+        (&format!("{PALS} PALS_RANKID=3")[..], "PALS_WORLD_SIZE is not"),
+        (&across, "PALS_WORLD_SIZE is not"),
+        (&format!("{FLUX} FLUX_JOB_NNODES=2"), "FLUX_JOB_NNODES is 2"),
+        ("LSF_PM_TASKID=1", "LSF_PM_TASKID is set"),
+        ("PBS_TASKNUM=2", "PBS_TASKNUM is set"),
+    ] {
+        let error = find(variables).unwrap_err();
+        assert!(error.to_string().contains(named), "{variables}: {error}");
+    }
+}
+
+#[test]
+fn pmis_numbers_serve_without_its_channel() {
+    let found = find("PMI_RANK=1 PMI_SIZE=4 MASTER_ADDR=a MASTER_PORT=1 LEANCOMM_SECRET=x");
+    assert!(matches!(found, Ok((1, 4, JoinMethod::Master(_)))));
+}

@@ -80,7 +80,7 @@ fn check_wait(
     next_awaited: &mut dyn FnMut() -> Option<usize>,
 ) -> Result<()> {
     let awaited: SmallVec<[usize; 32]> = std::iter::from_fn(next_awaited).collect();
-    handle.slot(&endpoint.shm).wait_record.publish(awaited.iter().copied());
+    handle.slot(&endpoint.shm).publish_wait(call, deadline.waited(), awaited.iter().copied());
     endpoint.shm.heartbeat();
     let status = deadline.poll();
     if status == DeadlineStatus::Wait || awaited.is_empty() {
@@ -88,8 +88,13 @@ fn check_wait(
     }
     let mut graph = WaitForGraph::new(endpoint, handle, call, deadline.timeout());
     let awaited = BTreeSet::from_iter(awaited);
+    if graph.latest_movement(&awaited, deadline).is_some_and(|idle| deadline.rewind_to(idle)) {
+        return Ok(());
+    }
     let found = graph.follow(&awaited).unwrap_or_else(|| graph.circle(&awaited));
-    deadline.conclude_diagnosis(status, &call.scope(&handle.key(&endpoint.shm)), found)
+    deadline
+        .conclude_diagnosis(status, &call.scope(&handle.key(&endpoint.shm)), found)
+        .map_err(|error| error.marked_as_deadlock(graph.has_found_cycle))
 }
 
 /// The first rank that `rank` has lost, as far as this rank knows.

@@ -5,9 +5,10 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
+use super::ballot::BallotBox;
 use super::messages::{Control, Invitation};
 use super::wait_state::WaitState;
-use crate::os::lock;
+use crate::os::{Timeout, lock};
 use crate::transport::mux::{Action, Connection, ControlHandler};
 use crate::transport::shm::{SharedMemory, SlotHandle};
 use crate::transport::tcp::Network;
@@ -56,6 +57,7 @@ pub(crate) struct ControlState {
     pub invitations: Mutex<Vec<(usize, Invitation)>>,
     pub(super) answers: Mutex<HashMap<u64, Vec<WaitState>>>,
     questions: AtomicU64,
+    pub ballots: Mutex<BallotBox>,
 }
 
 impl ControlState {
@@ -116,6 +118,7 @@ impl ControlHandler for Handler {
             }
             Control::Death { rank } if self.dead_local_peers.contains(&rank) => {}
             Control::Death { rank } => self.dead_local_peers.push(rank),
+            Control::Ballot(ballot) => lock(&self.shared.ballots).file(peer, *ballot),
             Control::Ask { question, about, key, freshness } => {
                 let mut found =
                     WaitState::starting_at(&self.shm, about, &key, freshness).into_iter();
@@ -149,6 +152,10 @@ impl ControlHandler for Handler {
         (is_open, Some(encode(&Control::Notice { context, report })))
     }
 
+    fn open_contexts(&self) -> Vec<u64> {
+        lock(&self.shared.contexts).keys().copied().collect()
+    }
+
     /// A rank that had failed may only have been waiting for its leader, so it is not blamed.
     fn death_notice(&self, rank: usize) -> Option<Vec<u8>> {
         let mut handles = SlotHandle::all_of(&self.shm, self.shm.index_of(rank)?);
@@ -162,7 +169,9 @@ pub(crate) fn status_in(connection: &Connection<Handler>, context: Option<u64>) 
     match context.and_then(|context| connection.handler.endings.get(&context)) {
         Some(Some(report)) => PeerStatus::Failed(report.clone()),
         Some(None) => PeerStatus::Left,
-        None => connection.status(),
+        None => {
+            context.map_or_else(|| connection.status(), |context| connection.status_in(context))
+        }
     }
 }
 
@@ -177,9 +186,17 @@ pub(crate) fn fail_context(endpoint: &Endpoint, context: u64, report: &RemoteErr
     lock(&endpoint.handler.shared.contexts).insert(context, Some(report.clone()));
     let notice = encode(&Control::Notice { context, report: Some(report.clone()) });
     endpoint.connections().for_each(|mut connection| connection.send_control_if_connected(&notice));
+    if report.kind == ErrorKind::Timeout {
+        let culprits = report.culprits.iter().filter(|&&rank| rank < endpoint.world_size);
+        let remote = culprits.filter(|&&rank| endpoint.shm.index_of(rank).is_none());
+        for mut connection in remote.filter_map(|&rank| endpoint.connection_in_use(rank)) {
+            connection.waive_owed();
+        }
+    }
 }
 
-pub(crate) fn close_context(endpoint: &Endpoint, context: u64) {
+/// Unless the context has failed, its data is still owed to the peers, for as long as `timeout`.
+pub(crate) fn close_context(endpoint: &Endpoint, context: u64, timeout: Timeout) {
     let shared = &endpoint.handler.shared;
     let mut contexts = lock(&shared.contexts);
     let failure = contexts.remove(&context).flatten();
@@ -191,6 +208,9 @@ pub(crate) fn close_context(endpoint: &Endpoint, context: u64) {
     }
     drop(contexts);
     for mut connection in endpoint.connections() {
+        if !has_failed {
+            connection.owe(context, timeout);
+        }
         if forget_context(&mut connection, context) && !has_failed {
             connection
                 .send_control_if_connected(&encode(&Control::Notice { context, report: None }));

@@ -1,9 +1,10 @@
-//! The messages between two ranks that belong to no stream. They only ever cross the network.
+//! The messages between two ranks that belong to no stream. Only ballots also go to local peers.
 
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use super::ballot::Ballot;
 use super::init_signature::InitSignature;
 use super::wait_state::{LONGEST_ANSWER, WaitState};
 use crate::types::{MAX_RANKS, RemoteError, decode, short_text};
@@ -44,6 +45,7 @@ pub(crate) enum Control {
     Death {
         rank: usize,
     },
+    Ballot(Box<Ballot>),
 }
 
 impl Control {
@@ -52,7 +54,7 @@ impl Control {
         decode(bytes).filter(|message| match message {
             Self::Death { rank } => *rank < MAX_RANKS,
             Self::Ask { freshness, .. } => freshness.as_secs() <= u32::MAX.into(),
-            Self::Invite(_) | Self::Notice { .. } | Self::Answer { .. } => true,
+            Self::Invite(_) | Self::Notice { .. } | Self::Answer { .. } | Self::Ballot(_) => true,
         })
     }
 }
@@ -68,12 +70,14 @@ fn control_messages_survive_the_trip_and_any_damage() {
         elsewhere: vec![7],
         doing: "ü".into(),
         has_gpu_order_wait: true,
+        movement: None,
     };
     let messages = [
         Control::Invite(Invitation { key: "k".into(), signature, context: 7, withdrawn: None }),
         Control::Notice { context: 1, report: None },
         Control::Notice { context: 2, report: Some(RemoteError::of(&error, 1, 8)) },
         Control::Death { rank: 65_535 },
+        Control::Ballot(Box::new(Ballot::sample())),
         Control::Ask { question: 3, about: 9, key: "dp".into(), freshness: Duration::from_secs(2) },
         Control::Answer {
             question: 3,

@@ -6,7 +6,7 @@
 use std::collections::BTreeSet;
 
 use crate::op::{Call, OwnedRequest, Request, Signature};
-use crate::types::{Error, ErrorKind, decode, encode};
+use crate::types::{Error, ErrorKind, decode, digest, encode};
 
 /// For all ranks' call records together. What does not fit is left out of the error message.
 pub(crate) const MAX_CALL_RECORD_BYTES: usize = 32 << 20;
@@ -14,6 +14,8 @@ pub(crate) const MAX_CALL_RECORD_BYTES: usize = 32 << 20;
 struct CallRecord {
     call: Call,
     requests: Vec<OwnedRequest>,
+    /// How many collectives the call has, of which `requests` are the first.
+    total: usize,
 }
 
 /// Encodes this rank's call record, within its share of the size limit for this many `members`.
@@ -27,19 +29,20 @@ pub(crate) fn call_record<'r>(
         bytes += 26 + 10 * (request.counts[0].len() + request.counts[1].len());
         bytes <= limit
     };
-    let told = requests.filter(|request| !request.op.is_message()).take_while(fits);
+    let collectives: Vec<_> = requests.filter(|request| !request.op.is_message()).collect();
+    let told = collectives.iter().copied().take_while(fits);
     let told: Vec<_> =
         told.map(|request| (Signature::Op(request.op).encode(), request.counts)).collect();
-    encode(&(call.words(), told))
+    encode(&(call.words(), told, collectives.len()))
 }
 
 impl CallRecord {
     fn read(bytes: &[u8]) -> Option<Self> {
-        let (call, requests): (_, Vec<_>) = decode(bytes)?;
+        let (call, requests, total): (_, Vec<_>, _) = decode(bytes)?;
         let request =
             |(op, counts)| Some(OwnedRequest { op: Signature::decode(op)?.op()?, counts });
         let requests = requests.into_iter().map(request).collect::<Option<_>>()?;
-        Some(Self { call: Call::from_words(call), requests })
+        Some(Self { call: Call::from_words(call), requests, total })
     }
 
     /// What must be equal on all ranks at this index in a group.
@@ -69,10 +72,21 @@ pub(crate) fn mismatch_error(ranks: &[usize], records: &[Vec<u8>]) -> Option<Err
             .zip(groups.clone().skip(1))
             .any(|(one, next)| one.entry(place) != next.entry(place))
     };
-    let place = (0..longest).find(differs).unwrap_or(0);
+    // Beyond the end of a record that is cut short, nothing can be compared.
+    let cut_short = groups.clone().filter(|record| record.requests.len() < record.total);
+    let compared = cut_short.map(|record| record.requests.len()).min();
+    let found = (0..compared.unwrap_or(longest)).find(differs);
+    let place = found.unwrap_or(0);
     Some(Call::mismatch(&calls, |index| {
         match (&records[index], records[index].requests.get(place)) {
-            (CallRecord { call, requests }, _) if requests.is_empty() => call.what(),
+            (CallRecord { call, total, .. }, _)
+                if call.is_group() && found.is_none() && compared.is_some() =>
+            {
+                let (list, alike) =
+                    (digest(call.split_balance().0.signature) & 0xff_ffff, compared.unwrap_or(0));
+                format!("a group of {total} collectives (#{list:06x}), whose first {alike} agree")
+            }
+            (CallRecord { call, requests, .. }, _) if requests.is_empty() => call.what(),
             // For example a skipped call, which runs as a barrier.
             (CallRecord { call, .. }, _) if call.op().is_none() && !call.is_group() => call.what(),
             (record, _) if !record.call.is_group() => record.requests[0].lend().to_string(),
@@ -133,4 +147,16 @@ fn no_call_record_makes_the_comparison_panic() {
             .all(|other| mismatch_error(&[0, 1], &[other.clone(), bytes.to_vec()]).is_some())
     };
     assert!(crate::types::fuzz(&samples, judge) > 5000);
+}
+
+#[test]
+fn groups_that_differ_beyond_their_records_get_different_lines() {
+    let op = crate::op::Op::Collective(crate::op::Collective::Barrier);
+    let requests = [Request { op, counts: [&[], &[]] }; 30];
+    let group = |list| Call::new(4, Signature::Group { list, balance: 0 });
+    let records = [7, 8].map(|list| call_record(group(list), requests.iter(), 60_000));
+    let message = mismatch_error(&[0, 1], &records).unwrap().to_string();
+    let sides: Vec<_> =
+        message.lines().skip(1).map(|line| line.split_once(':').unwrap().1).collect();
+    assert!(sides[0] != sides[1] && sides[0].ends_with("whose first 10 agree"), "{message}");
 }

@@ -1,5 +1,7 @@
-//! The control plane: invitations to a new context, peers' failures, mismatch reports and hang diagnosis.
+//! The control plane: invitations to a new context, peers' failures, mismatch reports, hang diagnosis,
+//! and the ballots of a membership agreement.
 
+mod ballot;
 mod blame;
 mod handler;
 mod init_signature;
@@ -10,6 +12,7 @@ mod tests;
 mod wait_graph;
 mod wait_state;
 
+pub(crate) use ballot::{Ballot, History, Membership, Stance, View};
 pub(crate) use blame::{check_deadline, check_statuses};
 pub(crate) use handler::{
     Endpoint, Handler, close_context, fail_context, forget_context, new_endpoint, status_in,

@@ -27,8 +27,8 @@ fn feed(endpoint: &Endpoint, listener: &TcpListener, bytes: &[u8]) -> (Vec<u8>, 
         endpoint.network.clone(),
         endpoint.handler.clone(),
     );
-    connection.connect(ParentOnly::new(stream));
-    while matches!(connection.status(), PeerStatus::Active) {
+    connection.connect(ParentOnly::new(stream), 0);
+    while matches!(connection.status(), PeerStatus::Active) && !connection.is_broken() {
         connection.drain();
     }
     let mut received = vec![0; 1000];
@@ -39,7 +39,7 @@ fn feed(endpoint: &Endpoint, listener: &TcpListener, bytes: &[u8]) -> (Vec<u8>, 
 
 #[test]
 fn frames_are_sorted_into_streams_and_no_bytes_make_a_connection_panic() {
-    let peers = (0..2).map(|host| Peer { host, addresses: Vec::new() }).collect();
+    let peers = (0..2).map(|host| Peer { host, addresses: Vec::new(), preferred: 0 }).collect();
     let network = Network::new(peers, false, [0; 32], 0).unwrap();
     let endpoint = new_endpoint(SharedMemory::alone(0, 0).unwrap(), Some(network));
     endpoint.handler.shared.open(5);
@@ -54,10 +54,13 @@ fn frames_are_sorted_into_streams_and_no_bytes_make_a_connection_panic() {
         key: "dp".into(),
         freshness: std::time::Duration::ZERO,
     };
+    let long = [&(encode(&ask).len() as u32).to_le_bytes()[..], &encode(&ask)].concat();
     let stream = [
         frame(StreamId::new(5, StreamKind::Messages), b"lean"),
         frame(StreamId::new(6, StreamKind::Messages), b"for a closed context"),
         frame(StreamId::CONTROL, &encode(&ask)),
+        frame(StreamId::LONG_CONTROL, &long[..3]),
+        frame(StreamId::LONG_CONTROL, &long[3..]),
         frame(StreamId::new(5, StreamKind::Collectives), b"for another stream"),
         frame(StreamId::new(5, StreamKind::Messages), b"comm"),
     ];

@@ -4,16 +4,16 @@
 //! ranks on other nodes can ask. Each rank's *wait state* leads on to the next rank, up to one that
 //! is waiting for nobody.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::time::Duration;
 
 use super::handler::Endpoint;
 use super::messages::Control;
 use super::wait_state::WaitState;
 use crate::op::Call;
-use crate::os::{Backoff, Deadline, lock};
-use crate::transport::PeerStatus;
-use crate::transport::shm::{SharedMemory, SlotHandle};
+use crate::os::{Backoff, Deadline, DeadlineStatus, lock};
+use crate::transport::shm::{Movement, SharedMemory, SlotHandle};
+use crate::transport::{NETWORK_SETTINGS, PeerStatus};
 use crate::types::{ErrorKind, Ranks, encode};
 
 /// How long a rank on another host may take to answer, and after how long its local peers are
@@ -22,6 +22,9 @@ const TIME_TO_ANSWER: Duration = Duration::from_secs(1);
 const TIME_TO_ASK_AROUND: Duration = Duration::from_millis(200);
 
 const MOST_LOCAL_PEERS_ASKED: usize = 15;
+
+/// More than the queries, which a stopped rank's kernel acknowledges too.
+const SIGN_OF_LIFE_BYTES: u64 = 4 << 10;
 
 pub(crate) struct WaitForGraph<'a> {
     endpoint: &'a Endpoint,
@@ -33,6 +36,8 @@ pub(crate) struct WaitForGraph<'a> {
     heard: BTreeMap<usize, WaitState>,
     /// The ranks on whose whole node nobody has answered.
     cut_off: BTreeSet<usize>,
+    /// `follow` has found only ranks that wait for each other.
+    pub has_found_cycle: bool,
 }
 
 impl<'a> WaitForGraph<'a> {
@@ -46,13 +51,37 @@ impl<'a> WaitForGraph<'a> {
             freshness,
             heard: BTreeMap::new(),
             cut_off: BTreeSet::new(),
+            has_found_cycle: false,
         }
+    }
+
+    /// If the `awaited` ranks are only held up by a slow transfer, how long ago its bytes last moved.
+    ///
+    /// A rank could go on with other transfers for ever. So unless a transfer is part of this
+    /// context's collectives, it counts only if it began before the deadline first ran out.
+    pub fn latest_movement(
+        &mut self,
+        awaited: &BTreeSet<usize>,
+        deadline: &Deadline,
+    ) -> Option<Duration> {
+        let next = |state: &WaitState| {
+            if state.here.is_empty() { &state.elsewhere } else { &state.here }.clone()
+        };
+        let counts = |movement: &Movement| {
+            movement.idle < deadline.waited() / 2 && movement.age >= deadline.overtime()
+        };
+        let idle_of =
+            |state: &WaitState| state.movement.filter(counts).map(|movement| movement.idle);
+        let ends = self.ends(awaited, next);
+        let are_ends_moving = ends.iter().all(|rank| idle_of(&self.heard[rank]).is_some());
+        self.heard.values().filter_map(idle_of).min().filter(|_| are_ends_moving)
     }
 
     /// The ranks that block the `awaited` ranks, and a text about them. `None` if all of them are
     /// waiting for each other in this context.
     pub fn follow(&mut self, awaited: &BTreeSet<usize>) -> Option<(Vec<usize>, String)> {
         let absent = self.ends(awaited, |state| state.here.clone());
+        self.has_found_cycle = absent.is_empty() && !awaited.is_empty();
         let first = *absent.first()?;
         // A rank that waits for this rank in another context cannot arrive, whoever else it waits
         // for. But this rank may have joined that operation, and be waiting there in turn.
@@ -69,6 +98,7 @@ impl<'a> WaitForGraph<'a> {
             false => absent.clone(),
         };
         let idle = self.ends(&start, |state| [&state.here[..], &state.elsewhere].concat());
+        self.has_found_cycle = idle.is_empty();
         if idle.is_empty() || idle == absent {
             return Some(self.describe(&absent));
         }
@@ -180,10 +210,12 @@ impl<'a> WaitForGraph<'a> {
             if asked.iter().filter(|&&(_, about)| about == rank).all(is_silent) {
                 self.cut_off.insert(rank);
             }
-            let mut doing = format!(
-                "stopped or cut off: no answer from {}",
-                endpoint.connection(rank).address()
-            );
+            let mut connection = endpoint.connection(rank);
+            let mut doing = match connection.dial_account.clone() {
+                Some(account) => format!("stopped or cut off: {account}; {NETWORK_SETTINGS}"),
+                None => format!("stopped or cut off: no answer from {}", connection.address()),
+            };
+            drop(connection);
             if let Some(call) = collective_before(self.handle, &endpoint.shm, self.call) {
                 doing += &format!("; it got at least as far as {}", call.numbered());
             }
@@ -192,7 +224,8 @@ impl<'a> WaitForGraph<'a> {
     }
 
     /// Sends a query for each pair (rank to ask, rank in question) after the first `earlier`.
-    /// Leaves in `asked` the pairs that get no answer within `limit`.
+    /// Leaves in `asked` the pairs that get no answer within `limit`. On a slow link the query and its
+    /// answer wait behind other data, so the time counts only while that does not move.
     fn ask(
         &mut self,
         question: u64,
@@ -206,9 +239,21 @@ impl<'a> WaitForGraph<'a> {
                 Control::Ask { question, about, key: self.key.clone(), freshness: self.freshness };
             endpoint.connection(reporter).send_control(&encode(&ask));
         }
-        Backoff::until(limit, || {
+        let mut traffic = HashMap::new();
+        let (mut backoff, mut deadline) = (Backoff::default(), Deadline::new(limit));
+        while !asked.is_empty() && deadline.poll() != DeadlineStatus::GiveUp {
+            backoff.pause();
             endpoint.shm.heartbeat();
-            asked.iter().for_each(|&(reporter, _)| endpoint.connection(reporter).drain());
+            for &(reporter, _) in asked.iter() {
+                let mut connection = endpoint.connection(reporter);
+                connection.drain();
+                let now = connection.socket().map_or(0, |socket| socket.traffic());
+                let before = *traffic.entry(reporter).or_insert(now);
+                if now >= before + SIGN_OF_LIFE_BYTES {
+                    traffic.insert(reporter, now);
+                    deadline.restart();
+                }
+            }
             for state in lock(&endpoint.handler.shared.answers)
                 .get_mut(&question)
                 .into_iter()
@@ -217,8 +262,7 @@ impl<'a> WaitForGraph<'a> {
                 self.heard.entry(state.rank).or_insert(state);
             }
             asked.retain(|(_, about)| !self.heard.contains_key(about));
-            asked.is_empty()
-        });
+        }
     }
 }
 

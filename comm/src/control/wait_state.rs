@@ -6,7 +6,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::op::Call;
-use crate::transport::shm::{Phase, Segments, SlotHandle};
+use crate::transport::shm::{Movement, Phase, Segments, SlotHandle};
 use crate::types::{from_runs, to_runs, truncate};
 
 /// The most ranks that one answer covers.
@@ -25,6 +25,8 @@ pub(crate) struct WaitState {
     pub doing: String,
     /// One of its operations waits behind another context's, as its GPU runs them in issue order.
     pub has_gpu_order_wait: bool,
+    /// Its latest slow transfer. That of a collective in that context has the age `Duration::MAX`.
+    pub movement: Option<Movement>,
 }
 
 impl WaitState {
@@ -52,6 +54,7 @@ impl WaitState {
     pub fn of(shm: &Segments, rank: usize, key: &str, freshness: Duration) -> WaitState {
         let mut state = WaitState { rank, ..WaitState::default() };
         let Some(index) = shm.index_of(rank) else { return state };
+        let freshness = freshness.max(3 * shm.longest_tick());
         let (mut last_seen, mut since, mut busy) = (None, None, None);
         let valid_for =
             if shm.has_heartbeat(index, freshness) { Duration::MAX } else { Duration::ZERO };
@@ -65,6 +68,14 @@ impl WaitState {
                 slot.wait_record.read(valid_for),
                 slot.recorder.calls().pop().unwrap_or(Call::CREATE),
             );
+            if let Some(mut movement) = slot.movement().filter(|_| phase != Phase::Failed)
+                && state.movement.is_none_or(|other| movement.idle < other.idle)
+            {
+                if its_key == key && !call.is_message() {
+                    movement.age = Duration::MAX;
+                }
+                state.movement = Some(movement);
+            }
             if its_key == key {
                 has_context = true;
                 state.here = slot

@@ -8,7 +8,8 @@ use crate::types::{Error, Result};
 const WARN_AFTER: Duration = Duration::from_secs(60);
 
 /// Waiters check much more often than this, so a longer gap means that this process was suspended.
-/// That time does not count: a job that is stopped and resumed as a whole goes on.
+/// That time does not count: a job that is stopped and resumed as a whole goes on. For a short
+/// deadline the longest gap is a quarter of it.
 const LONGEST_GAP: Duration = Duration::from_secs(1);
 
 /// The grace period: longer than a rank on another host may take to answer.
@@ -22,11 +23,30 @@ pub(crate) enum DeadlineStatus {
     GiveUp,
 }
 
+/// How long a wait may last, and what has set that.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Timeout {
+    pub duration: Duration,
+    /// It completes "... sets this deadline".
+    pub setting: &'static str,
+}
+
+/// A limit of leancomm's own.
+impl From<Duration> for Timeout {
+    fn from(duration: Duration) -> Self {
+        Self { duration, setting: "leancomm" }
+    }
+}
+
 /// The deadline of one wait. With `Duration::MAX` it never warns, and never runs out by itself.
 pub(crate) struct Deadline {
     timeout: Duration,
+    setting: &'static str,
     waited: Duration,
+    /// What `rewind_to` has taken off `waited`.
+    extension: Duration,
     last_poll: Instant,
+    warn_after: Duration,
     warned: bool,
     /// The ranks that the warning has named.
     suspects: Vec<usize>,
@@ -38,15 +58,28 @@ impl Deadline {
     /// How long a waiter may sleep between checks. It bounds how late a death is noticed.
     pub const TICK: Duration = Duration::from_millis(20);
 
-    pub fn new(timeout: Duration) -> Self {
+    pub fn new(timeout: impl Into<Timeout>) -> Self {
+        let Timeout { duration: timeout, setting } = timeout.into();
         Self {
             timeout,
+            setting,
+            extension: Duration::ZERO,
             waited: Duration::ZERO,
             last_poll: Instant::now(),
+            warn_after: WARN_AFTER,
             warned: timeout == Duration::MAX,
             suspects: Vec::new(),
             grace_period: None,
         }
+    }
+
+    pub fn warning_after(self, warn_after: Duration) -> Self {
+        Self { warn_after, ..self }
+    }
+
+    /// Lets the warning come at the next check, unless it has come already.
+    pub fn warn_now(&mut self) {
+        self.warn_after = Duration::ZERO;
     }
 
     pub fn timeout(&self) -> Duration {
@@ -57,9 +90,30 @@ impl Deadline {
         self.waited
     }
 
+    pub fn has_warned(&self) -> bool {
+        self.warned
+    }
+
     /// Starts again, as after progress.
     pub fn restart(&mut self) {
-        *self = Self::new(self.timeout);
+        *self = Self::new(Timeout { duration: self.timeout, setting: self.setting });
+    }
+
+    /// Counts only the time since another rank's progress, which was `idle` ago. Returns whether it
+    /// does, which it does not once the deadline has been expired.
+    pub fn rewind_to(&mut self, idle: Duration) -> bool {
+        if self.grace_period == Some(Duration::ZERO) {
+            return false;
+        }
+        let extension = self.extension + self.waited.saturating_sub(idle);
+        self.restart();
+        (self.waited, self.extension) = (idle, extension);
+        true
+    }
+
+    /// How long ago the deadline would have run out, had it never been rewound.
+    pub fn overtime(&self) -> Duration {
+        (self.waited + self.extension).saturating_sub(self.timeout)
     }
 
     /// Makes the next check the last.
@@ -73,7 +127,8 @@ impl Deadline {
 
     /// Counts the time up to `now` as waited.
     pub fn advance_to(&mut self, now: Instant) {
-        self.waited = self.waited.saturating_add((now - self.last_poll).min(LONGEST_GAP));
+        let longest_gap = (self.timeout / 4).clamp(2 * Self::TICK, LONGEST_GAP);
+        self.waited = self.waited.saturating_add((now - self.last_poll).min(longest_gap));
         self.last_poll = now;
     }
 
@@ -81,7 +136,7 @@ impl Deadline {
         self.advance_to(now);
         if self.waited >= self.timeout.saturating_add(self.grace_period.unwrap_or_default()) {
             DeadlineStatus::GiveUp
-        } else if !self.warned && self.waited >= WARN_AFTER.min(self.timeout / 2) {
+        } else if !self.warned && self.waited >= self.warn_after.min(self.timeout / 2) {
             self.warned = true;
             DeadlineStatus::Warn
         } else {
@@ -124,7 +179,7 @@ impl Deadline {
         (ranks, whom): (Vec<usize>, String),
     ) -> Result<()> {
         if status == DeadlineStatus::GiveUp {
-            return Err(Error::timeout(ranks, self.timeout, &whom));
+            return Err(Error::timeout(ranks, self.timeout, &whom, self.setting));
         }
         warn(&format!(
             "{scope}: still waiting after {:.1?} (of {:?}) for {whom}",
@@ -180,8 +235,10 @@ mod tests {
 
     #[test]
     fn time_spent_suspended_does_not_count() {
-        let mut deadline = Deadline::new(Duration::from_secs(30));
-        let an_hour_later = deadline.last_poll + Duration::from_secs(3600);
-        assert_eq!(deadline.poll_at(an_hour_later), DeadlineStatus::Wait);
+        for millis in [200, 1000, 30_000] {
+            let mut deadline = Deadline::new(Duration::from_millis(millis));
+            let an_hour_later = deadline.last_poll + Duration::from_secs(3600);
+            assert_eq!(deadline.poll_at(an_hour_later), DeadlineStatus::Wait);
+        }
     }
 }

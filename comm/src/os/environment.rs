@@ -70,8 +70,8 @@ impl Environment {
     }
 }
 
-impl<AtomicBytes: Into<String>> FromIterator<(AtomicBytes, AtomicBytes)> for Environment {
-    fn from_iter<I: IntoIterator<Item = (AtomicBytes, AtomicBytes)>>(variables: I) -> Self {
+impl<Text: Into<String>> FromIterator<(Text, Text)> for Environment {
+    fn from_iter<I: IntoIterator<Item = (Text, Text)>>(variables: I) -> Self {
         Self(variables.into_iter().map(|(name, value)| (name.into(), value.into())).collect())
     }
 }

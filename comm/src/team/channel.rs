@@ -2,13 +2,12 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
-use std::time::Duration;
 
 use leancomm_kernels::Chunks;
 
 use crate::control::{Endpoint, check_deadline, check_statuses, close_context, fail_context};
 use crate::op::{Algorithm, Call};
-use crate::os::Deadline;
+use crate::os::{Deadline, Timeout};
 use crate::transport::PeerStatus;
 use crate::transport::shm::{Phase, SharedMemory, Slot, SlotHandle, describe_calls};
 use crate::types::{Error, ErrorKind, LocalRank, RemoteError, Result, Table};
@@ -40,7 +39,7 @@ pub(crate) struct Channel {
     pub(super) own: LocalRank,
     /// The context has no members on other nodes.
     pub(super) is_whole: bool,
-    pub timeout: Duration,
+    pub timeout: Timeout,
     /// For tests. It is the same on all members.
     pub forced_algorithm: Option<Algorithm>,
     /// The id of the context's byte streams, once they are open.
@@ -56,7 +55,7 @@ impl Channel {
         handles: Table<LocalRank, SlotHandle>,
         own: LocalRank,
         is_whole: bool,
-        timeout: Duration,
+        timeout: Timeout,
     ) -> Self {
         Self {
             shm: endpoint.shm.clone(),
@@ -228,7 +227,7 @@ impl Channel {
 
     /// Leaves the context. To be called once, with no session running or to come.
     pub fn close(&self) {
-        self.id.get().inspect(|&&id| close_context(&self.endpoint, id));
+        self.id.get().inspect(|&&id| close_context(&self.endpoint, id, self.timeout));
         self.shm().slots.retire(self.shm(), self.handles[self.own], &self.handles);
         self.shm().reclaim();
     }
@@ -264,6 +263,11 @@ impl Channel {
 
     pub fn clear_wait_record(&self) {
         self.slot(self.own).wait_record.end();
+    }
+
+    /// Lets the ranks that wait for this one see that a slow transfer is still moving.
+    pub fn note_movement(&self) {
+        self.slot(self.own).note_movement();
     }
 
     #[inline]

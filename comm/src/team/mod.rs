@@ -6,6 +6,7 @@
 mod allgather;
 mod channel;
 mod members;
+mod membership;
 mod operation_log;
 mod pull;
 mod session;
@@ -17,6 +18,7 @@ mod turns;
 
 pub(crate) use channel::{Channel, Interrupt};
 pub(crate) use members::Team;
+pub(crate) use membership::{Lineage, Proposal, agree};
 pub(crate) use operation_log::{LogCounter, LogEntry, OperationLog};
 pub(crate) use pull::{Pulled, TAKEN, UntaggedPull};
 pub(crate) use session::{Cursor, Session};

@@ -115,7 +115,7 @@ impl Team {
     ) -> Result<()> {
         let (endpoint, handle) = (&self.channel.endpoint, self.channel.handles[self.channel.own()]);
         let awaited: BTreeSet<_> = members.iter().map(|&member| self.ranks[member]).collect();
-        handle.slot(&endpoint.shm).wait_record.publish(awaited.iter().copied());
+        handle.slot(&endpoint.shm).publish_wait(call, deadline.waited(), awaited.iter().copied());
         let status = deadline.poll();
         if status == DeadlineStatus::Wait {
             return Ok(());
@@ -131,12 +131,15 @@ impl Team {
             _ if why.is_empty() => (Vec::new(), nobody.to_owned()),
             _ => (suspects.clone(), format!("{} {why}", Ranks(&suspects))),
         };
+        let is_deadlock = graph.has_found_cycle && !found.0.is_empty();
         if let Some(rank) = graph.find_gpu_order_wait(&awaited) {
             found.1 += &format!(
                 "; on rank {rank} an operation waits behind another context's, as a GPU runs them in \
                  the order of issue unless the contexts have ContextOptions::concurrent"
             );
         }
-        deadline.conclude_diagnosis(status, &call.scope(&handle.key(&endpoint.shm)), found)
+        deadline
+            .conclude_diagnosis(status, &call.scope(&handle.key(&endpoint.shm)), found)
+            .map_err(|error| error.marked_as_deadlock(is_deadlock))
     }
 }

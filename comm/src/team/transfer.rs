@@ -413,6 +413,11 @@ impl Transferring<'_, '_> {
     fn wait(&mut self) -> Result<()> {
         let Team { channel, .. } = self.team;
         channel.shm().wait(channel.timeout, self.team.spans_nodes(), self)?;
+        if self.has_slept
+            || self.team.spans_nodes() && matches!(self.progress, Ok(StepOutcome::Moved))
+        {
+            channel.note_movement();
+        }
         // After an error the wait record stays, so that this rank does not seem idle until it has said why.
         if std::mem::take(&mut self.has_slept) && self.progress.is_ok() {
             channel.clear_wait_record();
@@ -431,13 +436,13 @@ impl Wait for Transferring<'_, '_> {
         !matches!(self.progress, Ok(StepOutcome::Stuck))
     }
 
-    fn sleep(&mut self, waited: Duration) {
+    fn sleep(&mut self, waited: Duration, tick: Duration) {
         // No doorbell rings when bytes leave the kernel.
         let is_leaving = self.pending().any(Transfer::is_leaving);
         let limit = if is_leaving {
             (waited / 10).clamp(Duration::from_micros(100), Deadline::TICK)
         } else {
-            Deadline::TICK
+            tick
         };
         self.team.channel.endpoint.await_news(|| self.is_over(), limit);
     }

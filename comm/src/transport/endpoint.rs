@@ -7,10 +7,10 @@ use super::mux::{Connection, ControlHandler};
 use super::scratch::ScratchPool;
 use super::shm::SharedMemory;
 use super::tcp::Network;
-use crate::os::{Backoff, lock};
-use crate::types::Footprint;
+use crate::os::{Backoff, Deadline, DeadlineStatus, Timeout, lock, warn};
+use crate::types::{Footprint, Ranks, encode};
 
-/// How long to linger for the final bytes to be acknowledged.
+/// How long to linger for the final control messages to be acknowledged.
 const LINGER: Duration = Duration::from_secs(1);
 
 /// Boxed, as a rank of a large job talks to few of its peers.
@@ -35,7 +35,7 @@ impl<H: ControlHandler> Transport<H> {
         let world_size = network.as_ref().map_or(shm.ranks.len(), |network| network.peers.len());
         let scratch = ScratchPool::new(network.as_ref().map_or(0, |network| network.staging_cap));
         let connections = (0..world_size).map(|_| OnceLock::new()).collect();
-        Self {
+        let transport = Self {
             rank: shm.rank(),
             world_size,
             shm,
@@ -43,7 +43,16 @@ impl<H: ControlHandler> Transport<H> {
             scratch,
             handler,
             connections,
-        }
+        };
+        let network = transport.network.as_ref();
+        let contact =
+            network.map(|network| (&network.job_key, &network.peers[transport.rank].addresses));
+        transport.shm.own.header().owner.publish_job(
+            transport.job_id(),
+            world_size,
+            &encode(&contact),
+        );
+        transport
     }
 
     /// The connection to another rank. It connects when it is first needed.
@@ -97,6 +106,50 @@ impl<H: ControlHandler> Transport<H> {
             network.peers[self.rank].addresses.iter().map(ToString::to_string).collect();
         let near = if network.is_tcp_only { "" } else { "shared memory, and " };
         format!("{near}TCP at {}", addresses.join(", "))
+    }
+
+    /// Waits for the other hosts to acknowledge the data of the contexts that this rank has left, for
+    /// as long as those contexts' deadlines allow.
+    pub fn await_owed_data(&self) {
+        let (mut backoff, mut wait) = (Backoff::default(), None::<(u64, Deadline)>);
+        let mut open: Vec<_> =
+            (0..self.world_size).filter(|&rank| self.connections[rank].get().is_some()).collect();
+        let (scope, mut lost) = (format!("ending rank {}", self.rank), Vec::new());
+        loop {
+            let (mut bytes, mut timeout) = (0, Timeout::from(Duration::from_secs(10)));
+            open.retain(|&rank| {
+                let mut connection = self.connection(rank);
+                if let Some(owed) = connection.owed_bytes() {
+                    let is_longest = bytes == 0 || owed.1.duration > timeout.duration;
+                    (bytes, timeout) = (bytes + owed.0, if is_longest { owed.1 } else { timeout });
+                    connection.drain();
+                    return true;
+                }
+                let is_lost = connection.has_lost_owed();
+                lost.extend((is_lost == Some(true)).then_some(rank));
+                is_lost.is_none()
+            });
+            if open.is_empty() {
+                break;
+            }
+            wait.take_if(|(before, _)| *before != bytes);
+            let (_, deadline) = wait.get_or_insert_with(|| (bytes, Deadline::new(timeout)));
+            let status = deadline.poll();
+            let whom =
+                || (open.clone(), format!("{} to acknowledge this rank's last data", Ranks(&open)));
+            if status != DeadlineStatus::Wait && deadline.conclude(status, &scope, whom()).is_err()
+            {
+                lost.append(&mut open);
+                break;
+            }
+            backoff.pause();
+        }
+        if !lost.is_empty() {
+            warn(&format!(
+                "{scope}: its last data to {} was never acknowledged, and may be lost",
+                Ranks(&lost)
+            ));
+        }
     }
 
     /// Waits a little for the other hosts' kernels to acknowledge all that was sent.

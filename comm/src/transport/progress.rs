@@ -2,27 +2,23 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::mem::MaybeUninit;
-use std::net::TcpStream;
+use std::net::{IpAddr, TcpStream};
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 use std::thread::JoinHandle;
-use std::time::{Duration, Instant};
 
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::event::{PollFd, PollFlags, Timespec};
-use rustix::io::Errno;
 
+use super::dialer::{DialOutcome, Dialer, GRACE};
 use super::endpoint::Transport;
 use super::mux::ControlHandler;
-use super::tcp::{ConnectError, Dial, Dialled, Interfaces, Listener, Network, is_local};
+use super::observer::Observers;
+use super::tcp::{Hello, Interfaces, Listener, Network, Socket};
 use crate::os::{Deadline, ParentOnly, await_events, lock, warn};
-use crate::types::{Error, ErrorKind, Result};
-
-/// How long to wait for silent addresses once another has refused the connection, and for a peer
-/// that says it is dialing this rank.
-const GRACE: Duration = Duration::from_secs(2);
+use crate::types::{Error, Result};
 
 /// Dropping it ends the thread.
 pub(crate) struct ProgressThread<H: ControlHandler> {
@@ -50,7 +46,7 @@ impl<H: ControlHandler> ProgressThread<H> {
                 interfaces,
                 sockets,
                 dials: BTreeMap::new(),
-                expected: BTreeMap::new(),
+                observers: Observers::default(),
                 unread: BTreeSet::new(),
                 ended: BTreeSet::new(),
                 death_notices: Vec::new(),
@@ -61,6 +57,7 @@ impl<H: ControlHandler> ProgressThread<H> {
                 progress.make_connections();
                 progress.read_sockets();
                 progress.tell_of_deaths();
+                progress.observers.flush();
             }
         };
         let thread = std::thread::Builder::new().name("leancomm-net".to_owned()).spawn(serve);
@@ -71,6 +68,7 @@ impl<H: ControlHandler> ProgressThread<H> {
 
 impl<H: ControlHandler> Drop for ProgressThread<H> {
     fn drop(&mut self) {
+        self.endpoint.await_owed_data();
         self.endpoint.settle_network();
         self.is_stopping.store(true, SeqCst);
         if let Some(network) = &self.endpoint.network {
@@ -87,9 +85,8 @@ struct ProgressLoop<'a, H> {
     interfaces: Interfaces,
     /// An epoll of all connected sockets.
     sockets: OwnedFd,
-    dials: BTreeMap<usize, Dial>,
-    /// The ranks that have said that they are dialing this rank, and when.
-    expected: BTreeMap<usize, Instant>,
+    dials: BTreeMap<usize, Dialer>,
+    observers: Observers,
     /// The ranks whose sockets have had events since this thread last read them.
     unread: BTreeSet<usize>,
     /// The local peers that have ended, and those of them that are reported to the connected ranks.
@@ -107,10 +104,16 @@ impl<H: ControlHandler> ProgressLoop<'_, H> {
     fn wait(&self) {
         let own = [Some(&self.network.waker), self.is_relied_on().then_some(&self.sockets)];
         let own = own.into_iter().flatten().map(|source| PollFd::new(source, PollFlags::IN));
-        let calls = self.dials.values().flat_map(Dial::events);
+        let calls = self.dials.values().flat_map(Dialer::events);
+        let is_idle = self.is_relied_on() && self.dials.is_empty();
+        let tick = if is_idle { self.endpoint.shm.longest_tick() } else { Deadline::TICK };
         await_events(
-            &mut own.chain(self.listener.events()).chain(calls).collect::<Vec<_>>(),
-            Deadline::TICK,
+            &mut own
+                .chain(self.listener.events())
+                .chain(calls)
+                .chain(self.observers.events())
+                .collect::<Vec<_>>(),
+            tick,
         );
         let _ = rustix::io::read(&self.network.waker, &mut [0; 8]);
     }
@@ -118,17 +121,25 @@ impl<H: ControlHandler> ProgressLoop<'_, H> {
     fn accept_connections(&mut self) {
         let (endpoint, had_accept_error, mut accepted_ranks) =
             (self.endpoint, self.listener.accept_error.is_some(), BTreeSet::new());
-        let admitted = self.listener.admit(&self.network.job_key, endpoint.rank, |rank| {
+        let admitted = self.listener.admit(&self.network.job_key, endpoint.rank, |hello| {
+            let rank = hello.from;
             // When two ranks dial each other at once, the lower rank's connection wins.
             let own_dial_wins =
-                endpoint.rank < rank && self.dials.get(&rank).is_some_and(Dial::has_sent_hello);
+                endpoint.rank < rank && self.dials.get(&rank).is_some_and(Dialer::has_sent_hello);
             let is_peer = rank < endpoint.world_size && rank != endpoint.rank;
-            is_peer
-                && !own_dial_wins
-                && endpoint.connection(rank).is_vacant()
-                && accepted_ranks.insert(rank)
+            rank == Hello::NO_RANK
+                || is_peer
+                    && !own_dial_wins
+                    && endpoint.connection(rank).takes(hello.generation)
+                    && accepted_ranks.insert(rank)
         });
-        admitted.into_iter().for_each(|(rank, stream)| self.connect(rank, stream));
+        for (hello, stream) in admitted {
+            if hello.from == Hello::NO_RANK {
+                self.observers.answer(hello, stream, &endpoint.shm, self.network);
+            } else {
+                self.connect(hello.from, stream, hello.generation);
+            }
+        }
         if let Some(cause) = self.listener.accept_error.as_ref().filter(|_| !had_accept_error) {
             warn(&format!(
                 "rank {} cannot take a peer's connection: {cause}; raise `ulimit -n`",
@@ -137,36 +148,57 @@ impl<H: ControlHandler> ProgressLoop<'_, H> {
         }
     }
 
-    fn make_connections(&mut self) {
-        let mut wanted = std::mem::take(&mut *lock(&self.network.requests));
-        self.expected.retain(|&rank, since| {
-            wanted.extend((since.elapsed() >= GRACE).then_some(rank));
-            wanted.last() != Some(&rank)
-        });
-        for rank in wanted.into_iter().filter(|&rank| self.endpoint.connection(rank).is_vacant()) {
-            let addresses = self.interfaces.to_try(&self.network.peers[rank].addresses);
-            self.dials.insert(rank, Dial::new(self.endpoint.rank, rank, addresses));
+    /// `only_ip` is that of a connection that has worked.
+    fn dial(&mut self, rank: usize, only_ip: Option<IpAddr>) {
+        let mut connection = self.endpoint.connection(rank);
+        if !connection.is_vacant() {
+            return;
         }
-        for (rank, mut dial) in std::mem::take(&mut self.dials) {
-            match dial.advance(&self.network.job_key) {
-                Dialled::Connected(stream) => self.connect(rank, stream),
-                Dialled::Duplicate => _ = self.expected.insert(rank, Instant::now()),
-                Dialled::NotYet => match fatal_error(rank, &dial, self.network) {
-                    Some(error) => self.give_up(rank, error),
-                    None => _ = self.dials.insert(rank, dial),
-                },
+        let offered = &self.network.peers[rank].addresses;
+        let mut addresses =
+            self.interfaces.to_try(offered, |address| self.network.is_preferred(rank, address));
+        if addresses.iter().any(|address| Some(address.ip()) == only_ip) {
+            addresses.retain(|address| Some(address.ip()) == only_ip);
+        }
+        let hello =
+            Hello { from: self.endpoint.rank, to: rank, generation: connection.generation() };
+        self.dials.insert(rank, Dialer::new(hello, addresses));
+    }
+
+    fn make_connections(&mut self) {
+        let wanted = std::mem::take(&mut *lock(&self.network.requests));
+        wanted.into_iter().for_each(|rank| self.dial(rank, None));
+        for (rank, mut dialer) in std::mem::take(&mut self.dials) {
+            match dialer.advance(&self.network.job_key) {
+                DialOutcome::Connected(stream) => {
+                    self.connect(rank, stream, dialer.hello.generation)
+                }
+                DialOutcome::Refused(_) if dialer.hello.generation > 0 => {
+                    self.endpoint.connection(rank).socket().into_iter().for_each(Socket::end);
+                    self.endpoint.shm.doorbell().ring();
+                }
+                DialOutcome::Refused(error) | DialOutcome::Failed(error) => {
+                    self.give_up(rank, error)
+                }
+                DialOutcome::NotYet => {
+                    let mut connection = self.endpoint.connection(rank);
+                    connection.dial_account = dialer.account();
+                    if dialer.start.elapsed() >= GRACE {
+                        connection.note_no_answer();
+                    }
+                    self.dials.insert(rank, dialer);
+                }
             }
         }
     }
 
-    fn connect(&mut self, rank: usize, stream: ParentOnly<TcpStream>) {
+    fn connect(&mut self, rank: usize, stream: ParentOnly<TcpStream>, generation: u32) {
         self.dials.remove(&rank);
-        self.expected.remove(&rank);
         let news = EventFlags::IN | EventFlags::OUT | EventFlags::ET;
         match epoll::add(&self.sockets, &stream, EventData::new_u64(rank as u64), news) {
             Ok(()) => {
                 let mut connection = self.endpoint.connection(rank);
-                connection.connect(stream);
+                connection.connect(stream, generation);
                 self.death_notices.iter().for_each(|notice| connection.send_control(notice));
             }
             Err(errno) => self.give_up(rank, Error::io("watch a socket", errno)),
@@ -198,7 +230,7 @@ impl<H: ControlHandler> ProgressLoop<'_, H> {
         if let Ok((news, _)) = epoll::wait(&self.sockets, &mut events, Some(&Timespec::default())) {
             self.unread.extend(news.iter().map(|event| { event.data }.u64() as usize));
         }
-        let is_relied_on = self.is_relied_on();
+        let (is_relied_on, mut broken) = (self.is_relied_on(), Vec::new());
         self.unread.retain(|&rank| {
             let mut connection = self.endpoint.connection(rank);
             // A caller that is polling reads straight into its own buffer.
@@ -207,36 +239,15 @@ impl<H: ControlHandler> ProgressLoop<'_, H> {
                 connection.drain();
                 self.endpoint.shm.doorbell().ring();
             }
+            if connection.is_broken() {
+                broken.push((rank, connection.socket().and_then(|socket| socket.peer_ip())));
+                connection.cut();
+            }
             can_wait
         });
+        for (rank, ip) in broken {
+            self.dial(rank, ip);
+            self.network.wake();
+        }
     }
-}
-
-/// The error, once there is no point in dialing any longer.
-fn fatal_error(rank: usize, dial: &Dial, network: &Network) -> Option<Error> {
-    let is_gone = |(address, connect_error): &(std::net::SocketAddr, ConnectError)| {
-        // At an address that this host has too, it may be this host that refuses.
-        let is_ambiguous = network.peers[rank].addresses.len() > 1
-            && !address.ip().is_loopback()
-            && is_local(address.ip());
-        (connect_error.is(Errno::CONNREFUSED) || connect_error.is(Errno::CONNRESET))
-            && !is_ambiguous
-    };
-    let is_gone = dial.connect_errors.iter().any(is_gone);
-    if !(dial.is_exhausted() || is_gone && dial.last_start.elapsed() >= GRACE) {
-        return None;
-    }
-    let account = dial.account();
-    Some(if dial.connect_errors.iter().any(|(_, connect_error)| connect_error.is(Errno::MFILE)) {
-        Error::io(&format!("connect to rank {rank}"), Errno::MFILE)
-    } else if is_gone {
-        let message = format!(
-            "rank {rank} exited or died while still needed, or a firewall refuses for it ({account})"
-        );
-        Error::blaming(ErrorKind::PeerLost, vec![rank], message)
-    } else {
-        let message =
-            format!("cannot reach rank {rank} ({account}); LEANCOMM_IFNAME chooses the interface");
-        Error::blaming(ErrorKind::Unavailable, vec![rank], message)
-    })
 }

@@ -21,7 +21,8 @@ pub enum ErrorKind {
     Unavailable,
     /// The ranks disagree on what they are doing.
     Mismatch,
-    /// A rank died, exited or removed the context while others still needed it.
+    /// A rank died, exited or removed the context while others still needed it, or a connection
+    /// between two ranks broke.
     PeerLost,
     /// A rank stayed silent past the deadline.
     Timeout,
@@ -54,6 +55,8 @@ struct Details {
     ranks: Vec<usize>,
     message: String,
     wording: Wording,
+    /// A timeout of ranks that were waiting for each other.
+    is_deadlock: bool,
 }
 
 /// How the message is to be passed on to other ranks.
@@ -92,9 +95,9 @@ impl Error {
         Self::worded(kind, ranks, message.into(), Wording::Own)
     }
 
-    /// Giving up on `whom`, which describes the `ranks`.
-    pub(crate) fn timeout(ranks: Vec<usize>, waited: Duration, whom: &str) -> Self {
-        let whom = format!("{whom}; LEANCOMM_TIMEOUT sets this deadline");
+    /// Giving up on `whom`, which describes the `ranks`. `setting` is what has set the deadline.
+    pub(crate) fn timeout(ranks: Vec<usize>, waited: Duration, whom: &str, setting: &str) -> Self {
+        let whom = format!("{whom}; {setting} sets this deadline");
         Self::worded(
             ErrorKind::Timeout,
             ranks,
@@ -111,7 +114,17 @@ impl Error {
     ) -> Self {
         ranks.sort_unstable();
         ranks.dedup();
-        Self(Arc::new(Details { kind, ranks, message, wording }))
+        Self(Arc::new(Details { kind, ranks, message, wording, is_deadlock: false }))
+    }
+
+    pub(crate) fn is_deadlock(&self) -> bool {
+        self.0.is_deadlock
+    }
+
+    pub(crate) fn marked_as_deadlock(self, is_deadlock: bool) -> Self {
+        let Details { kind, ranks, message, wording, .. } = &*self.0;
+        let (ranks, message, wording) = (ranks.clone(), message.clone(), wording.clone());
+        Self(Arc::new(Details { kind: *kind, ranks, message, wording, is_deadlock }))
     }
 
     pub(super) fn wording(&self) -> &Wording {
@@ -149,6 +162,7 @@ impl Error {
             wording => wording.clone(),
         };
         Self::worded(self.kind(), self.ranks().to_vec(), message, wording)
+            .marked_as_deadlock(self.is_deadlock())
     }
 }
 

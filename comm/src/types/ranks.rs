@@ -4,20 +4,22 @@ use std::fmt;
 
 use super::digest;
 
-/// Ascending ranks, shown as "rank 2" or "ranks 0, 1, 4-63".
+/// A set of ranks, shown as "rank 2" or "ranks 0, 1, 4-63".
 pub(crate) struct Ranks<'a>(pub &'a [usize]);
 
 impl fmt::Display for Ranks<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let runs: Vec<String> = self
-            .0
+        let mut ranks = self.0.to_vec();
+        ranks.sort_unstable();
+        ranks.dedup();
+        let runs: Vec<String> = ranks
             .chunk_by(|a, b| a + 1 == *b)
             .flat_map(|run| match run {
                 [first, _, _, .., last] => vec![format!("{first}-{last}")],
                 short => short.iter().map(usize::to_string).collect(),
             })
             .collect();
-        let noun = if self.0.len() == 1 { "rank" } else { "ranks" };
+        let noun = if ranks.len() == 1 { "rank" } else { "ranks" };
         write!(f, "{noun} {}", runs.join(", "))
     }
 }
@@ -44,5 +46,7 @@ impl fmt::Display for Listed<'_> {
 #[test]
 fn long_runs_are_folded() {
     assert_eq!(Ranks(&[2]).to_string(), "rank 2");
+    assert_eq!(Ranks(&[2, 2]).to_string(), "rank 2");
+    assert_eq!(Ranks(&[3, 1, 3]).to_string(), "ranks 1, 3");
     assert_eq!(Ranks(&[0, 1, 2, 4, 5, 6, 7, 9]).to_string(), "ranks 0, 1, 2, 4-7, 9");
 }

@@ -18,6 +18,7 @@ pub(crate) struct RemoteError {
         deserialize_with = "from_runs"
     )]
     pub culprits: Vec<usize>,
+    is_deadlock: bool,
     text: String,
 }
 
@@ -39,13 +40,14 @@ enum WireKind {
 
 impl RemoteError {
     /// The most bytes that it takes when encoded.
-    pub const MAX_BYTES: usize = 896;
+    pub const MAX_BYTES: usize = 832;
     const MOST_RUNS: usize = 64;
 
     /// The error in its own words, for a receiver that says itself where it has come from.
     pub fn verbatim(error: &Error) -> Self {
         let (kind, culprits) = (error.kind(), error.ranks().to_vec());
-        Self { kind, sequence: 0, culprits, text: error.to_string() }.within(Self::MAX_BYTES)
+        let (is_deadlock, text) = (error.is_deadlock(), error.to_string());
+        Self { kind, sequence: 0, culprits, is_deadlock, text }.within(Self::MAX_BYTES)
     }
 
     /// The same, cut to at most `limit` bytes when encoded. The limit is 128 or more.
@@ -66,6 +68,8 @@ impl RemoteError {
             (Wording::Remote, _) | (_, ErrorKind::Mismatch) => error.to_string(),
             (Wording::WaitFor(whom), _) => format!("rank {reporter} gave up waiting for {whom}"),
             (_, ErrorKind::Aborted) if culprits == [reporter] => error.to_string(),
+            // A connection has broken between two ranks that are both alive.
+            (_, ErrorKind::PeerLost) if culprits.is_empty() => error.to_string(),
             (_, ErrorKind::PeerLost) => {
                 format!("{} was lost, as rank {reporter} found", Ranks(&culprits))
             }
@@ -73,14 +77,16 @@ impl RemoteError {
             _ => format!("on rank {reporter}: {error}"),
         };
         // A failure that is nobody else's doing is the reporting rank's own.
-        let is_own =
-            culprits.is_empty() && !matches!(kind, ErrorKind::Timeout | ErrorKind::Mismatch);
-        Self { kind, sequence, culprits: if is_own { vec![reporter] } else { culprits }, text }
+        let is_own = culprits.is_empty()
+            && !matches!(kind, ErrorKind::Timeout | ErrorKind::Mismatch | ErrorKind::PeerLost);
+        let culprits = if is_own { vec![reporter] } else { culprits };
+        Self { kind, sequence, culprits, is_deadlock: error.is_deadlock(), text }
             .within(Self::MAX_BYTES)
     }
 
     pub fn to_error(&self) -> Error {
         Error::worded(self.kind, self.culprits.clone(), self.text.clone(), Wording::Remote)
+            .marked_as_deadlock(self.is_deadlock)
     }
 }
 
@@ -99,7 +105,8 @@ fn a_report_fits_its_limit_and_keeps_its_words_when_passed_on() {
 #[test]
 fn a_timeout_is_passed_on_whatever_its_context_is_called() {
     let error =
-        Error::timeout(vec![3], std::time::Duration::from_secs(2), "rank 3").within("all for one");
+        Error::timeout(vec![3], std::time::Duration::from_secs(2), "rank 3", "LEANCOMM_TIMEOUT")
+            .within("all for one");
     assert_eq!(
         RemoteError::of(&error, 1, 9).text,
         "rank 1 gave up waiting for rank 3; LEANCOMM_TIMEOUT sets this deadline"

@@ -2,6 +2,7 @@
 
 mod buffers;
 mod gpu;
+mod nccl_tests;
 mod options;
 mod pattern;
 mod report;
@@ -9,19 +10,34 @@ mod shape;
 mod trial;
 
 use anyhow::{Context, Result, ensure};
-use leancomm::{CommContextManager, ContextOptions, Place};
+use leancomm::{CommContext, CommContextManager, ContextOptions, Place, ReduceOp};
 
-use crate::{procfs, run};
-use options::Operation;
+use crate::{gpus, procfs, run};
 pub use options::Options;
+use options::{Operation, Where};
 use report::Report;
 use trial::Trial;
 
 pub fn main(options: &Options) -> Result<u8> {
     let sizes = options.sizes()?;
     let largest = sizes.last().copied().unwrap_or(0);
-    if let Some(ranks) = options.ranks.filter(|_| !options.as_rank) {
-        refuse_nesting()?;
+    options.unsupported.check()?;
+    let gpus = options.gpus();
+    ensure!(
+        gpus == 1 || options.ranks.is_none_or(|ranks| ranks == gpus),
+        "a rank has one GPU; use -g 1, and --ranks for the number of GPUs"
+    );
+    if let Some(ranks) = options.ranks.or((gpus > 1).then_some(gpus)).filter(|_| !options.as_rank) {
+        refuse_nesting(if gpus > 1 {
+            "a rank has one GPU, so start one for each and use -g 1"
+        } else {
+            "leave --ranks out"
+        })?;
+        if gpus > 1 && options.place.is_none() {
+            let found = gpus::count()
+                .with_context(|| format!("-g {gpus} needs GPUs; use --ranks {gpus} for the CPU"))?;
+            ensure!(found >= gpus, "-g {gpus} needs as many GPUs, and this host has {found}");
+        }
         // Checked here as well, so that a mistake is reported once and not by every rank.
         options.cases(ranks)?;
         check_memory(largest, ranks)?;
@@ -29,7 +45,7 @@ pub fn main(options: &Options) -> Result<u8> {
         let mut command: Vec<_> = std::env::args_os().collect();
         command[0] = std::env::current_exe().context("cannot find this program's file")?.into();
         command.insert(2, "--as-rank".into());
-        return run::launch(&run::Options::with_defaults(ranks, command));
+        return run::launch(run::Options::with_defaults(ranks, command));
     }
 
     let manager = CommContextManager::from_env()?;
@@ -40,8 +56,8 @@ pub fn main(options: &Options) -> Result<u8> {
             "this is one rank, with nobody to talk to; pass --ranks N, or use a launcher",
         );
     }
-    let place = options.place.0.map_or_else(|| manager.local_cuda_place(), Ok)?;
     let host = manager.create("host", Place::Cpu)?;
+    let place = choose_place(options, &manager, &host)?;
     let on_gpus = ContextOptions::new(place).concurrent(options.operation == Operation::Isendrecv);
     let comm =
         if place == Place::Cpu { host.clone() } else { manager.create_with("bench", on_gpus)? };
@@ -61,14 +77,46 @@ pub fn main(options: &Options) -> Result<u8> {
     report.finish()
 }
 
+fn choose_place(
+    options: &Options,
+    manager: &CommContextManager,
+    host: &CommContext,
+) -> Result<Place> {
+    if let Some(Where(place)) = options.place {
+        return Ok(place.map_or_else(|| manager.local_cuda_place(), Ok)?);
+    } else if options.ngpus.is_none() && options.gpus() == 1 {
+        return Ok(Place::Cpu);
+    }
+    let gpu = manager.local_cuda_place();
+    let mut has_any = [u8::from(gpu.is_ok())];
+    host.allreduce(&mut has_any, ReduceOp::Max)?;
+    match gpu {
+        Err(error) if has_any == [0] => {
+            if host.rank() == 0 {
+                crate::console::report(&format!("measuring the CPU, as -g finds no GPU: {error}"));
+            }
+            Ok(Place::Cpu)
+        }
+        gpu => Ok(gpu?),
+    }
+}
+
 /// Under a launcher, every rank would start a job of its own, and they would fight for the cores.
-fn refuse_nesting() -> Result<()> {
-    for name in ["WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"] {
+fn refuse_nesting(remedy: &str) -> Result<()> {
+    for name in [
+        "WORLD_SIZE",
+        "OMPI_COMM_WORLD_SIZE",
+        "PMI_SIZE",
+        "SLURM_STEP_NUM_TASKS",
+        "PALS_LOCAL_SIZE",
+        "FLUX_JOB_SIZE",
+        "JSM_NAMESPACE_SIZE",
+    ] {
         let size =
             std::env::var(name).ok().and_then(|size| size.trim().parse().ok()).unwrap_or(1usize);
         ensure!(
             size <= 1,
-            "{name}={size} says that a launcher has started the ranks already; leave --ranks out"
+            "{name}={size} says that a launcher has started the ranks already; {remedy}"
         );
     }
     Ok(())

@@ -4,6 +4,8 @@ use anyhow::{Result, ensure};
 use clap::ValueEnum;
 use leancomm::{Place, ReduceOp};
 
+use super::nccl_tests::Unsupported;
+
 const MAX_BYTES: u64 = 1 << 40;
 const MAX_SIZES: usize = 100_000;
 const BIT_OPS: [ReduceOp; 3] = [ReduceOp::BitAnd, ReduceOp::BitOr, ReduceOp::BitXor];
@@ -19,9 +21,14 @@ pub struct Options {
     /// Marks the processes that --ranks starts.
     #[arg(long, hide = true)]
     pub(super) as_rank: bool,
-    /// For commands that are pasted from nccl-tests: a rank has one GPU and one thread.
-    #[arg(short = 'g', long, short_alias = 't', alias = "nthreads", hide = true, value_parser = ["1"])]
-    ngpus: Vec<String>,
+    /// Use GPUs, if there are any. Above 1, start a rank for each of this many
+    #[arg(short = 'g', long, value_name = "N", value_parser = crate::run::rank_count, overrides_with = "ngpus")]
+    pub(super) ngpus: Option<usize>,
+    /// As in nccl-tests, it multiplies the GPUs.
+    #[arg(short = 't', long, hide = true, value_parser = crate::run::rank_count, overrides_with = "nthreads")]
+    nthreads: Option<usize>,
+    #[command(flatten)]
+    pub(super) unsupported: Unsupported,
     /// The first size, as in 8, 64K or 1G [default: 8]
     #[arg(short = 'b', long, value_name = "SIZE", value_parser = byte_size)]
     minbytes: Option<usize>,
@@ -52,9 +59,9 @@ pub struct Options {
     /// Checked calls for each size; 0 turns the check off
     #[arg(short, long, value_name = "N", default_value_t = 1)]
     pub(super) check: u32,
-    /// Where the buffers live: cpu, cuda for each rank's own GPU, or cuda:N
-    #[arg(long, default_value = "cpu", value_parser = place)]
-    pub(super) place: Where,
+    /// Where the buffers live: cpu, cuda for each rank's own GPU, or cuda:N [default: cpu, but see -g]
+    #[arg(long, value_parser = place)]
+    pub(super) place: Option<Where>,
     /// Print one JSON document instead of the table
     #[arg(long)]
     pub(super) json: bool,
@@ -205,6 +212,11 @@ impl Operation {
 }
 
 impl Options {
+    /// The GPUs that nccl-tests would use in one process.
+    pub(super) fn gpus(&self) -> usize {
+        self.ngpus.unwrap_or(1) * self.nthreads.unwrap_or(1)
+    }
+
     pub(super) fn sizes(&self) -> Result<Vec<usize>> {
         if self.operation == Operation::Barrier {
             return Ok(vec![0]);

@@ -64,7 +64,10 @@ impl Blame {
             if let [rank, lost, kind] = notice.split(' ').collect::<Vec<_>>()[..]
                 && let (Ok(rank), Ok(lost)) = (rank.parse(), lost.parse())
             {
-                self.lost.entry(rank).or_insert(lost);
+                // A rank that wakes up late finds that the others have given up on it.
+                if lost != rank {
+                    self.lost.entry(rank).or_insert(lost);
+                }
                 self.silent.extend((kind == "Timeout").then_some(lost));
             }
             self.unfinished_notice = rest.to_owned();
@@ -96,7 +99,7 @@ fn blame_follows_notices_to_a_rank_that_failed() {
     let mut blame = Blame::default();
     assert_eq!(blame.first_failure(), None);
     blame.record(0, Failure::Code(1));
-    blame.read_notices(b"junk\n0 2 PeerLost\n0 1 Timeout\n2 ");
+    blame.read_notices(b"junk\n0 0 Timeout\n0 2 PeerLost\n0 1 Timeout\n2 ");
     assert_eq!(blame.first_failure(), Some((0, Failure::Code(1))));
     blame.read_notices(b"3 PeerLost\n");
     assert!(blame.was_silent(1) && !blame.was_silent(2));

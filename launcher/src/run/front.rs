@@ -2,7 +2,7 @@
 
 use std::io::{self, PipeWriter, Write};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 use rustix::process::{Pid, WaitOptions, waitpid};
 use signal_hook::consts::{SIGCHLD, SIGINT, SIGTSTP};
 use signal_hook::iterator::Signals;
@@ -14,12 +14,8 @@ use crate::console::exit_code;
 
 /// Runs the job and returns its exit code. The process must have no other thread yet.
 #[allow(unsafe_code)]
-pub fn launch(options: &Options) -> Result<u8> {
-    options.nodes.check(options.ranks)?;
-    ensure!(
-        !(options.keep_going && options.max_restarts > 0 && options.nodes.count() > 1),
-        "on several hosts, choose --keep-going or --max-restarts: one host's ranks cannot start again while the others go on"
-    );
+pub fn launch(options: Options) -> Result<u8> {
+    let options = &options.prepare()?;
     // A shell that ran us with `exec` may have left children that are none of our business.
     let foreign = children::list();
     children::adopt_orphans()?;

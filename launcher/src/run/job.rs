@@ -11,17 +11,20 @@ use super::options::Options;
 use super::signals::ENDING;
 use super::{children, output, ranks};
 use crate::console::report;
-use crate::procfs;
+use crate::{procfs, status};
 
 /// After a failure, the time for the other ranks to notice and to print their own errors. After
 /// the last rank, the time for its helpers, such as a `tee`, to finish.
 const LINGER: Duration = Duration::from_secs(1);
 
 /// How the ranks have ended, with the exit code.
+#[derive(Clone, Copy)]
 pub enum Ending {
     /// In a way that a restart may mend.
     Failed(u8),
     Final(u8),
+    /// With no failure of their own, and no signal from the user.
+    Finished,
 }
 
 pub struct Job<'a> {
@@ -45,9 +48,8 @@ pub struct Job<'a> {
 }
 
 impl<'a> Job<'a> {
-    pub fn new(options: &'a Options, pids: Vec<Pid>) -> Self {
-        let (first_rank, grace) =
-            (options.world_ranks().start, Duration::from_secs(options.grace.into()));
+    pub fn new(options: &'a Options, first_rank: usize, pids: Vec<Pid>) -> Self {
+        let grace = Duration::from_secs(options.grace.into());
         let (running, blame) = (pids.into_iter().map(Some).collect(), Blame::default());
         Self {
             options,
@@ -108,7 +110,24 @@ impl<'a> Job<'a> {
         }
     }
 
+    /// Ends the ranks as after a failure of their own.
+    pub fn fail_with_other_host(&mut self) {
+        if !self.terminated && self.ended_by.is_none() {
+            self.terminate_at.get_or_insert(Instant::now() + LINGER);
+        }
+    }
+
+    pub fn has_failed(&self) -> bool {
+        self.blame.first_failure().is_some()
+    }
+
     pub fn forward(&mut self, signal: i32) {
+        // Before the signal takes the evidence away.
+        let is_first_end = ENDING.contains(&signal) && self.ended_by.is_none();
+        if let Some(status) = is_first_end.then(status::of_stuck_job).flatten() {
+            let news = format!("ending a job that seems stuck: {}", status.trim_end());
+            self.reports.extend(std::thread::Builder::new().spawn(move || report(&news)));
+        }
         self.signal(Signal::from_named_raw(signal).expect("the front forwards only named signals"));
         if ENDING.contains(&signal) {
             self.ended_by.get_or_insert((signal, Instant::now()));
@@ -202,7 +221,9 @@ impl<'a> Job<'a> {
         if self.swept > 0 {
             report(&format!("killed processes that the ranks had left running: {}", self.swept));
         }
-        let Some((rank, failure)) = self.blame.first_failure() else { return Ending::Final(0) };
+        let Some((rank, failure)) = self.blame.first_failure() else {
+            return if self.ended_by.is_some() { Ending::Final(0) } else { Ending::Finished };
+        };
         // The user's own signal, or a reader that has had enough, is nobody's failure.
         let expected = [self.ended_by.map(|(signal, _)| signal), Some(Signal::PIPE.as_raw())];
         if expected.into_iter().flatten().any(|signal| failure == Failure::Signal(signal)) {
@@ -212,7 +233,7 @@ impl<'a> Job<'a> {
         if let Some(lost) = self.blame.lost_by(rank) {
             message += &format!(", after rank {lost} had left it waiting");
         }
-        if let Some(dir) = &self.options.log_dir {
+        if let Some(dir) = &self.options.routing.log_dir {
             message += &format!("; see {}", ranks::log_path(dir, rank).display());
         }
         report(&message);

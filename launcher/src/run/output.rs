@@ -1,6 +1,7 @@
 //! Passing the ranks' output on in whole lines.
 
-use std::io::{self, PipeReader, Read};
+use std::fs::File;
+use std::io::{self, PipeReader, Read, Write};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
@@ -56,11 +57,13 @@ pub struct Source {
     pipe: PipeReader,
     sink: Sink,
     lines: Lines,
+    /// A file that gets the output too.
+    log: Option<File>,
 }
 
 impl Source {
-    pub fn new(pipe: PipeReader, sink: Sink, tag: &str) -> Self {
-        Self { pipe, sink, lines: Lines { tag: tag.to_owned(), ..Lines::default() } }
+    pub fn new(pipe: PipeReader, sink: Sink, tag: &str, log: Option<File>) -> Self {
+        Self { pipe, sink, log, lines: Lines { tag: tag.to_owned(), ..Lines::default() } }
     }
 }
 
@@ -78,11 +81,14 @@ pub fn pump(mut sources: Vec<Source>) -> io::Result<()> {
             polled.iter().map(|pipe| !pipe.revents().is_empty()).collect::<Vec<_>>().into_iter();
 
         let mut broken = Vec::new();
-        sources.retain_mut(|Source { pipe, sink, lines }| {
+        sources.retain_mut(|Source { pipe, sink, lines, log }| {
             if ready.next() != Some(true) {
                 return true;
             }
             let read = pipe.read(&mut chunk).unwrap_or(0);
+            if let Some(Err(error)) = log.as_mut().map(|log| log.write_all(&chunk[..read])) {
+                (*log, outcome) = (None, Err(error));
+            }
             let whole = if read == 0 { lines.finish() } else { lines.push(&chunk[..read]) };
             if let Err(error) = sink.write(&whole) {
                 broken.push(*sink);

@@ -1,22 +1,32 @@
 //! The process that starts the ranks, watches them, and ends the job.
 
-use std::io::{self, PipeReader, Read};
+use std::ffi::CStr;
+use std::io::{self, PipeReader, Read, Write};
 use std::os::fd::AsRawFd;
+use std::sync::mpsc;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use rustix::event::{PollFd, PollFlags, poll};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::ioctl_fionbio;
 use rustix::process::{getpgrp, setsid};
 use rustix::stdio::dup2_stdin;
 use rustix::termios::tcgetpgrp;
 use signal_hook::consts::SIGCHLD;
 
+use super::blame::Failure;
+use super::hosts::{Heartbeat, Host, HostState, Verdict};
 use super::job::{Ending, Job};
 use super::options::Options;
 use super::ranks::{self, CannotStart};
-use super::signals::forwarded_signals;
+use super::signals::{ENDING, forwarded_signals};
 use super::{children, output};
 use crate::console::report;
+
+pub const SUPERVISOR_NAME: &CStr = c"rank-supervisor";
+
+/// How long a host whose ranks have failed waits for the others to hear of that.
+const TIME_TO_TELL: Duration = Duration::from_secs(5);
 
 /// Runs the job, with signals arriving from the `front`. Returns the exit code.
 pub fn supervise(options: &Options, front: PipeReader) -> Result<u8> {
@@ -26,7 +36,7 @@ pub fn supervise(options: &Options, front: PipeReader) -> Result<u8> {
     }
     // Out of reach of whoever kills the front by name or by process group. The ranks then have no
     // controlling terminal, so they get each signal once, and rank 0 may still read from it.
-    rustix::thread::set_name(c"rank-supervisor")?;
+    rustix::thread::set_name(SUPERVISOR_NAME)?;
     setsid()?;
     children::adopt_orphans()?;
     let outcome = run_job(options, front);
@@ -52,18 +62,79 @@ fn run_job(options: &Options, front: PipeReader) -> Result<u8> {
     }
 
     let (variables, mut pipes) =
-        (ranks::job_variables(options, &notices_path), [front, wake_ups, notices]);
-    let mut restarts = 0;
+        (ranks::job_variables(options, &notices_path)?, [front, wake_ups, notices]);
+    let (mut restarts, mut node_rank) = (0, None);
     loop {
-        let (pids, sources) = ranks::start(options, &variables, restarts)?;
-        match watch(Job::new(options, pids), sources, &mut pipes)? {
-            Ending::Failed(_) if restarts < options.max_restarts => restarts += 1,
+        let (placement, hosts) = if options.nodes.do_hosts_meet() {
+            let (host, (done, met), mut waker) =
+                (Host::new(options, node_rank, restarts), mpsc::channel(), waker.try_clone()?);
+            std::thread::Builder::new().spawn(move || {
+                let _ = done.send(host.meet());
+                let _ = waker.write_all(&[0]);
+            })?;
+            match wait_without_ranks(&mut pipes, || met.try_recv().ok()) {
+                Ok(met) => met?,
+                Err(code) => return Ok(code),
+            }
+        } else {
+            (options.nodes.placement(options.ranks, restarts, options.max_restarts), None)
+        };
+        let heartbeat = hosts.map(|comm| Heartbeat::start(comm, waker.try_clone()?)).transpose()?;
+        let (pids, sources) = ranks::start(options, &variables, &placement)?;
+        let job = Job::new(options, placement.first_rank, pids);
+        let ending = watch(job, sources, heartbeat.as_ref(), &mut pipes)?;
+        match heartbeat
+            .map_or(ending, |heartbeat| settle_with_hosts(ending, &heartbeat, &mut pipes))
+        {
+            Ending::Failed(_) if placement.restarts < placement.max_restarts => {}
             Ending::Failed(code) | Ending::Final(code) => return Ok(code),
+            Ending::Finished => return Ok(0),
         }
+        (restarts, node_rank) = (placement.restarts + 1, Some(placement.node_rank));
         report(&format!(
             "starting the ranks again: restart {restarts} of {}",
-            options.max_restarts
+            placement.max_restarts
         ));
+    }
+}
+
+/// How the whole job has ended, given this host's `ending`.
+fn settle_with_hosts(ending: Ending, heartbeat: &Heartbeat, pipes: &mut [PipeReader; 3]) -> Ending {
+    let has_failed = match ending {
+        Ending::Final(_) => return ending,
+        Ending::Failed(_) => true,
+        Ending::Finished => false,
+    };
+    heartbeat.set(if has_failed { HostState::Failed } else { HostState::Succeeded });
+    let start = Instant::now();
+    let gives_up = || (has_failed && start.elapsed() >= TIME_TO_TELL).then_some(Verdict::Lost);
+    match wait_without_ranks(pipes, || heartbeat.verdict().or_else(gives_up)) {
+        Err(code) => Ending::Final(code),
+        Ok(Verdict::FailedOn(host)) if !has_failed => {
+            report(&format!("the ranks on host {host} have failed"));
+            Ending::Failed(1)
+        }
+        Ok(_) => ending,
+    }
+}
+
+/// Waits for an `outcome`. Fails with the exit code if the user ends the job first.
+fn wait_without_ranks<T>(
+    [front, wake_ups, _]: &mut [PipeReader; 3],
+    mut outcome: impl FnMut() -> Option<T>,
+) -> Result<T, u8> {
+    loop {
+        drain(wake_ups);
+        let signals = drain(front).ok_or(1)?;
+        if let Some(signal) =
+            signals.into_iter().map(i32::from).find(|signal| ENDING.contains(signal))
+        {
+            return Err(Failure::Signal(signal).exit_code());
+        } else if let Some(outcome) = outcome() {
+            return Ok(outcome);
+        }
+        let mut polled = [&*front, wake_ups].map(|pipe| PollFd::new(pipe, PollFlags::IN));
+        let _ = poll(&mut polled, Some(&Timespec { tv_sec: 1, tv_nsec: 0 }));
     }
 }
 
@@ -71,6 +142,7 @@ fn run_job(options: &Options, front: PipeReader) -> Result<u8> {
 fn watch(
     mut job: Job<'_>,
     sources: Vec<output::Source>,
+    heartbeat: Option<&Heartbeat>,
     [front, wake_ups, notices]: &mut [PipeReader; 3],
 ) -> Result<Ending> {
     // On a thread of its own, so that a slow reader of our output cannot hold signals up.
@@ -89,6 +161,13 @@ fn watch(
         // The front was killed. Nobody is left to hear a report.
         let Some(signals) = drain(front) else { return Ok(Ending::Final(1)) };
         signals.into_iter().for_each(|signal| job.forward(signal.into()));
+        if let Some(heartbeat) = heartbeat {
+            if job.has_failed() {
+                heartbeat.set(HostState::Failed);
+            } else if let Some(Verdict::FailedOn(_)) = heartbeat.verdict() {
+                job.fail_with_other_host();
+            }
+        }
         let killed = job.enforce_deadlines();
 
         pumped = pumped || drain(&mut pumping).is_none();

@@ -6,7 +6,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use super::matching::matched_ops;
+use super::matching::for_each_matched;
 use super::model::{Job, Kind, Outcome};
 
 pub fn align(job: &mut Job) {
@@ -22,7 +22,7 @@ pub fn align(job: &mut Job) {
 
     // How much must be added to the second clock, at least and at most, to get the first.
     let mut bounds = BTreeMap::<(usize, usize), (i64, i64)>::new();
-    for matched in matched_ops(job) {
+    for_each_matched(job, |matched| {
         let mut shared = BTreeMap::<usize, (i64, i64)>::new();
         for (spot, operation) in matched.spots.iter().map(|&spot| (spot, job.operation(spot))) {
             if !matches!(operation.kind, Kind::Messages(..)) && operation.outcome == Outcome::Done {
@@ -30,12 +30,12 @@ pub fn align(job: &mut Job) {
                 (*begin, *end) = (operation.begin.max(*begin), operation.end.min(*end));
             }
         }
-        let Some((first, (its_begin, its_end))) = shared.pop_first() else { continue };
+        let Some((first, (its_begin, its_end))) = shared.pop_first() else { return };
         for (clock, (begin, end)) in shared {
             let (least, most) = bounds.entry((first, clock)).or_insert((i64::MIN, i64::MAX));
             (*least, *most) = ((its_begin - end).max(*least), (its_end - begin).min(*most));
         }
-    }
+    });
 
     let mut offsets = BTreeMap::<usize, i64>::new();
     for &root in clock_of.values() {

@@ -1,22 +1,38 @@
 //! Where the ranks stopped doing the same, and what came of it.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
-use super::matching::MatchedOp;
-use super::model::{Job, Kind, Operation, Outcome, Spot, list, span};
+use super::culprits::WaitForGraph;
+use super::matching::{MatchedOp, for_each_matched};
+use super::model::{Job, Kind, Operation, Outcome, Spot};
+use crate::text::{list, span};
 
 /// Of each kind of finding.
 const MOST_SHOWN: usize = 16;
 
-pub fn describe(job: &Job, matched_ops: &[MatchedOp]) -> String {
-    let mut contexts = BTreeSet::new();
-    let firsts = matched_ops.iter().filter(|matched| {
-        has_diverged(job, matched) && contexts.insert(&job.context(matched.spots[0]).id)
+pub fn describe(job: &Job) -> String {
+    let (mut firsts, mut graph) = (BTreeMap::new(), WaitForGraph::of_failures(job));
+    for_each_matched(job, |matched| {
+        graph.add(job, &matched);
+        if has_diverged(job, &matched) {
+            let start =
+                matched.spots.iter().map(|&spot| (job.operation(spot).begin, spot.operation)).min();
+            let id = &job.context(matched.spots[0]).id;
+            if firsts.get(id).is_none_or(|(first, _)| start < *first) {
+                firsts.insert(id, (start, matched));
+            }
+        }
     });
+    let mut firsts: Vec<_> = firsts.into_values().collect();
+    firsts.sort_by_key(|(start, _)| *start);
     let sections = [
-        ("The ranks diverged", firsts.map(|matched| sides(job, matched)).collect()),
+        ("The ranks diverged", firsts.iter().map(|(_, matched)| sides(job, matched)).collect()),
         ("Failures", failures(job)),
         ("Operations that never ended", unfinished(job)),
+        (
+            "At fault",
+            graph.findings(|rank| job.ranks.contains_key(&rank).then(|| latest(job, rank))),
+        ),
     ];
     let section = |(title, findings): (&str, Vec<String>)| {
         let more = findings.len().saturating_sub(MOST_SHOWN);
@@ -48,7 +64,7 @@ fn has_diverged(job: &Job, MatchedOp { spots, absent, is_message }: &MatchedOp) 
     // A receive may be posted for a message that never needs to come.
     let is_spare = |operation: &Operation| {
         operation.outcome == Outcome::Cancelled
-            && matches!(&operation.kind, Kind::Messages(peers, _) if peers[0].is_empty())
+            && matches!(&operation.kind, Kind::Messages(messages) if messages.to().is_empty())
     };
     if has_ended_well || operations().all(is_spare) {
         return false;
@@ -106,9 +122,9 @@ fn latest(job: &Job, rank: usize) -> String {
         .filter_map(|context| Some((context, context.operations.last()?)));
     match lasts.max_by_key(|(_, operation)| operation.begin) {
         Some((context, operation)) => {
-            format!("its last was in context {:?}, {operation}", context.key)
+            format!("its last call was in context {:?}, {operation}", context.key)
         }
-        None => "it made none".to_owned(),
+        None => "it made no call".to_owned(),
     }
 }
 
@@ -150,18 +166,25 @@ fn failures(job: &Job) -> Vec<String> {
 }
 
 fn unfinished(job: &Job) -> Vec<String> {
-    let mut alike = BTreeMap::<_, Vec<usize>>::new();
+    let mut alike = BTreeMap::<_, (Vec<usize>, i64)>::new();
     for (&rank, traced) in &job.ranks {
         for context in &traced.contexts {
             if let Some(operation) =
                 context.operations.iter().find(|operation| operation.outcome == Outcome::Unfinished)
             {
-                alike
-                    .entry(format!("context {:?}, {operation}", context.key))
-                    .or_default()
-                    .push(rank);
+                let what = format!("context {:?}, {operation}", context.key);
+                let (ranks, begin) = alike.entry(what).or_insert((Vec::new(), i64::MAX));
+                ranks.push(rank);
+                *begin = operation.begin.min(*begin);
             }
         }
     }
-    alike.into_iter().map(|(what, ranks)| format!("{}: {what}", list(&ranks))).collect()
+    let (now, when) = match job.ranks.values().filter_map(|rank| rank.read_at).max() {
+        Some(now) => (now, "ago, and the job is still running"),
+        None => (job.end(), "before the trace ends"),
+    };
+    let line = |(what, (ranks, begin)): (String, (Vec<usize>, i64))| {
+        format!("{}: {what}; begun {} {when}", list(&ranks), span(now.saturating_sub(begin) as f64))
+    };
+    alike.into_iter().map(line).collect()
 }

@@ -1,6 +1,6 @@
 //! Which operations of different ranks belong together, and who waited for whom in them.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 
 use super::model::{Job, Kind, Outcome, Spot};
 
@@ -13,87 +13,131 @@ pub struct MatchedOp {
     pub is_message: bool,
 }
 
-#[derive(PartialEq, Eq, Hash)]
-enum Occasion {
-    Creation,
-    Collective(u64),
-    /// The sender, the receiver, the tag, and how many came before.
-    Message([usize; 4]),
-}
+/// The ranks' parts of one context, in rank order: each a rank and its index for the context.
+type Parts = [(usize, usize)];
 
-/// The matched operations, in the order in which their first rank began them.
-pub fn matched_ops(job: &Job) -> Vec<MatchedOp> {
-    let (mut found, mut counts) = (HashMap::<_, Vec<Spot>>::new(), HashMap::<_, usize>::new());
-    for spot in job.spots() {
-        let id = &job.context(spot).id;
-        let mut attend = |occasion| found.entry((id, occasion)).or_default().push(spot);
-        match &job.operation(spot).kind {
-            Kind::Creation => attend(Occasion::Creation),
-            Kind::Collective(number) => attend(Occasion::Collective(*number)),
-            Kind::Messages(peers, tag) => {
-                let sent = peers[0].iter().map(|&to| (spot.rank, to));
-                for (from, to) in sent
-                    .chain(peers[1].iter().map(|&from| (from, spot.rank)))
-                    .filter(|(from, to)| from != to)
-                {
-                    let count = counts.entry((id, spot.rank, from, to, tag)).or_default();
-                    attend(Occasion::Message([from, to, *tag as usize, *count]));
-                    *count += 1;
-                }
-            }
+/// Calls `visit` for each matched operation. They are not kept, as they would take more memory than
+/// the traces.
+pub fn for_each_matched(job: &Job, mut visit: impl FnMut(MatchedOp)) {
+    let mut contexts = BTreeMap::<_, Vec<_>>::new();
+    for (&rank, traced) in &job.ranks {
+        for (index, context) in traced.contexts.iter().enumerate() {
+            contexts.entry(&context.id).or_default().push((rank, index));
         }
     }
-    let matched = |((_, occasion), spots): ((_, Occasion), Vec<Spot>)| {
-        let needed = match &occasion {
-            Occasion::Message(ends) => &ends[..2],
-            _ => &job.context(spots[0]).members,
-        };
+    let mut visit = |mut spots: Vec<Spot>, needed: &[usize], is_message| {
+        spots.sort_by_key(|spot| spot.rank);
         let is_absent = |rank: &usize| {
             job.ranks.contains_key(rank)
                 && spots.binary_search_by_key(rank, |spot| spot.rank).is_err()
         };
         let mut absent: Vec<_> = needed.iter().copied().filter(is_absent).collect();
         absent.sort_unstable();
-        MatchedOp { absent, is_message: matches!(occasion, Occasion::Message(_)), spots }
+        visit(MatchedOp { spots, absent, is_message });
     };
-    let mut matched_ops: Vec<_> = found.into_iter().map(matched).collect();
-    matched_ops.sort_by_cached_key(|matched| {
-        matched.spots.iter().map(|&spot| (job.operation(spot).begin, spot.operation)).min()
-    });
-    matched_ops
+    for parts in contexts.values() {
+        match_collectives(job, parts, &mut visit);
+        match_messages(job, parts, &mut visit);
+    }
+}
+
+/// Each operation's part and index, with its kind.
+fn kinds_in<'a>(job: &'a Job, parts: &'a Parts) -> impl Iterator<Item = ([u32; 2], &'a Kind)> {
+    parts.iter().enumerate().flat_map(|(part, (rank, context))| {
+        let operations = job.ranks[rank].contexts[*context].operations.iter().enumerate();
+        operations.map(move |(index, operation)| ([part as u32, index as u32], &operation.kind))
+    })
+}
+
+fn spot_at(parts: &Parts, [part, operation]: [u32; 2]) -> Spot {
+    let (rank, context) = parts[part as usize];
+    Spot { rank, context, operation: operation as usize }
+}
+
+fn match_collectives(job: &Job, parts: &Parts, visit: &mut impl FnMut(Vec<Spot>, &[usize], bool)) {
+    let numbered = |(at, kind): (_, &Kind)| match kind {
+        Kind::Creation => Some((None, at)),
+        Kind::Collective(number) => Some((Some(*number), at)),
+        Kind::Messages(_) => None,
+    };
+    let mut all: Vec<_> = kinds_in(job, parts).filter_map(numbered).collect();
+    all.sort_unstable();
+    for alike in all.chunk_by(|one, next| one.0 == next.0) {
+        let spots: Vec<_> = alike.iter().map(|&(_, at)| spot_at(parts, at)).collect();
+        let members = &job.context(spots[0]).members;
+        visit(spots, members, false);
+    }
+}
+
+/// The nth send from one rank to another with a tag meets the nth receive.
+fn match_messages(job: &Job, parts: &Parts, visit: &mut impl FnMut(Vec<Spot>, &[usize], bool)) {
+    let mut all = Vec::new();
+    for (at, kind) in kinds_in(job, parts) {
+        if let Kind::Messages(messages) = kind {
+            let own = spot_at(parts, at).rank as u16;
+            let sent = messages.to().iter().map(|&to| [own, to]);
+            let ends = sent.chain(messages.from().iter().map(|&from| [from, own]));
+            all.extend(ends.filter(|[from, to]| from != to).map(|ends| (ends, messages.tag, at)));
+        }
+    }
+    all.sort_unstable();
+    for alike in all.chunk_by(|one, next| (one.0, one.1) == (next.0, next.1)) {
+        let first_rank = spot_at(parts, alike[0].2).rank;
+        let (one, other) =
+            alike.split_at(alike.partition_point(|end| spot_at(parts, end.2).rank == first_rank));
+        for index in 0..one.len().max(other.len()) {
+            let ends = [one, other].into_iter().filter_map(|side| side.get(index));
+            visit(
+                ends.map(|end| spot_at(parts, end.2)).collect(),
+                &alike[0].0.map(usize::from),
+                true,
+            );
+        }
+    }
 }
 
 /// The first part of an operation, in which a rank that it needs had not begun it.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct Wait {
     pub rank: usize,
     pub nanoseconds: i64,
 }
 
-pub type Waits = HashMap<Spot, Wait>;
+/// By rank and context, and then by operation.
+pub struct Waits(HashMap<(usize, usize), Vec<Wait>>);
 
-pub fn waits(job: &Job, matched_ops: &[MatchedOp]) -> Waits {
-    let mut waits = Waits::new();
-    for MatchedOp { spots, absent, .. } in matched_ops {
-        let last = spots
-            .iter()
-            .map(|&spot| (job.operation(spot).begin, spot.rank))
-            .max()
-            .expect("a matched operation has a rank");
-        // Nobody need be waiting for what is posted.
-        for &spot in spots.iter().filter(|&&spot| !job.operation(spot).is_posted) {
-            let operation = job.operation(spot);
-            // One that has ended well has done without the absent, or their traces end early.
-            let (arrival, rank) = absent
-                .first()
-                .filter(|_| operation.outcome != Outcome::Done)
-                .map_or(last, |&rank| (i64::MAX, rank));
-            let was_needed = operation.outcome != Outcome::Done || arrival <= operation.end;
-            let nanoseconds = arrival.min(operation.end) - operation.begin;
-            if was_needed && nanoseconds > waits.get(&spot).map_or(0, |wait| wait.nanoseconds) {
-                waits.insert(spot, Wait { rank, nanoseconds });
-            }
-        }
+impl Waits {
+    pub fn get(&self, spot: Spot) -> Option<Wait> {
+        Some(self.0.get(&(spot.rank, spot.context))?[spot.operation])
+            .filter(|wait| wait.nanoseconds > 0)
     }
-    waits
+
+    pub fn in_job(job: &Job) -> Self {
+        let mut waits = HashMap::new();
+        for_each_matched(job, |MatchedOp { spots, absent, .. }| {
+            let last = spots
+                .iter()
+                .map(|&spot| (job.operation(spot).begin, spot.rank))
+                .max()
+                .expect("a matched operation has a rank");
+            // Nobody need be waiting for what is posted.
+            for &spot in spots.iter().filter(|&&spot| !job.operation(spot).is_posted) {
+                let operation = job.operation(spot);
+                // One that has ended well has done without the absent, or their traces end early.
+                let (arrival, rank) = absent
+                    .first()
+                    .filter(|_| operation.outcome != Outcome::Done)
+                    .map_or(last, |&rank| (i64::MAX, rank));
+                let was_needed = operation.outcome != Outcome::Done || arrival <= operation.end;
+                let nanoseconds = arrival.min(operation.end) - operation.begin;
+                let none = || vec![Wait::default(); job.context(spot).operations.len()];
+                let known = &mut waits.entry((spot.rank, spot.context)).or_insert_with(none)
+                    [spot.operation];
+                if was_needed && nanoseconds > known.nanoseconds {
+                    *known = Wait { rank, nanoseconds };
+                }
+            }
+        });
+        Self(waits)
+    }
 }

@@ -1,6 +1,7 @@
 //! `leancomm trace`: from the ranks' files to one timeline and a summary.
 
 mod clocks;
+mod culprits;
 mod divergence;
 mod folder;
 mod matching;
@@ -34,8 +35,7 @@ pub struct Options {
 pub fn main(options: &Options) -> Result<u8> {
     let mut job = folder::read_job(&options.folder, options.job.as_deref())?;
     clocks::align(&mut job);
-    let matched_ops = matching::matched_ops(&job);
-    let waits = matching::waits(&job, &matched_ops);
+    let waits = matching::Waits::in_job(&job);
 
     let output = options.output.clone().unwrap_or_else(|| options.folder.join("timeline.json"));
     let written = timeline::write(&job, &waits, &output);
@@ -43,7 +43,7 @@ pub fn main(options: &Options) -> Result<u8> {
         summary::heading(&job),
         summary::operations(&job, &waits),
         summary::stragglers(&job, &waits),
-        divergence::describe(&job, &matched_ops),
+        divergence::describe(&job),
     ];
     crate::console::unless_closed(io::stdout().write_all(text.join("\n").as_bytes()))
         .context("cannot write the summary")?;

@@ -3,7 +3,6 @@
 use std::collections::BTreeMap;
 use std::fmt;
 use std::rc::Rc;
-use std::time::Duration;
 
 pub struct Job {
     pub id: String,
@@ -20,6 +19,8 @@ pub struct Rank {
     pub start: i64,
     /// Of its last event.
     pub end: i64,
+    /// When it was read, if its process was still writing it.
+    pub read_at: Option<i64>,
     pub contexts: Vec<Context>,
 }
 
@@ -53,8 +54,30 @@ pub struct Operation {
 pub enum Kind {
     Creation,
     Collective(u64),
-    /// The world ranks to and from which they go, and their tag.
-    Messages(Box<[Vec<usize>; 2]>, u32),
+    Messages(Messages),
+}
+
+/// One operation's messages. They are packed, as a trace has only a few bytes for each.
+pub struct Messages {
+    /// The world ranks to which they go, and then those from which they come.
+    peers: Box<[u16]>,
+    sent: u32,
+    pub tag: u32,
+}
+
+impl Messages {
+    pub fn new(to: &[usize], from: &[usize], tag: u32) -> Self {
+        let peers = to.iter().chain(from).map(|&rank| rank as u16).collect();
+        Self { peers, sent: to.len() as u32, tag }
+    }
+
+    pub fn to(&self) -> &[u16] {
+        &self.peers[..self.sent as usize]
+    }
+
+    pub fn from(&self) -> &[u16] {
+        &self.peers[self.sent as usize..]
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -111,7 +134,7 @@ impl Job {
 impl Rank {
     pub fn shift(&mut self, by: i64) {
         let shift = |time: &mut i64| *time = time.saturating_add(by).max(0);
-        [&mut self.start, &mut self.end].into_iter().for_each(shift);
+        [&mut self.start, &mut self.end].into_iter().chain(&mut self.read_at).for_each(shift);
         for context in &mut self.contexts {
             context.failure.iter_mut().for_each(|failure| shift(&mut failure.time));
             context
@@ -130,19 +153,4 @@ impl fmt::Display for Operation {
             _ => f.write_str(&self.call),
         }
     }
-}
-
-/// Nanoseconds for people.
-pub fn span(nanoseconds: f64) -> String {
-    format!("{:.1?}", Duration::from_nanos(nanoseconds as u64))
-}
-
-/// "rank 2", or "ranks 0, 1, 4-63". They ascend.
-pub fn list(ranks: &[usize]) -> String {
-    let run = |run: &[usize]| match run {
-        [first, _, _, .., last] => vec![format!("{first}-{last}")],
-        short => short.iter().map(usize::to_string).collect(),
-    };
-    let runs: Vec<_> = ranks.chunk_by(|one, next| one + 1 == *next).flat_map(run).collect();
-    format!("rank{} {}", if ranks.len() == 1 { "" } else { "s" }, runs.join(", "))
 }

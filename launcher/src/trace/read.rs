@@ -5,11 +5,12 @@ use std::fs::File;
 use std::io::{BufRead, BufReader, Read};
 use std::path::Path;
 use std::rc::Rc;
+use std::time::SystemTime;
 
 use anyhow::{Context as _, Result, bail, ensure};
 use serde::Deserialize;
 
-use super::model::{Context, Failure, Kind, Operation, Outcome, Rank};
+use super::model::{Context, Failure, Kind, Messages, Operation, Outcome, Rank};
 use crate::console::report;
 use crate::limits::MAX_WORLD_SIZE;
 
@@ -144,7 +145,10 @@ impl TraceFile {
     /// A damaged line, as a crash leaves one, ends the trace.
     pub fn read(mut self, path: &Path, header: Header, texts: &mut Texts) -> Result<Rank> {
         let Header { unix_ns, t: first, host, pid, clock, world_size, .. } = header;
-        let rank = Rank { host, pid, clock, start: unix_ns, end: unix_ns, contexts: Vec::new() };
+        let now = SystemTime::UNIX_EPOCH.elapsed()?.as_nanos() as i64;
+        let read_at = has_open(pid, path).then_some(now);
+        let rank =
+            Rank { host, pid, clock, start: unix_ns, end: unix_ns, read_at, contexts: Vec::new() };
         let mut story = Story { rank, world_size, open: HashMap::new(), texts };
         while let Some(line) = self.next_line()? {
             let told =
@@ -162,6 +166,7 @@ impl TraceFile {
         }
         let Story { mut rank, .. } = story;
         for context in &mut rank.contexts {
+            context.operations.shrink_to_fit();
             let mut earliest = 0;
             for operation in &mut context.operations {
                 let end =
@@ -175,6 +180,13 @@ impl TraceFile {
         }
         Ok(rank)
     }
+}
+
+/// Whether the process has a file of this name open.
+fn has_open(pid: u32, path: &Path) -> bool {
+    let descriptors = std::fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten();
+    let mut files = descriptors.filter_map(|entry| std::fs::read_link(entry.path()).ok());
+    pid != std::process::id() && files.any(|file| file.file_name() == path.file_name())
 }
 
 /// The names and calls so far. Most repeat.
@@ -272,7 +284,7 @@ impl Story<'_> {
                     "it lists a rank that the job does not have"
                 );
                 let kind = number
-                    .map_or_else(|| Kind::Messages(Box::new([to, from]), 0), Kind::Collective);
+                    .map_or_else(|| Kind::Messages(Messages::new(&to, &from, 0)), Kind::Collective);
                 begun.push_back(context.operations.len());
                 context.operations.push(begin(&op, &call, kind, bytes));
             }
@@ -286,7 +298,7 @@ impl Story<'_> {
                     "it lists a rank that the job does not have"
                 );
                 posted.insert(post, context.operations.len());
-                let kind = Kind::Messages(Box::new([to, from]), tag);
+                let kind = Kind::Messages(Messages::new(&to, &from, tag));
                 context
                     .operations
                     .push(Operation { is_posted: true, ..begin(&op, &call, kind, bytes) });

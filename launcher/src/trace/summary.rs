@@ -3,7 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::matching::Waits;
-use super::model::{Job, Outcome, list, span};
+use super::model::{Job, Outcome};
+use crate::text::{list, span};
 
 const MOST_ROWS: usize = 40;
 
@@ -78,7 +79,7 @@ pub fn operations(job: &Job, waits: &Waits) -> String {
         total.calls += 1.0;
         total.bytes += operation.bytes as f64;
         total.time += (operation.end - operation.begin) as f64;
-        total.waiting += waits.get(&spot).map_or(0.0, |wait| wait.nanoseconds as f64);
+        total.waiting += waits.get(spot).map_or(0.0, |wait| wait.nanoseconds as f64);
     }
     let mut totals: Vec<_> = totals.into_iter().collect();
     totals.sort_by(|(_, one), (_, other)| {
@@ -115,7 +116,7 @@ pub fn stragglers(job: &Job, waits: &Waits) -> String {
     // The sum and the longest of the others' waits for the rank, and the sum of its own.
     let mut totals: BTreeMap<_, [f64; 3]> =
         job.ranks.keys().map(|&rank| (rank, [0.0; 3])).collect();
-    for (spot, wait) in waits {
+    for (spot, wait) in job.spots().filter_map(|spot| Some((spot, waits.get(spot)?))) {
         let [sum, longest, _] = totals.entry(wait.rank).or_default();
         (*sum, *longest) = (*sum + wait.nanoseconds as f64, longest.max(wait.nanoseconds as f64));
         totals.entry(spot.rank).or_default()[2] += wait.nanoseconds as f64;

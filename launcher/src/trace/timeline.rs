@@ -80,7 +80,7 @@ fn slices(
         json!({"ph": "X", "name": name, "pid": pid, "tid": tid, "ts": ts, "dur": dur, "args": args})
     };
     let wait = waits
-        .get(&spot)
+        .get(spot)
         .map(|wait| slice(format!("waiting for rank {}", wait.rank), wait.nanoseconds, json!({})));
     [slice(name, end - operation.begin, args)].into_iter().chain(wait)
 }

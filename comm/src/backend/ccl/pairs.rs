@@ -27,7 +27,7 @@ use crate::device::accel::{
 };
 use crate::device::{Operands, Source, Target};
 use crate::op::{Call, Data, Direction, Message, Op, Request};
-use crate::os::{Backoff, lock};
+use crate::os::{Backoff, Timeout, lock};
 use crate::team::SideChannel;
 use crate::trace::Trace;
 use crate::transport::mux::StreamKind;
@@ -52,7 +52,7 @@ type Pair = OnceLock<Result<[Arc<OneWay>; 2]>>;
 
 pub(super) struct Pairs {
     job: Arc<Job>,
-    timeout: Duration,
+    timeout: Timeout,
     trace: Trace,
     device: &'static Device,
     options: CclOptions,
@@ -172,6 +172,7 @@ impl Pairs {
             follows_agreement: false,
             forced_algorithm: None,
             trace: Trace::default(),
+            id: Default::default(),
         };
         let check_parent = &|| {
             self.check_open()?;

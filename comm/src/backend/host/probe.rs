@@ -98,7 +98,7 @@ impl Wait for Probe<'_> {
         self.engine.work(queues, |_, _| Ok(self.awaited().and_then(check)))?
     }
 
-    fn sleep(&mut self, _: Duration) {
-        self.engine.team.channel.endpoint.await_news(|| self.is_over(), Deadline::TICK);
+    fn sleep(&mut self, _: Duration, tick: Duration) {
+        self.engine.team.channel.endpoint.await_news(|| self.is_over(), tick);
     }
 }

@@ -4,14 +4,13 @@ mod mpi_state;
 mod pmi;
 mod pmix;
 
-use std::time::Duration;
-
 pub(super) use mpi_state::check_there_is_no_mpi;
 pub(super) use pmi::through_pmi;
 pub(super) use pmix::through_pmix;
 
 use super::job::Job;
 use crate::op::Call;
+use crate::os::Timeout;
 use crate::team::{Joining, Session, Team};
 use crate::types::{Place, Result};
 
@@ -22,7 +21,7 @@ pub(crate) type Exchange<'a> = Box<dyn FnMut(&[u8]) -> Result<Vec<u8>> + 'a>;
 pub(super) const PEER_INFO_BYTES: usize = 256;
 
 /// For a job on one host that is to use TCP all the same.
-pub(super) fn through_memory(job: &Job, timeout: Duration) -> Result<Exchange<'static>> {
+pub(super) fn through_memory(job: &Job, timeout: Timeout) -> Result<Exchange<'static>> {
     let joining = Joining::new("start-up", job.ranks.clone(), Place::Cpu, timeout);
     let (team, mut cursor) = Team::join(&job.endpoint, joining)?;
     Ok(Box::new(move |own| {

@@ -22,7 +22,7 @@ use libloading::os::unix::{self as dl, RTLD_GLOBAL, RTLD_NOW};
 use super::mpi_state::{self, REMEDY};
 use super::{Exchange, hex, unhex};
 use crate::bootstrap::errors::check_deadline;
-use crate::os::{Backoff, Deadline, ancestors, lock, warn};
+use crate::os::{Backoff, Deadline, Timeout, ancestors, lock, warn};
 use crate::types::{Error, ErrorKind, Result};
 
 // From the PMIx standard. These have not changed since version 2.
@@ -97,7 +97,7 @@ static ROUNDS: Mutex<usize> = Mutex::new(0);
 pub(in crate::bootstrap) fn through_pmix(
     rank: usize,
     size: usize,
-    timeout: Duration,
+    timeout: Timeout,
 ) -> Exchange<'static> {
     Box::new(move |own| {
         mpi_state::check_not_finalized()?;
@@ -134,8 +134,9 @@ pub(in crate::bootstrap) fn through_pmix(
                         checked?;
                     } else if checked.is_err() && !std::mem::replace(&mut has_warned, true) {
                         warn(&format!(
-                            "starting rank {rank} of {size}: PMIx_Init has not returned after {timeout:?} and cannot be \
-                             abandoned; check the launcher's daemon on this host, or end the job"
+                            "starting rank {rank} of {size}: PMIx_Init has not returned after {:?} and cannot be \
+                             abandoned; check the launcher's daemon on this host, or end the job",
+                            timeout.duration
                         ));
                     }
                 }

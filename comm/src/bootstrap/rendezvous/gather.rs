@@ -83,7 +83,7 @@ impl<'a, S: RendezvousSocket> Gathering<'a, S> {
         let interval = match self.own.extent {
             // At once, since this is how a client learns the server's rank.
             Extent::Node => Duration::ZERO,
-            Extent::Job => Duration::from_millis(250),
+            Extent::Job | Extent::Launchers => Duration::from_millis(250),
         };
         let (count, since) = self.announced;
         if count != self.contributions.len() && since.elapsed() >= interval {

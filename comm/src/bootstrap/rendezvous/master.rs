@@ -3,14 +3,27 @@
 use std::fmt;
 use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
 use std::ops::RangeInclusive;
+use std::time::Duration;
 
 use crate::bootstrap::launcher::{TORCHRUN, master_of};
-use crate::os::Environment;
+use crate::os::{Deadline, DeadlineStatus, Environment, Timeout, warn};
 use crate::transport::tcp::is_local;
 use crate::types::{Error, ErrorKind, Result};
 
 /// torchrun's agent has `MASTER_PORT` itself. Rank 0 then takes the first free one of the next few.
 const PORTS_BESIDE_TORCHRUN: u16 = 8;
+
+/// After this long, a rank warns that rank 0's host is unknown or out of reach.
+pub(super) const TIME_TO_APPEAR: Duration = Duration::from_secs(10);
+
+/// Between two tries.
+pub(super) fn pause(deadline: &Deadline) {
+    let longest = (deadline.timeout() / 8).min(Duration::from_millis(500));
+    std::thread::sleep((deadline.waited() / 10).min(longest));
+}
+
+/// The variables in which Slurm, PBS, LSF and Flux name a job.
+const SCHEDULER_JOB_IDS: [&str; 4] = ["SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "FLUX_JOB_ID"];
 
 #[derive(Debug, PartialEq, Eq)]
 pub(in crate::bootstrap) struct MasterAddress {
@@ -20,6 +33,8 @@ pub(in crate::bootstrap) struct MasterAddress {
     pub job: String,
     /// Tells this job from others with the same secret, and is the same on all hosts.
     pub(super) run: String,
+    /// Nothing but the port and the secret keeps the job apart from others.
+    pub is_anonymous: bool,
 }
 
 impl MasterAddress {
@@ -33,12 +48,38 @@ impl MasterAddress {
             Some(last) => port + 1..=last,
             None => port - PORTS_BESIDE_TORCHRUN..=port - 1,
         };
+        // torchrun's id is "none" unless the user has chosen one.
+        let id = (env
+            .get("_LEANCOMM_JOB")
+            .or(env.get("TORCHELASTIC_RUN_ID"))
+            .filter(|&id| id != "none"))
+        .or_else(|| SCHEDULER_JOB_IDS.into_iter().find_map(|name| env.get(name)));
         Ok(Self {
             host,
             ports,
             job: TORCHRUN.job(env)?,
-            run: format!("{port} {:?}", env.get("TORCHELASTIC_RUN_ID")),
+            run: format!("{port} {id:?}"),
+            is_anonymous: id.is_none(),
         })
+    }
+
+    /// For the meeting of the hosts' `leancomm run` commands, at the port that their ranks take next.
+    pub fn of_launchers(
+        env: &Environment,
+        host: &str,
+        port: u16,
+        id: Option<&str>,
+    ) -> Result<Self> {
+        let port = port.to_string();
+        let schedulers =
+            SCHEDULER_JOB_IDS.into_iter().filter_map(|name| Some((name, env.get(name)?)));
+        let own = [
+            ("MASTER_ADDR", host),
+            ("MASTER_PORT", &port),
+            ("TORCHELASTIC_RUN_ID", id.unwrap_or_default()),
+        ];
+        let master = Self::from_env(&schedulers.chain(own).collect())?;
+        Ok(Self { run: format!("launchers {}", master.run), is_anonymous: false, ..master })
     }
 
     /// The same as with `MASTER_ADDR` and `MASTER_PORT` set by hand.
@@ -58,8 +99,28 @@ impl MasterAddress {
         self.host == "localhost" || self.host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback())
     }
 
-    pub fn is_this_host(&self) -> Result<bool> {
-        Ok(self.resolve()?.into_iter().any(is_local))
+    /// Whether it is one of the usual ways to say "this host", which the other hosts cannot mean.
+    pub(super) fn is_localhost(&self) -> bool {
+        ["localhost", "127.0.0.1", "::1"].contains(&self.host.as_str())
+    }
+
+    /// It waits for a name that is not known yet, as while a cluster is still starting its pods.
+    pub fn is_this_host(&self, timeout: Timeout) -> Result<bool> {
+        let mut deadline = Deadline::new(timeout).warning_after(TIME_TO_APPEAR);
+        loop {
+            let error = match self.resolve() {
+                Ok(ips) => return Ok(ips.into_iter().any(is_local)),
+                Err(error) => error,
+            };
+            match deadline.poll() {
+                DeadlineStatus::Wait => {}
+                DeadlineStatus::Warn => {
+                    warn(&format!("{error}; waiting for it until the deadline"))
+                }
+                DeadlineStatus::GiveUp => return Err(error),
+            }
+            pause(&deadline);
+        }
     }
 
     pub(super) fn resolve(&self) -> Result<Vec<IpAddr>> {

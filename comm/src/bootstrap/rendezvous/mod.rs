@@ -8,10 +8,11 @@ mod gather;
 mod master;
 mod protocol;
 mod tcp;
+mod tcp_client;
 mod tcp_socket;
 mod unix;
 mod unix_socket;
 
 pub(super) use master::MasterAddress;
-pub(super) use tcp::through_master;
+pub(super) use tcp::{MasterRendezvous, Role};
 pub(super) use unix::NodeRendezvous;

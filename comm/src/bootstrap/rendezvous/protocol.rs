@@ -1,11 +1,13 @@
 //! The messages of a rendezvous, one rank's deadline, and the client's wait.
 
+use std::time::Duration;
+
 use rustix::event::PollFd;
 use serde::{Deserialize, Serialize};
 
 use crate::bootstrap::errors::{check_deadline, lost};
-use crate::os::{Deadline, await_events};
-use crate::types::{Error, RemoteError, Result, encode, from_runs, to_runs};
+use crate::os::{Deadline, DeadlineStatus, await_events};
+use crate::types::{Error, Ranks, RemoteError, Result, encode, from_runs, to_runs};
 
 #[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) enum RendezvousMessage {
@@ -56,6 +58,8 @@ pub(super) trait RendezvousSocket {
 pub(super) enum Extent {
     Node,
     Job,
+    /// One `leancomm run` on each host.
+    Launchers,
 }
 
 /// This rank's part in one allgather, as the server or as a client.
@@ -72,11 +76,29 @@ impl Participant<'_> {
         self.ranks.iter().copied().filter(|&rank| rank != self.rank).collect()
     }
 
+    /// A wait at start-up has only its deadline to check, as any news comes on a socket.
+    pub fn tick(&self) -> Duration {
+        (self.deadline.timeout() / 16).clamp(Deadline::TICK, Duration::from_millis(750))
+    }
+
     /// Warns about the `absent` ranks, or gives up on them, when it is time.
     pub fn check_deadline(&mut self, absent: &[usize], remark: &str) -> Result<()> {
         let place = match self.extent {
             Extent::Node => " on this host",
             Extent::Job => "",
+            Extent::Launchers => {
+                let status = self.deadline.poll();
+                if status == DeadlineStatus::Wait {
+                    return Ok(());
+                }
+                let hosts = Ranks(absent).to_string().replacen("rank", "host", 1);
+                let whom = format!("{hosts} to start{remark}");
+                return self.deadline.conclude(
+                    status,
+                    "meeting the other hosts",
+                    (absent.to_vec(), whom),
+                );
+            }
         };
         check_deadline(&mut self.deadline, (self.rank, self.ranks.len()), || {
             (absent.to_vec(), format!("{place}{remark}"))
@@ -87,7 +109,7 @@ impl Participant<'_> {
     pub fn failure(&self, error: &Error) -> Vec<u8> {
         encode(&RendezvousMessage::Failed(match self.extent {
             Extent::Node => RemoteError::verbatim(error),
-            Extent::Job => RemoteError::of(error, self.rank, 0),
+            Extent::Job | Extent::Launchers => RemoteError::of(error, self.rank, 0),
         }))
     }
 
@@ -117,7 +139,7 @@ impl Participant<'_> {
                 }
                 Incoming::NothingYet => {
                     self.check_deadline(&awaited, "")?;
-                    await_events(socket.readable().as_mut_slice(), Deadline::TICK);
+                    await_events(socket.readable().as_mut_slice(), self.tick());
                 }
             }
         }

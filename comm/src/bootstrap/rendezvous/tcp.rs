@@ -1,71 +1,98 @@
 //! The exchange for jobs whose launcher offers none: rank 0 listens at `MASTER_ADDR` and admits the
 //! ranks that know the secret. Its port closes once all have come; the connections serve both rounds.
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
-use std::time::{Duration, Instant};
 
 use rustix::event::PollFlags;
-use rustix::io::Errno;
 
 use super::gather::Gathering;
 use super::master::MasterAddress;
 use super::protocol::RendezvousMessage::{Gathered, Join};
 use super::protocol::{Extent, Incoming, Participant, RendezvousSocket};
+use super::tcp_client::connect;
 use super::tcp_socket::FramedSocket;
 use crate::bootstrap::errors::{claimed_twice, lost};
 use crate::bootstrap::exchange::Exchange;
 use crate::bootstrap::settings::Settings;
 use crate::os::{Deadline, await_events};
-use crate::transport::tcp::{ConnectError, Dial, Dialled, JobKey, Listener};
-use crate::types::{Error, ErrorKind, Result, encode, other_protocol};
+use crate::transport::tcp::{Hello, Interfaces, JobKey, Listener};
+use crate::types::{Error, ErrorKind, Result, encode};
 
 type JobGathering<'a> = Gathering<'a, FramedSocket>;
 
-/// How long rank 0's host may be unknown or down, as while a cluster is still starting it.
-const TIME_TO_APPEAR: Duration = Duration::from_secs(30);
+#[derive(Clone, Copy)]
+pub(in crate::bootstrap) enum Role {
+    Rank(usize),
+    /// A `leancomm run`. Without a number, the one on the master's host is the first, and the others
+    /// are numbered as they arrive.
+    Launcher(Option<usize>),
+}
 
-pub(in crate::bootstrap) fn through_master(
-    master: MasterAddress,
-    rank: usize,
-    size: usize,
-    settings: &Settings,
-) -> Exchange<'static> {
-    let key = JobKey::new(settings.secret.as_bytes(), master.run.as_bytes());
-    let (ranks, timeout) = (Vec::from_iter(0..size), settings.timeout);
-    let (mut clients, mut to_server) = (BTreeMap::new(), None);
-    Box::new(move |data| {
+pub(in crate::bootstrap) struct MasterRendezvous<'a> {
+    pub master: MasterAddress,
+    pub role: Role,
+    pub size: usize,
+    pub settings: &'a Settings,
+    /// Gets this host's end of a connection between rank 0 and another host.
+    pub route: &'a Cell<Option<IpAddr>>,
+}
+
+impl<'a> MasterRendezvous<'a> {
+    pub fn into_exchange(self) -> Result<Exchange<'a>> {
+        let Self { master, role, size, settings, route } = self;
         if *master.ports.start() == 0 {
             return Err(Error::invalid(
                 "MASTER_PORT is 0, but across hosts all ranks must know the port",
             ));
         }
-        let deadline = Deadline::new(timeout);
-        let mut own = Participant { rank, ranks: &ranks, extent: Extent::Job, deadline };
-        // A second rank 0 finds the port taken, or is on another host than the address.
-        if rank == 0 {
-            let listener = if clients.is_empty() { listen(&master)? } else { Listener::default() };
-            let mut gathering = Gathering::new(own, &mut clients, data);
-            return gather(&mut gathering, listener, &key)
-                .and_then(|()| hand_out(&mut gathering))
-                .inspect_err(|error| gathering.fail(error));
-        }
-        let socket = match &mut to_server {
-            Some(socket) => socket,
-            none => none.insert(connect(&mut own, &master, &key)?),
+        let (rank, extent) = match role {
+            Role::Rank(rank) => (Some(rank), Extent::Job),
+            Role::Launcher(rank) => (rank, Extent::Launchers),
         };
-        socket.send(&encode(&Join { size, data: data.to_vec() }));
-        own.await_gathered(socket, Some(0), |_| true)
-            .map(|all| all.expect("the server's rank is known"))
-            .inspect_err(|error| socket.send(&own.failure(error)))
-    })
+        // A second rank 0 finds the port taken, or is on another host than the address.
+        let mut listener = match rank {
+            Some(0) => Some(listen(&master, settings)?),
+            None if master.is_this_host(settings.timeout)? => listen(&master, settings).ok(),
+            _ => None,
+        };
+        let rank = if listener.is_some() { 0 } else { rank.unwrap_or(Hello::NO_RANK) };
+        let key = JobKey::new(settings.secret.as_bytes(), master.run.as_bytes());
+        let (ranks, mut clients, mut to_server) = (Vec::from_iter(0..size), BTreeMap::new(), None);
+        Ok(Box::new(move |data| {
+            let deadline = Deadline::new(settings.timeout);
+            let mut own = Participant { rank, ranks: &ranks, extent, deadline };
+            if rank == 0 {
+                let mut gathering = Gathering::new(own, &mut clients, data);
+                let all = gather(&mut gathering, listener.take().unwrap_or_default(), &key)
+                    .and_then(|()| hand_out(&mut gathering))
+                    .inspect_err(|error| gathering.fail(error));
+                route.set(clients.values().find_map(FramedSocket::route));
+                return all;
+            }
+            let socket = match &mut to_server {
+                Some(socket) => socket,
+                none => none.insert(connect(&mut own, &master, &key)?),
+            };
+            route.set(socket.route());
+            socket.send(&encode(&Join { size, data: data.to_vec() }));
+            own.await_gathered(socket, Some(0), |_| true)
+                .map(|all| all.expect("the server's rank is known"))
+                .inspect_err(|error| socket.send(&own.failure(error)))
+        }))
+    }
 }
 
-/// On all interfaces, since the name may mean another address to the others than it does here.
-fn listen(master: &MasterAddress) -> Result<Listener> {
+/// On all interfaces, since the name may mean another address to the others than it does here. That
+/// goes for "localhost" too, but not for some other address of loopback's that the user has picked.
+fn listen(master: &MasterAddress, settings: &Settings) -> Result<Listener> {
     let everywhere = || Ok(vec![IpAddr::from(Ipv4Addr::UNSPECIFIED), Ipv6Addr::UNSPECIFIED.into()]);
-    let ips = if master.is_loopback() { master.resolve() } else { everywhere() }?;
+    let stays_on_loopback = master.is_loopback()
+        && (!master.is_localhost()
+            || Interfaces::list()?.allows_only_loopback(&settings.interfaces));
+    let ips = if stays_on_loopback { master.resolve() } else { everywhere() }?;
     let mut bind_error = io::Error::from(io::ErrorKind::AddrNotAvailable);
     for port in master.ports.clone() {
         let mut listener = Listener::default();
@@ -95,7 +122,17 @@ fn gather(gathering: &mut JobGathering<'_>, mut listener: Listener, key: &JobKey
     while !gathering.is_complete() {
         let remark = listener.rejected.as_ref().map(|peer| format!(" ({peer} was turned away)"));
         gathering.wait(listener.events(), &remark.unwrap_or_default())?;
-        for (rank, stream) in listener.admit(key, 0, |_| true) {
+        for (hello, stream) in listener.admit(key, 0, |_| true) {
+            let mut free =
+                (1..gathering.own.ranks.len()).filter(|rank| !gathering.clients.contains_key(rank));
+            let Some(rank) =
+                Some(hello.from).filter(|&rank| rank != Hello::NO_RANK).or_else(|| free.next())
+            else {
+                gathering.unranked.push(FramedSocket::new(stream));
+                let message =
+                    "more hosts have come than --nnodes says; give each job its own --rdzv-id";
+                return Err(Error::new(ErrorKind::Mismatch, message));
+            };
             if let Some(earlier) = gathering.clients.insert(rank, FramedSocket::new(stream)) {
                 gathering.unranked.push(earlier);
                 return Err(claimed_twice(rank));
@@ -124,76 +161,4 @@ fn hand_out(gathering: &mut JobGathering<'_>) -> Result<Vec<u8>> {
         }
     }
     Ok(all)
-}
-
-/// Dials until rank 0 is there.
-fn connect(
-    own: &mut Participant<'_>,
-    master: &MasterAddress,
-    key: &JobKey,
-) -> Result<FramedSocket> {
-    let (rank, timeout) = (own.rank, own.deadline.timeout());
-    let (start, mut progress) = (Instant::now(), String::new());
-    let is_overdue = || start.elapsed() >= TIME_TO_APPEAR.min(timeout / 2);
-    let unreachable = |progress: &str| {
-        Error::blaming(
-            ErrorKind::Unavailable,
-            vec![0],
-            format!("cannot reach rank 0 at {master} ({progress})"),
-        )
-    };
-    let mut wait = |progress: &str| own.check_deadline(&[0], &format!(" at {master} ({progress})"));
-    loop {
-        match master.addresses() {
-            Err(error) if is_overdue() => return Err(error),
-            Err(error) => progress = error.to_string(),
-            Ok(addresses) => {
-                let mut dial = Dial::new(rank, 0, addresses);
-                let has_failed = |dial: &Dial, how: fn(&ConnectError) -> bool| {
-                    dial.connect_errors.iter().any(|(_, error)| how(error))
-                };
-                // A silent address must not keep the others from being tried again.
-                let is_stale = |dial: &Dial| {
-                    !dial.has_sent_hello()
-                        && !dial.connect_errors.is_empty()
-                        && dial.last_start.elapsed() > Duration::from_secs(2)
-                };
-                while !dial.is_exhausted() && !is_stale(&dial) {
-                    if let Dialled::Connected(stream) = dial.advance(key) {
-                        return Ok(FramedSocket::new(stream));
-                    }
-                    wait(&if dial.connect_errors.is_empty() && !progress.is_empty() {
-                        progress.clone()
-                    } else {
-                        dial.account()
-                    })?;
-                    await_events(&mut dial.events().collect::<Vec<_>>(), Deadline::TICK);
-                }
-                progress = dial.account();
-                if let Some(theirs) =
-                    dial.connect_errors.iter().find_map(|(_, error)| error.other_protocol())
-                {
-                    return Err(other_protocol(theirs));
-                }
-                if has_failed(&dial, ConnectError::is_other_secret) {
-                    let message = format!(
-                        "rank 0 at {master} has another secret; give all ranks the same LEANCOMM_SECRET, and each job its own MASTER_PORT"
-                    );
-                    return Err(Error::blaming(ErrorKind::Mismatch, vec![rank], message));
-                }
-                let is_up = has_failed(&dial, |error| {
-                    error.is(Errno::CONNREFUSED) || matches!(error, ConnectError::HandshakeError(_))
-                });
-                let has_no_route = dial
-                    .connect_errors
-                    .iter()
-                    .all(|(_, error)| error.is(Errno::NETUNREACH) || error.is(Errno::ADDRNOTAVAIL));
-                if has_no_route || !is_up && is_overdue() {
-                    return Err(unreachable(&progress));
-                }
-            }
-        }
-        wait(&progress)?;
-        std::thread::sleep((start.elapsed() / 10).min(Duration::from_millis(500)));
-    }
 }

@@ -1,6 +1,6 @@
 //! Messages over TCP, each with its length in front as a little-endian `u32`.
 
-use std::net::TcpStream;
+use std::net::{IpAddr, TcpStream};
 
 use rustix::event::{PollFd, PollFlags};
 
@@ -28,6 +28,12 @@ impl FramedSocket {
     /// Whether the kernel has taken all that was sent.
     pub fn flush(&mut self) -> bool {
         self.socket.flush()
+    }
+
+    /// This host's end, unless that is loopback.
+    pub fn route(&self) -> Option<IpAddr> {
+        let own = self.socket.stream()?.local_addr().ok()?.ip();
+        (!own.is_loopback()).then_some(own)
     }
 
     pub fn event(&self, flags: PollFlags) -> Option<PollFd<'_>> {
@@ -61,7 +67,9 @@ impl RendezvousSocket for FramedSocket {
                 return Incoming::of(message);
             }
             match self.socket.read(&mut buffer[..(whole - self.arrived.len()).min(16 << 10)]) {
-                0 if self.socket.has_ended() => return Ok(Incoming::Closed),
+                0 if self.socket.has_ended() || self.socket.is_broken() => {
+                    return Ok(Incoming::Closed);
+                }
                 0 => return Ok(Incoming::NothingYet),
                 bytes => self.arrived.extend_from_slice(&buffer[..bytes]),
             }

@@ -20,7 +20,7 @@ use super::unix_socket::{CREDENTIALS_PER_PACKET, JoinInfo, PacketSocket};
 use crate::bootstrap::errors::lost;
 use crate::bootstrap::exchange::hex;
 use crate::bootstrap::settings::{Settings, TransportChoice};
-use crate::os::{Deadline, await_events, peer_of};
+use crate::os::{Deadline, ParentOnly, await_events, peer_of};
 use crate::transport::shm::{Credentials, SharedMemory};
 use crate::transport::tcp::sign;
 use crate::types::{Error, ErrorKind, Result, decode, encode};
@@ -60,7 +60,9 @@ impl NodeRendezvous<'_> {
         let mut own = Participant { rank, ranks, extent: Extent::Node, deadline };
         loop {
             let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+            // A forked child that kept the listener would keep its name from the job's next manager.
             let socket = net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, flags, None)
+                .map(ParentOnly::new)
                 .map_err(failed)?;
             if net::bind(&socket, &address).is_ok() {
                 net::listen(&socket, ranks.len() as i32).map_err(failed)?;
@@ -114,7 +116,7 @@ fn is_own_user(socket: &OwnedFd) -> bool {
 fn serve(
     own: Participant<'_>,
     info: &JoinInfo<'_>,
-    listener: OwnedFd,
+    listener: ParentOnly<OwnedFd>,
     credentials: Credentials,
 ) -> Result<Vec<Credentials>> {
     let mut clients = BTreeMap::new();
@@ -152,7 +154,7 @@ fn accept(gathering: &mut NodeGathering<'_>, listener: &OwnedFd) -> Result<()> {
     for _ in gathering.own.ranks {
         match net::accept_with(listener, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK) {
             Ok(socket) if is_own_user(&socket) => {
-                gathering.unranked.push(PacketSocket::new(socket))
+                gathering.unranked.push(PacketSocket::new(ParentOnly::new(socket)))
             }
             Ok(_) | Err(Errno::INTR | Errno::CONNABORTED) => {}
             Err(Errno::AGAIN) => break,

@@ -13,7 +13,7 @@ use rustix::net::{
 use serde::{Deserialize, Serialize};
 
 use super::protocol::{Incoming, RendezvousMessage, RendezvousSocket};
-use crate::os::Deadline;
+use crate::os::{Deadline, ParentOnly};
 use crate::transport::shm::Credentials;
 use crate::types::{Error, PROTOCOL, RemoteError, Result, decode, other_protocol};
 
@@ -45,13 +45,13 @@ fn from_packet(packet: &[u8]) -> Option<RendezvousMessage> {
 }
 
 pub(super) struct PacketSocket {
-    socket: OwnedFd,
+    socket: ParentOnly<OwnedFd>,
     /// All that have arrived beside the messages.
     pub credentials: Vec<Credentials>,
 }
 
 impl PacketSocket {
-    pub fn new(socket: OwnedFd) -> Self {
+    pub fn new(socket: ParentOnly<OwnedFd>) -> Self {
         Self { socket, credentials: Vec::new() }
     }
 

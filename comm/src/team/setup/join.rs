@@ -16,7 +16,7 @@ use crate::control::{
     status_in,
 };
 use crate::op::{Call, disagreement};
-use crate::os::{Backoff, Deadline, lock};
+use crate::os::{Backoff, Deadline, Timeout, lock};
 use crate::team::channel::Channel;
 use crate::team::members::{Node, Team, coordinator_of, nodes_of};
 use crate::team::session::{Cursor, Session};
@@ -36,8 +36,8 @@ pub(crate) struct Joining<'a> {
     /// The members' world ranks, of which this rank is one.
     pub ranks: Arc<[usize]>,
     pub place: Place,
-    pub timeout: Duration,
-    /// The first member has chosen the others in a membership agreement. Its death ends every wait,
+    pub timeout: Timeout,
+    /// The lowest member has chosen the others in a membership agreement. Its death ends every wait,
     /// since some may then never have heard that they are to join.
     pub follows_agreement: bool,
     /// For a team that serves another context: fails once that has. Such a team needs no manager.
@@ -45,7 +45,7 @@ pub(crate) struct Joining<'a> {
 }
 
 impl<'a> Joining<'a> {
-    pub fn new(key: &'a str, ranks: Arc<[usize]>, place: Place, timeout: Duration) -> Self {
+    pub fn new(key: &'a str, ranks: Arc<[usize]>, place: Place, timeout: Timeout) -> Self {
         Self { key, ranks, place, timeout, follows_agreement: false, check_parent: None }
     }
 }
@@ -167,9 +167,14 @@ impl Team {
             // Held, so that a refusal is seen before the invitation to the coordinator's next try.
             let mut connection = endpoint.connection(handshake.coordinator);
             connection.drain();
-            if let PeerStatus::Failed(report) = status_in(&connection, join_request) {
-                handshake.cause.set(join_request);
-                return Err(report.to_error());
+            match status_in(&connection, join_request) {
+                PeerStatus::Failed(report) => {
+                    handshake.cause.set(join_request);
+                    return Err(report.to_error());
+                }
+                // The invitation may have been lost with the connection.
+                PeerStatus::Unreachable(error) if error.ranks().is_empty() => return Err(error),
+                _ => {}
             }
             handshake.check_conflicts()?;
             if handshake.take_invitation(&self.channel) {
@@ -191,7 +196,7 @@ impl Team {
                 .map(|()| vec![self.coordinator()])
         });
         if let Some(context) = join_request {
-            close_context(endpoint, context);
+            close_context(endpoint, context, self.channel.timeout);
             endpoint
                 .connection(handshake.coordinator)
                 .send_control(&encode(&Control::Notice { context, report: None }));
@@ -281,8 +286,8 @@ impl JoinHandshake<'_> {
     /// members. On that rank's own node its death is seen anyway.
     fn check_origin(&self) -> Result<()> {
         self.check_parent.map_or(Ok(()), |check| check())?;
-        let elsewhere = self.ranks[..1]
-            .iter()
+        let lowest = self.ranks.iter().min().into_iter();
+        let elsewhere = lowest
             .filter(|&&rank| self.follows_agreement && self.endpoint.shm.index_of(rank).is_none());
         check_statuses(
             self.endpoint,

@@ -16,7 +16,7 @@ use std::time::Duration;
 
 use crate::control::{Endpoint, InitSignature, check_deadline, check_statuses};
 use crate::op::{Call, disagreement};
-use crate::os::{Backoff, Deadline, lock};
+use crate::os::{Backoff, Deadline, Timeout, lock};
 use crate::team::channel::Channel;
 use crate::team::session::{Cursor, Session};
 use crate::transport::PeerStatus;
@@ -41,7 +41,7 @@ pub(crate) struct Search<'a> {
     endpoint: &'a Arc<Endpoint>,
     key: &'a str,
     signature: &'a InitSignature,
-    timeout: Duration,
+    timeout: Timeout,
     check_parent: Option<&'a dyn Fn() -> Result<()>>,
     /// The members' indices on the node.
     owners: Vec<SegmentIndex>,
@@ -59,7 +59,7 @@ impl<'a> Search<'a> {
         key: &'a str,
         ranks: &[usize],
         signature: &'a InitSignature,
-        timeout: Duration,
+        timeout: Timeout,
         check_parent: Option<&'a dyn Fn() -> Result<()>>,
     ) -> Result<Self> {
         let shm = &endpoint.shm;
@@ -250,7 +250,7 @@ impl<'a> Search<'a> {
                 && seen.values().all(|found| found.is_in_conflict || !found.lists_us)
         });
         // The other members poll at least once per tick.
-        std::thread::sleep(2 * Deadline::TICK);
+        std::thread::sleep(2 * shm.longest_tick());
 
         let mut spent = lock(&shm.spent);
         spent.retain(|slot_handle| slot_handle.phase(shm) == Some(Phase::Inviting));

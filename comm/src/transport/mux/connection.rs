@@ -4,14 +4,15 @@
 //! (4).
 
 use std::collections::BTreeMap;
-use std::net::TcpStream;
 use std::sync::Arc;
 
+use super::control::ControlBuffers;
 use super::flow::Flow;
-use super::handler::{Action, ControlHandler, MAX_CONTROL_BYTES};
+use super::handler::{ControlHandler, MAX_CONTROL_BYTES};
+use super::linger::Owed;
 use super::raw::RawConnection;
+use super::reconnect::Breaks;
 use super::{StreamId, StreamSet};
-use crate::os::ParentOnly;
 use crate::transport::shm::{Ring, SharedMemory};
 use crate::transport::status::PeerStatus;
 use crate::transport::tcp::{Network, Socket};
@@ -23,20 +24,24 @@ pub(super) const HEADER_BYTES: usize = 16;
 pub(super) const MAX_PREFIX_BYTES: usize = 24;
 
 pub(crate) struct Connection<H> {
-    peer: usize,
+    pub(super) peer: usize,
     pub(super) shm: Arc<SharedMemory>,
-    network: Option<Arc<Network>>,
+    pub(super) network: Option<Arc<Network>>,
     pub handler: H,
     pub(super) raw: RawConnection,
     pub(super) flows: BTreeMap<StreamId, Flow>,
     header: [u8; HEADER_BYTES],
-    header_len: usize,
+    pub(super) header_len: usize,
     /// The frame that is arriving, and how much of it is still to come.
     pub(super) arriving: (StreamId, usize),
-    control: Vec<u8>,
+    pub(super) control: ControlBuffers,
+    pub(super) breaks: Breaks,
+    pub(super) owed: Owed,
+    /// What has come of dialing the peer so far, for as long as that has not succeeded.
+    pub dial_account: Option<String>,
     /// Why the connection cannot be made, or has been given up.
-    fault: Option<Error>,
-    is_requested: bool,
+    pub(super) fault: Option<Error>,
+    pub(super) is_requested: bool,
     /// A caller has read from the connection since the progress thread's last check.
     pub is_attended: bool,
 }
@@ -59,7 +64,10 @@ impl<H: ControlHandler> Connection<H> {
             header: [0; HEADER_BYTES],
             header_len: 0,
             arriving: (StreamId::CONTROL, 0),
-            control: Vec::new(),
+            control: ControlBuffers::default(),
+            breaks: Breaks::default(),
+            owed: Owed::default(),
+            dial_account: None,
             fault: None,
             is_requested: false,
             is_attended: false,
@@ -105,6 +113,9 @@ impl<H: ControlHandler> Connection<H> {
 
     #[inline]
     fn put(&mut self, stream: StreamId, prefix: &[u8], body: &[u8]) -> Result<usize> {
+        if self.breaks.has_cut(stream.context()) {
+            return Ok(0);
+        }
         let flow = self.flows.entry(stream).or_insert_with_key(Flow::new);
         let Some(credit) = flow.credit().checked_sub(prefix.len()) else { return Ok(0) };
         if credit == 0 && !body.is_empty() {
@@ -141,7 +152,8 @@ impl<H: ControlHandler> Connection<H> {
 
     #[inline]
     pub fn has_delivered_up_to(&mut self, position: u64) -> bool {
-        self.socket().is_none_or(|socket| socket.has_sent(position))
+        !self.breaks.has_lost(position)
+            && self.socket().is_none_or(|socket| socket.has_sent(position))
     }
 
     /// Says that the next `bytes` are wanted, so that the peer may send them.
@@ -240,9 +252,15 @@ impl<H: ControlHandler> Connection<H> {
         let (stream, bytes, limit) =
             (StreamId(header as u64), (header >> 64) as u32 as usize, (header >> 96) as u32);
         self.arriving = (stream, bytes);
+        if self.breaks.has_cut(stream.context()) {
+            self.arriving.0 = StreamId::DISCARDED;
+            return true;
+        }
         let is_proper = match self.flows.get_mut(&stream) {
             Some(flow) => flow.admit(bytes, limit),
-            None if stream == StreamId::CONTROL => (1..=MAX_CONTROL_BYTES).contains(&bytes),
+            None if stream == StreamId::CONTROL || stream == StreamId::LONG_CONTROL => {
+                (1..=MAX_CONTROL_BYTES).contains(&bytes)
+            }
             None => self.begin_stream(stream).is_none_or(|flow| flow.admit(bytes, limit)),
         };
         if !is_proper {
@@ -272,15 +290,9 @@ impl<H: ControlHandler> Connection<H> {
         let read = self.raw.read(&self.shm, buffer, 0);
         self.arriving.1 -= read;
         if stream == StreamId::CONTROL {
-            self.control.extend_from_slice(&buffer[..read]);
-            if read == left {
-                match self.handler.on_frame(self.peer, &std::mem::take(&mut self.control)) {
-                    Action::Nothing => {}
-                    Action::Reply(reply) => self.send_control(&reply),
-                    Action::CloseStreams(context) => _ = self.close_streams(context),
-                    Action::Disconnect => self.protocol_error(),
-                }
-            }
+            self.take_control(&buffer[..read], read == left);
+        } else if stream == StreamId::LONG_CONTROL {
+            self.take_long_control(&buffer[..read]);
         } else if let Some(flow) = self.flows.get_mut(&stream) {
             flow.inbox.extend(&buffer[..read]);
         }
@@ -291,7 +303,7 @@ impl<H: ControlHandler> Connection<H> {
     }
 
     #[cold]
-    fn protocol_error(&mut self) {
+    pub(super) fn protocol_error(&mut self) {
         let message = format!("rank {} sent bytes that are not leancomm's protocol", self.peer);
         self.give_up(Error::blaming(ErrorKind::Io, vec![self.peer], message));
     }
@@ -300,6 +312,7 @@ impl<H: ControlHandler> Connection<H> {
     pub fn drain(&mut self) {
         self.request();
         self.socket().map(Socket::flush);
+        self.flush_long_control();
         self.read_until(StreamId::CONTROL, &mut [], StreamSet::EMPTY);
     }
 
@@ -311,28 +324,16 @@ impl<H: ControlHandler> Connection<H> {
         }
     }
 
-    /// Queues a message for a rank on another node.
-    pub fn send_control(&mut self, message: &[u8]) {
-        self.request();
-        if let Some(socket) = self.socket() {
-            socket.write(&frame_header(StreamId::CONTROL, message.len(), 0), message);
-        }
-    }
-
-    pub fn send_control_if_connected(&mut self, message: &[u8]) {
-        if self.is_requested {
-            self.send_control(message);
-        }
-    }
-
     /// Drops a context's streams. Returns whether it had any.
     pub fn close_streams(&mut self, context: u64) -> bool {
         let before = self.flows.len();
+        self.breaks.forget(context);
         self.flows.retain(|stream, _| stream.context() != context);
         self.flows.len() < before
     }
 
-    /// For a rank on another node, as of the last read.
+    /// For a rank on another node, as of the last read. It says nothing of a connection that has
+    /// broken: see `status_in`.
     pub fn status(&self) -> PeerStatus {
         match (&self.fault, &self.raw) {
             (Some(error), _) => PeerStatus::Unreachable(error.clone()),
@@ -363,7 +364,7 @@ impl<H: ControlHandler> Connection<H> {
     }
 
     #[inline]
-    fn request(&mut self) {
+    pub(super) fn request(&mut self) {
         if !self.is_requested && matches!(self.raw, RawConnection::Tcp(_)) {
             self.is_requested = true;
             if let Some(network) = &self.network {
@@ -375,13 +376,6 @@ impl<H: ControlHandler> Connection<H> {
     /// Whether it has no socket yet, and could take one.
     pub fn is_vacant(&mut self) -> bool {
         self.socket().is_some_and(|socket| socket.stream().is_none() && !socket.has_ended())
-    }
-
-    pub fn connect(&mut self, stream: ParentOnly<TcpStream>) {
-        self.is_requested = true;
-        if let Some(socket) = self.socket() {
-            socket.attach(stream);
-        }
     }
 
     pub fn give_up(&mut self, error: Error) {

@@ -20,6 +20,9 @@ pub(crate) trait ControlHandler: Clone + Send + Sync + 'static {
     /// The peer has begun a stream in `context`. Returns whether to accept it, and a frame for the peer.
     fn on_new_stream(&self, context: u64) -> (bool, Option<Vec<u8>>);
 
+    /// The contexts that are open on this rank.
+    fn open_contexts(&self) -> Vec<u64>;
+
     /// The frame that tells other nodes that a local peer has died, if they should be told.
     fn death_notice(&self, rank: usize) -> Option<Vec<u8>>;
 }

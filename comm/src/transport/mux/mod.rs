@@ -5,9 +5,12 @@
 //! whoever reads the connection can buffer other streams' frames, and no stream blocks another.
 
 mod connection;
+mod control;
 mod flow;
 mod handler;
+mod linger;
 mod raw;
+mod reconnect;
 mod shortcut;
 mod stream_id;
 

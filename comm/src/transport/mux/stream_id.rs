@@ -21,6 +21,10 @@ pub(crate) struct StreamId(pub(super) u64);
 
 impl StreamId {
     pub const CONTROL: Self = Self(0);
+    /// Pieces of long control messages. Neither this key nor the next is any context's.
+    pub const LONG_CONTROL: Self = Self(u64::MAX);
+    /// For a frame that nobody may receive.
+    pub(super) const DISCARDED: Self = Self(u64::MAX - 1);
 
     #[inline]
     pub fn new(context: u64, purpose: StreamKind) -> Self {

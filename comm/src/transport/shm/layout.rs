@@ -49,6 +49,7 @@ pub(crate) struct CachePadded<T>(pub T);
 
 #[repr(C)]
 pub(crate) struct SegmentHeader {
+    pub owner: Owner,
     pub staging_bytes: AtomicUsize,
     /// This and the next field are as this rank sees its processor. A sandbox or an emulator may
     /// show it a different one.
@@ -78,10 +79,33 @@ pub(crate) struct SegmentHeader {
     /// its GPU runs them in issue order.
     pub gpu_order_wait: AtomicU64,
     pub(super) single_copy: SingleCopyHeader,
+    pub votes: Votes,
     /// A bit for each peer to which the rank's ring has memory.
     pub open_rings: [AtomicU64; MAX_LOCAL_RANKS / 64],
     /// The [`State`] of each slot. It lies here so that the slot's own pages can be given back.
     pub directory: [AtomicU32; MAX_CONTEXTS],
+}
+
+/// Whose segment it is, for an observer: see `snapshot`.
+#[repr(C)]
+pub(crate) struct Owner {
+    /// The first field in every version.
+    pub(super) protocol: AtomicU32,
+    pub(super) pid: AtomicU32,
+    pub(super) pid_namespace: AtomicU64,
+    pub(super) rank: AtomicUsize,
+    /// 0 until the job has started.
+    pub(super) world_size: AtomicUsize,
+    pub(super) job: AtomicU64,
+    /// How to reach the rank's listener.
+    pub(super) contact: AtomicBytes<32>,
+}
+
+/// The last membership that the rank has agreed to, for each of its latest lines of contexts.
+#[repr(C)]
+pub(crate) struct Votes {
+    pub(super) count: AtomicUsize,
+    pub(super) entries: [[AtomicU64; 2]; 32],
 }
 
 /// What local peers need in order to read a rank's buffers: see `single_copy`.
@@ -139,6 +163,21 @@ pub(crate) struct Slot {
     /// Why the owner stopped, so that its peers blame the same ranks and not the owner.
     pub(super) fault: AtomicBytes<{ RemoteError::MAX_BYTES / 8 }>,
     pub wait_record: WaitRecord,
+    pub(super) activity: Activity,
+}
+
+/// The call that the wait record is about, and the progress of a slow transfer. Times are as in a
+/// [`WaitRecord`].
+#[repr(C)]
+pub(super) struct Activity {
+    pub call: AtomicCall,
+    /// The recorder's count at that call, which tells a message from an equal one before it.
+    pub call_count: AtomicU64,
+    pub waiting_since: AtomicU64,
+    /// The recorder's count when bytes last moved, and when they first and last did under that count.
+    pub moved_count: AtomicU64,
+    pub first_moved: AtomicU64,
+    pub last_moved: AtomicU64,
 }
 
 #[repr(C, align(128))]

@@ -51,7 +51,7 @@ impl SharedMemory {
         staging_cap: usize,
         swap: impl FnOnce(Credentials) -> Result<Vec<Credentials>>,
     ) -> Result<Self> {
-        let own = OwnSegment::create(staging_cap)?;
+        let own = OwnSegment::create(rank, staging_cap)?;
         let (exit_watch, notice) = deaths::exit_watch()?;
         let index = ranks.partition_point(|&other| other < rank);
         let mut segments = Vec::new();
@@ -75,7 +75,7 @@ impl SharedMemory {
 
     /// A node with a single rank.
     pub fn alone(rank: usize, staging_cap: usize) -> Result<Self> {
-        let own = OwnSegment::create(staging_cap)?;
+        let own = OwnSegment::create(rank, staging_cap)?;
         let segments = [own.mapping()].into();
         Ok(Self::new([rank].into(), 0, own, segments, Deaths::default()))
     }
@@ -83,7 +83,7 @@ impl SharedMemory {
     /// Connects `ranks` ranks that all live in this process.
     pub fn within_process(ranks: usize, staging_cap: usize) -> Result<Vec<Self>> {
         let owned: Vec<_> =
-            (0..ranks).map(|_| OwnSegment::create(staging_cap)).collect::<Result<_>>()?;
+            (0..ranks).map(|rank| OwnSegment::create(rank, staging_cap)).collect::<Result<_>>()?;
         let segments: Arc<[_]> = owned.iter().map(OwnSegment::mapping).collect();
         let ranks: Arc<[_]> = (0..ranks).collect();
         let shm = |(index, own)| {

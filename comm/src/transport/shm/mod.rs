@@ -16,6 +16,8 @@ mod segments;
 mod single_copy;
 mod slot_handle;
 mod slots;
+#[allow(missing_docs)] // Only the command sees its public types.
+mod snapshot;
 mod staging;
 mod status;
 mod waiter;
@@ -28,5 +30,8 @@ pub(crate) use ring::Ring;
 pub(crate) use segments::Segments;
 pub(crate) use single_copy::Reference;
 pub(crate) use slot_handle::SlotHandle;
+pub(crate) use snapshot::ObservedSegment;
+pub use snapshot::{ContextSnapshot, OpenCall, ProcessState, RankSnapshot};
 pub(crate) use staging::StagingBuffer;
+pub(crate) use status::Movement;
 pub(crate) use waiter::{SPIN, Wait};

@@ -26,6 +26,8 @@ use super::region::Region;
 use crate::os::random;
 use crate::types::{Error, Result, SegmentIndex};
 
+pub(super) const SEGMENT_NAME: &str = "leancomm";
+
 /// A mapping of some rank's segment.
 pub(crate) struct Segment {
     base: *mut u8,
@@ -50,6 +52,8 @@ impl Segment {
             .map_err(failed)?;
         // SAFETY: a forked child never reaches the mapping, as all handles are `ProcessLocal`.
         let _ = unsafe { mm::madvise(base, len, Advice::LinuxDontFork) };
+        // SAFETY: it changes no contents. A core dump would fill every page of every rank's segment.
+        let _ = unsafe { mm::madvise(base, len, Advice::LinuxDontDump) };
         Ok(Self { base: base.cast(), len })
     }
 
@@ -119,7 +123,7 @@ pub(crate) struct OwnSegment {
 }
 
 impl OwnSegment {
-    pub fn create(staging_cap: usize) -> Result<Self> {
+    pub fn create(rank: usize, staging_cap: usize) -> Result<Self> {
         let failed = |errno| Error::io("create shared memory", errno);
         let staging_layout = StagingLayout::within(staging_cap);
         let len = staging_layout.segment_bytes() as u64;
@@ -128,7 +132,7 @@ impl OwnSegment {
             return Err(failed(Errno::FBIG));
         }
         let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
-        let memory = fs::memfd_create("leancomm", flags).map_err(failed)?;
+        let memory = fs::memfd_create(SEGMENT_NAME, flags).map_err(failed)?;
         fs::ftruncate(&memory, len).map_err(failed)?;
         let seals = SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL;
         fs::fcntl_add_seals(&memory, seals).map_err(failed)?;
@@ -139,6 +143,7 @@ impl OwnSegment {
         mapping.header().cache_bytes.store(Caches::here().own_bytes, Relaxed);
         mapping.header().smallest_piece.store(Caches::here().smallest_piece, Relaxed);
         mapping.header().nonce.store(u64::from_ne_bytes(random()?), Relaxed);
+        mapping.header().owner.publish(rank);
         Ok(Self { mapping, memory, staging_layout })
     }
 

@@ -1,11 +1,12 @@
 //! The segments of all ranks on a node, as one of them has mapped them.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::time::Duration;
 
 use super::deaths::Deaths;
 use super::segment::{OwnSegment, Segment};
-use crate::os::Doorbell;
+use crate::os::{Deadline, Doorbell};
 use crate::types::{SegmentIndex, Table};
 
 pub(crate) struct Segments {
@@ -30,6 +31,11 @@ impl Segments {
     pub fn doorbell(&self) -> &Doorbell {
         &self.own.header().doorbell.0
     }
+    /// Each check of a wait reads from every local peer, so many ranks check less often.
+    pub fn longest_tick(&self) -> Duration {
+        const LONGEST: Duration = Duration::from_millis(500);
+        (Deadline::TICK * self.ranks.len() as u32 / 8).clamp(Deadline::TICK, LONGEST)
+    }
     pub fn refresh_deaths(&self) {
         self.deaths.refresh();
     }
@@ -50,6 +56,10 @@ impl Segments {
     /// A number that only this node's ranks have.
     pub fn nonce(&self) -> u64 {
         self.segments[SegmentIndex(0)].header().nonce.load(Relaxed)
+    }
+    /// Whether the rank has died or dropped its manager, as of the last refresh.
+    pub fn has_gone(&self, index: SegmentIndex) -> bool {
+        self.deaths.has_died(index) || self.segments[index].header().departed.load(Acquire)
     }
     pub fn depart(&self) {
         self.own.depart();

@@ -56,7 +56,7 @@ impl Slots {
         slot.progress.counters.iter().for_each(|counter| counter.publish(0));
         slot.doorbell.reset();
         slot.fault.write(&[]);
-        slot.wait_record.end();
+        slot.clear_activity();
         slot.recorder.begin();
         slot.key.write(key.as_bytes());
         slot.set_invitation(invitation);

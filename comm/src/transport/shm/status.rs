@@ -1,13 +1,15 @@
-//! What a slot publishes about its owner: its key, its wait record and its error.
+//! What a slot publishes about its owner: its key, its wait record, its progress and its error.
 
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::time::Duration;
 
 use rustix::time::{ClockId, clock_gettime};
+use serde::{Deserialize, Serialize};
 
-use super::layout::{AtomicBytes, Slot, WaitRecord};
+use super::layout::{AtomicBytes, Slot, Votes, WaitRecord};
 use super::segments::Segments;
+use crate::op::Call;
 use crate::types::{RemoteError, SegmentIndex, decode, encode};
 
 /// The end of a slot's `fault` field holds its invitation, for as long as the slot invites.
@@ -44,6 +46,35 @@ fn milliseconds() -> u64 {
     now.tv_sec as u64 * 1000 + now.tv_nsec as u64 / 1_000_000 + 1
 }
 
+fn age_of(time: u64) -> Duration {
+    Duration::from_millis(milliseconds().saturating_sub(time))
+}
+
+/// A transfer that has been moving for some time.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Movement {
+    /// Since its first bytes moved.
+    pub age: Duration,
+    /// Since its latest bytes moved.
+    pub idle: Duration,
+}
+
+impl Votes {
+    /// For the owner, one thread at a time for each `lineage`.
+    pub fn record(&self, lineage: u64, membership: u64) {
+        let known = self.entries.iter().find(|[of, _]| of.load(Relaxed) == lineage);
+        let next = || &self.entries[self.count.fetch_add(1, Relaxed) % self.entries.len()];
+        let [of, vote] = known.unwrap_or_else(next);
+        vote.store(membership, Release);
+        of.store(lineage, Release);
+    }
+
+    pub fn last_in(&self, lineage: u64) -> Option<u64> {
+        let [_, vote] = self.entries.iter().find(|[of, _]| of.load(Acquire) == lineage)?;
+        Some(vote.load(Acquire))
+    }
+}
+
 fn is_within(time: u64, freshness: Duration) -> bool {
     time != 0 && u128::from(milliseconds().abs_diff(time)) <= freshness.as_millis()
 }
@@ -54,6 +85,11 @@ impl WaitRecord {
             self.awaited.iter().zip(awaited).map(|(place, rank)| place.store(rank as u16, Relaxed));
         self.count.store(stored.count(), Release);
         self.published.store(milliseconds(), Release);
+    }
+
+    /// How long ago it was published. `None` once the wait has ended.
+    pub(super) fn age(&self) -> Option<Duration> {
+        Some(self.published.load(Acquire)).filter(|&time| time != 0).map(age_of)
     }
 
     pub fn end(&self) {
@@ -73,6 +109,49 @@ impl WaitRecord {
 }
 
 impl Slot {
+    /// Says whom `call` waits for. This wait, of which a call may have several, has lasted for `waited`.
+    pub fn publish_wait(&self, call: Call, waited: Duration, awaited: impl Iterator<Item = usize>) {
+        let (activity, count) = (&self.activity, self.recorder.count.load(Relaxed));
+        let is_later = activity.call_count.swap(count, Relaxed) != count;
+        let is_first = activity.waiting_since.load(Relaxed) == 0;
+        if is_first || activity.call.load() != call || is_later && call.is_message() {
+            activity.call.store(call);
+            let since = milliseconds().saturating_sub(waited.as_millis() as u64).max(1);
+            activity.waiting_since.store(since, Relaxed);
+        }
+        self.wait_record.publish(awaited);
+    }
+
+    /// The call that the wait record is about, and how long ago it first waited.
+    pub(super) fn waiting_call(&self) -> (Call, Duration) {
+        (self.activity.call.load(), age_of(self.activity.waiting_since.load(Relaxed)))
+    }
+
+    pub fn note_movement(&self) {
+        let (activity, count) = (&self.activity, self.recorder.count.load(Relaxed));
+        let now = milliseconds();
+        let is_later = activity.moved_count.swap(count, Relaxed) != count;
+        if is_later || activity.first_moved.load(Relaxed) == 0 {
+            activity.first_moved.store(now, Relaxed);
+        }
+        activity.last_moved.store(now, Release);
+    }
+
+    /// The latest slow transfer. Bytes that come all at once, after a wait for a late peer, are none.
+    pub fn movement(&self) -> Option<Movement> {
+        const SHORTEST_MILLIS: u64 = 100;
+        let last = self.activity.last_moved.load(Acquire);
+        let first = self.activity.first_moved.load(Relaxed);
+        (first != 0 && last >= first + SHORTEST_MILLIS)
+            .then(|| Movement { age: age_of(first), idle: age_of(last) })
+    }
+
+    pub(super) fn clear_activity(&self) {
+        self.wait_record.end();
+        self.activity.waiting_since.store(0, Relaxed);
+        self.activity.first_moved.store(0, Relaxed);
+    }
+
     pub(super) fn set_invitation(&self, invitation: &[u8]) {
         store(&self.fault.words[INVITATION_START / 8..], invitation);
     }

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use super::memory::SharedMemory;
-use crate::os::{Deadline, Doorbell};
+use crate::os::{Deadline, Doorbell, Timeout};
 use crate::types::Result;
 
 /// Polls between two reads of the clock.
@@ -22,8 +22,8 @@ pub(crate) trait Wait {
     /// Runs before each sleep, with the deaths refreshed, and ends the wait by failing.
     fn inspect(&mut self, deadline: &mut Deadline) -> Result<()>;
 
-    /// Sleeps for a tick at most, unless the wait is over. It has lasted for `waited`.
-    fn sleep(&mut self, waited: Duration);
+    /// Sleeps for `tick` at most, unless the wait is over. It has lasted for `waited`.
+    fn sleep(&mut self, waited: Duration, tick: Duration);
 }
 
 struct DoorbellWait<'w, 'a> {
@@ -40,8 +40,8 @@ impl Wait for DoorbellWait<'_, '_> {
         (self.inspect)(deadline)
     }
 
-    fn sleep(&mut self, _: Duration) {
-        Doorbell::sleep_on_first(self.absent, Deadline::TICK);
+    fn sleep(&mut self, _: Duration, tick: Duration) {
+        Doorbell::sleep_on_first(self.absent, tick);
     }
 }
 
@@ -63,7 +63,7 @@ impl SharedMemory {
     /// Waits until `absent` names no doorbell: that of a local peer that is still awaited.
     pub fn await_doorbells<'a>(
         &self,
-        timeout: Duration,
+        timeout: Timeout,
         absent: &mut dyn FnMut() -> Option<&'a Doorbell>,
         inspect: &mut dyn FnMut(&mut Deadline) -> Result<()>,
     ) -> Result<()> {
@@ -89,7 +89,7 @@ impl SharedMemory {
 
     /// Spins as above, and then sleeps.
     #[inline]
-    pub fn wait(&self, timeout: Duration, polls_sockets: bool, wait: &mut impl Wait) -> Result<()> {
+    pub fn wait(&self, timeout: Timeout, polls_sockets: bool, wait: &mut impl Wait) -> Result<()> {
         if self.spin_awhile(polls_sockets, || wait.is_over()) {
             return Ok(());
         }
@@ -100,9 +100,17 @@ impl SharedMemory {
                 // A peer may have done its part just before it left.
                 return if wait.is_over() { Ok(()) } else { Err(error) };
             }
-            wait.sleep(deadline.waited());
+            wait.sleep(deadline.waited(), self.tick(&deadline));
         }
         Ok(())
+    }
+
+    /// How long a waiter may sleep before its next check. The ranks' ticks differ a little, so that
+    /// they take turns: the first to notice a death wakes the others.
+    pub fn tick(&self, deadline: &Deadline) -> Duration {
+        let share = 1.0 - self.index.0 as f32 / (4 * self.ranks.len()) as f32;
+        let longest = self.longest_tick().min(deadline.waited() / 2).min(deadline.timeout() / 8);
+        longest.mul_f32(share).max(Deadline::TICK)
     }
 
     /// Publishes this rank's core and looks for another rank on it. This catches more ranks than

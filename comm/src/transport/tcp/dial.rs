@@ -8,7 +8,8 @@ use rustix::event::{PollFd, PollFlags};
 use rustix::io::Errno;
 
 use super::handshake::{
-    CHALLENGE_BYTES, HandshakeError, HandshakeReply, JobKey, REPLY_BYTES, check_greeting, greeting,
+    CHALLENGE_BYTES, HandshakeError, HandshakeReply, Hello, JobKey, REPLY_BYTES, check_greeting,
+    greeting,
 };
 use super::listener::{new_socket, read_more, send_all_now};
 use crate::os::{ParentOnly, random};
@@ -59,8 +60,7 @@ pub(crate) enum Dialled {
 }
 
 pub(crate) struct Dial {
-    from: usize,
-    to: usize,
+    hello: Hello,
     /// In reverse order: the last is tried first.
     untried: Vec<SocketAddr>,
     attempts: Vec<Attempt>,
@@ -78,11 +78,10 @@ struct Attempt {
 
 impl Dial {
     /// `addresses` are in order of preference.
-    pub fn new(from: usize, to: usize, mut addresses: Vec<SocketAddr>) -> Self {
+    pub fn new(hello: Hello, mut addresses: Vec<SocketAddr>) -> Self {
         addresses.reverse();
         Self {
-            from,
-            to,
+            hello,
             untried: addresses,
             attempts: Vec::new(),
             last_start: Instant::now(),
@@ -97,6 +96,20 @@ impl Dial {
 
     pub fn is_exhausted(&self) -> bool {
         self.attempts.is_empty() && self.untried.is_empty()
+    }
+
+    /// Whether to start over: a silent address must not keep those that have failed from being tried
+    /// again, and the kernel repeats its own attempt ever more seldom.
+    pub fn is_stale(&self) -> bool {
+        let limit = if self.connect_errors.is_empty() { 8 } else { 2 };
+        self.last_start.elapsed() > Duration::from_secs(limit)
+            && !self.has_sent_hello()
+            && !(self.connect_errors.is_empty() && self.is_awaiting_peer())
+    }
+
+    /// Whether the other side's kernel has taken a connection.
+    pub fn is_awaiting_peer(&self) -> bool {
+        self.attempts.iter().any(|attempt| attempt.stream.peer_addr().is_ok())
     }
 
     /// What has come of each address so far.
@@ -125,7 +138,7 @@ impl Dial {
                 index += 1;
                 continue;
             }
-            let connect_error = match self.attempts[index].advance(job_key, self.from, self.to) {
+            let connect_error = match self.attempts[index].advance(job_key, self.hello) {
                 Ok(None) => {
                     index += 1;
                     continue;
@@ -182,8 +195,7 @@ impl Attempt {
     fn advance(
         &mut self,
         job_key: &JobKey,
-        from: usize,
-        to: usize,
+        ends: Hello,
     ) -> Result<Option<HandshakeReply>, ConnectError> {
         if let Some(hello) = &self.hello {
             read_more(&self.stream, &mut self.heard, REPLY_BYTES).map_err(ConnectError::System)?;
@@ -204,9 +216,8 @@ impl Attempt {
         read.map_err(ConnectError::System)?;
         if self.heard.len() == CHALLENGE_BYTES {
             let nonce = random().map_err(|error| ConnectError::System(io::Error::other(error)))?;
-            let hello = job_key
-                .hello(&self.heard, from, to, nonce)
-                .map_err(ConnectError::HandshakeError)?;
+            let hello =
+                job_key.hello(&self.heard, ends, nonce).map_err(ConnectError::HandshakeError)?;
             send_all_now(&self.stream, &hello).map_err(ConnectError::System)?;
             (self.hello, self.heard) = (Some(hello), Vec::new());
         }

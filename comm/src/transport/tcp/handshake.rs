@@ -2,13 +2,14 @@
 //!
 //! 1. The listener sends a *challenge*: the greeting, a tag for the job, and a nonce. It speaks
 //!    first, so that nothing is ever sent to some other program's port.
-//! 2. The dialer sends a *hello*: the greeting, both ranks, a nonce, and an HMAC of all so far.
+//! 2. The dialer sends a *hello*: the greeting, a [`Hello`], a nonce, and an HMAC of all so far.
 //! 3. The listener sends a *reply*, with an HMAC of all so far.
 //!
 //! The greeting is the same in every version, and ends in the version. Every message has a fixed
 //! size. This file does no I/O.
 
 use hmac::{Hmac, KeyInit, Mac};
+use serde::{Deserialize, Serialize};
 use sha2::Sha256;
 
 use crate::types::PROTOCOL;
@@ -16,8 +17,26 @@ use crate::types::PROTOCOL;
 const MAGIC: &[u8; 8] = b"leancomm";
 pub(super) const GREETING_BYTES: usize = 12;
 pub(super) const CHALLENGE_BYTES: usize = GREETING_BYTES + 8 + 16;
-pub(super) const HELLO_BYTES: usize = GREETING_BYTES + 8 + 16 + 32;
+pub(super) const HELLO_BYTES: usize = GREETING_BYTES + 12 + 16 + 32;
 pub(super) const REPLY_BYTES: usize = 1 + 32;
+
+/// Who dials whom.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Hello {
+    pub from: usize,
+    pub to: usize,
+    /// How many connections the two have had before.
+    pub generation: u32,
+}
+
+impl Hello {
+    /// In place of a rank: a dialer that has none, or has none yet.
+    pub const NO_RANK: usize = u32::MAX as usize;
+
+    pub fn first(from: usize, to: usize) -> Self {
+        Self { from, to, generation: 0 }
+    }
+}
 
 /// Why the other side is not one of this job's ranks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -35,7 +54,7 @@ impl std::fmt::Display for HandshakeError {
             Self::OtherVersion(theirs) => {
                 write!(f, "another version of leancomm (protocol {theirs}, not {PROTOCOL})")
             }
-            Self::OtherJob => f.write_str("another job, or another of its ranks"),
+            Self::OtherJob => f.write_str("another rank, or a job with another id (--rdzv-id, TORCHELASTIC_RUN_ID or the scheduler's)"),
             Self::OtherSecret => f.write_str("a rank with another LEANCOMM_SECRET"),
         }
     }
@@ -80,7 +99,7 @@ pub(super) fn check_greeting(bytes: &[u8]) -> Result<(), HandshakeError> {
 }
 
 /// The job key, which the ranks of one job have in common.
-#[derive(Clone)]
+#[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct JobKey {
     key: [u8; 32],
     /// Not secret. It tells another job from a wrong key.
@@ -100,8 +119,7 @@ impl JobKey {
     pub(super) fn hello(
         &self,
         challenge: &[u8],
-        from: usize,
-        to: usize,
+        Hello { from, to, generation }: Hello,
         nonce: [u8; 16],
     ) -> Result<Vec<u8>, HandshakeError> {
         check_greeting(challenge)?;
@@ -109,26 +127,24 @@ impl JobKey {
             return Err(HandshakeError::OtherJob);
         }
         let [from, to] = [from, to].map(|rank| (rank as u32).to_le_bytes());
-        let hello = [&greeting()[..], &from, &to, &nonce].concat();
+        let hello = [&greeting()[..], &from, &to, &generation.to_le_bytes(), &nonce].concat();
         let proof = sign(&self.key, &[b"hello", challenge, &hello]);
         Ok([&hello[..], &proof].concat())
     }
 
-    /// The dialer's rank, and the rank that it means to reach.
     pub(super) fn check_hello(
         &self,
         challenge: &[u8],
         hello: &[u8],
-    ) -> Result<[usize; 2], HandshakeError> {
+    ) -> Result<Hello, HandshakeError> {
         check_greeting(hello)?;
         let (signed, proof) =
             hello.split_at_checked(HELLO_BYTES - 32).ok_or(HandshakeError::Junk)?;
         // In constant time.
         let verified = authenticator(&self.key, &[b"hello", challenge, signed]).verify_slice(proof);
         verified.map_err(|_| HandshakeError::OtherSecret)?;
-        let rank_at =
-            |offset| number_at(signed, GREETING_BYTES + offset).ok_or(HandshakeError::Junk);
-        Ok([rank_at(0)? as usize, rank_at(4)? as usize])
+        let field = |offset| number_at(signed, GREETING_BYTES + offset).ok_or(HandshakeError::Junk);
+        Ok(Hello { from: field(0)? as usize, to: field(4)? as usize, generation: field(8)? })
     }
 
     pub(super) fn reply(&self, hello: &[u8], reply: HandshakeReply) -> Vec<u8> {
@@ -158,13 +174,14 @@ mod tests {
     fn only_the_secret_passes_and_only_for_its_own_challenge() {
         let (job_key, other) = (JobKey::new(b"sesame", b"job"), JobKey::new(b"barley", b"job"));
         let challenge = job_key.challenge([1; 16]);
-        let hello = job_key.hello(&challenge, 3, 5, [2; 16]).unwrap();
+        let ends = Hello { from: 3, to: 5, generation: 2 };
+        let hello = job_key.hello(&challenge, ends, [2; 16]).unwrap();
         let reply = job_key.reply(&hello, HandshakeReply::Accepted);
         assert_eq!(
             [challenge.len(), hello.len(), reply.len()],
             [CHALLENGE_BYTES, HELLO_BYTES, REPLY_BYTES]
         );
-        assert_eq!(job_key.check_hello(&challenge, &hello), Ok([3, 5]));
+        assert_eq!(job_key.check_hello(&challenge, &hello), Ok(ends));
         assert_eq!(job_key.check_reply(&hello, &reply), Ok(HandshakeReply::Accepted));
 
         assert_eq!(other.check_hello(&challenge, &hello), Err(HandshakeError::OtherSecret));
@@ -173,10 +190,10 @@ mod tests {
             job_key.check_hello(&job_key.challenge([9; 16]), &hello),
             Err(HandshakeError::OtherSecret)
         );
-        let later_hello = job_key.hello(&challenge, 3, 5, [9; 16]).unwrap();
+        let later_hello = job_key.hello(&challenge, ends, [9; 16]).unwrap();
         assert_eq!(job_key.check_reply(&later_hello, &reply), Err(HandshakeError::OtherSecret));
         assert_eq!(
-            JobKey::new(b"sesame", b"next").hello(&challenge, 0, 1, [0; 16]),
+            JobKey::new(b"sesame", b"next").hello(&challenge, ends, [0; 16]),
             Err(HandshakeError::OtherJob)
         );
 
@@ -191,7 +208,7 @@ mod tests {
                 passes
             });
         }
-        assert!(fuzz(&[challenge], |bytes| job_key.hello(bytes, 0, 1, [0; 16]).is_ok()) > 5000);
+        assert!(fuzz(&[challenge], |bytes| job_key.hello(bytes, ends, [0; 16]).is_ok()) > 5000);
     }
 
     #[test]

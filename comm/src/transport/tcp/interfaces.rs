@@ -53,11 +53,64 @@ impl Interface {
     }
 }
 
+/// A list of interfaces in NCCL's syntax: names or their prefixes, with `^` in front to leave them
+/// out, or `=` to take no prefixes.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(crate) struct InterfaceNames {
+    names: Vec<String>,
+    is_exclusion: bool,
+    is_exact: bool,
+}
+
+impl InterfaceNames {
+    pub fn parse(text: &str) -> Self {
+        let list = text.trim_start_matches(['^', '=', ' ']);
+        let signs = &text[..text.len() - list.len()];
+        let names = list.split([',', ' ']).map(|name| name.trim_start_matches('^'));
+        Self {
+            names: names.filter(|name| !name.is_empty()).map(str::to_owned).collect(),
+            is_exclusion: signs.contains('^'),
+            is_exact: signs.contains('='),
+        }
+    }
+
+    /// The first entry that names `interface`. An entry that is an interface's whole name is no prefix.
+    fn position(&self, interface: &Interface, all: &[Interface]) -> Option<usize> {
+        let is_prefix = |name: &String| !self.is_exact && all.iter().all(|own| own.name != *name);
+        self.names.iter().position(|name| {
+            interface.name == *name || interface.name.starts_with(name) && is_prefix(name)
+        })
+    }
+
+    /// The interface's place in the order of choice, if it is chosen.
+    fn place_of(&self, interface: &Interface, all: &[Interface]) -> Option<usize> {
+        match self.position(interface, all) {
+            position if self.is_exclusion => position.is_none().then_some(0),
+            position => position,
+        }
+    }
+
+    fn selects(&self) -> bool {
+        !self.names.is_empty() && !self.is_exclusion
+    }
+}
+
+/// What decides a rank's addresses.
+#[derive(Clone, Default)]
+pub(crate) struct InterfaceChoice {
+    /// `LEANCOMM_IFNAME`.
+    pub allowed: InterfaceNames,
+    /// `NCCL_SOCKET_IFNAME`.
+    pub preferred: InterfaceNames,
+}
+
 impl Interfaces {
     pub fn list() -> Result<Self> {
         let found = if_addrs::get_if_addrs()
             .map_err(|cause| Error::io("list the network interfaces", cause))?;
-        let usable = found.into_iter().filter(|found| !found.is_link_local());
+        // A link-local IPv6 address is of no use without the peer's name for the link.
+        let usable =
+            found.into_iter().filter(|found| found.ip().is_ipv4() || !found.is_link_local());
         let interface = |found: if_addrs::Interface| {
             let prefix = match &found.addr {
                 IfAddr::V4(address) => address.prefixlen,
@@ -68,75 +121,137 @@ impl Interfaces {
         Ok(Self(usable.map(interface).collect()))
     }
 
-    /// The addresses to listen at, likeliest first. `names` are those in `LEANCOMM_IFNAME`.
-    pub fn to_offer(&self, names: &[String], is_one_host: bool) -> Result<Vec<IpAddr>> {
-        let place_of =
-            |interface: &Interface| names.iter().position(|name| *name == interface.name);
-        if let Some(unknown) = names.iter().find(|&name| self.0.iter().all(|own| own.name != *name))
-            && !self.0.iter().any(|own| place_of(own).is_some())
-        {
+    /// Whether `LEANCOMM_IFNAME` keeps this rank to loopback.
+    pub fn allows_only_loopback(&self, InterfaceChoice { allowed, .. }: &InterfaceChoice) -> bool {
+        let mut chosen = self.0.iter().filter(|own| allowed.place_of(own, &self.0).is_some());
+        allowed.selects() && chosen.all(|own| own.ip.is_loopback())
+    }
+
+    /// The addresses to listen at, likeliest first, each with whether it is preferred. `to_master` is
+    /// this host's end of its connection to rank 0.
+    pub fn to_offer(
+        &self,
+        InterfaceChoice { allowed, preferred }: &InterfaceChoice,
+        to_master: Option<IpAddr>,
+        is_one_host: bool,
+    ) -> Result<Vec<(IpAddr, bool)>> {
+        let is_wanted = |own: &&Interface| {
+            (allowed.selects() || own.ip.is_loopback() == is_one_host)
+                && (allowed.names.is_empty() || allowed.place_of(own, &self.0).is_some())
+        };
+        let mut offered: Vec<_> = self.0.iter().filter(is_wanted).collect();
+        if offered.is_empty() && !allowed.names.is_empty() && (allowed.selects() || !is_one_host) {
             let mut known: Vec<_> = self.0.iter().map(|interface| &interface.name[..]).collect();
             known.sort_unstable();
             known.dedup();
             let message = format!(
-                "LEANCOMM_IFNAME names {unknown:?}, but the interfaces that have an address are: {}",
+                "LEANCOMM_IFNAME {} {:?}, but the interfaces that have an address are: {}",
+                if allowed.is_exclusion { "leaves out" } else { "names" },
+                allowed.names.join(","),
                 known.join(", ")
             );
             return Err(Error::new(ErrorKind::InvalidArgument, message));
         }
-        let is_wanted = |own: &&Interface| match names {
-            [] => own.ip.is_loopback() == is_one_host,
-            _ => place_of(own).is_some(),
-        };
-        let mut offered: Vec<_> = self.0.iter().filter(is_wanted).collect();
-        offered
-            .sort_by_key(|own| (place_of(own), own.is_inward(), !own.is_running, own.ip.is_ipv6()));
         if offered.is_empty() {
             // Ranks of different users, say, can be apart on a host that has no other address.
-            return Ok(vec![Ipv4Addr::LOCALHOST.into()]);
+            return Ok(vec![(Ipv4Addr::LOCALHOST.into(), false)]);
         }
-        Ok(offered.into_iter().map(|interface| interface.ip).collect())
+        let nccl_place = |own: &Interface| preferred.place_of(own, &self.0).unwrap_or(usize::MAX);
+        let rating = |own: &Interface| {
+            (allowed.place_of(own, &self.0), nccl_place(own), Some(own.ip) != to_master)
+        };
+        offered.sort_by_key(|own| {
+            let is_link_local = matches!(own.ip, IpAddr::V4(ip) if ip.is_link_local());
+            (rating(own), own.is_inward(), is_link_local, !own.is_running, own.ip.is_ipv6())
+        });
+        let best = rating(offered[0]);
+        let is_chosen = preferred.selects() && best.1 != usize::MAX || !best.2;
+        Ok(offered.into_iter().map(|own| (own.ip, is_chosen && rating(own) == best)).collect())
     }
 
-    /// A peer's addresses in the order to try them: those on a network of ours first, and those
-    /// that we have ourselves last.
-    pub fn to_try(&self, offered: &[SocketAddr]) -> Vec<SocketAddr> {
+    /// A peer's addresses in the order to try them: the preferred ones, then those on a network of
+    /// ours, and those that we have ourselves last.
+    pub fn to_try(
+        &self,
+        offered: &[SocketAddr],
+        is_preferred: impl Fn(&SocketAddr) -> bool,
+    ) -> Vec<SocketAddr> {
         let mut ordered = offered.to_vec();
         ordered.sort_by_key(|address| {
             let is_own = self.0.iter().any(|own| own.ip == address.ip());
             let is_near =
                 self.0.iter().any(|own| own.shares_a_subnet_with(address.ip()) && !own.is_inward());
-            (is_own, !is_near)
+            (is_own, !is_preferred(address), !is_near)
         });
         ordered
     }
 }
 
-#[test]
-fn a_container_bridge_comes_last_and_loopback_serves_one_host() {
-    let own = [
-        ("lo", "127.0.0.1", 8),
-        ("docker0", "172.17.0.1", 16),
-        ("ib0", "fd00::5", 64),
-        ("eth0", "10.0.0.5", 24),
-    ];
-    let own = own.map(|(name, ip, prefix)| Interface {
-        name: name.into(),
-        ip: ip.parse().unwrap(),
-        prefix,
-        is_running: true,
-    });
-    let own = Interfaces(own.to_vec());
-    let offer = |names: &[&str], is_one_host| {
-        let names: Vec<_> = names.iter().map(|&name| name.to_owned()).collect();
-        own.to_offer(&names, is_one_host).map(|offered| format!("{offered:?}"))
-    };
-    assert_eq!(offer(&[], false).unwrap(), "[10.0.0.5, fd00::5, 172.17.0.1]");
-    assert_eq!(offer(&[], true).unwrap(), "[127.0.0.1]");
-    assert_eq!(offer(&["ib1", "ib0", "eth0"], false).unwrap(), "[fd00::5, 10.0.0.5]");
-    assert!(offer(&["eth7"], false).unwrap_err().to_string().ends_with("docker0, eth0, ib0, lo"));
+#[cfg(test)]
+mod tests {
+    use super::*;
 
-    let offered =
-        ["172.17.0.1:1", "192.168.0.6:1", "[fd00::6]:1"].map(|address| address.parse().unwrap());
-    assert_eq!(format!("{:?}", own.to_try(&offered)), "[[fd00::6]:1, 192.168.0.6:1, 172.17.0.1:1]");
+    fn host() -> Interfaces {
+        let own = [
+            ("lo", "127.0.0.1", 8),
+            ("docker0", "172.17.0.1", 16),
+            ("usb0", "169.254.7.7", 16),
+            ("ib0", "fd00::5", 64),
+            ("eth1", "10.0.1.5", 24),
+            ("eth10", "10.0.10.5", 24),
+        ];
+        let interface = |(name, ip, prefix): (&str, &str, u8)| Interface {
+            name: name.into(),
+            ip: ip.parse().unwrap(),
+            prefix,
+            is_running: true,
+        };
+        Interfaces(own.map(interface).to_vec())
+    }
+
+    /// The addresses on offer, with `*` after the preferred ones.
+    fn offer(allowed: &str, preferred: &str, to_master: &str) -> String {
+        let [allowed, preferred] = [allowed, preferred].map(InterfaceNames::parse);
+        let choice = InterfaceChoice { allowed, preferred };
+        let shown = |(ip, is_preferred)| format!("{ip}{}", if is_preferred { "*" } else { "" });
+        match host().to_offer(&choice, to_master.parse().ok(), false) {
+            Ok(offered) => offered.into_iter().map(shown).collect::<Vec<_>>().join(" "),
+            Err(error) => error.to_string(),
+        }
+    }
+
+    #[test]
+    fn a_container_bridge_comes_last_and_loopback_serves_one_host() {
+        assert_eq!(offer("", "", ""), "10.0.1.5 10.0.10.5 fd00::5 169.254.7.7 172.17.0.1");
+        let on_one_host = host().to_offer(&InterfaceChoice::default(), None, true).unwrap();
+        assert_eq!(on_one_host, [(Ipv4Addr::LOCALHOST.into(), false)]);
+
+        let offered = ["172.17.0.1:1", "192.168.0.6:1", "[fd00::6]:1"]
+            .map(|address| address.parse().unwrap());
+        let order = |preferred: usize| {
+            format!("{:?}", host().to_try(&offered, |address| *address == offered[preferred]))
+        };
+        assert_eq!(order(0), "[[fd00::6]:1, 192.168.0.6:1, 172.17.0.1:1]");
+        assert_eq!(order(1), "[192.168.0.6:1, [fd00::6]:1, 172.17.0.1:1]");
+    }
+
+    #[test]
+    fn names_are_prefixes_unless_an_interface_has_them_whole() {
+        assert_eq!(offer(" ib1, ib0 ,eth1,", "", ""), "fd00::5 10.0.1.5");
+        assert_eq!(offer("eth", "", ""), "10.0.1.5 10.0.10.5");
+        assert_eq!(offer("^docker,usb,eth1", "", ""), "10.0.10.5 fd00::5");
+        assert_eq!(offer("^docker,^usb,^eth", "", ""), "fd00::5");
+        for refused in ["eth7", "=eth", "^d,u,i,e"] {
+            assert!(offer(refused, "", "").ends_with("docker0, eth1, eth10, ib0, lo, usb0"));
+        }
+    }
+
+    #[test]
+    fn nccls_interfaces_are_preferred_and_then_the_way_to_the_master() {
+        assert_eq!(offer("^d,u", "ib", "10.0.10.5"), "fd00::5* 10.0.10.5 10.0.1.5");
+        assert_eq!(offer("^d,u", "", "10.0.10.5"), "10.0.10.5* 10.0.1.5 fd00::5");
+        assert_eq!(offer("^d,u", "^eth1", "10.0.1.5"), "10.0.10.5 fd00::5 10.0.1.5");
+        assert_eq!(offer("^d,u", "lo,bond", ""), "10.0.1.5 10.0.10.5 fd00::5");
+        assert_eq!(offer("eth1,ib0", "ib", ""), "10.0.1.5 fd00::5");
+    }
 }

@@ -2,14 +2,14 @@
 
 use std::collections::VecDeque;
 use std::io::{self, Read};
-use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::net::{IpAddr, SocketAddr, TcpListener, TcpStream};
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags};
 use rustix::net::{self, AddressFamily, SendFlags, SocketFlags, SocketType, sockopt};
 
 use super::handshake::{
-    HELLO_BYTES, HandshakeError, HandshakeReply, JobKey, REPLY_BYTES, check_greeting,
+    HELLO_BYTES, HandshakeError, HandshakeReply, Hello, JobKey, REPLY_BYTES, check_greeting,
 };
 use crate::os::{ParentOnly, random};
 
@@ -82,6 +82,20 @@ impl Listener {
         Ok(bound)
     }
 
+    /// Also listens at `ip`, on the first of `ports` that is free.
+    pub fn listen_at_any(
+        &mut self,
+        ip: IpAddr,
+        ports: impl Iterator<Item = u16>,
+    ) -> io::Result<SocketAddr> {
+        ports
+            .map(|port| self.listen(SocketAddr::new(ip, port)))
+            .find(|bound| {
+                !bound.as_ref().is_err_and(|cause| cause.kind() == io::ErrorKind::AddrInUse)
+            })
+            .unwrap_or(Err(io::ErrorKind::AddrInUse.into()))
+    }
+
     /// What to wait for before the next `admit`.
     pub fn events(&self) -> impl Iterator<Item = PollFd<'_>> {
         let sockets = self.sockets.iter().filter(|_| self.accept_error.is_none());
@@ -95,8 +109,8 @@ impl Listener {
         &mut self,
         job_key: &JobKey,
         own_rank: usize,
-        mut wanted: impl FnMut(usize) -> bool,
-    ) -> Vec<(usize, ParentOnly<TcpStream>)> {
+        mut wanted: impl FnMut(Hello) -> bool,
+    ) -> Vec<(Hello, ParentOnly<TcpStream>)> {
         let mut admitted = Vec::new();
         for mut pending in std::mem::take(&mut self.pending) {
             let is_there = read_more(&pending.stream, &mut pending.hello, HELLO_BYTES).is_ok();
@@ -111,15 +125,15 @@ impl Listener {
                 other => other.and(Err(HandshakeError::Junk)),
             };
             match compared {
-                Ok([from, to]) => {
-                    let reply = match to == own_rank {
-                        true if wanted(from) => HandshakeReply::Accepted,
+                Ok(hello) => {
+                    let reply = match hello.to == own_rank {
+                        true if wanted(hello) => HandshakeReply::Accepted,
                         true => HandshakeReply::Duplicate,
                         false => HandshakeReply::WrongRank,
                     };
                     let _ = send_all_now(&pending.stream, &job_key.reply(&pending.hello, reply));
                     admitted.extend(
-                        (reply == HandshakeReply::Accepted).then_some((from, pending.stream)),
+                        (reply == HandshakeReply::Accepted).then_some((hello, pending.stream)),
                     );
                 }
                 Err(HandshakeError::Junk) => {}

@@ -11,8 +11,8 @@ mod network;
 mod socket;
 
 pub(crate) use dial::{ConnectError, Dial, Dialled};
-pub(crate) use handshake::{JobKey, sign};
-pub(crate) use interfaces::{Interfaces, MAX_ADDRESSES, is_local};
+pub(crate) use handshake::{Hello, JobKey, sign};
+pub(crate) use interfaces::{InterfaceChoice, InterfaceNames, Interfaces, MAX_ADDRESSES, is_local};
 pub(crate) use listener::Listener;
 pub(crate) use network::{Network, Peer};
 pub(crate) use socket::Socket;

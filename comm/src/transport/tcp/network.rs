@@ -7,15 +7,19 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
 
 use rustix::event::{EventfdFlags, eventfd};
+use serde::{Deserialize, Serialize};
 
 use super::handshake::{JobKey, sign};
 use crate::os::lock;
 use crate::types::{Error, Result};
 
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Peer {
     /// The lowest rank on its host.
     pub host: usize,
     pub addresses: Vec<SocketAddr>,
+    /// How many of the first addresses are on the network that the job should use.
+    pub preferred: usize,
 }
 
 /// What callers and the progress thread share.
@@ -59,6 +63,15 @@ impl Network {
 
     pub fn tag(&self) -> u64 {
         u64::from_le_bytes(self.job_key.tag)
+    }
+
+    /// Whether the rank or the lowest rank on its host prefers this address. A rank that has reached
+    /// rank 0 over loopback knows of no preferred network itself.
+    pub fn is_preferred(&self, rank: usize, address: &SocketAddr) -> bool {
+        [&self.peers[rank], &self.peers[self.peers[rank].host]]
+            .iter()
+            .flat_map(|peer| peer.addresses.iter().take(peer.preferred))
+            .any(|preferred| preferred.ip() == address.ip())
     }
 
     pub fn wake(&self) {

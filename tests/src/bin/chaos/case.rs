@@ -20,16 +20,25 @@ pub enum Fault {
     /// In the program's own code.
     Stuck,
     Partition,
+    /// Of one TCP connection.
+    Reset,
+    /// The network drops all packets for a second.
+    Outage,
+    SlowLinks,
 }
 
 impl Fault {
-    pub fn kind(self) -> ErrorKind {
-        match self {
-            Self::Kill | Self::KillTwo | Self::Exit | Self::Panic => ErrorKind::PeerLost,
+    /// `None` if no call may fail.
+    pub fn kind(self) -> Option<ErrorKind> {
+        Some(match self {
+            Self::Outage | Self::SlowLinks => return None,
+            Self::Kill | Self::KillTwo | Self::Exit | Self::Panic | Self::Reset => {
+                ErrorKind::PeerLost
+            }
             Self::Mismatch => ErrorKind::Mismatch,
             Self::Abort => ErrorKind::Aborted,
             Self::Stop | Self::Stuck | Self::Partition => ErrorKind::Timeout,
-        }
+        })
     }
 }
 
@@ -65,6 +74,9 @@ impl Case {
         // Where there are two hosts, every connection crosses the partition.
         let layouts: &[&str] = match fault {
             Fault::Partition => &["aab", "aabb", "abab", "abbb", "ab"],
+            Fault::Reset | Fault::Outage | Fault::SlowLinks => {
+                &["ab", "aabb", "abcb", "aabbcc", "abc", "aaaa tcp"]
+            }
             // Seldom, as they take many processes.
             _ if seed % 50 == 7 => &WIDE_LAYOUTS,
             _ => &["aaa", "aaaa", "aaaaaa", "aabb", "abcb", "abbcc", "abc", "aaaa tcp"],
@@ -90,7 +102,7 @@ impl Case {
     pub fn delay(&self, rank: usize) -> Duration {
         let own = if self.fault == Fault::KillTwo { rank as u64 } else { 0 };
         let rng = &mut Rng::with_seed(!self.seed ^ own << 32);
-        Duration::from_micros(rng.u64(..40_000) >> (2 * (self.seed / 9 % 3)))
+        Duration::from_micros(rng.u64(..40_000) >> (2 * (self.seed / 12 % 3)))
     }
 
     /// Whether the fault is that of `rank`, as seen from `reporting_rank`.
@@ -99,9 +111,17 @@ impl Case {
             != (self.fault == Fault::Partition && self.victims.contains(&reporting_rank))
     }
 
+    /// Whether the survivors use `recover`, and not `shrink`.
+    pub fn recovers(&self) -> bool {
+        let has_majority =
+            2 * self.survivors(0).len() > self.size() || self.fault == Fault::Partition;
+        let is_a_loss = matches!(self.fault.kind(), Some(ErrorKind::PeerLost | ErrorKind::Timeout));
+        is_a_loss && has_majority && Rng::with_seed(self.seed ^ 0x5eed).u8(..3) > 0
+    }
+
     /// Those who go on together with `rank`.
     pub fn survivors(&self, rank: usize) -> Vec<usize> {
-        let are_all_well = matches!(self.fault, Fault::Mismatch | Fault::Abort);
+        let are_all_well = matches!(self.fault, Fault::Mismatch | Fault::Abort | Fault::Reset);
         (0..self.size()).filter(|&other| are_all_well || !self.blames(rank, other)).collect()
     }
 }

@@ -1,7 +1,8 @@
 //! One rank of a case. It panics at anything that breaks a promise.
 //!
 //! All ranks run one seeded schedule on two contexts, until the fault has failed both. Meanwhile
-//! those that are spared run another program among themselves. Then they shrink, and go on.
+//! those that are spared run another program among themselves. Then they shrink or recover, and go
+//! on. An outage and slow links must fail nothing.
 
 use std::path::Path;
 use std::thread::sleep;
@@ -24,6 +25,7 @@ pub const NOTICED: &str = "noticed at";
 pub const PLANNED_PANIC: &str = "this panic is the fault";
 /// A file in the case's folder, which frees a rank that is stuck.
 const RELEASE: &str = "release";
+const SLOW_BYTES_PER_SECOND: i32 = 2_000_000;
 const KEYS: [&str; 2] = ["first", "second"];
 
 fn announce(event: &str) {
@@ -55,10 +57,10 @@ pub fn run(case: &Case) {
     let manager = CommContextManager::from_env().unwrap();
     let (own, largest) = (
         manager.rank(),
-        if case.is_on_gpus || case.size() > 16 {
+        if case.is_on_gpus || case.size() > 16 || case.fault == Fault::SlowLinks {
             3000
         } else {
-            [2000, 40_000, 300_000][case.seed as usize / 27 % 3]
+            [2000, 40_000, 300_000][case.seed as usize / 36 % 3]
         },
     );
     Rank { case, own, is_victim: case.victims.contains(&own), manager, largest }.run();
@@ -70,13 +72,17 @@ impl Rank<'_> {
         let (victims_pid, survivors) =
             (pid_of(&patient, case.victims[0]), case.survivors(self.own));
         let spared = ContextOptions::new(Place::Cpu).ranks(survivors.clone());
-        let spared = survivors
-            .contains(&self.own)
-            .then(|| self.manager.create_with("spared", spared).unwrap());
+        let is_survivor = survivors.contains(&self.own);
+        // A reset cuts every context that has both its ranks.
+        let spared = (is_survivor
+            && !matches!(case.fault, Fault::Reset | Fault::Outage | Fault::SlowLinks))
+        .then(|| self.manager.create_with("spared", spared).unwrap());
 
         let mut options =
             ContextOptions::new(place(case.is_on_gpus, self.own)).concurrent(self.is_concurrent());
-        if case.fault.kind() == ErrorKind::Timeout {
+        if case.fault.kind() == Some(ErrorKind::Timeout)
+            || case.fault == Fault::SlowLinks && !case.is_on_gpus
+        {
             options = options.timeout(Duration::from_secs(if case.size() > 16 { 10 } else { 3 }));
         }
         let mut shuffled: Vec<_> = (0..case.size()).collect();
@@ -94,6 +100,9 @@ impl Rank<'_> {
         });
         // A fault must not strike while others are in a context with a long deadline.
         self.barrier_through_files("ready");
+        if case.fault.kind().is_none() {
+            return self.ride_out(&contexts, programs);
+        }
 
         let error = std::thread::scope(|scope| {
             scope.spawn(|| self.strike_from_aside(&contexts));
@@ -118,8 +127,10 @@ impl Rank<'_> {
         {
             self.manager.remove(key).unwrap_or_else(|error| self.check(&error));
         }
-        let Some(spared) = spared else { return };
-        if case.fault.kind() == ErrorKind::Timeout {
+        if !is_survivor {
+            return;
+        }
+        if let Some(spared) = spared.filter(|_| case.fault.kind() == Some(ErrorKind::Timeout)) {
             // The deadline is short, and the survivors may be one of it apart.
             spared.barrier().unwrap();
         }
@@ -131,6 +142,36 @@ impl Rank<'_> {
             }
         }
         self.go_on(&contexts[0], error, &survivors);
+        if case.fault == Fault::Partition {
+            self.barrier_through_files("done");
+            sabotage::mend_network();
+        }
+    }
+
+    fn ride_out(&self, contexts: &[CommContext; 2], mut programs: [Program; 2]) {
+        let mut schedule = Rng::with_seed(self.case.seed);
+        std::thread::scope(|scope| {
+            scope.spawn(|| self.strike_from_aside(contexts));
+            for _ in 0..30 {
+                programs[schedule.usize(..2)].step(schedule.usize(..KINDS + 2).min(KINDS)).unwrap();
+            }
+        });
+        if self.case.fault == Fault::SlowLinks && !self.case.is_on_gpus {
+            // One message takes longer than the deadline, and all the others wait behind it.
+            let (comm, mut data) =
+                (&contexts[0], vec![self.own as u8; 4 * SLOW_BYTES_PER_SECOND as usize]);
+            let last = comm.size() - 1;
+            sabotage::limit_rate(SLOW_BYTES_PER_SECOND);
+            match self.own {
+                0 => comm.send(&data, last).unwrap(),
+                own if own == last => comm
+                    .recv(&mut data, 0)
+                    .map(|()| assert!(data.iter().all(|&byte| byte == 0)))
+                    .unwrap(),
+                _ => {}
+            }
+        }
+        contexts.iter().for_each(|comm| comm.barrier().unwrap());
     }
 
     /// On GPUs, only such a context has `isend` and `irecv`.
@@ -145,7 +186,9 @@ impl Rank<'_> {
 
     /// The faults that come in the middle of anything.
     fn strike_from_aside(&self, contexts: &[CommContext; 2]) {
-        if !self.is_victim && self.case.fault != Fault::Partition {
+        if !self.is_victim
+            && !matches!(self.case.fault, Fault::Partition | Fault::Outage | Fault::SlowLinks)
+        {
             return;
         }
         sleep(self.case.delay(self.own));
@@ -159,6 +202,21 @@ impl Rank<'_> {
                 sabotage::cut_network();
                 sleep(Duration::from_millis(10));
             }),
+            Fault::Reset => {
+                while !sabotage::reset_connection(self.case.seed as usize / 12) {
+                    sleep(Duration::from_millis(1));
+                }
+            }
+            Fault::Outage => {
+                sabotage::cut_network();
+                sleep(Duration::from_secs(1));
+                // Again and again, for connections that have inherited the cut from a listener.
+                (0..20).for_each(|_| {
+                    sabotage::mend_network();
+                    sleep(Duration::from_millis(10));
+                });
+            }
+            Fault::SlowLinks => sabotage::limit_rate(SLOW_BYTES_PER_SECOND),
             Fault::Exit | Fault::Panic | Fault::Mismatch | Fault::Stuck => {}
         }
     }
@@ -228,21 +286,28 @@ impl Rank<'_> {
 
     fn check(&self, error: &Error) {
         println!("{error:?}");
-        let are_at_fault = !error.ranks().is_empty()
+        let are_at_fault = error.ranks().is_empty() == (self.case.fault == Fault::Reset)
             && error.ranks().iter().all(|&rank| self.case.blames(self.own, rank));
         assert!(
-            error.kind() == self.case.fault.kind() && are_at_fault,
+            Some(error.kind()) == self.case.fault.kind() && are_at_fault,
             "that error is not the fault's"
         );
     }
 
-    /// Shrinks until only the `survivors` are left, and has them run a program.
+    /// Shrinks or recovers until only the `survivors` are left, and has them run a program.
     fn go_on(&self, failed: &CommContext, mut error: Error, survivors: &[usize]) {
         let mut comm = failed.clone();
         loop {
             let exclude: Vec<_> =
                 error.ranks().iter().copied().filter(|rank| !survivors.contains(rank)).collect();
-            comm = comm.shrink(KEYS[0], &exclude).unwrap();
+            comm = if !self.case.recovers() {
+                comm.shrink(KEYS[0], &exclude).unwrap()
+            } else if 2 * survivors.len() > self.case.size() {
+                comm.recover(KEYS[0], &error).unwrap()
+            } else {
+                let refusal = comm.recover(KEYS[0], &error).expect_err("a minority has gone on");
+                return assert_eq!(refusal.kind(), ErrorKind::Unavailable, "{refusal}");
+            };
             let rounds = if comm.world_ranks() == survivors { 1 } else { usize::MAX };
             let outcome: Result<()> = Program::new(&comm, !self.case.seed, self.largest)
                 .and_then(|program| program.concurrent(self.is_concurrent()).run(rounds));

@@ -86,7 +86,7 @@ impl Tracker {
         Self {
             rank: args.job.rank,
             device,
-            timeout: team.channel.timeout,
+            timeout: team.channel.timeout.duration,
             communicator,
             poller,
             open: Mutex::new(Some((

@@ -302,7 +302,13 @@ impl MessageQueues {
             moved.is_none_or(|oldest| oldest > number)
                 && !self.waits_for_local_work(context, position)
         });
-        self.peers.values_mut().for_each(|peer| peer.traffic.oldest_moved = [None; 2]);
+        let mut has_moved = false;
+        for peer in self.peers.values_mut() {
+            has_moved |= std::mem::take(&mut peer.traffic.oldest_moved) != [None; 2];
+        }
+        if has_moved {
+            team.channel.note_movement();
+        }
         (self.watchlist, self.last_inspection) = (watchlist, Instant::now());
         checked
     }

@@ -1,11 +1,13 @@
 //! Jobs across hosts, on real networks and under the real launchers. `ci/full` runs these tests one
 //! at a time within `ci/on-hosts`, which describes the hosts.
 
-use std::process::{Child, Command, Stdio};
+mod networks;
+mod support;
+
+use std::process::Child;
 
 use leancomm_tests::{Simulator, mentions};
-
-const PROBE: &str = env!("CARGO_BIN_EXE_host-probe");
+use support::{BY_HAND, PROBE, assert_layout, by_hand, error_of, lines_of, start};
 
 const OPEN_MPI: &str = "mpirun.openmpi --allow-run-as-root --oversubscribe --bind-to none --mca plm_rsh_agent at-host \
                         --mca oob_tcp_if_include eth0 --mca btl_tcp_if_include eth0 --mca btl tcp,self --host";
@@ -16,56 +18,6 @@ const HYDRA: &str =
 const INTEL_MPI: &str = "mpirun.intel -bootstrap rsh -bootstrap-exec $(command -v at-host) -localhost 10.77.0.1 -hosts host-a,host-b -ppn 2";
 /// Over TCP, MPICH 4.0.2 now and then hangs in `MPI_Finalize`, with or without leancomm.
 const MPICH_TRANSPORT: &str = "UCX_TLS=sysv,self";
-const BY_HAND: &str = "LEANCOMM_SECRET=sesame MASTER_ADDR=host-a MASTER_PORT=29500";
-
-/// Starts a shell command on a host.
-fn start(host: &str, command: &str) -> Child {
-    let mut at_host = Command::new("timeout");
-    at_host
-        .args(["--kill-after", "5", "40", "at-host", host, command])
-        .env("LEANCOMM_TIMEOUT", "30")
-        .stdin(Stdio::null())
-        .stdout(Stdio::piped())
-        .stderr(Stdio::piped());
-    at_host.spawn().expect("the tests run within ci/on-hosts")
-}
-
-/// The sorted lines that commands have printed, which must have succeeded.
-fn lines_of(children: impl IntoIterator<Item = Child>) -> Vec<String> {
-    let mut lines = Vec::new();
-    for child in children {
-        let output = child.wait_with_output().unwrap();
-        assert!(
-            output.status.success(),
-            "{}: {}",
-            output.status,
-            String::from_utf8_lossy(&output.stderr)
-        );
-        lines.extend(String::from_utf8_lossy(&output.stdout).lines().map(str::to_owned));
-    }
-    lines.sort();
-    lines
-}
-
-fn error_of(child: Child) -> String {
-    let output = child.wait_with_output().unwrap();
-    assert!(!output.status.success());
-    String::from_utf8_lossy(&output.stderr).into_owned()
-}
-
-/// Expects the probe's lines for ranks on the hosts that the letters of `layout` name.
-#[track_caller]
-fn assert_layout(children: impl IntoIterator<Item = Child>, layout: &str) {
-    let line = |(rank, host): (usize, char)| {
-        format!(
-            "{rank}/{} local {}/{}",
-            layout.len(),
-            layout[..rank].matches(host).count(),
-            layout.matches(host).count()
-        )
-    };
-    assert_eq!(lines_of(children), layout.chars().enumerate().map(line).collect::<Vec<_>>());
-}
 
 fn assert_mpirun(mpirun: &str) {
     for (hosts, layout) in [("host-a:2,host-b:2", "aabb"), ("host-a:1,host-b:3,host-c:2", "abbbcc")]
@@ -75,17 +27,6 @@ fn assert_mpirun(mpirun: &str) {
             layout,
         );
     }
-}
-
-/// Starts a rank by hand on each of the hosts that the letters name.
-fn by_hand(layout: &str, variables: &str) -> Vec<Child> {
-    let rank = |(rank, host)| {
-        start(
-            &format!("host-{host}"),
-            &format!("RANK={rank} WORLD_SIZE={} {BY_HAND} {variables} {PROBE}", layout.len()),
-        )
-    };
-    layout.chars().enumerate().map(rank).collect()
 }
 
 #[test]
@@ -190,7 +131,7 @@ fn an_address_that_cannot_be_reached_is_named() {
         error_of(start("host-b", &format!("RANK=1 WORLD_SIZE=2 {BY_HAND} {variables} {PROBE}")))
     };
     mentions(
-        lone("MASTER_ADDR=10.78.0.1"),
+        lone("MASTER_ADDR=10.78.0.1 LEANCOMM_TIMEOUT=1"),
         "cannot reach rank 0 at MASTER_ADDR \"10.78.0.1\" (10.78.0.1:29500: Network is unreachable",
     );
     mentions(lone("MASTER_ADDR=10.77.0.9 LEANCOMM_TIMEOUT=5"), "10.77.0.9:29500: No route to host");

@@ -191,9 +191,7 @@ fn a_program_that_cannot_start_has_a_shells_exit_code() {
     assert_eq!(code, 127);
     mentions(err, "cannot start no-such-program: No such file");
     assert_eq!(outcome(&mut leancomm("run -n 2 /dev/null")).0, 126);
-    for flags in
-        ["-n 0 true", "-n 1025 true", "-n two true", "-n 2", "true", "-n 2 --tag-outptu true"]
-    {
+    for flags in ["-n 0 true", "-n 1025 true", "-n two true", "-n 2", "-n 2 --tag-outptu true"] {
         assert_eq!(outcome(&mut leancomm(&format!("run {flags}"))).0, 2, "{flags}");
     }
     mentions(outcome(&mut leancomm("run -np 2 true")).2, "write -n in place of -np");

@@ -83,18 +83,15 @@ fn other_errors_and_deadlocks_come_back_unchanged() {
 
 #[test]
 fn a_blamed_rank_stays_if_it_comes_in_time() {
-    for (layout, late) in [("aaa", 0), ("abc", 0), ("abb", 2)] {
+    for (layout, late) in [("aaa", 0), ("abc", 0), ("aba", 2)] {
         Job::of(3).on(layout).run(|manager| {
             let patient = world(&manager);
             let comm = impatient(&manager, &patient);
             // It comes once the others have given up on it.
-            if comm.rank() == late {
-                patient.barrier().unwrap();
+            while comm.rank() == late && comm.check().is_ok() {
+                std::thread::sleep(Duration::from_millis(10));
             }
             let error = fails(comm.barrier(), Timeout, &[late]);
-            if comm.rank() != late {
-                patient.barrier().unwrap();
-            }
             assert_eq!(comm.recover("dp", &error).unwrap().world_ranks(), [0, 1, 2]);
         });
     }

@@ -181,7 +181,7 @@ fn other_launchers_are_understood_or_an_error() {
         assert!(matches!(find(variables), Ok((1, 2, JoinMethod::OneHost(_)))), "{variables}");
     }
     assert_ne!(find(PALS).unwrap(), find(&format!("{PALS} PALS_APID=b")).unwrap());
-    assert_eq!(numbers(find(&format!("{PALS} {BY_HAND}"))), (1, 4));
+    assert_eq!(numbers(find(&format!("{PALS} PALS_RANKID=0 {BY_HAND}"))), (1, 4));
     assert_eq!(numbers(find(&format!("{PALS} {SRUN}"))), (4, 5));
     assert_eq!(numbers(find("PBS_TASKNUM=00000001 PBS_JOBID=7")), (0, 1));
     assert_eq!(numbers(find("LSF_PM_TASKID=2 WORLD_SIZE=1")), (0, 1));

@@ -1,6 +1,6 @@
 //! The server's collection of one contribution from each rank.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
 use rustix::event::PollFd;
@@ -11,6 +11,9 @@ use crate::bootstrap::errors::{claimed_twice, lost, other_size};
 use crate::os::{Deadline, await_events};
 use crate::types::{Error, Result, encode};
 
+/// Telling every client of each arrival would take as many messages as there are pairs of ranks.
+const ANNOUNCEMENT_INTERVAL: Duration = Duration::from_millis(100);
+
 /// Until it is complete, the server calls `wait`, admits new clients, and calls `receive`.
 pub(super) struct Gathering<'a, S> {
     pub own: Participant<'a>,
@@ -20,14 +23,23 @@ pub(super) struct Gathering<'a, S> {
     pub unranked: Vec<S>,
     /// By world rank, the server's included.
     pub contributions: BTreeMap<usize, Vec<u8>>,
-    /// How many ranks had arrived at the last `Waiting`, and when that was.
+    /// How many ranks had arrived at the last `Waiting` to all, and when that was.
     announced: (usize, Instant),
+    /// The clients that have had a `Waiting`.
+    greeted: BTreeSet<usize>,
 }
 
 impl<'a, S: RendezvousSocket> Gathering<'a, S> {
     pub fn new(own: Participant<'a>, clients: &'a mut BTreeMap<usize, S>, data: &[u8]) -> Self {
         let contributions = BTreeMap::from([(own.rank, data.to_vec())]);
-        Self { own, clients, unranked: Vec::new(), contributions, announced: (0, Instant::now()) }
+        Self {
+            own,
+            clients,
+            unranked: Vec::new(),
+            contributions,
+            announced: (0, Instant::now()),
+            greeted: BTreeSet::new(),
+        }
     }
 
     pub fn is_complete(&self) -> bool {
@@ -80,17 +92,21 @@ impl<'a, S: RendezvousSocket> Gathering<'a, S> {
         for (rank, size, data) in joined {
             self.add(rank, size, data)?;
         }
-        let interval = match self.own.extent {
-            // At once, since this is how a client learns the server's rank.
-            Extent::Node => Duration::ZERO,
-            Extent::Job | Extent::Launchers => Duration::from_millis(250),
-        };
-        let (count, since) = self.announced;
-        if count != self.contributions.len() && since.elapsed() >= interval {
+        let is_due = self.announced.0 != self.contributions.len()
+            && self.announced.1.elapsed() >= ANNOUNCEMENT_INTERVAL;
+        // On a node at once, since this is how a client learns the server's rank.
+        let is_new =
+            |rank: &usize| matches!(self.own.extent, Extent::Node) && !self.greeted.contains(rank);
+        let told: Vec<_> =
+            self.clients.keys().copied().filter(|rank| is_due || is_new(rank)).collect();
+        if !told.is_empty() {
             let message = encode(&Waiting { server: self.own.rank, absent: self.absent() });
-            for client in self.clients.values_mut() {
-                client.send(&message);
+            for rank in told {
+                self.clients.entry(rank).and_modify(|client| client.send(&message));
+                self.greeted.insert(rank);
             }
+        }
+        if is_due {
             self.announced = (self.contributions.len(), Instant::now());
         }
         Ok(())

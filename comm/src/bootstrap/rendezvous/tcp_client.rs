@@ -31,7 +31,7 @@ pub(super) fn connect(
                     if let Dialled::Connected(stream) = dial.advance(key) {
                         return Ok(FramedSocket::new(stream));
                     }
-                    if progress.account.is_empty() || dial.is_awaiting_peer() {
+                    if progress.account.is_empty() || dial.last_start.elapsed().as_secs() > 0 {
                         progress = Progress::of(&dial);
                     }
                     check_deadline(own, master, &progress)?;

@@ -139,9 +139,10 @@ impl<'a> Search<'a> {
         &self.endpoint.shm
     }
 
-    /// The indices of the members whose invitations are missing after another check.
+    /// The indices of the members whose invitations are missing after another check. The highest
+    /// comes first: it tends to arrive last, and a waiter wakes up for the first.
     fn absent(&self) -> impl Iterator<Item = SegmentIndex> + Clone {
-        self.owners.iter().enumerate().filter_map(|(member, &owner)| {
+        self.owners.iter().enumerate().rev().filter_map(|(member, &owner)| {
             let slot_handle = &mut self.handles.borrow_mut()[member];
             if slot_handle
                 .take_if(|slot_handle| slot_handle.phase(self.shm()) != Some(Phase::Inviting))

@@ -31,7 +31,10 @@ pub(super) fn connect(
                     if let Dialled::Connected(stream) = dial.advance(key) {
                         return Ok(FramedSocket::new(stream));
                     }
-                    if progress.account.is_empty() || dial.last_start.elapsed().as_secs() > 0 {
+                    // The last try's error says more than this one's silence, unless rank 0 is stopped.
+                    let is_stopped =
+                        dial.is_awaiting_peer() && dial.last_start.elapsed().as_secs() > 0;
+                    if progress.account.is_empty() || is_stopped {
                         progress = Progress::of(&dial);
                     }
                     check_deadline(own, master, &progress)?;

@@ -40,6 +40,7 @@ fn a_pasted_line_works() {
     for flags in [
         "--standalone --no-python --nnodes=1:1 --nproc_per_node=2",
         "--rdzv-backend=c10d --rdzv-endpoint=localhost:0 --rdzv_id=7 --nproc-per-node 2",
+        "--nnode=1 --nproc 2 --redirects 0 --tee 0",
         "--monitor-interval 5 --start_method spawn --rdzv-conf timeout=9 --role trainer -n 1 -n 2",
     ] {
         assert_eq!(
@@ -85,6 +86,7 @@ fn pet_variables_are_the_flags_defaults() {
     let ranks = |flags| lines_of(script(flags, "echo $RANK/$WORLD_SIZE@$MASTER_ADDR").envs(pod));
     assert_eq!(ranks(""), ["2/6@first", "3/6@first"]);
     assert_eq!(ranks("--nproc_per_node=1 --node-rank 2"), ["2/3@first"]);
+    assert_eq!(lines_of(script("--nnodes 1", "echo up").env("PET_NNODES", "1:4")), ["up"]);
     mentions(
         outcome(script("", "true").env("PET_NNODES", "1:4")).2,
         "PET_NNODES: invalid value '1:4'",
@@ -130,7 +132,7 @@ fn tee_and_redirects_choose_the_streams() {
         |rank| std::fs::read_to_string(folder.path().join(format!("rank-{rank}.log"))).unwrap();
     assert!(log(0).contains("out0") && log(0).contains("err0") && log(1) == "err1\n");
     assert_eq!(
-        lines_of(&mut script("-n 3 --tee 3 --local-ranks-filter 0,2", "echo x")),
+        lines_of(&mut script("-n 3 --tee 3 -r 3 --local-ranks-filter 0,2", "echo x")),
         ["[0] x", "[2] x"]
     );
 }
@@ -189,4 +191,15 @@ fn an_id_keeps_two_jobs_apart_and_other_arguments_get_a_warning() {
         assert_eq!(code, 0);
         mentions(err, "run different programs or arguments");
     }
+}
+
+#[test]
+fn a_host_that_cannot_start_its_program_ends_the_job_on_all() {
+    let flags =
+        |node| format!("{} --node-rank {node} --max-restarts 2 --rdzv-id a", endpoint(21_230));
+    let mut broken = leancomm(&format!("run {} no-such-program", flags(1)));
+    broken.env("LEANCOMM_IFNAME", "lo");
+    let [first, second] = together([script(&flags(0), "exec sleep 600"), broken]);
+    assert_eq!((first.0, second.0), (1, 127));
+    mentions(first.2, "the command on host 1 has ended the job");
 }

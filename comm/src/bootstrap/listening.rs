@@ -18,7 +18,7 @@ pub(super) fn listen_for_peers(
         listener.listen_at_any(ip, settings.ports.iter().copied()).map_err(|cause| {
             let is_range_full = cause.kind() == io::ErrorKind::AddrInUse && settings.ports != [0];
             let remedy =
-                "; LEANCOMM_PORTS needs a port for each rank on the host, besides MASTER_PORT";
+                "; LEANCOMM_PORTS needs a port for each rank on the host and for `leancomm run`, besides MASTER_PORT";
             Error::io(&format!("listen at {ip}"), cause).with_remark(if is_range_full {
                 remedy
             } else {

@@ -1,5 +1,6 @@
 //! The number of ranks under PALS, which sets no variable for it.
 
+use std::collections::HashSet;
 use std::os::unix::fs::FileExt;
 
 use crate::os::Environment;
@@ -28,8 +29,14 @@ pub(super) fn world_size(env: &Environment) -> Result<Option<(usize, &'static st
             return Ok(Some((size, name)));
         }
     }
-    // With nothing else to go by, the job is taken for one host's, and a rank on another fails.
-    let local_size = env.number("PALS_LOCAL_SIZE").ok().flatten().filter(|_| apinfo.is_none());
+    // With nothing else to go by, the job is taken for one host's, unless PBS has given it several.
+    let hosts = env.get("PBS_NODEFILE").and_then(|path| std::fs::read_to_string(path).ok());
+    let hosts: HashSet<_> = hosts.iter().flat_map(|hosts| hosts.split_whitespace()).collect();
+    let local_size = env
+        .number("PALS_LOCAL_SIZE")
+        .ok()
+        .flatten()
+        .filter(|_| apinfo.is_none() && hosts.len() < 2);
     let is_on_first_host = env.number("PALS_RANKID")? == env.number("PALS_LOCAL_RANKID")?;
     Ok(local_size.filter(|_| is_on_first_host).map(|size| (size, "PALS_LOCAL_SIZE")))
 }

@@ -70,6 +70,8 @@ pub struct JobSnapshot {
     pub id_and_size: Option<(u64, usize)>,
     /// In rank order. Ranks that could not be reached are missing.
     pub ranks: Vec<RankSnapshot>,
+    /// Whether all the missing ranks were looked for.
+    pub is_complete: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -107,27 +109,27 @@ pub fn observe(pids: &[u32], reach: Reach) -> Result<Vec<JobSnapshot>> {
         let local = segments.iter().map(ObservedSegment::snapshot);
         let mut ranks: BTreeMap<_, _> = local.map(|found| (found.rank, found)).collect();
         let size = id_and_size.map_or(0, |(_, size)| size);
-        if reach == Reach::WholeJob && ranks.len() < size {
-            ask_other_hosts(&segments, size, &mut ranks)?;
-        }
-        Ok(JobSnapshot { id_and_size, ranks: ranks.into_values().collect() })
+        let is_complete = ranks.len() >= size
+            || reach == Reach::WholeJob && ask_other_hosts(&segments, size, &mut ranks)?;
+        Ok(JobSnapshot { id_and_size, ranks: ranks.into_values().collect(), is_complete })
     };
     jobs.into_iter().map(snapshot).collect()
 }
 
+/// Returns `false` if no rank on this host has given their addresses.
 fn ask_other_hosts(
     local: &[ObservedSegment],
     size: usize,
     ranks: &mut BTreeMap<usize, RankSnapshot>,
-) -> Result<()> {
+) -> Result<bool> {
     let contact = |segment: &ObservedSegment| {
         let (key, addresses): (JobKey, Vec<SocketAddr>) = decode::<Option<_>>(&segment.contact())??;
         Some((key, (segment.snapshot().rank, addresses)))
     };
     let (keys, neighbours): (Vec<_>, Vec<_>) = local.iter().filter_map(contact).unzip();
-    let Some(key) = keys.first() else { return Ok(()) };
+    let Some(key) = keys.first() else { return Ok(true) };
     let Some(Answer { ranks: found, peers, is_tcp_only }) = ask(key, neighbours, WITH_PEERS) else {
-        return Ok(());
+        return Ok(false);
     };
     let mut add = |found: Vec<RankSnapshot>| {
         for snapshot in found.into_iter().filter(|snapshot| snapshot.rank < size) {
@@ -152,7 +154,7 @@ fn ask_other_hosts(
             add(answers.flat_map(|answer| answer.ranks).collect());
         });
     }
-    Ok(())
+    Ok(true)
 }
 
 /// The answer of the first of a node's ranks that gives one.

@@ -28,6 +28,8 @@ const HEARTBEAT: Duration = Duration::from_millis(250);
 pub struct Host {
     nodes: Nodes,
     node_rank: Option<usize>,
+    /// Beyond the deadline: before a restart, other hosts may still be ending their ranks.
+    extra_time: Duration,
     /// Its ranks, its restarts so far and at most, a hash of its program, and a random number.
     facts: [u64; 5],
 }
@@ -48,6 +50,11 @@ impl Host {
             nodes: options.nodes.clone(),
             node_rank: node_rank.or(options.nodes.node_rank()),
             facts,
+            extra_time: Duration::from_secs(if restarts > 0 {
+                u64::from(options.grace) + 5
+            } else {
+                0
+            }),
         }
     }
 
@@ -58,8 +65,13 @@ impl Host {
             anyhow!("meeting the other hosts: {}", error.to_string().replace("rank", "host"))
         };
         let (host, port) = self.nodes.master()?;
-        let manager = meet_hosts((host, port, self.nodes.id()), self.node_rank, self.nodes.count())
-            .map_err(failed)?;
+        let manager = meet_hosts(
+            (host, port, self.nodes.id()),
+            self.node_rank,
+            self.nodes.count(),
+            self.extra_time,
+        )
+        .map_err(failed)?;
         let mut all = vec![0; self.facts.len() * manager.world_size()];
         manager
             .create("hosts", Place::Cpu)
@@ -100,12 +112,15 @@ pub enum HostState {
     Running,
     Succeeded,
     Failed,
+    /// For good, as by a signal, so that the others must not restart.
+    Ended,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Verdict {
     AllSucceeded,
     FailedOn(usize),
+    EndedOn(usize),
     /// A host's command has ended, or the connection to it has broken.
     Lost,
 }
@@ -152,7 +167,10 @@ impl Drop for Heartbeat {
 fn await_verdict(comm: &CommContext, state: &AtomicU8) -> Verdict {
     let mut states = vec![0; comm.size()];
     while comm.allgather(&[state.load(Relaxed)], &mut states).is_ok() {
-        if let Some(host) = states.iter().position(|&state| state == HostState::Failed as u8) {
+        let host_in = |wanted: HostState| states.iter().position(|&state| state == wanted as u8);
+        if let Some(host) = host_in(HostState::Ended) {
+            return Verdict::EndedOn(host);
+        } else if let Some(host) = host_in(HostState::Failed) {
             return Verdict::FailedOn(host);
         } else if states.iter().all(|&state| state == HostState::Succeeded as u8) {
             return Verdict::AllSucceeded;

@@ -7,6 +7,7 @@ use rustix::io::Errno;
 use rustix::process::{Pid, Signal, WaitOptions, kill_process_group, wait};
 
 use super::blame::{Blame, Failure};
+use super::hosts::HostState;
 use super::options::Options;
 use super::signals::ENDING;
 use super::{children, output, ranks};
@@ -43,6 +44,7 @@ pub struct Job<'a> {
     reports: Vec<std::thread::JoinHandle<()>>,
     /// We have asked the ranks to end, so their failures are no news.
     terminated: bool,
+    has_failed_elsewhere: bool,
     /// The signal with which the user asked the job to end, and when.
     ended_by: Option<(i32, Instant)>,
 }
@@ -64,6 +66,7 @@ impl<'a> Job<'a> {
             swept: 0,
             reports: Vec::new(),
             terminated: false,
+            has_failed_elsewhere: false,
             ended_by: None,
         }
     }
@@ -113,12 +116,18 @@ impl<'a> Job<'a> {
     /// Ends the ranks as after a failure of their own.
     pub fn fail_with_other_host(&mut self) {
         if !self.terminated && self.ended_by.is_none() {
+            self.has_failed_elsewhere = true;
             self.terminate_at.get_or_insert(Instant::now() + LINGER);
         }
     }
 
-    pub fn has_failed(&self) -> bool {
-        self.blame.first_failure().is_some()
+    /// What the other hosts are to know.
+    pub fn state(&self) -> HostState {
+        match self.blame.first_failure() {
+            _ if self.ended_by.is_some() => HostState::Ended,
+            Some(_) => HostState::Failed,
+            None => HostState::Running,
+        }
     }
 
     pub fn forward(&mut self, signal: i32) {
@@ -222,7 +231,13 @@ impl<'a> Job<'a> {
             report(&format!("killed processes that the ranks had left running: {}", self.swept));
         }
         let Some((rank, failure)) = self.blame.first_failure() else {
-            return if self.ended_by.is_some() { Ending::Final(0) } else { Ending::Finished };
+            return match self.ended_by {
+                Some((signal, _)) if self.has_failed_elsewhere => {
+                    Ending::Final(Failure::Signal(signal).exit_code())
+                }
+                Some(_) => Ending::Final(0),
+                None => Ending::Finished,
+            };
         };
         // The user's own signal, or a reader that has had enough, is nobody's failure.
         let expected = [self.ended_by.map(|(signal, _)| signal), Some(Signal::PIPE.as_raw())];

@@ -42,7 +42,7 @@ fn backend(text: &str) -> Result<Backend, String> {
 #[derive(Clone, Default, clap::Args)]
 pub struct Nodes {
     /// The number of hosts, on each of which this command runs with the same LEANCOMM_SECRET [default: 1]
-    #[arg(long, value_name = "N", value_parser = node_count)]
+    #[arg(long, alias = "nnode", value_name = "N", value_parser = node_count)]
     nnodes: Option<usize>,
     /// This host's number, from 0 [default: 0]
     #[arg(long, alias = "node_rank", value_name = "N")]

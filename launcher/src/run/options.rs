@@ -4,6 +4,7 @@ use std::ffi::OsString;
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
+use clap::parser::ValueSource;
 
 use super::nodes::Nodes;
 use super::program::Program;
@@ -46,7 +47,7 @@ const DEFAULT_GRACE_SECONDS: u32 = 10;
 #[derive(clap::Args)]
 pub struct Options {
     /// The number of ranks on this host; gpu or cpu for one on each, and auto for the GPUs if there are any
-    #[arg(short = 'n', long, alias = "nproc_per_node", value_name = "N", default_value = "1", value_parser = ranks_or_devices)]
+    #[arg(short = 'n', long, aliases = ["nproc_per_node", "nproc"], value_name = "N", default_value = "1", value_parser = ranks_or_devices)]
     nproc_per_node: RankCount,
     /// What `prepare` has made of that.
     #[arg(skip)]
@@ -103,7 +104,7 @@ impl Options {
             RankCount::GpusOrCores => gpus::count().or_else(|_| cores()),
         }?;
         self.unsupported.check()?;
-        self.routing.check()?;
+        self.routing.check(self.ranks)?;
         self.nodes.check(self.ranks)?;
         ensure!(
             !(self.keep_going && self.max_restarts > 0 && self.nodes.count() > 1),
@@ -113,21 +114,23 @@ impl Options {
     }
 }
 
-/// For `leancomm run`, puts the flags that `PET_<FLAG>` variables stand for in front of the user's.
+/// For `leancomm run`, puts the flags that `PET_<FLAG>` variables stand for in front of the user's,
+/// unless the user has given the same flag.
 pub fn with_torchrun_defaults(mut arguments: Vec<OsString>) -> Result<Vec<OsString>> {
     if arguments.get(1).is_none_or(|command| command != "run") {
         return Ok(arguments);
     }
     let mut command = Options::augment_args(clap::Command::new("run"));
     command.build();
-    for flag in command.get_arguments() {
+    let typed = command.clone().args_override_self(true).try_get_matches_from(&arguments[1..]);
+    // A mistake on the command line is reported later.
+    let Ok(typed) = typed else { return Ok(arguments) };
+    let is_typed = |flag: &clap::Arg| {
+        typed.value_source(flag.get_id().as_str()) == Some(ValueSource::CommandLine)
+    };
+    for flag in command.get_arguments().filter(|flag| flag.get_id() != "help" && !is_typed(flag)) {
         let aliases = flag.get_all_aliases().unwrap_or_default();
-        for long in flag
-            .get_long()
-            .into_iter()
-            .chain(aliases)
-            .filter(|long| !long.contains('_') && *long != "help")
-        {
+        for long in flag.get_long().into_iter().chain(aliases).filter(|long| !long.contains('_')) {
             let name = format!("PET_{}", long.replace('-', "_").to_uppercase());
             let value = std::env::var_os(&name).unwrap_or_default();
             let value = value.to_string_lossy();

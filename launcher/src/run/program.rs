@@ -28,7 +28,8 @@ impl Program {
         let path = Path::new(&self.words[0]);
         let needs_python = |file: std::fs::Metadata| {
             let is_a_path = path.as_os_str().as_encoded_bytes().contains(&b'/');
-            !is_a_path || file.permissions().mode() & 0o111 == 0
+            let has_interpreter = std::fs::read(path).is_ok_and(|text| text.starts_with(b"#!"));
+            !is_a_path || file.permissions().mode() & 0o111 == 0 || !has_interpreter
         };
         let is_script = path.extension().is_some_and(|extension| extension == "py")
             && path.metadata().is_ok_and(needs_python);

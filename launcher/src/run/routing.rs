@@ -22,6 +22,15 @@ fn streams(text: &str) -> Result<Streams, String> {
     entries.map(Streams).ok_or_else(|| "expected 0 to 3, or a list such as 0:1,1:3".to_owned())
 }
 
+fn has(streams: &Option<Streams>, local_rank: usize, sink: Sink) -> bool {
+    let bit = match sink {
+        Sink::Stdout => 1,
+        Sink::Stderr => 2,
+    };
+    let mut entries = streams.iter().flat_map(|streams| &streams.0);
+    entries.any(|&(rank, streams)| rank.is_none_or(|rank| rank == local_rank) && streams & bit != 0)
+}
+
 #[derive(Clone)]
 struct LocalRanks(Vec<usize>);
 
@@ -60,24 +69,19 @@ pub struct Route {
 }
 
 impl Routing {
-    pub fn check(&self) -> Result<()> {
-        let redirects =
-            self.redirects.iter().flat_map(|streams| &streams.0).any(|(_, streams)| *streams > 0);
-        ensure!(!redirects || self.log_dir.is_some(), "--redirects needs --log-dir");
+    pub fn check(&self, ranks: usize) -> Result<()> {
+        let mut streams = (0..ranks).flat_map(|rank| [(rank, Sink::Stdout), (rank, Sink::Stderr)]);
+        let redirects = streams
+            .any(|(rank, sink)| has(&self.redirects, rank, sink) && !has(&self.tee, rank, sink));
+        ensure!(
+            !redirects || self.log_dir.is_some(),
+            "--redirects needs --log-dir, unless --tee has the same streams"
+        );
         Ok(())
     }
 
     pub fn route(&self, local_rank: usize, sink: Sink) -> Route {
-        let bit = match sink {
-            Sink::Stdout => 1,
-            Sink::Stderr => 2,
-        };
-        let has = |streams: &Option<Streams>| {
-            let mut entries = streams.iter().flat_map(|streams| &streams.0);
-            entries.any(|&(rank, streams)| {
-                rank.is_none_or(|rank| rank == local_rank) && streams & bit != 0
-            })
-        };
+        let has = |streams| has(streams, local_rank, sink);
         let (is_teed, logs_all) = (has(&self.tee), self.tee.is_none() && self.redirects.is_none());
         let is_logged = self.log_dir.is_some() && (logs_all || is_teed || has(&self.redirects));
         let filter = self.local_ranks_filter.as_ref();

@@ -63,7 +63,7 @@ fn run_job(options: &Options, front: PipeReader) -> Result<u8> {
 
     let (variables, mut pipes) =
         (ranks::job_variables(options, &notices_path)?, [front, wake_ups, notices]);
-    let (mut restarts, mut node_rank) = (0, None);
+    let (mut restarts, mut node_rank, mut last_code) = (0, None, 1);
     loop {
         let (placement, hosts) = if options.nodes.do_hosts_meet() {
             let (host, (done, met), mut waker) =
@@ -73,20 +73,28 @@ fn run_job(options: &Options, front: PipeReader) -> Result<u8> {
                 let _ = waker.write_all(&[0]);
             })?;
             match wait_without_ranks(&mut pipes, || met.try_recv().ok()) {
-                Ok(met) => met?,
+                Ok(Ok(met)) => met,
+                Ok(Err(error)) => {
+                    report(&format!("{error:#}"));
+                    return Ok(last_code);
+                }
                 Err(code) => return Ok(code),
             }
         } else {
             (options.nodes.placement(options.ranks, restarts, options.max_restarts), None)
         };
         let heartbeat = hosts.map(|comm| Heartbeat::start(comm, waker.try_clone()?)).transpose()?;
-        let (pids, sources) = ranks::start(options, &variables, &placement)?;
+        let (pids, sources) = ranks::start(options, &variables, &placement).inspect_err(|_| {
+            heartbeat.iter().for_each(|heartbeat| {
+                _ = settle_with_hosts(Ending::Final(1), heartbeat, &mut pipes)
+            });
+        })?;
         let job = Job::new(options, placement.first_rank, pids);
         let ending = watch(job, sources, heartbeat.as_ref(), &mut pipes)?;
         match heartbeat
             .map_or(ending, |heartbeat| settle_with_hosts(ending, &heartbeat, &mut pipes))
         {
-            Ending::Failed(_) if placement.restarts < placement.max_restarts => {}
+            Ending::Failed(code) if placement.restarts < placement.max_restarts => last_code = code,
             Ending::Failed(code) | Ending::Final(code) => return Ok(code),
             Ending::Finished => return Ok(0),
         }
@@ -100,19 +108,24 @@ fn run_job(options: &Options, front: PipeReader) -> Result<u8> {
 
 /// How the whole job has ended, given this host's `ending`.
 fn settle_with_hosts(ending: Ending, heartbeat: &Heartbeat, pipes: &mut [PipeReader; 3]) -> Ending {
-    let has_failed = match ending {
-        Ending::Final(_) => return ending,
-        Ending::Failed(_) => true,
-        Ending::Finished => false,
+    let (state, code) = match ending {
+        Ending::Final(code) => (HostState::Ended, code),
+        Ending::Failed(code) => (HostState::Failed, code),
+        Ending::Finished => (HostState::Succeeded, 1),
     };
-    heartbeat.set(if has_failed { HostState::Failed } else { HostState::Succeeded });
-    let start = Instant::now();
-    let gives_up = || (has_failed && start.elapsed() >= TIME_TO_TELL).then_some(Verdict::Lost);
+    heartbeat.set(state);
+    let (start, has_succeeded) = (Instant::now(), state == HostState::Succeeded);
+    let gives_up = || (!has_succeeded && start.elapsed() >= TIME_TO_TELL).then_some(Verdict::Lost);
     match wait_without_ranks(pipes, || heartbeat.verdict().or_else(gives_up)) {
+        _ if state == HostState::Ended => ending,
         Err(code) => Ending::Final(code),
-        Ok(Verdict::FailedOn(host)) if !has_failed => {
+        Ok(Verdict::EndedOn(host)) => {
+            report(&format!("the command on host {host} has ended the job"));
+            Ending::Final(code)
+        }
+        Ok(Verdict::FailedOn(host)) if has_succeeded => {
             report(&format!("the ranks on host {host} have failed"));
-            Ending::Failed(1)
+            Ending::Failed(code)
         }
         Ok(_) => ending,
     }
@@ -162,9 +175,10 @@ fn watch(
         let Some(signals) = drain(front) else { return Ok(Ending::Final(1)) };
         signals.into_iter().for_each(|signal| job.forward(signal.into()));
         if let Some(heartbeat) = heartbeat {
-            if job.has_failed() {
-                heartbeat.set(HostState::Failed);
-            } else if let Some(Verdict::FailedOn(_)) = heartbeat.verdict() {
+            heartbeat.set(job.state());
+            if let Some(Verdict::FailedOn(_) | Verdict::EndedOn(_)) = heartbeat.verdict()
+                && job.state() == HostState::Running
+            {
                 job.fail_with_other_host();
             }
         }

@@ -14,6 +14,9 @@ use report::Report;
 /// A job counts as stuck once an operation has waited this long.
 const STUCK_AFTER: Duration = Duration::from_secs(2);
 
+/// How long a signal may be held back for the other hosts' answers.
+const LONGEST_DELAY: Duration = Duration::from_secs(1);
+
 #[derive(clap::Args)]
 pub struct Options {
     /// The process of one of the job's ranks, or of its launcher on this host
@@ -40,7 +43,7 @@ pub fn main(&Options { pid, json }: &Options) -> Result<u8> {
     let jobs = observe(&processes_under(pid), Reach::WholeJob)?;
     ensure!(
         !jobs.is_empty(),
-        "neither process {pid} nor any of its descendants is a rank of a leancomm job"
+        "neither process {pid} nor any of its descendants is a rank of a leancomm job, or else they are still waiting for the other hosts to start"
     );
     let text = if json {
         let jobs: Vec<_> = jobs.iter().map(|job| Report::new(job).json()).collect();
@@ -60,5 +63,7 @@ pub fn of_stuck_job() -> Option<String> {
     let contexts = local.iter().flat_map(|job| &job.ranks).flat_map(|rank| &rank.contexts);
     let mut open = contexts.filter_map(|context| context.open.as_ref());
     open.find(|open| open.age >= STUCK_AFTER && !open.is_moving)?;
-    Some(text_of(&observe(&pids, Reach::WholeJob).unwrap_or(local)))
+    let (done, whole) = std::sync::mpsc::channel();
+    let _ = std::thread::Builder::new().spawn(move || done.send(observe(&pids, Reach::WholeJob)));
+    Some(text_of(&whole.recv_timeout(LONGEST_DELAY).ok().and_then(Result::ok).unwrap_or(local)))
 }

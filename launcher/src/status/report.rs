@@ -41,7 +41,8 @@ impl<'a> Report<'a> {
         let idle: Vec<_> = idle.iter().map(|rank| rank.rank).collect();
         let stalled = waiting.into_iter().flat_map(open_calls).filter(|(_, open)| !open.is_moving);
         let awaited: BTreeSet<_> = stalled.flat_map(|(_, open)| open.awaited.clone()).collect();
-        let is_an_end = |rank: &usize| !is_found(rank) || idle.binary_search(rank).is_ok();
+        let is_an_end =
+            |rank: &usize| !is_found(rank) && job.is_complete || idle.binary_search(rank).is_ok();
         let culprits = awaited.into_iter().filter(is_an_end).collect();
         Self { job, unreached, idle, culprits }
     }
@@ -84,7 +85,10 @@ impl<'a> Report<'a> {
         text += &idle.section("Waiting for nobody");
         if !self.unreached.is_empty() {
             let ranks = list(&self.unreached);
-            text += &format!("\nNot reached, and so exited, stopped or cut off: {ranks}\n");
+            text += &match self.job.is_complete {
+                true => format!("\nNot reached, and so exited, stopped or cut off: {ranks}\n"),
+                false => format!("\nNot asked: {ranks}. Run `leancomm status` on their hosts.\n"),
+            };
         }
         let is_stalled = |rank| {
             is_waiting(rank)

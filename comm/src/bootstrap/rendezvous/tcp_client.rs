@@ -14,6 +14,7 @@ use crate::types::{Error, ErrorKind, Result, other_protocol};
 struct Progress {
     account: String,
     is_host_up: bool,
+    is_other_job: bool,
 }
 
 pub(super) fn connect(
@@ -24,7 +25,7 @@ pub(super) fn connect(
     let mut progress = Progress::default();
     loop {
         match master.addresses() {
-            Err(error) => progress = Progress { account: error.to_string(), is_host_up: false },
+            Err(error) => progress = Progress { account: error.to_string(), ..Progress::default() },
             Ok(addresses) => {
                 let mut dial = Dial::new(Hello::first(own.rank, 0), addresses);
                 while !dial.is_exhausted() && !dial.is_stale() {
@@ -55,7 +56,9 @@ impl Progress {
             error.is(Errno::CONNREFUSED) || matches!(error, ConnectError::HandshakeError(_))
         };
         let is_host_up = dial.is_awaiting_peer() || dial.connect_errors.iter().any(has_answered);
-        Self { account: dial.account(), is_host_up }
+        let is_other_job = dial.connect_errors.iter().any(|(_, error)| error.is_other_job());
+        let remedy = if is_other_job { "; all of one job's hosts need the same id" } else { "" };
+        Self { account: dial.account() + remedy, is_host_up, is_other_job }
     }
 }
 
@@ -79,8 +82,8 @@ fn check_deadline(
     master: &MasterAddress,
     progress: &Progress,
 ) -> Result<()> {
-    let Progress { account, is_host_up } = progress;
-    if !is_host_up && own.deadline.waited() >= TIME_TO_APPEAR {
+    let Progress { account, is_host_up, is_other_job } = progress;
+    if (!is_host_up || *is_other_job) && own.deadline.waited() >= TIME_TO_APPEAR {
         own.deadline.warn_now();
     }
     own.check_deadline(&[0], &format!(" at {master} ({account})")).map_err(|error| match is_host_up

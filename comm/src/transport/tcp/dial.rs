@@ -33,6 +33,10 @@ impl ConnectError {
         matches!(self, Self::HandshakeError(HandshakeError::OtherSecret))
     }
 
+    pub fn is_other_job(&self) -> bool {
+        matches!(self, Self::HandshakeError(HandshakeError::OtherJob))
+    }
+
     pub fn other_protocol(&self) -> Option<u32> {
         if let Self::HandshakeError(HandshakeError::OtherVersion(theirs)) = self {
             Some(*theirs)

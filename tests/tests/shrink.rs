@@ -199,3 +199,27 @@ fn a_rank_that_all_exclude_may_be_early_for_the_next_shrink() {
         });
     }
 }
+
+#[test]
+fn a_rank_that_was_excluded_once_is_in_the_next_shrink_of_the_same_context() {
+    for layout in LAYOUTS {
+        Job::of(4).on(layout).run(|manager| {
+            let comm = world(&manager);
+            for excluded in (0..40).map(|round| round % 4) {
+                let is_against = comm.rank() == (excluded + 3) % 4;
+                let rest = comm.shrink("rest", &Vec::from_iter(is_against.then_some(excluded)));
+                match comm.rank() == excluded {
+                    true => _ = fails(rest, Mismatch, &[excluded]),
+                    false => assert_eq!(
+                        rest.and_then(|rest| manager.remove("rest").map(|()| rest.size())).unwrap(),
+                        3
+                    ),
+                }
+                comm.barrier().unwrap();
+                assert_eq!(comm.shrink("rest", &[]).unwrap().size(), 4);
+                manager.remove("rest").unwrap();
+                comm.barrier().unwrap();
+            }
+        });
+    }
+}

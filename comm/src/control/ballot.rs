@@ -3,7 +3,7 @@
 //! A ballot is a rank's whole state, so only the latest from each rank counts, and it can be sent
 //! again at any time.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
@@ -12,6 +12,7 @@ use crate::types::{MAX_RANKS, RankSet, RemoteError};
 
 /// The most ballots that are kept, from all ranks together.
 const MAX_BALLOTS: usize = 2 * MAX_RANKS;
+const OUTCOMES_KEPT: usize = 16;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Ballot {
@@ -86,6 +87,8 @@ pub(crate) struct BallotBox {
     ballots: BTreeMap<(u64, usize), (u64, Arc<Ballot>)>,
     pub arrived: u64,
     attempts: u64,
+    /// The scope and parent of the latest agreements, each with the ranks that this rank went on with.
+    outcomes: VecDeque<([u64; 2], RankSet)>,
 }
 
 impl BallotBox {
@@ -101,6 +104,16 @@ impl BallotBox {
     pub fn next_attempt(&mut self) -> u64 {
         self.attempts += 1;
         self.attempts
+    }
+
+    pub fn record_outcome(&mut self, scope_and_parent: [u64; 2], survivors: RankSet) {
+        self.outcomes.truncate(OUTCOMES_KEPT - 1);
+        self.outcomes.push_front((scope_and_parent, survivors));
+    }
+
+    pub fn last_outcome(&self, scope_and_parent: [u64; 2]) -> Option<RankSet> {
+        let last = self.outcomes.iter().find(|(of, _)| *of == scope_and_parent);
+        last.map(|(_, survivors)| survivors.clone())
     }
 
     /// Those that came after the first `earlier`, with their senders.

@@ -67,8 +67,12 @@ impl<'a> WaitForGraph<'a> {
         let next = |state: &WaitState| {
             if state.here.is_empty() { &state.elsewhere } else { &state.here }.clone()
         };
+        // While this context is being created, a collective under its key is another context's.
+        let is_creating = self.call == Call::CREATE;
         let counts = |movement: &Movement| {
-            movement.idle < deadline.waited() / 2 && movement.age >= deadline.overtime()
+            movement.idle < deadline.waited() / 2
+                && movement.age >= deadline.overtime()
+                && !(is_creating && movement.age == Duration::MAX)
         };
         let idle_of =
             |state: &WaitState| state.movement.filter(counts).map(|movement| movement.idle);

@@ -76,6 +76,9 @@ pub(crate) fn agree(endpoint: &Arc<Endpoint>, proposal: Proposal<'_>) -> Result<
         rounds_waited: 0,
     };
     let outcome = agreement.run();
+    agreement.contacts.record_outcome(
+        outcome.as_ref().map_or_else(|_| RankSet::default(), |it| it.ranks.clone()),
+    );
     team.channel.close();
     let membership = outcome?;
     lineage.map(|lineage| lineage.attempt(&endpoint.shm, &membership)).transpose()?;
@@ -219,19 +222,22 @@ impl Agreement<'_> {
     fn take(&mut self, sender: usize, ballot: &Ballot) -> Result<(), End> {
         let is_current = ballot.echo == self.contacts.attempt && self.view.ranks.has(sender);
         let is_related = self.lineage.is_some() || ballot.parent == self.contacts.parent;
+        let is_fresh = !self.contacts.may_be_stale(sender, ballot);
         match &ballot.stance {
             Stance::Open(theirs) if is_current => return self.merge(sender, theirs),
             Stance::Decided(membership) if is_current && membership.ranks.has(self.own) => {
                 return Err(End::Told(membership.clone()));
             }
             Stance::Failed(report) if is_current => return Err(End::Failed(report.to_error())),
-            Stance::Out if is_related => self.view.ranks = self.view.ranks.without(sender),
+            Stance::Out if is_related && is_fresh => {
+                self.view.ranks = self.view.ranks.without(sender)
+            }
             Stance::Excluded { membership, is_expected }
                 if is_related && self.is_later(membership) =>
             {
                 let needed = membership.ranks.intersection(&self.view.ranks);
                 self.gone_on = self.gone_on.union(&needed);
-                if !needed.is_empty() && (*is_expected || self.lineage.is_some()) {
+                if !needed.is_empty() && (*is_expected && is_fresh || self.lineage.is_some()) {
                     return Err(self.excluded());
                 }
             }
@@ -285,7 +291,11 @@ impl Agreement<'_> {
             } else if let Some(connection) = endpoint.connection_in_use(rank) {
                 gone.extend(&connection.handler.dead_local_peers);
                 match connection.status() {
-                    PeerStatus::Unreachable(error) if error.kind() != ErrorKind::PeerLost => {
+                    // `recover` goes on without a rank at whose address something else answers.
+                    PeerStatus::Unreachable(error)
+                        if error.kind() != ErrorKind::PeerLost
+                            && (self.lineage.is_none() || error.ranks() != [rank]) =>
+                    {
                         if self.view.ranks.has(rank) {
                             return Err(End::Failed(error));
                         }
@@ -317,8 +327,20 @@ impl Agreement<'_> {
         }
     }
 
+    /// Whether there are unblamed ranks on other hosts, and none has been heard. The suspects may then
+    /// be well, and this rank's own link down.
+    fn may_be_cut_off(&self) -> bool {
+        let mut remote = self
+            .view
+            .ranks
+            .ranks()
+            .filter(|&rank| self.channel.endpoint.shm.index_of(rank).is_none());
+        remote.clone().any(|rank| !self.view.suspects.has(rank))
+            && !remote.any(|rank| self.heard.contains_key(&rank))
+    }
+
     fn check_deadlines(&mut self, awaited: &[usize]) -> Result<(), End> {
-        if self.suspects_deadline.poll() == DeadlineStatus::GiveUp {
+        if self.suspects_deadline.poll() == DeadlineStatus::GiveUp && !self.may_be_cut_off() {
             let silent: RankSet =
                 awaited.iter().copied().filter(|&rank| self.is_silent_suspect(rank)).collect();
             if !silent.is_empty() {

@@ -29,16 +29,30 @@ pub(super) struct Contacts<'a> {
     candidates: RankSet,
     /// How many ballots had arrived at the last `receive`.
     received: u64,
-    /// The latest attempt of each rank.
+    /// The survivors of this rank's last agreement from the same parent, if it has had one.
+    last_outcome: Option<RankSet>,
+    /// The attempt of each rank whose ballot is open.
     echoes: HashMap<usize, u64>,
     sent: BTreeMap<usize, Sent>,
 }
 
 impl<'a> Contacts<'a> {
     pub fn new(endpoint: &'a Endpoint, scope: u64, parent: u64, candidates: RankSet) -> Self {
-        let attempt = lock(&endpoint.handler.shared.ballots).next_attempt();
+        let mut ballots = lock(&endpoint.handler.shared.ballots);
+        let (attempt, last_outcome) =
+            (ballots.next_attempt(), ballots.last_outcome([scope, parent]));
         let (echoes, sent) = Default::default();
-        Self { endpoint, scope, parent, attempt, candidates, received: 0, echoes, sent }
+        Self {
+            endpoint,
+            scope,
+            parent,
+            attempt,
+            candidates,
+            received: 0,
+            last_outcome,
+            echoes,
+            sent,
+        }
     }
 
     /// The ranks that this rank has sent its view to.
@@ -60,8 +74,25 @@ impl<'a> Contacts<'a> {
         self.read_connections();
         let ballots = lock(&self.endpoint.handler.shared.ballots);
         let new = ballots.since(self.scope, std::mem::replace(&mut self.received, ballots.arrived));
-        self.echoes.extend(new.iter().map(|(sender, ballot)| (*sender, ballot.attempt)));
+        for (sender, ballot) in &new {
+            let is_open = matches!(ballot.stance, Stance::Open(_));
+            self.echoes.insert(*sender, if is_open { ballot.attempt } else { 0 });
+        }
         new
+    }
+
+    /// Whether a sender's last ballot may be left over from this rank's previous agreement. Those
+    /// that went on with this rank had said all by then.
+    pub fn may_be_stale(&self, sender: usize, ballot: &Ballot) -> bool {
+        match ballot.echo {
+            0 => self.last_outcome.as_ref().is_some_and(|survivors| !survivors.has(sender)),
+            echo => echo != self.attempt,
+        }
+    }
+
+    pub fn record_outcome(&self, survivors: RankSet) {
+        lock(&self.endpoint.handler.shared.ballots)
+            .record_outcome([self.scope, self.parent], survivors);
     }
 
     pub fn await_ballots(&self, deadline: &Deadline) {

@@ -1,5 +1,8 @@
 //! Facts from `/proc`.
 
+/// The name under which the second process of a `leancomm run` shows there.
+pub const SUPERVISOR_NAME: &std::ffi::CStr = c"rank-supervisor";
+
 /// The first word after `name:` in a file such as `/proc/meminfo`.
 pub fn field(file: &str, name: &str) -> Option<String> {
     let text = std::fs::read_to_string(file).ok()?;

@@ -23,4 +23,3 @@ mod torchrun;
 
 pub use front::launch;
 pub use options::{Options, rank_count, with_torchrun_defaults};
-pub use supervisor::SUPERVISOR_NAME;

@@ -1,6 +1,5 @@
 //! The process that starts the ranks, watches them, and ends the job.
 
-use std::ffi::CStr;
 use std::io::{self, PipeReader, Read, Write};
 use std::os::fd::AsRawFd;
 use std::sync::mpsc;
@@ -22,8 +21,7 @@ use super::ranks::{self, CannotStart};
 use super::signals::{ENDING, forwarded_signals};
 use super::{children, output};
 use crate::console::report;
-
-pub const SUPERVISOR_NAME: &CStr = c"rank-supervisor";
+use crate::procfs::SUPERVISOR_NAME;
 
 /// How long a host whose ranks have failed waits for the others to hear of that.
 const TIME_TO_TELL: Duration = Duration::from_secs(5);

@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use leancomm::__launcher::{JobSnapshot, Reach, observe};
 
-use crate::{procfs, run};
+use crate::procfs;
 use report::Report;
 
 /// A job counts as stuck once an operation has waited this long.
@@ -31,7 +31,7 @@ pub struct Options {
 fn processes_under(pid: u32) -> Vec<u32> {
     let name = |pid: &u32| procfs::field(&format!("/proc/{pid}/status"), "Name");
     let mut family = procfs::family(pid);
-    family.retain(|pid| name(pid).as_deref() != run::SUPERVISOR_NAME.to_str().ok());
+    family.retain(|pid| name(pid).as_deref() != procfs::SUPERVISOR_NAME.to_str().ok());
     family
 }
 

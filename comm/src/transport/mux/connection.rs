@@ -6,12 +6,10 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::control::ControlBuffers;
 use super::flow::Flow;
 use super::handler::{ControlHandler, MAX_CONTROL_BYTES};
-use super::linger::Owed;
 use super::raw::RawConnection;
-use super::reconnect::Breaks;
+use super::state::{Breaks, ControlBuffers, Owed};
 use super::{StreamId, StreamSet};
 use crate::transport::shm::{Ring, SharedMemory};
 use crate::transport::status::PeerStatus;

@@ -9,14 +9,6 @@ use super::stream_id::StreamId;
 
 const MAX_LONG_CONTROL_BYTES: usize = 4 << 20;
 
-#[derive(Default)]
-pub(super) struct ControlBuffers {
-    arriving: Vec<u8>,
-    arriving_long: Vec<u8>,
-    /// What the ring has had no room for.
-    unsent_long: Vec<u8>,
-}
-
 impl<H: ControlHandler> Connection<H> {
     /// Queues a message for a rank on another node.
     pub fn send_control(&mut self, message: &[u8]) {

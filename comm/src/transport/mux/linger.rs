@@ -5,18 +5,9 @@
 
 use super::connection::Connection;
 use super::handler::ControlHandler;
-use super::reconnect::Outcome;
+use super::state::{Outcome, Owed};
 use crate::os::Timeout;
 use crate::transport::status::PeerStatus;
-
-#[derive(Default)]
-pub(super) struct Owed {
-    /// The socket's position after that data, and the deadline of its context.
-    data: Option<(u64, Timeout)>,
-    /// Up to this position nothing is owed, as a deadline for the peer has run out since.
-    waived: u64,
-    is_lost: bool,
-}
 
 impl<H: ControlHandler> Connection<H> {
     /// Notes the data of a context that this rank leaves without a failure.

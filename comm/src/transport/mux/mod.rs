@@ -12,6 +12,7 @@ mod linger;
 mod raw;
 mod reconnect;
 mod shortcut;
+mod state;
 mod stream_id;
 
 pub(crate) use connection::Connection;

@@ -4,53 +4,15 @@
 //! sends nor takes a further frame of it on this connection. Each side cuts its own contexts, and so
 //! no stream ever goes on after a gap. Later contexts use the new socket.
 
-use std::collections::BTreeSet;
 use std::net::TcpStream;
-use std::ops::Range;
 
 use super::connection::Connection;
-use super::control::ControlBuffers;
 use super::handler::ControlHandler;
+use super::state::{ControlBuffers, Outcome};
 use super::stream_id::StreamId;
 use crate::os::ParentOnly;
 use crate::transport::status::PeerStatus;
 use crate::types::{Error, ErrorKind};
-
-/// What has come of the latest break.
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub(super) enum Outcome {
-    #[default]
-    Connected,
-    /// A process that dies resets its connections too, so it takes a new dial to tell.
-    Unknown,
-    NoAnswer,
-}
-
-#[derive(Default)]
-pub(super) struct Breaks {
-    /// How many sockets the connection has had.
-    generation: u32,
-    cut: BTreeSet<u64>,
-    /// The socket's positions that were not sent before the latest break.
-    lost: Range<u64>,
-    pub outcome: Outcome,
-}
-
-impl Breaks {
-    #[inline]
-    pub fn has_cut(&self, context: u64) -> bool {
-        !self.cut.is_empty() && self.cut.contains(&context)
-    }
-
-    #[inline]
-    pub fn has_lost(&self, position: u64) -> bool {
-        self.lost.contains(&position)
-    }
-
-    pub fn forget(&mut self, context: u64) {
-        self.cut.remove(&context);
-    }
-}
 
 impl<H: ControlHandler> Connection<H> {
     pub fn generation(&self) -> u32 {

@@ -55,6 +55,7 @@ pub(crate) struct Hazards<E> {
     reader: Option<E>,
     /// The work on slices, and the messages, after that writer.
     parts: RangeMap<Uses<E>>,
+    has_parts: bool,
     /// Whether any of it came after the last call on the whole buffer.
     has_new_parts: bool,
     /// With this many boundaries it is time to forget the work that has ended.
@@ -67,7 +68,14 @@ const FEW: usize = 64;
 impl<E> Default for Hazards<E> {
     fn default() -> Self {
         let parts = RangeMap::default();
-        Self { writer: None, reader: None, parts, has_new_parts: false, sweep_at: FEW }
+        Self {
+            writer: None,
+            reader: None,
+            parts,
+            has_parts: false,
+            has_new_parts: false,
+            sweep_at: FEW,
+        }
     }
 }
 
@@ -110,14 +118,16 @@ impl<E: Recorded> Hazards<E> {
         self.has_new_parts = false;
         if usage.writes {
             (self.writer, self.reader) = (Some(event.clone()), None);
-            self.parts.set(EVERYWHERE, Uses::default());
+            if std::mem::take(&mut self.has_parts) {
+                self.parts.set(EVERYWHERE, Uses::default());
+            }
         } else {
             self.reader = Some(event.clone());
         }
     }
 
     fn record_part(&mut self, Usage { span, writes, .. }: Usage, event: &E) {
-        self.has_new_parts = true;
+        (self.has_parts, self.has_new_parts) = (true, true);
         if writes {
             self.parts
                 .set(span.to_write(), Uses { writer: Some(event.clone()), ..Uses::default() });

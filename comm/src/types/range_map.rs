@@ -21,6 +21,12 @@ impl<V: Clone> RangeMap<V> {
         self.rest.len()
     }
 
+    /// The value, if all offsets share one.
+    #[inline]
+    pub fn only_value(&mut self) -> Option<&mut V> {
+        self.rest.is_empty().then_some(&mut self.first)
+    }
+
     fn at(&self, offset: usize) -> &V {
         self.rest.range(..=offset).next_back().map_or(&self.first, |(_, value)| value)
     }

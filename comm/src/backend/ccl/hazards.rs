@@ -46,36 +46,40 @@ pub(super) struct HazardGuards<'a> {
 
 impl<'a> HazardGuards<'a> {
     #[inline]
-    pub fn new(operations: &'a [Operation<'a>], stream: &'a DeviceStream) -> Self {
-        let (mut homes, mut are_all_owned) = (SmallVec::<[&DeviceStream; 2]>::new(), true);
+    pub fn new(stream: &'a DeviceStream) -> Self {
+        let (homes, buffers, uses) = Default::default();
+        Self { stream, homes, buffers, uses, are_all_owned: true }
+    }
+
+    /// To be called once. It is apart from `new`, as moving the filled lists would slow a small call.
+    #[inline]
+    pub fn lock(&mut self, operations: &'a [Operation<'a>]) {
         let mut owned = SmallVec::<[&DeviceMemory; 2]>::new();
         for buffer in operations.iter().flat_map(buffers_of).flatten() {
-            are_all_owned &= matches!(buffer.tracking, HazardTracking::Owned(_));
+            self.are_all_owned &= matches!(buffer.tracking, HazardTracking::Owned(_));
             match &buffer.tracking {
                 HazardTracking::Nobody => {}
                 HazardTracking::Owned(view) => owned.push(view.memory),
                 HazardTracking::Stream(slice) => {
-                    if homes.iter().chain([&stream]).all(|known| known.raw() != slice.home.raw()) {
-                        homes.push(&slice.home);
+                    let is_other = |known: &&DeviceStream| known.raw() != slice.home.raw();
+                    if is_other(&self.stream) && self.homes.iter().all(is_other) {
+                        self.homes.push(&slice.home);
                     }
                 }
             }
         }
         owned.sort_unstable_by_key(|&memory| std::ptr::from_ref(memory));
         owned.dedup_by_key(|memory| std::ptr::from_ref(*memory));
-        let buffers = owned
-            .into_iter()
-            .map(|memory| (std::ptr::from_ref(memory), lock(&memory.state)))
-            .collect();
-        let mut guards = Self { stream, homes, buffers, uses: SmallVec::new(), are_all_owned };
+        for &memory in &owned {
+            self.buffers.push((std::ptr::from_ref(memory), lock(&memory.state)));
+        }
         for (index, operation) in operations.iter().enumerate() {
             for (buffer, writes) in buffers_of(operation).into_iter().zip([false, true]) {
                 if let Some(DeviceOperand { tracking: HazardTracking::Owned(view), .. }) = buffer {
-                    guards.add(index, operation, view, writes);
+                    self.add(index, operation, view, writes);
                 }
             }
         }
-        guards
     }
 
     #[inline]
@@ -170,6 +174,19 @@ impl<'a> HazardGuards<'a> {
         let mut on_stream = lock(&self.stream.causes);
         on_stream.merge(causes);
         for uses in self.uses.chunk_by(|one, next| one.operation == next.operation) {
+            // In place on a whole buffer, the usual call, there is nothing to copy.
+            if let [
+                OwnedUse {
+                    buffer, usage: Usage { span, writes: true, .. }, is_input: true, ..
+                },
+            ] = uses
+                && let Some(own) =
+                    self.buffers[*buffer].1.causes.only_value().filter(|_| span.is_whole)
+            {
+                own.merge(causes);
+                on_stream.merge(own);
+                continue;
+            }
             let mut origin = causes.clone();
             for input in uses.iter().filter(|each| each.is_input) {
                 self.buffers[input.buffer].1.add_causes(input.usage.span, &mut origin);

@@ -268,7 +268,8 @@ impl Pairs {
             .collect::<Result<_>>()?;
         if !others.is_empty() {
             main.in_turn(|order| {
-                let mut guards = HazardGuards::new(others, stream);
+                let mut guards = HazardGuards::new(stream);
+                guards.lock(others);
                 self.main.admit().and_then(|()| guards.check_poison())?;
                 let call = Call::of(0, others[0].request.op);
                 self.fork_and_join(&ways, stream, &mut guards, order)

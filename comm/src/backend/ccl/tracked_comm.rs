@@ -80,7 +80,8 @@ impl TrackedComm {
         stream: &DeviceStream,
         order: &mut Option<LastLaunch>,
     ) -> Result<(u64, StreamEvent)> {
-        let mut guards = HazardGuards::new(operations, stream);
+        let mut guards = HazardGuards::new(stream);
+        guards.lock(operations);
         self.tracker.admit()?;
         guards.check_poison().inspect_err(|_| self.refuse(operations))?;
 

@@ -3,7 +3,7 @@
 use std::sync::LazyLock;
 
 use super::LINE;
-use super::memory::smallest_piece;
+use super::memory::{shortest_single_copy, smallest_piece};
 
 /// The cache sizes, as Linux reports them for the first processor.
 #[derive(Clone, Copy)]
@@ -67,6 +67,8 @@ pub struct Chunks {
     pub ring_bytes: usize,
     /// A message of this size or more does not stay in the last-level cache anyway.
     pub huge_bytes: usize,
+    /// A message of this size or more is best read straight from its sender's buffer.
+    pub single_copy_bytes: usize,
 }
 
 impl Chunks {
@@ -79,6 +81,7 @@ impl Chunks {
         Self {
             largest: own_bytes / 16,
             smallest: smallest_piece,
+            single_copy_bytes: shortest_single_copy(),
             ring_bytes: 2 * own_bytes,
             huge_bytes: last_bytes / 4 * 5 / ranks.min(sharers).max(2),
         }

@@ -26,6 +26,12 @@ pub(super) fn smallest_piece() -> usize {
     if *COPIES_BY_LOOP { 4 << 10 } else { 24 << 10 }
 }
 
+/// From this size on, one copy through the kernel is faster than two through shared memory. Our own
+/// loop makes those two cheap.
+pub(super) fn shortest_single_copy() -> usize {
+    if *COPIES_BY_LOOP { 128 << 10 } else { 32 << 10 }
+}
+
 /// Prefetches cache lines that are about to be copied, where that helps.
 #[inline]
 pub fn prefetch_for_copy<const FOR_WRITING: bool>(start: *const u8, bytes: usize) {

@@ -6,9 +6,6 @@ use crate::transport::mux::{Connection, StreamKind, StreamSet};
 use crate::transport::shm::Reference;
 use crate::types::{ContextRank, Result};
 
-/// From this size on, one copy through the kernel is faster than two through the ring.
-const SHORTEST_BY_REFERENCE: usize = 32 << 10;
-
 /// So that whoever needs one of the reader's locks gets it within a millisecond or two.
 const LONGEST_READ: usize = 4 << 20;
 
@@ -28,7 +25,8 @@ impl Team {
     /// `None` if the bytes are to go through the connection.
     #[inline]
     pub fn refer_to(&self, bytes: &[u8], reader: ContextRank) -> Option<Reference> {
-        let reader = self.handle_of(reader).filter(|_| bytes.len() >= SHORTEST_BY_REFERENCE)?;
+        let is_long = bytes.len() >= self.channel.chunks().single_copy_bytes;
+        let reader = self.handle_of(reader).filter(|_| is_long)?;
         self.channel.shm().refer_to(bytes, reader.owner())
     }
 

@@ -86,6 +86,8 @@ impl WaitState {
                     (call != Call::CREATE).then(|| format!("last seen in {}", call.numbered()));
             } else if phase != Phase::Failed && !awaited.is_empty() {
                 state.elsewhere.extend(awaited);
+                // Not the recorder's last, which may be a later call, and is never a captured one.
+                let (call, _) = slot.waiting_call();
                 busy = Some(if call == Call::CREATE {
                     call.scope(&its_key)
                 } else {

@@ -86,6 +86,15 @@ impl Team {
         self.channel.endpoint.shm.refresh_deaths();
     }
 
+    /// For a wait that sends the member nothing in this team. If it is on another node, its failure
+    /// or end would otherwise not be heard of.
+    pub fn announce_interest(&self, member: ContextRank) {
+        if !self.is_on_node(member) {
+            let stream = self.key(StreamKind::Messages);
+            self.channel.endpoint.connection(self.ranks[member]).announce_interest(stream);
+        }
+    }
+
     pub fn is_active(&self, member: ContextRank) -> bool {
         matches!(self.status(member), PeerStatus::Active)
     }

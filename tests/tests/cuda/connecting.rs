@@ -1,8 +1,10 @@
 //! A caller inside NCCL, which connects in a call: blocking, in a capture, or after the check.
 
+use std::time::Duration;
+
 use cudarc::driver::sys::{CUgraphInstantiate_flags, CUstreamCaptureMode};
-use leancomm::ErrorKind::{Mismatch, PeerLost, Timeout};
-use leancomm::{CommContext, DeviceBuffer, ReduceOp::Max, ReduceOp::Sum};
+use leancomm::ErrorKind::{Aborted, Mismatch, PeerLost, Timeout};
+use leancomm::{CommContext, ContextOptions, DeviceBuffer, Place, ReduceOp::Max, ReduceOp::Sum};
 use leancomm_tests::{Job, Simulator, fails, mentions, raise, suite, world};
 use rustix::process::Signal;
 
@@ -115,6 +117,41 @@ fn a_captured_collective_names_the_rank_that_died_or_never_came() {
             host.barrier().unwrap();
         });
     }
+}
+
+#[test]
+fn a_captured_message_hears_that_a_peer_it_has_never_spoken_to_has_quit() {
+    // Only the leaders, ranks 0 and 2, have a connection.
+    on_hosts("aabb").run(|manager| {
+        let (host, comm) = (world(&manager), cold(&manager, "gpu"));
+        host.barrier().unwrap();
+        if comm.rank() == 1 {
+            manager.remove("gpu").unwrap();
+        }
+        host.barrier().unwrap();
+        if comm.rank() == 3 {
+            fails(capture(&comm, Some(1)), PeerLost, &[1]);
+        }
+        host.barrier().unwrap();
+    });
+}
+
+#[test]
+fn a_rank_that_waits_in_a_capture_is_described_by_that_call() {
+    Job::simulated(2).run(|manager| {
+        let (host, comm) = (world(&manager), cold(&manager, "gpu"));
+        let options = ContextOptions::new(Place::Cpu).timeout(Duration::from_secs(2));
+        host.barrier().unwrap();
+        let short = manager.create_with("short", options).unwrap();
+        if comm.rank() == 0 {
+            fails(capture(&comm, Some(1)), Aborted, &[1]);
+        } else {
+            let error = fails(short.recv(&mut [0u8], 0), Timeout, &[0]);
+            comm.abort();
+            mentions(error, "waiting in context \"gpu\", recv(1 x u32, from 1)");
+        }
+        host.barrier().unwrap();
+    });
 }
 
 #[test]

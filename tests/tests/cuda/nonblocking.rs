@@ -296,6 +296,28 @@ fn a_rank_that_drains_in_remove_still_answers_a_first_message() {
 }
 
 #[test]
+fn a_first_message_hears_that_a_peer_it_has_never_spoken_to_has_quit() {
+    for kind in [Aborted, PeerLost] {
+        // Only the leaders, ranks 0 and 2, have a connection.
+        on_hosts("aabb").run(|manager| {
+            let options = ContextOptions::new(manager.local_cuda_place().unwrap()).concurrent(true);
+            let (host, comm) = (world(&manager), manager.create_with("gpu", options).unwrap());
+            host.barrier().unwrap();
+            match (comm.rank(), kind) {
+                (1, Aborted) => comm.abort(),
+                (1, _) => manager.remove("gpu").unwrap(),
+                _ => {}
+            }
+            host.barrier().unwrap();
+            if comm.rank() == 3 {
+                fails(comm.isend(&filled(&comm, 1), 1, 0), kind, &[1]);
+            }
+            host.barrier().unwrap();
+        });
+    }
+}
+
+#[test]
 fn what_would_hold_up_other_work_is_refused_with_the_remedy() {
     Job::simulated(2).run(|manager| {
         let (plain, comm, peer) =

@@ -176,7 +176,10 @@ impl Pairs {
         };
         let check_parent = &|| {
             self.check_open()?;
-            self.main.with_team(|team| team.check_status([ContextRank(peer)].into_iter()))?
+            self.main.with_team(|team| {
+                team.announce_interest(ContextRank(peer));
+                team.check_status([ContextRank(peer)].into_iter())
+            })?
         };
         let name = format!("{:x} from {from} to {to}", team.id());
         let (pair, cursor) = args.join_part(&name, self.device.place(), check_parent)?;

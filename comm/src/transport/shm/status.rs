@@ -123,7 +123,7 @@ impl Slot {
     }
 
     /// The call that the wait record is about, and how long ago it first waited.
-    pub(super) fn waiting_call(&self) -> (Call, Duration) {
+    pub fn waiting_call(&self) -> (Call, Duration) {
         (self.activity.call.load(), age_of(self.activity.waiting_since.load(Relaxed)))
     }
 

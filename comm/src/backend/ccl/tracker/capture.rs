@@ -41,6 +41,7 @@ impl Capture {
     pub fn check_peers(&self, team: &Team) -> Result<()> {
         let Some(peers) = &self.peers else { return check_peers(team, u64::MAX) };
         team.refresh_deaths();
+        peers.iter().for_each(|&peer| team.announce_interest(peer));
         team.check_status(peers.iter().copied())
     }
 

@@ -129,12 +129,12 @@ impl<'a> WaitForGraph<'a> {
 
     pub fn circle(&self, awaited: &BTreeSet<usize>) -> (Vec<usize>, String) {
         let (ranks, whom) = self.describe(awaited);
-        (
-            ranks,
-            format!(
-                "{whom}; the ranks are waiting for each other, and a group can send and receive at once"
-            ),
-        )
+        // A rank that is still in NCCL's start waits for the other nodes' leaders, whatever they do.
+        let hint = match self.call {
+            Call::CREATE => " or, on GPUs, for NCCL to start",
+            _ => ", and a group can send and receive at once",
+        };
+        (ranks, format!("{whom}; the ranks are waiting for each other{hint}"))
     }
 
     fn describe(&self, found: &BTreeSet<usize>) -> (Vec<usize>, String) {

@@ -3,7 +3,8 @@
 use cudarc::driver::sys;
 use leancomm::ErrorKind::{Backend, InvalidArgument, Mismatch, PeerLost, Timeout, Unavailable};
 use leancomm::{CommContextManager, ContextOptions, DeviceBuffer, Place, ReduceOp, Stream};
-use leancomm_tests::{Job, Simulator, fails, mentions, world};
+use leancomm_tests::{Job, Simulator, fails, mentions, pid_of, raise, world};
+use rustix::process::{Signal, kill_process};
 
 use crate::support::*;
 
@@ -140,18 +141,21 @@ fn a_failed_initialization_fails_all_ranks_and_leaves_no_group_open() {
 #[test]
 fn creation_has_a_deadline_and_notices_a_death() {
     for (fault, communicators) in [("init-hangs", 1), ("split-hangs", 2)] {
-        Job::simulated(2).env_of(1, "SIM_FAULT", fault).run(|manager| {
-            mentions(
-                fails(impatient(&manager, &world(&manager)), Timeout, &[]),
-                "creating context \"impatient\"",
-            );
-            assert_eq!(Simulator::count("freed"), communicators);
-        });
+        for layout in ["aa", "aabc"] {
+            on_hosts(layout).env_of(1, "SIM_FAULT", fault).run(|manager| {
+                let host = world(&manager);
+                let error = fails(impatient(&manager, &host), Timeout, &[]);
+                mentions(&error, "creating context \"impatient\"");
+                mentions(&error, "NCCL, which all ranks have entered");
+                assert_eq!(Simulator::count("freed"), communicators);
+                host.barrier().unwrap();
+            });
+        }
         Job::simulated(2).env_of(1, "SIM_FAULT", fault).doomed(1).run_bare(|rank| {
             if rank == 1 {
                 std::thread::spawn(move || {
                     Simulator::await_count("communicators", communicators);
-                    leancomm_tests::raise(rustix::process::Signal::KILL);
+                    raise(Signal::KILL);
                 });
             }
             fails(
@@ -159,6 +163,36 @@ fn creation_has_a_deadline_and_notices_a_death() {
                 PeerLost,
                 &[1],
             );
+        });
+    }
+}
+
+#[test]
+fn creation_names_a_rank_that_stops_inside_nccl_on_any_host() {
+    for (layout, fault, communicators) in
+        [("aa", "init-hangs", 1), ("ab", "init-hangs", 1), ("aabcc", "split-hangs", 2)]
+    {
+        let victim = layout.len() - 1;
+        on_hosts(layout).env_of(victim, "SIM_FAULT", fault).run(|manager| {
+            let host = world(&manager);
+            let pid = pid_of(&host, victim);
+            let others = ContextOptions::new(Place::Cpu).ranks(0..victim);
+            if host.rank() == victim {
+                std::thread::spawn(move || {
+                    Simulator::await_count("communicators", communicators);
+                    raise(Signal::STOP);
+                });
+                assert_eq!(impatient(&manager, &host).unwrap_err().kind(), Timeout);
+            } else {
+                let others = manager.create_with("others", others).unwrap();
+                let outcome = impatient(&manager, &host);
+                others.barrier().unwrap();
+                if host.rank() == 0 {
+                    kill_process(pid, Signal::CONT).unwrap();
+                }
+                fails(outcome, Timeout, &[victim]);
+            }
+            host.barrier().unwrap();
         });
     }
 }

@@ -10,12 +10,11 @@ use super::Watchdog;
 use super::abort::Handles;
 use super::communicator::{CclOptions, Communicator, KeepWaiting};
 use super::tracked_comm::TrackedComm;
-use super::tracker::{Role, Stage, Tracker, Watch, attribute, check_peers, local_suspects};
+use super::tracker::{Role, Stage, Tracker, Watch, attribute, check_peers, suspects_on_any_node};
 use crate::backend::interface::InitArgs;
 use crate::backend::setup_exchange::SetupExchange;
 use crate::device::accel::{Device, DeviceStream};
 use crate::op::{Call, disagreement};
-use crate::team::Suspects;
 use crate::types::{Error, ErrorKind, Ranks, Result};
 use crate::vendor::Library;
 
@@ -199,8 +198,7 @@ impl SetupExchange {
             team.log().heartbeat();
             check_peers(team, 1).and_then(|()| check_parent())?;
             watch.poll(team, Call::CREATE, |silence| {
-                local_suspects(team, &[Stage::Running], 0, silence)
-                    .unwrap_or(Suspects(Vec::new(), ""))
+                suspects_on_any_node(team, &[Stage::Running], 0, silence)
             })
         });
         team.channel.clear_wait_record();

@@ -3,8 +3,7 @@
 use std::time::Duration;
 
 use super::Watch;
-use super::collectives::{Stage, check_peers, local_suspects};
-use super::relay::Relay;
+use super::collectives::{Stage, check_peers, suspects_on_any_node};
 use crate::backend::failure::CallError;
 use crate::op::{Call, Op};
 use crate::team::{LogCounter, Suspects, Team};
@@ -50,8 +49,7 @@ impl Capture {
             Some(peers) => Suspects(peers.clone(), "to capture its part"),
             None => {
                 let stages = [Stage::Captured, Stage::Running];
-                local_suspects(team, &stages, self.collectives, silence)
-                    .unwrap_or_else(|| Suspects(Relay::next_hops(team), ""))
+                suspects_on_any_node(team, &stages, self.collectives, silence)
             }
         };
         let watch = self.watch.get_or_insert_with(|| Watch::new(team));

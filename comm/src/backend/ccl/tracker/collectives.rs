@@ -52,9 +52,21 @@ pub(in crate::backend::ccl) enum Stage {
     Answering,
 }
 
+/// For a wait inside NCCL that the relay knows nothing of. With no suspect on this node, the
+/// wait-for graph goes on through the leaders, to find a rank on another.
+pub(in crate::backend::ccl) fn suspects_on_any_node(
+    team: &Team,
+    stages: &[Stage],
+    collective: u64,
+    silence: Duration,
+) -> Suspects {
+    local_suspects(team, stages, collective, silence)
+        .unwrap_or_else(|| Suspects(Relay::next_hops(team), ""))
+}
+
 /// Finds the first of `stages` that some members on this node have not reached in `collective`, and
 /// returns those members. A member without a heartbeat for `silence` counts as stopped.
-pub(in crate::backend::ccl) fn local_suspects(
+fn local_suspects(
     team: &Team,
     stages: &[Stage],
     collective: u64,

@@ -18,7 +18,7 @@ mod relay;
 mod teardown;
 mod watch;
 
-pub(super) use collectives::{Stage, check_peers, local_suspects};
+pub(super) use collectives::{Stage, check_peers, suspects_on_any_node};
 pub(super) use family::Family;
 pub(super) use lifecycle::{Role, Tracker, attribute};
 pub(super) use poller::{Awaited, OperationEvents, Poller};

@@ -6,7 +6,7 @@ fact() { printf '%-10s %s\n' "$1" "$2"; }
 # Prints the facts. Sets `missing` to the reason why nothing can run on a GPU, and `is_simulated`.
 # shellcheck disable=SC2034 # The caller reads those two.
 prepare_machine() {
-  export NCCL_SOCKET_IFNAME=lo GLOO_SOCKET_IFNAME=lo LEANCOMM_IFNAME=lo NCCL_IB_DISABLE=1
+  export NCCL_SOCKET_IFNAME=lo BKCL_SOCKET_IFNAME=lo GLOO_SOCKET_IFNAME=lo LEANCOMM_IFNAME=lo NCCL_IB_DISABLE=1
   # The deadline is below a step's limit, so that leancomm can say whom it waited for.
   export NCCL_DEBUG=${NCCL_DEBUG:-WARN} LEANCOMM_TIMEOUT=${LEANCOMM_TIMEOUT:-30}
   # leancomm looks in the usual places itself. Python knows the unusual ones.
@@ -15,34 +15,52 @@ prepare_machine() {
   fi
   export LEANCOMM_NCCL_LIB GPUS CORES
 
-  local findings=$TMPDIR/doctor nccl
+  local findings=$TMPDIR/doctor
   missing='' is_simulated=false
   in_session 45 ./leancomm doctor >"$findings" 2>&1
   local status=$?
-  GPUS=$(grep -c '^cuda:' "$findings")
-  nccl=$(sed -n 's/^NCCL  *[0-9.]* at //p' "$findings")
   # nproc would obey these.
   CORES=$(env -u OMP_NUM_THREADS -u OMP_THREAD_LIMIT nproc)
 
   fact date "$(date -u '+%F %T UTC')"
   fact processor "$CORES logical cores, $(sed -n '/^model name/{s/.*: //p;q}' /proc/cpuinfo); Linux $(uname -r)"
-  if [ "$status" = 0 ]; then grep -E '^(leancomm|driver|cuda:[0-9]+|NCCL) ' "$findings"; else cat "$findings"; fi
+  [ "$status" = 0 ] || cat "$findings"
+  "prepare_$PLACE" "$findings"
   if grep -q 'Simulated GPU' "$findings"; then
     is_simulated=true
-    fact SIMULATED "This is the simulator. It shows that the bundle runs, and nothing about a GPU."
-  elif command -v nvidia-smi >/dev/null; then
+    fact SIMULATED "This is the simulator. It shows that the bundle runs, and nothing about a device."
+  fi
+  if ((status == 124 || status == 137)); then missing="leancomm doctor hangs"; fi
+  fact settings "$(env | grep -E '^(NCCL_|BKCL_|XPU_VISIBLE_|LEANCOMM_NCCL_MODE=|CUDA_(DEVICE|VISIBLE|MODULE|LAUNCH)_|LARGEST_MIB=)' | sort | paste -sd ' ')"
+}
+
+# These two take the doctor's findings, and set GPUS to the number of devices.
+# shellcheck disable=SC2034 # As above.
+prepare_xpu() {
+  grep -E '^(leancomm|hint|XPU shim|runtime|BKCL|reduces|lacks|XPUs) ' "$1"
+  if command -v xpu-smi >/dev/null; then timeout -s KILL 10 xpu-smi 2>&1 | sed 's/^/xpu-smi /'; fi
+  GPUS=$(sed -n 's/^XPUs  *\([0-9]*\)$/\1/p' "$1")
+  if ! grep -q '^BKCL ' "$1"; then
+    missing="found no shim; pass --sdk"
+  elif ((${GPUS:-0} < 2)); then
+    missing="found fewer than 2 XPUs"
+  fi
+}
+
+# shellcheck disable=SC2034 # As above.
+prepare_cuda() {
+  grep -E '^(leancomm|hint|driver|cuda:[0-9]+|NCCL) ' "$1"
+  if command -v nvidia-smi >/dev/null; then
     timeout -s KILL 10 nvidia-smi --query-gpu=index,name,memory.total,driver_version --format=csv,noheader 2>&1 |
       sed 's/^/nvidia-smi /'
   fi
-
-  if ((status == 124 || status == 137)); then
-    missing="leancomm doctor hangs"
-  elif [ "$GPUS" = 0 ]; then
+  GPUS=$(grep -c '^cuda:' "$1")
+  LEANCOMM_NCCL_LIB=$(sed -n 's/^NCCL  *[0-9.]* at //p' "$1")
+  if [ "$GPUS" = 0 ]; then
     missing="found no GPU"
-  elif [ -z "$nccl" ]; then
+  elif [ -z "$LEANCOMM_NCCL_LIB" ]; then
     missing="found no NCCL"
   fi
-  LEANCOMM_NCCL_LIB=$nccl
   if [ "$GPUS" = 1 ]; then
     fact ranks "Two share the one GPU and talk through loopback, so the bandwidth is not a GPU link's."
     # Ranks that seem to be on different hosts would make NCCL probe for NVLink between hosts.
@@ -52,5 +70,4 @@ prepare_machine() {
     fact ignored "NCCL_COMM_BLOCKING, which would override the mode of every communicator"
     unset NCCL_COMM_BLOCKING
   fi
-  fact settings "$(env | grep -E '^(NCCL_|LEANCOMM_NCCL_MODE=|CUDA_(DEVICE|VISIBLE|MODULE|LAUNCH)_|LARGEST_MIB=)' | sort | paste -sd ' ')"
 }

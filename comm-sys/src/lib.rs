@@ -1,5 +1,5 @@
-//! The part of NCCL that leancomm uses, loaded at run time. It is leancomm's inside: any release
-//! may change all of it, so depend on an exact version or not at all.
+//! The parts of NCCL and of Kunlun's SDK that leancomm uses, loaded at run time. It is leancomm's
+//! inside: any release may change all of it, so depend on an exact version or not at all.
 //!
 //! Building it takes no CUDA toolkit and no libclang: `regenerate` has made the bindings from
 //! `nccl.h` beforehand.
@@ -10,6 +10,7 @@
 #[allow(clippy::undocumented_unsafe_blocks)]
 mod bindings;
 mod search;
+pub mod xpu;
 
 use std::ffi::{CStr, OsStr, c_char};
 use std::fmt;
@@ -74,11 +75,8 @@ impl Nccl {
     }
 
     fn open(file: &Path) -> Result<Self, String> {
-        let with_cause = |error: libloading::Error| {
-            std::error::Error::source(&error).map_or(error.to_string(), ToString::to_string)
-        };
         // SAFETY: NCCL's initializers are harmless, and the bindings have its functions' types.
-        let api = unsafe { Api::new(file) }.map_err(with_cause)?;
+        let api = unsafe { Api::new(file) }.map_err(cause_of)?;
         let Ok(get_version) = api.ncclGetVersion else {
             return Err(format!("{} is not NCCL", file.display()));
         };
@@ -122,6 +120,11 @@ impl Nccl {
             None => what,
         }
     }
+}
+
+/// The loader's own words, which name the missing file.
+fn cause_of(error: libloading::Error) -> String {
+    std::error::Error::source(&error).map_or(error.to_string(), ToString::to_string)
 }
 
 fn file_of(symbol: *const libc::c_void) -> Option<PathBuf> {

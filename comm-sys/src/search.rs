@@ -6,13 +6,15 @@ use std::path::{Path, PathBuf};
 
 const FILE: &str = "libnccl.so.2";
 
+/// The path in a variable's value. Surrounding spaces don't count, and empty means unset.
+pub(crate) fn path_in(value: Option<OsString>) -> Option<PathBuf> {
+    Some(PathBuf::from(OsStr::from_bytes(value?.as_bytes().trim_ascii())))
+        .filter(|path| path != Path::new(""))
+}
+
 /// The files to try, in order. `variable` reads the environment.
 pub(crate) fn candidates(variable: impl Fn(&str) -> Option<OsString>) -> Vec<PathBuf> {
-    let path_in = |name| {
-        let value = variable(name)?;
-        Some(PathBuf::from(OsStr::from_bytes(value.as_bytes().trim_ascii())))
-            .filter(|path| path != Path::new(""))
-    };
+    let path_in = |name| path_in(variable(name));
     if let Some(chosen) = path_in("LEANCOMM_NCCL_LIB") {
         return vec![if chosen.is_dir() { chosen.join(FILE) } else { chosen }];
     }

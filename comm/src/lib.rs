@@ -28,12 +28,12 @@
 //! deadline, and an [`Error`] names the ranks at fault.
 //!
 //! The feature `cuda` adds GPUs, through NCCL, and `cudarc-0_19` adds that crate's slices and
-//! streams. Both load their libraries at run time. The feature `mpi` adds `from_mpi`, for programs
-//! that already use the `mpi` crate.
+//! streams. The feature `bkcl` adds Kunlun's XPUs, through BKCL. All load their libraries at run
+//! time. The feature `mpi` adds `from_mpi`, for programs that already use the `mpi` crate.
 
 #![cfg_attr(docsrs, feature(doc_cfg))]
 // The seam to the vendors is always built, and only with all of them is all of it in use.
-#![cfg_attr(not(feature = "cudarc-0_19"), allow(dead_code, unused_imports))]
+#![cfg_attr(not(all(feature = "cudarc-0_19", feature = "bkcl")), allow(dead_code, unused_imports))]
 
 #[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
 compile_error!("leancomm runs on 64-bit Linux only");
@@ -73,4 +73,6 @@ pub use device::{
 pub use half;
 #[cfg(feature = "cuda")]
 pub use interop::cuda::RawCudaBuffer;
+#[cfg(feature = "bkcl")]
+pub use interop::xpu::RawXpuBuffer;
 pub use types::{DataType, Element, Error, ErrorKind, Footprint, Place, ReduceOp, Result};

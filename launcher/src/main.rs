@@ -10,6 +10,7 @@ mod run;
 mod status;
 mod text;
 mod trace;
+mod xpu_shim;
 
 use std::process::ExitCode;
 
@@ -29,7 +30,7 @@ enum Command {
     /// Time and check a collective over a range of sizes, as nccl-tests does
     #[command(after_help = "Example: leancomm bench allreduce --ranks 4 -b 1K -e 16M -d bf16")]
     Bench(bench::Options),
-    /// Show the launcher, driver, GPUs and NCCL that leancomm sees, and try an allreduce on each place
+    /// Show the launcher, devices, NCCL and BKCL that leancomm sees, and try an allreduce on each place
     Doctor,
     /// Show what each rank of a running job is doing, and whom it waits for
     #[command(after_help = "Example: leancomm status $(pgrep -o train)")]
@@ -39,6 +40,11 @@ enum Command {
         after_help = "Example: LEANCOMM_TRACE=traces leancomm run -n 4 -- ./train; leancomm trace traces"
     )]
     Trace(trace::Options),
+    /// Compile the shim through which leancomm uses Kunlun's XPUs, against your SDK
+    #[command(
+        after_help = "It obeys CXX and CXXFLAGS.\n\nExample: leancomm xpu-shim --sdk /usr/local/xpu --sdk ~/xccl"
+    )]
+    XpuShim(xpu_shim::Options),
     #[command(name = gpus::COMMAND, hide = true)]
     CountGpus,
 }
@@ -52,6 +58,7 @@ fn main() -> ExitCode {
         Command::Bench(options) => bench::main(&options),
         Command::Doctor => doctor::main(),
         Command::Trace(options) => trace::main(&options),
+        Command::XpuShim(options) => xpu_shim::main(&options),
     });
     ExitCode::from(console::exit_code(outcome))
 }

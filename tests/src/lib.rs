@@ -40,6 +40,10 @@ struct Recipes;
 struct Gpus;
 
 #[cfg(doctest)]
+#[doc = include_str!("../../docs/xpus.md")]
+struct Xpus;
+
+#[cfg(doctest)]
 #[doc = include_str!("../../docs/failures.md")]
 struct Failures;
 

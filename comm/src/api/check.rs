@@ -173,6 +173,11 @@ impl ArgumentError {
 fn why_not(element: ElementType, op: ReduceOp, place: Place) -> String {
     let is_bit_op = matches!(op, ReduceOp::BitAnd | ReduceOp::BitOr | ReduceOp::BitXor);
     match element {
+        _ if element.has(op.kind()) && !is_bit_op && matches!(place, Place::Xpu(_)) => {
+            let remedy =
+                if op == ReduceOp::Avg { "use sum and divide" } else { "use another type" };
+            format!("the BKCL of one of the context's ranks has no {op} of {element}; {remedy}")
+        }
         _ if element.has(op.kind()) => {
             let remedy = if is_bit_op { "use the CPU" } else { "use a wider type" };
             let why = if element.is_float() {

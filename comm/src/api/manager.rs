@@ -104,6 +104,15 @@ impl CommContextManager {
         self.local_device(Place::Cuda(0))
     }
 
+    /// This rank's XPU, chosen as [`local_cuda_place`](Self::local_cuda_place) chooses a GPU.
+    ///
+    /// # Errors
+    ///
+    /// `Unavailable` if there is no such XPU, no SDK, no shim for it, or no feature `bkcl`.
+    pub fn local_xpu_place(&self) -> Result<Place> {
+        self.local_device(Place::Xpu(0))
+    }
+
     /// This rank's device, of the same vendor as the place `first`.
     fn local_device(&self, first: Place) -> Result<Place> {
         let (vendor, _) = vendor::of(first)?;

@@ -129,9 +129,9 @@ impl<'a> WaitForGraph<'a> {
 
     pub fn circle(&self, awaited: &BTreeSet<usize>) -> (Vec<usize>, String) {
         let (ranks, whom) = self.describe(awaited);
-        // A rank that is still in NCCL's start waits for the other nodes' leaders, whatever they do.
+        // A rank that is still in its library's start waits for the other nodes' leaders, whatever they do.
         let hint = match self.call {
-            Call::CREATE => " or, on GPUs, for NCCL to start",
+            Call::CREATE => " or, on devices, for NCCL or BKCL to start",
             _ => ", and a group can send and receive at once",
         };
         (ranks, format!("{whom}; the ranks are waiting for each other{hint}"))

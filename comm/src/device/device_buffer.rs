@@ -11,7 +11,7 @@ use super::device_slice::{DeviceSlice, DeviceSliceMut};
 use crate::os::ProcessLocal;
 use crate::types::{Element, Error, Place, Result};
 
-/// GPU memory on which calls only queue their work: the GPU counterpart of
+/// Memory of a GPU or an XPU, on which calls only queue their work: the device's counterpart of
 /// [`HostBuffer`](crate::HostBuffer).
 ///
 /// The work on one buffer runs in the order it was issued, across streams and contexts, and the
@@ -36,7 +36,7 @@ pub struct DeviceBuffer<T: Element> {
     element: PhantomData<T>,
 }
 
-pub(crate) fn device_for_buffer(place: Place) -> Result<&'static Device> {
+fn device_for_buffer(place: Place) -> Result<&'static Device> {
     if place == Place::Cpu {
         return Err(Error::invalid("a device buffer cannot be on cpu; use a HostBuffer"));
     }
@@ -44,13 +44,13 @@ pub(crate) fn device_for_buffer(place: Place) -> Result<&'static Device> {
 }
 
 impl<T: Element> DeviceBuffer<T> {
-    /// Allocates `len` zeros, 1 TiB at most, on a GPU.
+    /// Allocates `len` zeros, 1 TiB at most, on a device.
     pub fn zeros(place: Place, len: usize) -> Result<Self> {
         DeviceMemory::zeroed(device_for_buffer(place)?, len.saturating_mul(size_of::<T>()))
             .map(Self::around)
     }
 
-    /// Allocates a copy of `elements` on a GPU.
+    /// Allocates a copy of `elements` on a device.
     pub fn from_slice(place: Place, elements: &[T]) -> Result<Self> {
         let mut buffer = Self::zeros(place, elements.len())?;
         buffer.copy_from_slice(elements).map(|()| buffer)
@@ -71,7 +71,7 @@ impl<T: Element> DeviceBuffer<T> {
         self.len == 0
     }
 
-    /// The GPU that has the memory.
+    /// The device that has the memory.
     pub fn place(&self) -> Place {
         self.place
     }
@@ -91,7 +91,7 @@ impl<T: Element> DeviceBuffer<T> {
         self.view()?.to_vec()
     }
 
-    /// Calls `queue` at once with the buffer's device pointer, and with the buffer's GPU current.
+    /// Calls `queue` at once with the buffer's device pointer, and with the buffer's device current.
     ///
     /// What `queue` puts on `stream`, such as a kernel, runs in order with all other work on the
     /// buffer. The pointer must not be used in any other way. A stream that is capturing a graph is

@@ -70,7 +70,7 @@ impl Event {
     pub(crate) fn has_ended(&self) -> bool {
         self.0.get().map_or(true, |event| match event {
             EventInner::Cpu(event) => event.position.is_done(),
-            EventInner::Device(event) => event.recorded.query(),
+            EventInner::Device(event) => event.recorded.is_over(),
         })
     }
 

@@ -19,7 +19,6 @@ mod workspace;
 pub use buffer::{Buf, BufMut};
 pub(crate) use buffer::{Operands, Readable, Source, Target, Writable};
 pub use device_buffer::DeviceBuffer;
-pub(crate) use device_buffer::device_for_buffer;
 pub use device_slice::{DeviceSlice, DeviceSliceMut};
 pub(crate) use event::EventInner;
 pub use event::{Event, EventFuture};

@@ -45,7 +45,7 @@ impl Stream {
     ///
     /// # Errors
     ///
-    /// `Unavailable` if there is no such GPU, no driver, or no feature `cuda`.
+    /// `Unavailable` if there is no such device, no driver, or not its vendor's feature.
     pub fn new(place: Place) -> Result<Self> {
         match place {
             Place::Cpu => {
@@ -119,7 +119,8 @@ impl Stream {
     /// Makes later work on this stream wait for `event`. It never blocks the caller.
     ///
     /// If the work before the event fails, this stream's next sync returns that failure too. A CPU
-    /// stream can wait only for CPU streams, and a CUDA stream for the streams of any GPU.
+    /// stream can wait only for CPU streams, a CUDA stream for the streams of any GPU, and an XPU's
+    /// stream for those of the same XPU.
     pub fn wait_event(&self, event: &Event) -> Result<()> {
         match event.inner()? {
             EventInner::Cpu(event) => self.cpu()?.wait_event(event),
@@ -164,7 +165,7 @@ impl Stream {
     pub(crate) fn device(&self) -> Result<&DeviceStream> {
         match self.queue.get()? {
             StreamInner::Device(stream) => stream.as_deref().map_err(Error::clone),
-            StreamInner::Cpu(_) => Err(self.misplaced("a GPU")),
+            StreamInner::Cpu(_) => Err(self.misplaced("a GPU or an XPU")),
         }
     }
 

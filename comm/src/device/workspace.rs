@@ -176,7 +176,7 @@ impl Workspace {
         })
     }
 
-    /// On a GPU: calls `queue` at once with the scratch's device pointer. What `queue` puts on the
+    /// On a GPU or an XPU: calls `queue` at once with the scratch's device pointer. What `queue` puts on the
     /// lease's stream runs in order with all other work on the memory. A stream that is capturing a
     /// graph is refused.
     pub fn lend<R>(&mut self, queue: impl FnOnce(u64) -> R) -> Result<R> {
@@ -192,7 +192,7 @@ impl Workspace {
 fn block_of(lease: &mut ProcessLocal<Lease>) -> Result<ViewMut<'_>> {
     match &mut lease.get_mut()?.block {
         Some(WorkspaceBlock::Host(storage)) => Ok(storage.view_mut()),
-        _ => Err(Error::invalid("this workspace is on a GPU; use lend")),
+        _ => Err(Error::invalid("this workspace is on a device; use lend")),
     }
 }
 

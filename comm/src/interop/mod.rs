@@ -6,3 +6,6 @@
 pub(crate) mod cuda;
 #[cfg(feature = "cudarc-0_19")]
 mod cudarc_0_19;
+mod raw;
+#[cfg(feature = "bkcl")]
+pub(crate) mod xpu;

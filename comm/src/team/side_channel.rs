@@ -143,7 +143,7 @@ impl Team {
         let is_deadlock = graph.has_found_cycle && !found.0.is_empty();
         if let Some(rank) = graph.find_gpu_order_wait(&awaited) {
             found.1 += &format!(
-                "; on rank {rank} an operation waits behind another context's, as a GPU runs them in \
+                "; on rank {rank} an operation waits behind another context's, as a device runs them in \
                  the order of issue unless the contexts have ContextOptions::concurrent"
             );
         }

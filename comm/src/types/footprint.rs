@@ -2,7 +2,7 @@
 
 use super::Place;
 
-/// The memory that a manager or a context holds on this rank, without NCCL's own.
+/// The memory that a manager or a context holds on this rank, without NCCL's or BKCL's own.
 ///
 /// ```
 /// # use leancomm::{CommContextManager, Place};
@@ -22,7 +22,7 @@ impl Footprint {
         self.host_bytes
     }
 
-    /// Bytes of GPU memory.
+    /// Bytes of memory on GPUs and XPUs.
     pub fn device_bytes(&self) -> usize {
         self.device_bytes
     }

@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use super::Error;
 
-/// Where a buffer lives and a stream runs. Written `cpu` or `cuda:1`.
+/// Where a buffer lives and a stream runs. Written `cpu`, `cuda:1` or `xpu:1`.
 ///
 /// ```
 /// use leancomm::Place;
@@ -21,6 +21,8 @@ pub enum Place {
     Cpu,
     /// The GPU with this CUDA ordinal.
     Cuda(usize),
+    /// The Kunlun XPU with this ordinal.
+    Xpu(usize),
 }
 
 impl Place {
@@ -29,6 +31,7 @@ impl Place {
         match self {
             Self::Cpu => "cpu",
             Self::Cuda(_) => "cuda",
+            Self::Xpu(_) => "xpu",
         }
     }
 }
@@ -37,7 +40,9 @@ impl fmt::Display for Place {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Cpu => f.pad("cpu"),
-            Self::Cuda(ordinal) => f.pad(&format!("cuda:{ordinal}")),
+            Self::Cuda(ordinal) | Self::Xpu(ordinal) => {
+                f.pad(&format!("{}:{ordinal}", self.kind()))
+            }
         }
     }
 }
@@ -49,13 +54,17 @@ impl FromStr for Place {
         let lower = text.trim().to_ascii_lowercase();
         let place = match lower.split_once(':') {
             None if lower == "cpu" => Some(Self::Cpu),
-            Some((device, ordinal)) if device.trim() == "cuda" => {
-                ordinal.trim().parse().ok().map(Self::Cuda)
-            }
+            Some((device, ordinal)) => match (device.trim(), ordinal.trim().parse()) {
+                ("cuda", Ok(ordinal)) => Some(Self::Cuda(ordinal)),
+                ("xpu", Ok(ordinal)) => Some(Self::Xpu(ordinal)),
+                _ => None,
+            },
             _ => None,
         };
         place.ok_or_else(|| {
-            Error::invalid(format!("{text:?} is not a place; write cpu or cuda:N, as in cuda:0"))
+            Error::invalid(format!(
+                "{text:?} is not a place; write cpu, cuda:N or xpu:N, as in cuda:0"
+            ))
         })
     }
 }

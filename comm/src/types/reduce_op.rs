@@ -75,7 +75,7 @@ impl fmt::Display for ReduceOp {
 
 /// The reductions that a context has: for each element type, a bit for each op.
 #[derive(Clone, Copy)]
-pub(crate) struct Reductions([u8; 16]);
+pub(crate) struct Reductions(pub [u8; 16]);
 
 impl Reductions {
     /// Those that are defined, and that the place `supports`.
@@ -88,6 +88,11 @@ impl Reductions {
             }
         }
         Self(table)
+    }
+
+    /// Keeps only those that `other` has too.
+    pub fn intersect(&mut self, other: Self) {
+        self.0.iter_mut().zip(other.0).for_each(|(own, other)| *own &= other);
     }
 
     #[inline(always)]

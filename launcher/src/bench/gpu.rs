@@ -1,4 +1,4 @@
-//! A trial's source and destination on a GPU, timed by events.
+//! What a trial needs of CUDA itself: a plain copy, and timing by events.
 
 #![allow(unsafe_code)]
 
@@ -6,50 +6,25 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use cudarc::driver::{CudaContext, result, sys};
-use leancomm::{CommContext, DeviceBuffer, Element, Place};
+use leancomm::{CommContext, DeviceBuffer, Element, Stream};
 
-use super::buffers::{Buffers, zeros};
-
-pub struct OnGpu<T: Element> {
-    buffers: [DeviceBuffer<T>; 2],
-    on_host: Vec<T>,
+#[derive(Clone)]
+pub struct Gpu {
     context: Arc<CudaContext>,
 }
 
-impl<T: Element> OnGpu<T> {
-    pub fn new(ordinal: usize, lens: [usize; 2]) -> Result<Self> {
-        let buffer = |count| DeviceBuffer::zeros(Place::Cuda(ordinal), count);
-        Ok(Self {
-            buffers: [buffer(lens[0])?, buffer(lens[1])?],
-            on_host: zeros(lens[0].max(lens[1]))?,
-            context: CudaContext::new(ordinal)?,
-        })
-    }
-}
-
-impl<T: Element> Buffers<T> for OnGpu<T> {
-    type Buffer = DeviceBuffer<T>;
-
-    fn both(&mut self) -> &mut [DeviceBuffer<T>; 2] {
-        &mut self.buffers
+impl Gpu {
+    pub fn new(ordinal: usize) -> Result<Self> {
+        Ok(Self { context: CudaContext::new(ordinal)? })
     }
 
-    fn write(&mut self, which: usize, fill: &mut dyn FnMut(&mut [T])) -> Result<()> {
-        let on_host = &mut self.on_host[..self.buffers[which].len()];
-        fill(on_host);
-        Ok(self.buffers[which].copy_from_slice(on_host)?)
-    }
-
-    fn read(&mut self, which: usize) -> Result<&[T]> {
-        let on_host = &mut self.on_host[..self.buffers[which].len()];
-        self.buffers[which].copy_to_slice(on_host)?;
-        Ok(on_host)
-    }
-
-    fn copy_source_to_destination(&mut self, comm: &CommContext) -> Result<()> {
-        let ([src, dst], stream, bytes) =
-            (&mut self.buffers, comm.stream(), size_of_val(&self.on_host[..]));
-        let raw = stream.as_raw_cuda()?.cast();
+    pub fn copy<T: Element>(
+        src: &mut DeviceBuffer<T>,
+        dst: &mut DeviceBuffer<T>,
+        stream: &Stream,
+    ) -> Result<()> {
+        let (raw, bytes) =
+            (stream.as_raw_cuda()?.cast(), src.len().min(dst.len()) * size_of::<T>());
         if bytes > 0 {
             // SAFETY: both buffers have that size, and are lent to the stream.
             let copy = |from, to| unsafe { result::memcpy_dtod_async(to, from, bytes, raw) };
@@ -58,17 +33,14 @@ impl<T: Element> Buffers<T> for OnGpu<T> {
         Ok(())
     }
 
-    fn time(
-        &mut self,
-        comm: &CommContext,
-        calls: impl FnOnce(&mut Self) -> Result<()>,
-    ) -> Result<f64> {
+    /// The seconds from before the work that `calls` issue until after it.
+    pub fn time(&self, comm: &CommContext, calls: impl FnOnce() -> Result<()>) -> Result<f64> {
         // SAFETY: the context's stream outlives this function.
         let stream =
             unsafe { self.context.wrap_borrowed_stream(comm.stream().as_raw_cuda()?.cast()) };
         let now = || stream.record_event(Some(sys::CUevent_flags::CU_EVENT_DEFAULT));
         let start = now()?;
-        calls(self)?;
+        calls()?;
         let end = now()?;
         comm.sync_comm_stream()?;
 

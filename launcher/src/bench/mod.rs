@@ -1,6 +1,7 @@
 //! `leancomm bench`.
 
 mod buffers;
+mod device;
 mod gpu;
 mod nccl_tests;
 mod options;
@@ -62,10 +63,13 @@ pub fn main(options: &Options) -> Result<u8> {
     let comm =
         if place == Place::Cpu { host.clone() } else { manager.create_with("bench", on_gpus)? };
 
-    let mut report = Report::new(options, &comm);
+    let (mut report, mut has_measured) = (Report::new(options, &comm), false);
     'cases: for case in cases {
         for &bytes in &sizes {
-            report.add(Trial { comm: &comm, host: &host, options, case }.measure(bytes)?);
+            let trial = Trial { comm: &comm, host: &host, options, case };
+            let Some(row) = trial.measure(bytes)? else { continue 'cases };
+            report.add(row);
+            has_measured = true;
             // All ranks stop together when rank 0's reader has gone, as after `| head`.
             let mut stop = [u8::from(report.is_cut_off())];
             host.broadcast(&mut stop, 0)?;
@@ -74,6 +78,10 @@ pub fn main(options: &Options) -> Result<u8> {
             }
         }
     }
+    ensure!(
+        has_measured,
+        "{place} has none of these reductions; `leancomm doctor` lists those that it has"
+    );
     report.finish()
 }
 
@@ -82,10 +90,12 @@ fn choose_place(
     manager: &CommContextManager,
     host: &CommContext,
 ) -> Result<Place> {
-    if let Some(Where(place)) = options.place {
-        return Ok(place.map_or_else(|| manager.local_cuda_place(), Ok)?);
-    } else if options.ngpus.is_none() && options.gpus() == 1 {
-        return Ok(Place::Cpu);
+    match options.place {
+        Some(Where::At(place)) => return Ok(place),
+        Some(Where::OwnGpu) => return Ok(manager.local_cuda_place()?),
+        Some(Where::OwnXpu) => return Ok(manager.local_xpu_place()?),
+        None if options.ngpus.is_none() && options.gpus() == 1 => return Ok(Place::Cpu),
+        None => {}
     }
     let gpu = manager.local_cuda_place();
     let mut has_any = [u8::from(gpu.is_ok())];

@@ -59,7 +59,7 @@ pub struct Options {
     /// Checked calls for each size; 0 turns the check off
     #[arg(short, long, value_name = "N", default_value_t = 1)]
     pub(super) check: u32,
-    /// Where the buffers live: cpu, cuda for each rank's own GPU, or cuda:N [default: cpu, but see -g]
+    /// Where the buffers live: cpu, cuda or xpu for each rank's own device, or cuda:N or xpu:N [default: cpu, but see -g]
     #[arg(long, value_parser = place)]
     pub(super) place: Option<Where>,
     /// Print one JSON document instead of the table
@@ -150,9 +150,12 @@ enum Op {
 #[derive(Clone, Copy)]
 struct Root(Option<usize>);
 
-/// `None` stands for each rank's own GPU.
 #[derive(Clone, Copy)]
-pub(super) struct Where(pub Option<Place>);
+pub(super) enum Where {
+    At(Place),
+    OwnGpu,
+    OwnXpu,
+}
 
 /// An operation with the arguments that it has.
 #[derive(Clone, Copy)]
@@ -180,7 +183,11 @@ fn byte_size(text: &str) -> Result<usize, String> {
 }
 
 fn place(text: &str) -> leancomm::Result<Where> {
-    Ok(Where(if text.trim().eq_ignore_ascii_case("cuda") { None } else { Some(text.parse()?) }))
+    match text.trim().to_ascii_lowercase().as_str() {
+        "cuda" => Ok(Where::OwnGpu),
+        "xpu" => Ok(Where::OwnXpu),
+        _ => text.parse().map(Where::At),
+    }
 }
 
 fn root(text: &str) -> Result<Root, String> {
@@ -215,6 +222,10 @@ impl Options {
     /// The GPUs that nccl-tests would use in one process.
     pub(super) fn gpus(&self) -> usize {
         self.ngpus.unwrap_or(1) * self.nthreads.unwrap_or(1)
+    }
+
+    pub(super) fn asks_for_all(&self) -> bool {
+        self.op == Op::All || self.datatype == Type::All
     }
 
     pub(super) fn sizes(&self) -> Result<Vec<usize>> {

@@ -1,11 +1,12 @@
 //! Timing and checking one case at one size.
 
 use anyhow::Result;
+use leancomm::ErrorKind::InvalidArgument;
 use leancomm::half::{bf16, f16};
-use leancomm::{CommContext, HostBuffer, Place, ReduceOp};
+use leancomm::{CommContext, DeviceBuffer, HostBuffer, Place, ReduceOp};
 
 use super::buffers::{Buffers, zeros};
-use super::gpu::OnGpu;
+use super::device::OnDevice;
 use super::options::{Case, Operation, Options, Type};
 use super::pattern::{Pattern, Value};
 use super::shape::{DESTINATION, Location, Shape};
@@ -35,7 +36,8 @@ pub struct Trial<'a> {
 }
 
 impl Trial<'_> {
-    pub fn measure(&self, bytes: usize) -> Result<Row> {
+    /// `None` for a reduction that the place lacks, if the flags asked for `all`.
+    pub fn measure(&self, bytes: usize) -> Result<Option<Row>> {
         match self.case.element {
             Type::F16 => self.measure_as::<f16>(bytes),
             Type::Bf16 => self.measure_as::<bf16>(bytes),
@@ -53,25 +55,41 @@ impl Trial<'_> {
         }
     }
 
-    fn measure_as<T: Value>(&self, bytes: usize) -> Result<Row> {
+    /// An XPU's reductions depend on its SDK. All ranks get the same answer.
+    fn is_left_out<T: Value>(&self) -> Result<bool> {
+        let (Some(op), place @ Place::Xpu(_)) = (self.case.collective.op, self.comm.place()) else {
+            return Ok(false);
+        };
+        match self.comm.allreduce(&mut DeviceBuffer::<T>::zeros(place, 0)?, op) {
+            Err(error) if error.kind() == InvalidArgument && self.options.asks_for_all() => {
+                Ok(true)
+            }
+            outcome => Ok(outcome.map(|()| false)?),
+        }
+    }
+
+    fn measure_as<T: Value>(&self, bytes: usize) -> Result<Option<Row>> {
+        if self.is_left_out::<T>()? {
+            return Ok(None);
+        }
         let shape = Shape::new(self.case.collective, self.comm, bytes / size_of::<T>());
         let operation = self.case.collective.operation;
         let vecs = || anyhow::Ok([zeros::<T>(shape.lens()[0])?, zeros(shape.lens()[1])?]);
         let timings = match self.comm.place() {
-            Place::Cuda(ordinal) if !operation.has_vecs() => {
-                self.both_ways(OnGpu::<T>::new(ordinal, shape.lens())?, &shape)?
+            place if place != Place::Cpu && !operation.has_vecs() => {
+                self.both_ways(OnDevice::<T>::new(place, shape.lens())?, &shape)?
             }
             _ if operation == Operation::Isendrecv => {
                 self.both_ways(vecs()?.map(HostBuffer::from), &shape)?
             }
             _ => self.both_ways(vecs()?, &shape)?,
         };
-        Ok(Row {
+        Ok(Some(Row {
             case: self.case,
             bytes: shape.total * size_of::<T>(),
             count: shape.count,
             timings,
-        })
+        }))
     }
 
     fn both_ways<T: Value>(

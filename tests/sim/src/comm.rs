@@ -48,6 +48,8 @@ pub struct Comm {
     pub shares_with_children: bool,
     pub has_implicit_order: bool,
     pub has_few_blocks: bool,
+    /// It serves a stand-in for BKCL, which is not known to need one order on a device.
+    pub is_bkcl: bool,
     /// The address of the caller's name for it, which NCCL does not copy, and the text there.
     pub name: Option<(usize, String)>,
     pub shared: Arc<Shared>,
@@ -167,11 +169,10 @@ impl Comm {
         *LAST_END.lock().unwrap() = Some(Instant::now());
     }
 
-    /// Whether the kernel is so small that it keeps no other off the GPU, and so needs no order.
+    /// Whether the kernel keeps no other off the device, and so needs no order.
     fn always_has_room(&self, tasks: &[Task]) -> bool {
-        self.has_few_blocks
-            && self.size == 2
-            && !tasks.iter().any(|task| matches!(task, Task::Collective(..)))
+        let has_collective = tasks.iter().any(|task| matches!(task, Task::Collective(..)));
+        self.is_bkcl || self.has_few_blocks && self.size == 2 && !has_collective
     }
 
     pub fn launch(self: &Arc<Self>, tasks: Vec<Task>, stream: usize) -> ncclResult_t {

@@ -1,5 +1,5 @@
 //! A simulated CUDA driver and NCCL in one shared library, which the tests link to under both
-//! names. It shares nothing with the code under test but the declarations of the C functions.
+//! names. The stand-ins for Kunlun's SDK in `tests/xpu-sdk` sit on it too. It shares nothing with the code under test but the declarations of the C functions.
 //!
 //! It is stricter than the real thing, and ends the process at the first *violation*:
 //!

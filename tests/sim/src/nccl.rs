@@ -275,3 +275,26 @@ functions! {
 
 /// Only the first initialization has the fault `init`, so that a test can try again.
 static FIRST_INIT: Mutex<bool> = Mutex::new(true);
+
+/// A blocking start for the stand-ins of `tests/xpu-sdk`. The id is made of letters.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn simBkclInit(
+    handle: *mut ncclComm_t,
+    id: *const u8,
+    id_bytes: usize,
+    rank: c_int,
+    size: c_int,
+) -> ncclResult_t {
+    if has_fault("init") && std::mem::replace(&mut *FIRST_INIT.lock().unwrap(), false) {
+        return ncclResult_t::ncclSystemError;
+    }
+    let name = std::str::from_utf8(unsafe { std::slice::from_raw_parts(id, id_bytes) }).unwrap();
+    let (prefix, rank, size) =
+        (PathBuf::from(setting("SIM_DIR").unwrap()).join(name), rank as usize, size as usize);
+    let base = Comm { prefix, rank, size, is_bkcl: true, ..Comm::default() };
+    let (created, comm) =
+        unsafe { create(ncclConfig_t { blocking: 1, ..Default::default() }, base) };
+    let result = comm.initialize("init-hangs");
+    unsafe { *handle = created };
+    result
+}

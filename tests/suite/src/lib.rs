@@ -1,6 +1,7 @@
 //! The one suite for every back end and transport: seeded programs of all operations, alone and in
 //! groups, whose results each rank works out for itself.
 
+mod lacking;
 mod reference;
 mod standalone;
 mod trial;
@@ -8,6 +9,7 @@ mod trial;
 use std::hash::{DefaultHasher, Hash, Hasher};
 
 use fastrand::Rng;
+use lacking::Lacking;
 use leancomm::half::{bf16, f16};
 use leancomm::{
     CommContext, CommContextManager, ContextOptions, DeviceBuffer, HostBuffer, Place, Stream,
@@ -23,6 +25,7 @@ pub struct Program {
     /// The context, on its own stream and on another.
     handles: [CommContext; 2],
     hosts: Vec<Vec<usize>>,
+    lacking: Lacking,
     rng: Rng,
     /// The most bytes in a block.
     largest: usize,
@@ -54,6 +57,7 @@ impl Program {
         Ok(Self {
             handles,
             hosts,
+            lacking: Lacking::on(comm)?,
             rng: Rng::with_seed(seed),
             largest,
             has_isend: comm.place() == Place::Cpu,
@@ -63,7 +67,8 @@ impl Program {
     /// Says whether a GPU's context is concurrent, and so has `isend` and `irecv`.
     #[must_use]
     pub fn concurrent(self, yes: bool) -> Self {
-        Self { has_isend: self.has_isend || yes, ..self }
+        let is_on_gpu = matches!(self.handles[0].place(), Place::Cuda(_));
+        Self { has_isend: self.has_isend || yes && is_on_gpu, ..self }
     }
 
     fn random_size(&mut self, largest: usize) -> usize {
@@ -82,8 +87,8 @@ impl Program {
 
     fn trial(&mut self, kind: usize, bytes: usize, own_choice: u64) -> Box<dyn Trial> {
         let rng = &mut self.rng;
-        let setting =
-            Setting { comm: &self.handles[0], hosts: &self.hosts, kind, bytes, seed: rng.u64(..) };
+        let (comm, hosts, lacking) = (&self.handles[0], &self.hosts, &self.lacking);
+        let setting = Setting { comm, hosts, lacking, kind, bytes, seed: rng.u64(..) };
         macro_rules! as_one_of {
             ($($ty:ty),*) => {
                 rng.choice([$(match (setting.comm.place(), own_choice % 2) {
@@ -109,7 +114,8 @@ impl Program {
         own_choice: u64,
     ) -> leancomm::Result<()> {
         if let Some(standalone) = kind.checked_sub(GROUP_KINDS) {
-            let setting = Setting { comm, hosts: &self.hosts, kind, bytes, seed: self.rng.u64(..) };
+            let (hosts, lacking) = (&self.hosts, &self.lacking);
+            let setting = Setting { comm, hosts, lacking, kind, bytes, seed: self.rng.u64(..) };
             return standalone::run(&setting, standalone, self.has_isend);
         }
         let mut trial = self.trial(kind, bytes, own_choice);

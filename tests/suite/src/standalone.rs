@@ -115,6 +115,8 @@ fn typed_reduction<B: Flat>(&Setting { comm, hosts, bytes, seed, .. }: &Setting<
     let (len, is_on_cpu, mut rng) =
         (bytes.min(20_000), comm.place() == Place::Cpu, Rng::with_seed(seed));
     let data_type = [DataType::Bool, DataType::F8E4M3, DataType::F8E5M2][rng.usize(..3)];
+    // BKCL has no fp8.
+    let data_type = if matches!(comm.place(), Place::Xpu(_)) { DataType::Bool } else { data_type };
     // NCCL promises no order of rounding, and a product could leave `f32`'s range.
     let others = match data_type {
         _ if !is_on_cpu => &[][..],

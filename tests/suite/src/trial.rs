@@ -3,6 +3,7 @@
 use fastrand::Rng;
 use leancomm::{BufMut, CommContext, DeviceBuffer, Group, HostBuffer, Place, ReduceOp, Result};
 
+use super::lacking::Lacking;
 use super::{BIT_OPS, OPS, Reference};
 
 #[derive(Clone, Copy, Debug)]
@@ -76,6 +77,7 @@ holders! {
 pub(super) struct Setting<'a> {
     pub comm: &'a CommContext,
     pub hosts: &'a [Vec<usize>],
+    pub lacking: &'a Lacking,
     pub kind: usize,
     /// In a block.
     pub bytes: usize,
@@ -102,6 +104,14 @@ struct Prepared<T, B> {
 }
 
 pub(super) fn prepare<T: Reference, B: Holder<T>>(setting: &Setting<'_>) -> Box<dyn Trial> {
+    use Kind::*;
+    let reduces = matches!(
+        ALL[setting.kind],
+        Allreduce | AllreduceInto | Reduce | ReduceScatter | ReduceScatterInPlace
+    );
+    if reduces && setting.lacking.contains::<T>(ReduceOp::Sum) {
+        return prepare::<f32, DeviceBuffer<f32>>(setting);
+    }
     let Prepared { kind, op, root, peers, counts, src, dst, expected, title } =
         work_out::<T>(setting);
     let [src, dst] = [src, dst].map(|elements| B::holding(setting.comm.place(), elements));
@@ -109,7 +119,7 @@ pub(super) fn prepare<T: Reference, B: Holder<T>>(setting: &Setting<'_>) -> Box<
 }
 
 fn work_out<T: Reference>(
-    &Setting { comm, hosts, kind, bytes, seed }: &Setting<'_>,
+    &Setting { comm, hosts, lacking, kind, bytes, seed }: &Setting<'_>,
 ) -> Prepared<T, Vec<T>> {
     let (own, size, kind, len) = (comm.rank(), comm.size(), ALL[kind], bytes / size_of::<T>());
     let mut rng = Rng::with_seed(seed);
@@ -117,7 +127,9 @@ fn work_out<T: Reference>(
     let ops = [&OPS[..], if comm.place() == Place::Cpu { &BIT_OPS } else { &[] }].concat();
     let op = rng
         .choice(ops)
-        .filter(|&op| T::reduce(op, &[T::zeroed()], &[vec![0]]).is_some())
+        .filter(|&op| {
+            T::reduce(op, &[T::zeroed()], &[vec![0]]).is_some() && !lacking.contains::<T>(op)
+        })
         .unwrap_or(ReduceOp::Sum);
     // NCCL promises no order of rounding, and may divide before it adds.
     let is_exact = comm.place() == Place::Cpu;

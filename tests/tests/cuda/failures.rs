@@ -119,7 +119,7 @@ everywhere! {
             let gate = (comm.rank() == 1).then(|| Gate::on(&comm, comm.stream()));
             comm.allreduce(&mut buffer, Sum).unwrap();
             if comm.rank() == 0 {
-                mentions(fails(manager.remove("impatient"), Timeout, &[1]), "held up by earlier work on the GPU");
+                mentions(fails(manager.remove("impatient"), Timeout, &[1]), "held up by earlier work on its device");
             }
             host.barrier().unwrap();
             drop(gate);

@@ -8,6 +8,7 @@
 
 #![allow(unsafe_code)]
 
+use std::collections::VecDeque;
 use std::ffi::c_void;
 use std::io::Write;
 use std::ptr;
@@ -16,7 +17,7 @@ use std::sync::atomic::{AtomicBool, AtomicPtr};
 use std::sync::{Arc, Mutex, MutexGuard, Once, OnceLock, mpsc};
 use std::time::Duration;
 
-use crate::device::accel::Device;
+use crate::device::accel::{AbandonedKernels, Device, Kernel, SharedEvent, StreamEvent};
 use crate::os::{Backoff, Deadline, DeadlineStatus, lock, try_lock, warn};
 use crate::types::{Error, Result};
 use crate::vendor::{Library, RawComm};
@@ -26,6 +27,9 @@ const LINGER: Duration = Duration::from_secs(5);
 
 /// A call that is still inside NCCL this long after the abort is stuck.
 const TIME_TO_LEAVE: Duration = Duration::from_secs(5);
+
+/// How long a kernel that cannot be aborted gets to end by itself.
+const TIME_TO_END: Duration = Duration::from_millis(250);
 
 /// The code with which `timeout` and `leancomm run` report a hang.
 const STUCK_EXIT_CODE: i32 = 124;
@@ -68,14 +72,20 @@ impl HandleGuard<'_> {
 
 pub(crate) struct Handles {
     pub library: &'static dyn Library,
+    device: &'static Device,
     /// Non-blocking. Without a child, it takes the calls itself.
     pub parent: Handle,
     pub child: Handle,
     exits_if_stuck: bool,
     /// The reason for the abort, once it is requested.
     reason: OnceLock<Error>,
+    /// Set before `reason`, if the abort may leave kernels and some are open.
+    abandoned: OnceLock<Arc<AbandonedKernels<SharedEvent>>>,
     /// The abort flag is set, and no thread of the parent's will launch a kernel.
     has_stopped: AtomicBool,
+    /// A caller has given up on a launch that is still under way.
+    may_launch_late: AtomicBool,
+    /// The abort thread has done all that it can.
     is_freed: AtomicBool,
     reported_stuck: Once,
 }
@@ -90,11 +100,14 @@ impl Handles {
     ) -> Result<Arc<Self>> {
         let handles = Arc::new(Self {
             library,
+            device,
             parent: Handle::default(),
             child: Handle::default(),
             exits_if_stuck,
             reason: OnceLock::new(),
+            abandoned: OnceLock::new(),
             has_stopped: AtomicBool::new(false),
+            may_launch_late: AtomicBool::new(false),
             is_freed: AtomicBool::new(false),
             reported_stuck: Once::new(),
         });
@@ -110,9 +123,30 @@ impl Handles {
         std::thread::Builder::new()
             .name("leancomm-abort".to_owned())
             .spawn(run)
-            .map_err(|cause| Error::io("start a thread for NCCL", cause))?;
+            .map_err(|cause| Error::io("start a communicator's thread", cause))?;
         let _ = is_ready.recv();
         Ok(handles)
+    }
+
+    /// Takes note of the open `kernels` before an abort that may not end them. It never waits.
+    pub fn abandon(&self, kernels: impl Iterator<Item = Kernel<SharedEvent>>, reason: &Error) {
+        if !self.device.vendor.may_leave_kernels || self.abandoned.get().is_some() {
+            return;
+        }
+        let grace = if self.library.can_abort() { TIME_TO_LEAVE } else { TIME_TO_END };
+        let kernels = VecDeque::from_iter(kernels);
+        if !kernels.is_empty() {
+            let _ = self.abandoned.set(self.device.stuck.abandon(kernels, reason, grace));
+        }
+    }
+
+    /// The launch that was under way in `abandon` has put all that it ever will before `done`.
+    pub fn note_last_launch(&self, done: &StreamEvent) {
+        if let Some(abandoned) =
+            self.abandoned.get().filter(|_| !self.may_launch_late.load(Acquire))
+        {
+            abandoned.launched(&done.pooled);
+        }
     }
 
     /// Never waits.
@@ -134,8 +168,22 @@ impl Handles {
     /// no kernel. If that thread is stuck, `leak` may make a late kernel harmless instead.
     pub fn await_last_launch(&self, leak: &mut dyn FnMut() -> bool) {
         let has_stopped = || self.has_stopped.load(Acquire);
-        if !self.leaves_in_time(has_stopped) && !leak() {
+        if self.leaves_in_time(|| has_stopped() || self.is_freed()) && has_stopped() {
+            return;
+        }
+        self.reported_stuck.call_once(|| self.report_stuck(""));
+        self.may_launch_late.store(true, Release);
+        if !leak() {
             Backoff::until(Duration::MAX, has_stopped); // edge: no return under a late kernel
+        }
+    }
+
+    /// Where the library cannot abort them, it waits for the kernels until they count as stuck.
+    fn have_kernels_ended(&self) -> bool {
+        match self.abandoned.get() {
+            None => self.device.vendor.may_leave_kernels,
+            Some(kernels) if self.library.can_abort() => kernels.have_ended(),
+            Some(kernels) => self.device.stuck.await_end(kernels),
         }
     }
 
@@ -145,11 +193,12 @@ impl Handles {
             self.has_stopped.store(true, Release);
             // Only now, because any split that was under way has ended.
             child = self.take(&self.child);
+            self.have_kernels_ended()
         };
         // SAFETY: each handle was alive or null, and no caller has it any longer.
         unsafe {
             self.library.abort(self.take(&self.parent), stopped);
-            self.library.abort(child, &mut || ()); // edge: the child's end
+            self.library.abort(child, &mut || false); // edge: the child's end
         }
     }
 
@@ -163,7 +212,7 @@ impl Handles {
         let (mut deadline, mut backoff) = (Deadline::new(TIME_TO_LEAVE), Backoff::default());
         while !has_left() {
             if deadline.poll() == DeadlineStatus::GiveUp {
-                self.reported_stuck.call_once(|| self.report_stuck());
+                self.reported_stuck.call_once(|| self.report_stuck(&format!(" {TIME_TO_LEAVE:?}")));
                 return false;
             }
             backoff.pause();
@@ -171,9 +220,9 @@ impl Handles {
         true
     }
 
-    fn report_stuck(&self) {
-        let reason = self.reason.wait();
-        let stuck = format!("a call is still inside NCCL {TIME_TO_LEAVE:?} after the abort");
+    fn report_stuck(&self, how_long: &str) {
+        let (reason, library) = (self.reason.wait(), self.device.vendor.library_name);
+        let stuck = format!("a call is still inside {library}{how_long} after the abort");
         if !self.exits_if_stuck {
             let remedy = "LEANCOMM_EXIT_IF_STUCK=1 would end the process";
             return warn(&format!("{stuck} ({remedy}): {reason}"));

@@ -62,7 +62,9 @@ impl CclBackend {
         };
         let (Created { comm: main, stream, members }, host_links) =
             create().inspect_err(|error| args.job.tell_launcher(error))?;
-        let has_pairs = options.is_concurrent && members.forced_order.is_none();
+        let has_pairs = options.is_concurrent
+            && main.device.vendor.has_pair_communicators
+            && members.forced_order.is_none();
         let pairs = has_pairs.then(|| Pairs::new(args, &main, &host_links, options));
         let stream = Stream::on_device(main.device.place(), Ok(stream));
         Ok((Self { main, host_links, pairs, members }, stream))
@@ -127,6 +129,14 @@ impl Backend for CclBackend {
 
     fn post(&self, operation: &mut Operation<'_>, stream: &Stream) -> Result<Event> {
         let (call, own) = (operation.request.op, self.main.rank_and_size.0);
+        let vendor = self.main.device.vendor;
+        if !vendor.has_pair_communicators {
+            let library = vendor.library_name;
+            let reason = format!(
+                "with {library} it would hold up all later work; use send and recv, in a group"
+            );
+            return Err(self.refusal(call, &reason));
+        }
         let Some(pairs) = &self.pairs else {
             let mut reason = "it would hold up all other work on the GPU; create the context with ContextOptions::concurrent".to_owned();
             reason.extend(
@@ -224,8 +234,7 @@ impl Backend for CclBackend {
     }
 
     fn reductions(&self) -> Reductions {
-        let can_reduce = self.main.device.vendor.can_reduce;
-        Reductions::supported(|element, op| can_reduce(element, op, self.members.generation))
+        self.members.reductions
     }
 
     fn slots(&self) -> usize {

@@ -28,7 +28,7 @@ pub(super) type KeepWaiting<'a> = &'a mut (dyn FnMut() -> Result<()> + Send);
 
 pub(crate) struct Communicator {
     pub handles: Arc<Handles>,
-    device: &'static Device,
+    pub device: &'static Device,
     config: Config,
     /// The calls go to the child, and launch on the caller's thread.
     pub is_blocking: bool,
@@ -45,8 +45,8 @@ impl Communicator {
         let handles = Handles::new(library, device, settings.exits_if_stuck)?;
         // Leaked: with several ranks in a process, NCCL keeps its pointer even after the abort.
         let name = CString::new(key.replace('\0', "\\0")).unwrap_or_default();
-        let (name, is_to_split) = (Box::leak(name.into()), settings.mode == NcclMode::Blocking);
-        let config = Config { name, max_ctas, is_concurrent, is_to_split };
+        let (name, may_block) = (Box::leak(name.into()), settings.mode == NcclMode::Blocking);
+        let config = Config { name, max_ctas, is_concurrent, may_block, is_to_split: may_block };
         Ok(Self { handles, device, config, is_blocking: false })
     }
 
@@ -98,7 +98,8 @@ impl Communicator {
             let thread = std::thread::Builder::new()
                 .name("leancomm-connect".to_owned())
                 .spawn_scoped(scope, initialize);
-            let thread = thread.map_err(|cause| Error::io("start a thread for NCCL", cause))?;
+            let thread =
+                thread.map_err(|cause| Error::io("start a communicator's thread", cause))?;
             thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
         })
     }

@@ -117,6 +117,15 @@ impl<'a> HazardGuards<'a> {
         inputs.try_for_each(|each| self.buffers[each.buffer].1.check_poison(each.usage.span))
     }
 
+    /// Fails if the stream or a buffer's earlier work is behind a stuck kernel.
+    pub fn check_stuck(&self) -> Result<()> {
+        let mut events = Vec::new();
+        for each in &self.uses {
+            self.buffers[each.buffer].1.hazards.earlier(each.usage, |event| events.push(event));
+        }
+        events.into_iter().try_for_each(StreamEvent::check_stuck).and(self.stream.check_stuck())
+    }
+
     /// Orders the stream after `earlier` and the buffers' work so far, with one wait per stream.
     #[inline]
     pub fn begin(&self, earlier: Option<&StreamEvent>) -> Result<()> {
@@ -150,10 +159,12 @@ impl<'a> HazardGuards<'a> {
     }
 
     /// Leaks the memory and the stream, for a kernel that may start at any time. Returns whether it
-    /// could: they may belong to the application.
+    /// could: they may belong to the application, which leaks its own only if its vendor may leave
+    /// kernels anyway.
     #[cold]
     pub fn leak(&mut self, failure: &Error) -> bool {
-        let can_leak = self.stream.can_be_leaked() && self.are_all_owned;
+        let can_leak = self.stream.can_be_leaked() && self.are_all_owned
+            || self.stream.device.vendor.may_leave_kernels;
         if can_leak {
             self.stream.leak(); // edge: a stream for a late kernel
             for each in &self.uses {

@@ -1,4 +1,5 @@
-//! The back end for GPU buffers: NCCL moves the data, and the host transports carry the checks.
+//! The back end for buffers on a device: a vendor's library moves the data, and the host transports
+//! carry the checks. The comments in this module say GPU and NCCL for any vendor's.
 //!
 //! NCCL has no deadlines and compares nothing between ranks. So each operation is also entered in a
 //! *tracker*, which checks its signature, watches it to its end, and aborts NCCL on a failure.

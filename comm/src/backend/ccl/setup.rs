@@ -15,8 +15,8 @@ use crate::backend::interface::InitArgs;
 use crate::backend::setup_exchange::SetupExchange;
 use crate::device::accel::{Device, DeviceStream};
 use crate::op::{Call, disagreement};
-use crate::types::{Error, ErrorKind, Ranks, Result};
-use crate::vendor::Library;
+use crate::types::{Error, ErrorKind, Ranks, Reductions, Result};
+use crate::vendor::{Library, Vendor};
 
 /// What a rank needs before it can take part.
 struct Resources {
@@ -61,8 +61,7 @@ pub(super) struct Created {
 /// What all members' devices and libraries allow.
 #[derive(Clone, Copy)]
 pub(super) struct Capabilities {
-    /// The oldest generation among the devices.
-    pub generation: u8,
+    pub reductions: Reductions,
     /// The setting that makes some member's library order the kernels of all communicators.
     pub forced_order: Option<&'static str>,
 }
@@ -118,22 +117,28 @@ impl SetupExchange {
         let claim = resources.as_ref().map(|resources| resources.exclusive_claims(self.rank()));
         let claims = self.share(claim.map(String::into_bytes).map_err(Error::clone))?;
         let Resources { stream, library } = resources?;
-        let mut members = Capabilities { generation: stream.device.generation, forced_order: None };
+        let Device { vendor, generation, .. } = *stream.device;
+        let reductions =
+            Reductions::supported(|element, op| (vendor.can_reduce)(element, op, generation));
+        let mut members = Capabilities { reductions, forced_order: None };
         let Some(library) = library else { return Ok((stream, None, members)) };
-        self.check_claims(&claims, library)?;
-        self.check_concurrency(options.is_concurrent)?;
-        let (setting, is_set) = library.forced_order();
-        for theirs in self.share(Ok(vec![members.generation, is_set.into()]))? {
-            if let [generation, is_set] = theirs[..] {
-                members.generation = members.generation.min(generation);
+        self.agree_on(library.edition())?;
+        self.check_claims(&claims, vendor, library)?;
+        // All must choose alike: a rank that kept its GPU's launch order would hold the others to it.
+        self.agree_on(format!("concurrent({})", options.is_concurrent))?;
+        let (setting, is_set) = library.forced_order().unwrap_or_default();
+        for theirs in self.share(Ok([&reductions.0[..], &[is_set.into()]].concat()))? {
+            if let Some((&reductions, &[is_set])) = theirs.split_first_chunk() {
+                members.reductions.intersect(Reductions(reductions));
                 members.forced_order = members.forced_order.or((is_set != 0).then_some(setting));
             }
         }
 
         let own = self.team.own.0;
         let ids = self.share(if own == 0 { library.unique_id() } else { Ok(Vec::new()) })?;
-        let mut communicator = self
-            .watched(check_parent, |_| Communicator::new(library, stream.device, key, options))?;
+        let mut communicator = self.watched(vendor, check_parent, |_| {
+            Communicator::new(library, stream.device, key, options)
+        })?;
         self.connect(&mut communicator, &ids[0], check_parent).inspect_err(|error| {
             communicator.handles.abort(error);
             Handles::linger(std::slice::from_ref(&communicator.handles));
@@ -141,9 +146,8 @@ impl SetupExchange {
         Ok((stream, Some(communicator), members))
     }
 
-    /// All must choose alike: a rank that kept its GPU's launch order would hold the others to it.
-    fn check_concurrency(&mut self, is_concurrent: bool) -> Result<()> {
-        let choices = self.share(Ok(format!("concurrent({is_concurrent})").into_bytes()))?;
+    fn agree_on(&mut self, choice: String) -> Result<()> {
+        let choices = self.share(Ok(choice.into_bytes()))?;
         if choices.iter().all(|choice| *choice == choices[0]) {
             return Ok(());
         }
@@ -151,7 +155,12 @@ impl SetupExchange {
         Err(disagreement(sides, |member| String::from_utf8_lossy(&choices[member]).into_owned()))
     }
 
-    fn check_claims(&self, claims: &[Vec<u8>], library: &dyn Library) -> Result<()> {
+    fn check_claims(
+        &self,
+        claims: &[Vec<u8>],
+        vendor: &Vendor,
+        library: &dyn Library,
+    ) -> Result<()> {
         let mut holders = BTreeMap::<_, Vec<usize>>::new();
         for (&rank, claims) in self.team.ranks.iter().zip(claims) {
             claims
@@ -162,8 +171,9 @@ impl SetupExchange {
             return Ok(());
         };
         ranks.sort_unstable();
-        let remedy = library.how_to_share_a_device();
-        let message = format!("{} are on the same GPU; give each its own. {remedy}", Ranks(&ranks));
+        let (device, remedy) = (vendor.device_name, library.how_to_share_a_device());
+        let message =
+            format!("{} are on the same {device}; give each its own. {remedy}", Ranks(&ranks));
         Err(Error::blaming(ErrorKind::InvalidArgument, ranks, message))
     }
 
@@ -173,13 +183,13 @@ impl SetupExchange {
         id: &[u8],
         check_parent: &(dyn Fn() -> Result<()> + Sync),
     ) -> Result<()> {
-        let (own, size) = (self.team.own.0, self.team.size());
-        self.watched(check_parent, |keep_waiting| {
+        let (own, size, vendor) = (self.team.own.0, self.team.size(), communicator.device.vendor);
+        self.watched(vendor, check_parent, |keep_waiting| {
             communicator.connect(id, (own, size), keep_waiting)
         })?;
         let can_block = communicator.can_be_blocking();
         if self.share(Ok(vec![can_block.into()]))?.iter().all(|answer| answer == &[1]) {
-            self.watched(check_parent, |keep_waiting| {
+            self.watched(vendor, check_parent, |keep_waiting| {
                 communicator.make_blocking(own, keep_waiting)
             })?;
         }
@@ -190,10 +200,11 @@ impl SetupExchange {
     /// Runs a step of NCCL's init under the deadline, and tells the peers if it fails.
     fn watched<T>(
         &self,
+        vendor: &Vendor,
         check_parent: &(dyn Fn() -> Result<()> + Sync),
         step: impl FnOnce(KeepWaiting<'_>) -> Result<T>,
     ) -> Result<T> {
-        let (team, mut watch) = (&self.team, Watch::new(&self.team));
+        let (team, mut watch) = (&self.team, Watch::new(&self.team, vendor));
         let outcome = step(&mut || {
             team.log().heartbeat();
             check_peers(team, 1).and_then(|()| check_parent())?;

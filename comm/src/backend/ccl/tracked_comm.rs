@@ -84,6 +84,9 @@ impl TrackedComm {
         guards.lock(operations);
         self.tracker.admit()?;
         guards.check_poison().inspect_err(|_| self.refuse(operations))?;
+        if self.device.stuck.has_abandoned_kernels() {
+            self.avoid_stuck_work(operations, &guards, order)?;
+        }
 
         let context = Arc::as_ptr(&self.tracker).addr();
         let mut queue = || {
@@ -101,6 +104,25 @@ impl TrackedComm {
             launched.map(|()| (number, done))
         };
         queue().map_err(|error| self.tracker.fail_here(error))
+    }
+
+    /// Refuses operations whose stream or buffers are stuck. The launch order goes on without a
+    /// stuck launch, as the survivors' new context must.
+    #[cold]
+    fn avoid_stuck_work(
+        &self,
+        operations: &[Operation<'_>],
+        guards: &HazardGuards<'_>,
+        order: &mut Option<LastLaunch>,
+    ) -> Result<()> {
+        self.device.stuck.await_grace_periods(); // edge: no launch behind a kernel that may be stuck
+        // Its new kernel would overtake its stuck one, and meet the peers' earlier kernel.
+        if let Some(Err(error)) = self.tracker.last_event()?.map(|last| last.check_stuck()) {
+            return Err(self.tracker.fail_here(error)); // edge: no overtaking of a stuck operation
+        }
+        guards.check_stuck().inspect_err(|_| self.refuse(operations))?; // edge: no work behind a stuck kernel
+        order.take_if(|last| last.done.check_stuck().is_err()); // edge: an order without the stuck launch
+        Ok(())
     }
 
     #[inline]
@@ -122,14 +144,26 @@ impl TrackedComm {
         let number = self.tracker.enter(operations, stream, events)?;
         let only_queues = operations[0].request.op.message().is_some_and(|it| it.is_nonblocking);
         if self.checks_before_launch && !only_queues {
-            self.tracker.await_check(number)?; // edge: the check before the launch
+            self.await_check(number, stream)?; // edge: the check before the launch
         }
         let launched = self.launch(operations, stream, Helper::Bridge, leak);
         let done = stream.event_or_drain();
-        if let (Ok(()), Ok(done)) = (&launched, &done) {
-            self.tracker.launched(number, done.clone());
+        match (&launched, &done) {
+            (Ok(()), Ok(done)) => self.tracker.launched(number, done),
+            (Err(error), Ok(done)) => {
+                self.tracker.fail_here(error.clone());
+                self.tracker.note_last_launch(done); // edge: a failed launch is not stuck
+            }
+            (_, Err(_)) => {}
         }
         Ok(Submitted { number, done, launched })
+    }
+
+    #[cold]
+    fn await_check(&self, number: u64, stream: &DeviceStream) -> Result<()> {
+        self.tracker.await_check(number).inspect_err(|_| {
+            let _ = stream.event().map(|done| self.tracker.note_last_launch(&done)); // edge: a refused launch is not stuck
+        })
     }
 
     /// Puts the operations in the graph that `stream` is capturing. The graph may run at any time,

@@ -1,13 +1,22 @@
 //! One accelerator, as the whole process sees it.
 
 use std::marker::PhantomData;
+use std::mem::ManuallyDrop;
+use std::ops::Deref;
 use std::sync::Arc;
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, fence};
+use std::time::Duration;
 
+use super::position::{Position, TrackedEvent};
+use super::stuck::StuckWork;
+use super::waiters::{self, Waiters};
 use crate::os::lock;
 use crate::types::{Place, Result};
-use crate::vendor::{CaptureMode, Driver, EventKind, RawContext, RawEvent, Vendor};
+use crate::vendor::{
+    CaptureMode, Driver, EventKind, EventQuery, RawContext, RawEvent, RawStream, Vendor,
+};
 
 /// One accelerator. Once opened, it lives as long as the process.
 pub(crate) struct Device {
@@ -19,7 +28,11 @@ pub(crate) struct Device {
     pub generation: u8,
     pub context: RawContext,
     pub(super) has_memory_pools: bool,
-    pub(super) spare_events: SpareEvents,
+    pub(super) has_queued_copies: bool,
+    pub(super) event_query: EventQuery,
+    spare_events: SpareEvents,
+    pub(super) waiters: Waiters<SharedEvent>,
+    pub stuck: StuckWork<SharedEvent>,
 }
 
 impl Device {
@@ -34,13 +47,28 @@ impl Device {
             generation: info.generation,
             context: info.context,
             has_memory_pools: info.has_memory_pools,
+            has_queued_copies: info.has_queued_copies,
+            event_query: info.event_query,
             spare_events: SpareEvents::default(),
+            waiters: Waiters::new(),
+            stuck: StuckWork::new(),
         })
     }
 
     #[inline]
     pub fn place(&self) -> Place {
         self.place
+    }
+
+    /// Whether its events need a `Position`.
+    #[inline]
+    pub(super) fn is_tracking_events(&self) -> bool {
+        self.vendor.may_leave_kernels || self.event_query != EventQuery::Full
+    }
+
+    /// How long after an event's end a repeated query may still miss it.
+    pub fn query_lag(&self) -> Duration {
+        if self.event_query == EventQuery::Missing { waiters::LAG } else { Duration::ZERO }
     }
 
     /// Makes this GPU the thread's current device until the guard is dropped. Unless they say
@@ -85,11 +113,11 @@ impl Drop for BesideCaptures {
 }
 
 /// The unused driver events, by `EventKind`.
-pub(super) type SpareEvents = [Mutex<Vec<Arc<PooledEvent>>>; 2];
+type SpareEvents = [Mutex<Vec<Arc<PooledEvent>>>; 2];
 
 /// A driver event. It is never destroyed, so that dropping a `StreamEvent` never calls the driver, which
 /// may block.
-pub(super) struct PooledEvent {
+pub(crate) struct PooledEvent {
     pub raw: RawEvent,
     pub device: &'static Device,
     pub kind: EventKind,
@@ -99,28 +127,116 @@ pub(super) struct PooledEvent {
     pub was_polled: AtomicBool,
     /// How many futures are pending on it.
     pub futures: AtomicUsize,
+    /// The stream and the tick of its `Position`, if the device `is_tracking_events`.
+    position: (AtomicUsize, AtomicU64),
+    has_been_waited_for: AtomicBool,
 }
 
 impl PooledEvent {
     #[cold]
-    pub fn create(device: &'static Device, kind: EventKind) -> Result<Arc<Self>> {
+    fn create(device: &'static Device, kind: EventKind) -> Result<Arc<Self>> {
         Ok(Self::around(device.driver.create_event(kind)?, device, kind))
     }
 
     fn around(raw: RawEvent, device: &'static Device, kind: EventKind) -> Arc<Self> {
-        let (is_followed, was_polled, futures) = Default::default();
-        Arc::new(Self { raw, device, kind, is_followed, was_polled, futures })
+        let (is_followed, was_polled, futures, position, has_been_waited_for) = Default::default();
+        Arc::new(Self {
+            raw,
+            device,
+            kind,
+            is_followed,
+            was_polled,
+            futures,
+            position,
+            has_been_waited_for,
+        })
     }
 
     #[inline]
-    pub fn keep_as_spare(self: Arc<Self>) {
+    fn keep_as_spare(self: Arc<Self>) {
         lock(&self.device.spare_events[self.kind as usize]).push(self);
     }
 }
 
-/// Reached only if the last two clones of a `StreamEvent` are dropped at once, or recording has failed.
+/// Reached only if the last two clones of a `SharedEvent` are dropped at once.
 impl Drop for PooledEvent {
     fn drop(&mut self) {
         Self::around(self.raw, self.device, self.kind).keep_as_spare();
+    }
+}
+
+/// A driver event that is in use. The last clone returns it to the pool.
+#[derive(Clone)]
+pub(crate) struct SharedEvent(ManuallyDrop<Arc<PooledEvent>>);
+
+impl SharedEvent {
+    #[inline]
+    pub(super) fn unused(device: &'static Device, kind: EventKind) -> Result<Self> {
+        let spare = lock(&device.spare_events[kind as usize]).pop();
+        let pooled = spare.map_or_else(|| PooledEvent::create(device, kind), Ok)?;
+        pooled.is_followed.store(false, Relaxed);
+        Ok(Self(ManuallyDrop::new(pooled)))
+    }
+
+    /// For a new recording on `stream`, if the device `is_tracking_events`.
+    pub(super) fn track(&self, stream: RawStream) -> Result<()> {
+        let PooledEvent { device, position, has_been_waited_for, .. } = &**self;
+        position.0.store(stream.0, Relaxed);
+        position.1.store(device.stuck.next_position(stream).tick, Relaxed);
+        has_been_waited_for.store(false, Relaxed);
+        if device.event_query == EventQuery::Missing { device.waiters.add(self) } else { Ok(()) }
+    }
+}
+
+impl TrackedEvent for SharedEvent {
+    fn position(&self) -> Position {
+        let (stream, tick) = &self.position;
+        Position { stream: RawStream(stream.load(Relaxed)), tick: tick.load(Relaxed) }
+    }
+
+    fn has_been_waited_for(&self) -> &AtomicBool {
+        &self.has_been_waited_for
+    }
+
+    fn bind_thread(&self) -> Result<()> {
+        self.device.enter().map(std::mem::forget)
+    }
+
+    fn is_done(&self) -> Result<bool> {
+        let Device { driver, event_query, waiters, .. } = self.device;
+        // SAFETY: the event is alive.
+        let query = || unsafe { driver.is_done(self.raw) };
+        match event_query {
+            EventQuery::Full => query(),
+            EventQuery::Silent => Ok(query()? || waiters.is_done(self)?),
+            EventQuery::Missing => waiters.is_done(self),
+        }
+    }
+
+    fn synchronize(&self) -> Result<()> {
+        // SAFETY: the event is alive.
+        unsafe { self.device.driver.synchronize_event(self.raw) }
+    }
+}
+
+impl Deref for SharedEvent {
+    type Target = PooledEvent;
+
+    #[inline]
+    fn deref(&self) -> &PooledEvent {
+        &self.0
+    }
+}
+
+impl Drop for SharedEvent {
+    #[inline]
+    fn drop(&mut self) {
+        // SAFETY: the field is not used again.
+        let pooled = unsafe { ManuallyDrop::take(&mut self.0) };
+        // Cheaper than `Arc::get_mut`, and as good, since there are no weak references.
+        if Arc::strong_count(&pooled) == 1 {
+            fence(Acquire);
+            pooled.keep_as_spare();
+        }
     }
 }

@@ -1,26 +1,26 @@
 //! Events on an accelerator's stream. The driver's events are pooled, so a warm call creates none.
 
-use std::mem::ManuallyDrop;
-use std::sync::Arc;
-use std::sync::atomic::Ordering::{Acquire, Relaxed};
-use std::sync::atomic::fence;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use super::Device;
-use super::device::PooledEvent;
+use super::position::TrackedEvent;
+use super::{Device, SharedEvent};
 use crate::device::hazards::Recorded;
 use crate::os::Backoff;
 use crate::types::Result;
-use crate::vendor::{EventKind, RawEvent};
+use crate::vendor::{EventKind, EventQuery, RawEvent};
 
 /// How long a wait spins. After this, the time that the driver takes to wake a thread is a small
 /// part of the wait.
 const SPIN: Duration = Duration::from_millis(10);
 
+/// A query that is silent on failures is polled for this long. Then a waiter looks for a failure.
+const TIME_TO_TRUST_QUERIES: Duration = Duration::from_secs(1);
+
 /// A recorded event: it stands for all the work that was queued on a stream at that time.
 #[derive(Clone)]
 pub(crate) struct StreamEvent {
-    pub(super) pooled: ManuallyDrop<Arc<PooledEvent>>,
+    pub pooled: SharedEvent,
     /// The id of that stream.
     pub(super) stream: Option<u64>,
     /// The stream's count of events before and after this event was recorded. Other threads may
@@ -39,6 +39,11 @@ impl StreamEvent {
         self.pooled.device
     }
 
+    /// Returns the failure of a stuck kernel that the event is behind.
+    pub fn check_stuck(&self) -> Result<()> {
+        self.device().stuck.check(self.pooled.position())
+    }
+
     /// Whether a thread, a stream or a future waits for it. Only then does a message's deadline run.
     pub fn is_awaited(&self) -> bool {
         self.pooled.is_followed.load(Relaxed) || self.pooled.futures.load(Relaxed) > 0
@@ -51,8 +56,7 @@ impl StreamEvent {
 
     /// The thread must hold the guard from [`beside_captures`](Device::beside_captures).
     pub fn is_done(&self) -> Result<bool> {
-        // SAFETY: the event is alive.
-        unsafe { self.device().driver.is_done(self.raw()) }
+        self.pooled.is_done()
     }
 
     /// As `is_done`, but takes the guards itself. A failed GPU runs nothing more, so it counts as
@@ -65,12 +69,19 @@ impl StreamEvent {
         query().unwrap_or(true)
     }
 
-    /// Blocks until the event is done. A long wait leaves the core free.
+    /// Whether `wait` would return at once. It takes the guards itself.
+    pub fn is_over(&self) -> bool {
+        let is_stuck = || self.device().enter().is_ok_and(|_entered| self.check_stuck().is_err());
+        self.query() || self.device().stuck.has_abandoned_kernels() && is_stuck()
+    }
+
+    /// Blocks until the event is done, or fails if it is stuck. A long wait leaves the core free.
     pub fn wait(&self) -> Result<()> {
         self.pooled.is_followed.store(true, Relaxed); // edge: a message's deadline under a sync
         let _beside = self.device().beside_captures()?;
         let is_done = || self.is_done().unwrap_or(true);
         match self.pooled.kind {
+            _ if self.device().is_tracking_events() => self.poll_unless_stuck()?,
             EventKind::Polled => _ = Backoff::until(Duration::MAX, is_done),
             EventKind::BlockingSync => {
                 let start = Instant::now();
@@ -79,33 +90,33 @@ impl StreamEvent {
                 }
             }
         }
-        // SAFETY: the event is alive.
-        unsafe { self.device().driver.synchronize_event(self.raw()) }
+        self.pooled.synchronize()
+    }
+
+    fn poll_unless_stuck(&self) -> Result<()> {
+        let (mut backoff, start) = (Backoff::default(), Instant::now());
+        let mut needs_waiter = self.device().event_query == EventQuery::Silent;
+        while !self.is_done()? {
+            self.check_stuck()?; // edge: no wait for a stuck kernel
+            if needs_waiter && start.elapsed() > TIME_TO_TRUST_QUERIES {
+                needs_waiter = false;
+                self.device().waiters.add(&self.pooled)?; // edge: a failure that no query shows
+            }
+            backoff.pause();
+        }
+        Ok(())
     }
 }
 
 impl Recorded for StreamEvent {
     #[inline]
     fn covers(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.pooled, &other.pooled)
+        std::ptr::eq(&*self.pooled, &*other.pooled)
             || self.stream.is_some() && self.stream == other.stream && self.earlier >= other.number
     }
 
     /// With a sync, since later work will no longer wait for the event.
     fn has_ended(&self) -> bool {
         self.query() && self.device().enter().and_then(|_entered| self.wait()).is_ok()
-    }
-}
-
-impl Drop for StreamEvent {
-    #[inline]
-    fn drop(&mut self) {
-        // SAFETY: the field is not used again.
-        let pooled = unsafe { ManuallyDrop::take(&mut self.pooled) };
-        // Cheaper than `Arc::get_mut`, and as good, since there are no weak references.
-        if Arc::strong_count(&pooled) == 1 {
-            fence(Acquire);
-            pooled.keep_as_spare();
-        }
     }
 }

@@ -1,14 +1,13 @@
 //! An accelerator's stream, ours or the application's.
 
 use std::any::Any;
-use std::mem::ManuallyDrop;
 use std::sync::Mutex;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::Ordering::{AcqRel, Acquire};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
-use super::device::PooledEvent;
-use super::{Causes, Device, StreamEvent};
+use super::position::Position;
+use super::{Causes, Device, SharedEvent, StreamEvent};
 use crate::os::lock;
 use crate::types::{Error, Result};
 use crate::vendor::{Copying, EventKind, RawStream};
@@ -107,14 +106,15 @@ impl DeviceStream {
 
     #[inline]
     fn record_event(&self, kind: EventKind) -> Result<StreamEvent> {
-        let spare = lock(&self.device.spare_events[kind as usize]).pop();
-        let pooled = spare.map_or_else(|| PooledEvent::create(self.device, kind), Ok)?;
-        pooled.is_followed.store(false, Relaxed);
+        let pooled = SharedEvent::unused(self.device, kind)?;
         let earlier = self.events.load(Acquire);
         // SAFETY: both handles are alive.
         unsafe { self.device.driver.record(pooled.raw, self.raw())? };
         let number = self.events.fetch_add(1, AcqRel) + 1;
-        Ok(StreamEvent { pooled: ManuallyDrop::new(pooled), stream: self.id, earlier, number })
+        if self.device.is_tracking_events() {
+            pooled.track(self.raw)?;
+        }
+        Ok(StreamEvent { pooled, stream: self.id, earlier, number })
     }
 
     #[inline]
@@ -165,6 +165,9 @@ impl DeviceStream {
         match event.into() {
             Some(event) if !self.has(event) => {
                 event.pooled.is_followed.store(true, Relaxed); // edge: a message's deadline under queued work
+                if self.device.vendor.may_leave_kernels {
+                    self.device.stuck.note_wait(self.raw, &event.pooled)?;
+                }
                 // SAFETY: both handles are alive.
                 unsafe { self.device.driver.wait_event(self.raw, event.raw()) }
             }
@@ -172,10 +175,20 @@ impl DeviceStream {
         }
     }
 
+    /// Returns the failure of a stuck kernel that new work on this stream would be behind.
+    pub fn check_stuck(&self) -> Result<()> {
+        self.device.stuck.check(Position { stream: self.raw, tick: u64::MAX })
+    }
+
+    /// Where the driver cannot queue a copy, the caller waits for the stream.
+    ///
     /// # Safety
     ///
     /// Both ranges are device memory, and the stream has the right to read and write them.
     pub unsafe fn copy(&self, from: u64, to: u64, bytes: usize) -> Result<()> {
+        if !self.device.has_queued_copies {
+            self.event()?.wait()?; // edge: before a copy that is not queued
+        }
         // SAFETY: the caller's promise.
         unsafe { self.device.driver.copy(Copying::Within { from, to, bytes }, self.raw) }
     }
@@ -193,6 +206,14 @@ impl DeviceStream {
     }
 
     pub fn wait_event(&self, event: &DeviceEvent) -> Result<()> {
+        let (own, other) = (self.device, event.recorded.device());
+        let may_cross = own.vendor.waits_across_devices && std::ptr::eq(own.vendor, other.vendor);
+        if !may_cross && !std::ptr::eq(own, other) {
+            let (own, other) = (own.place(), other.place());
+            return Err(Error::invalid(format!(
+                "a stream on {own} cannot wait for one on {other}"
+            )));
+        }
         let _entered = self.device.enter()?;
         self.follow(&event.recorded)?; // edge: wait_event
         lock(&self.causes).merge(&event.causes);
@@ -240,7 +261,7 @@ impl DeviceEvent {
     /// Whether it is done, for a user, who may ask again and again and never wait.
     pub fn poll(&self) -> bool {
         self.recorded.pooled.was_polled.store(true, Relaxed); // edge: a polled message's peer
-        self.recorded.query()
+        self.recorded.is_over()
     }
 
     pub fn await_end(&self) -> Result<()> {
@@ -255,6 +276,6 @@ impl DeviceEvent {
 
     /// Whether `synchronize` would return at once.
     pub fn has_outcome(&self) -> bool {
-        self.recorded.query() && self.causes.are_known()
+        self.recorded.is_over() && self.causes.are_known()
     }
 }

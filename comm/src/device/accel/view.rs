@@ -153,6 +153,7 @@ impl<'a> DeviceViewMut<'a> {
         if stream.is_capturing()? {
             return Err(DeviceMemory::not_in_graphs());
         }
+        stream.check_stuck()?;
         // Not locked meanwhile, as `queue` may lend another slice of the same buffer.
         let before = lock(state);
         before.add_causes(usage.span, &mut causes);

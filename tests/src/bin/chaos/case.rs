@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use clap::ValueEnum;
 use fastrand::Rng;
-use leancomm::ErrorKind;
+use leancomm::{ErrorKind, Place};
 use leancomm_tests::{WIDE_LAYOUTS, hosts_in};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, ValueEnum)]
@@ -54,6 +54,24 @@ pub struct Choices {
     /// Whether the buffers are on simulated GPUs
     #[arg(long)]
     pub gpu: Option<bool>,
+    /// Puts the buffers on the XPUs of a stand-in SDK, whose shim is in LEANCOMM_XPU_SHIM
+    #[arg(long, conflicts_with = "gpu")]
+    pub xpu: bool,
+}
+
+impl Choices {
+    /// Whether the buffers are on simulated devices, unless the seed is to decide.
+    pub fn on_devices(&self) -> Option<bool> {
+        self.gpu.or(self.xpu.then_some(true))
+    }
+
+    pub fn place(&self, is_on_devices: bool, rank: usize) -> Place {
+        match (is_on_devices, self.xpu) {
+            (false, _) => Place::Cpu,
+            (true, false) => Place::Cuda(rank),
+            (true, true) => Place::Xpu(rank),
+        }
+    }
 }
 
 #[derive(Debug)]
@@ -83,8 +101,10 @@ impl Case {
         };
         let layout =
             choices.layout.clone().unwrap_or(layouts[rng.usize(..layouts.len())].to_owned());
-        let (hosts, is_on_gpus) =
-            (hosts_in(&layout), choices.gpu.unwrap_or(rng.u8(..4) == 0 && layout.len() < 16));
+        let (hosts, is_on_gpus) = (
+            hosts_in(&layout),
+            choices.on_devices().unwrap_or(rng.u8(..4) == 0 && layout.len() < 16),
+        );
         let mut victims: Vec<_> = match fault {
             Fault::Partition => hosts.match_indices('b').map(|(rank, _)| rank).collect(),
             _ => rng.choose_multiple(0..hosts.len(), 1 + usize::from(fault == Fault::KillTwo)),

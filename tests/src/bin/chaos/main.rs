@@ -55,13 +55,16 @@ fn main() -> ExitCode {
 /// Afterwards the process must be as it was. The simulated driver keeps threads, files and memory.
 fn be_a_rank(options: &Options, seed: u64) {
     let case = Case::new(seed, &options.choices);
-    let is_on_gpus =
-        if options.soak.is_some() { options.choices.gpu == Some(true) } else { case.is_on_gpus };
+    let is_on_gpus = if options.soak.is_some() {
+        options.choices.on_devices() == Some(true)
+    } else {
+        case.is_on_gpus
+    };
     println!("seed {seed}");
     let (descriptors, heap) = (usage::descriptors().len(), usage::heap_bytes());
     match options.soak {
-        Some(operations) => soak::run(operations, seed, is_on_gpus).unwrap(),
-        None => rank::run(&case),
+        Some(operations) => soak::run(operations, seed, &options.choices).unwrap(),
+        None => rank::run(&case, &options.choices),
     }
     let leftovers = || {
         let has_segments =
@@ -90,7 +93,7 @@ fn drive_soak(Options { seed, choices, soak, .. }: &Options) -> bool {
     let fates = driver::run_ranks(
         *seed,
         choices.layout.as_deref().unwrap_or("aa"),
-        choices.gpu == Some(true),
+        choices.on_devices() == Some(true),
         "4M",
         limit,
     );
@@ -124,7 +127,7 @@ fn drive_cases(options: &Options) -> bool {
         );
     }
     for (fault, [all, on_gpus, failed]) in counts {
-        println!("{fault:?}: {all} cases, {on_gpus} of them on simulated GPUs, {failed} failed");
+        println!("{fault:?}: {all} cases, {on_gpus} of them on simulated devices, {failed} failed");
     }
     let mut delays: Vec<_> = results.iter().filter_map(|(_, outcome)| outcome.ok()?).collect();
     delays.sort_unstable();

@@ -18,7 +18,7 @@ use leancomm_tests::{pid_of, raise, sabotage, world};
 use rustix::process::{Signal, kill_process};
 use rustix::time::{ClockId, clock_gettime};
 
-use crate::case::{Case, Fault};
+use crate::case::{Case, Choices, Fault};
 
 pub const STRUCK: &str = "struck at";
 pub const NOTICED: &str = "noticed at";
@@ -41,19 +41,16 @@ fn await_file(name: &str) {
     }
 }
 
-pub fn place(is_on_gpus: bool, rank: usize) -> Place {
-    if is_on_gpus { Place::Cuda(rank) } else { Place::Cpu }
-}
-
 struct Rank<'a> {
     case: &'a Case,
     manager: CommContextManager,
     own: usize,
+    place: Place,
     is_victim: bool,
     largest: usize,
 }
 
-pub fn run(case: &Case) {
+pub fn run(case: &Case, choices: &Choices) {
     let manager = CommContextManager::from_env().unwrap();
     let (own, largest) = (
         manager.rank(),
@@ -63,7 +60,8 @@ pub fn run(case: &Case) {
             [2000, 40_000, 300_000][case.seed as usize / 36 % 3]
         },
     );
-    Rank { case, own, is_victim: case.victims.contains(&own), manager, largest }.run();
+    let place = choices.place(case.is_on_gpus, own);
+    Rank { case, own, place, is_victim: case.victims.contains(&own), manager, largest }.run();
 }
 
 impl Rank<'_> {
@@ -78,8 +76,7 @@ impl Rank<'_> {
             && !matches!(case.fault, Fault::Reset | Fault::Outage | Fault::SlowLinks))
         .then(|| self.manager.create_with("spared", spared).unwrap());
 
-        let mut options =
-            ContextOptions::new(place(case.is_on_gpus, self.own)).concurrent(self.is_concurrent());
+        let mut options = ContextOptions::new(self.place).concurrent(self.is_concurrent());
         if case.fault.kind() == Some(ErrorKind::Timeout)
             || case.fault == Fault::SlowLinks && !case.is_on_gpus
         {
@@ -274,13 +271,13 @@ impl Rank<'_> {
                 }
             };
         }
-        let mut data = vec![self.own as u32 + 1; own_len];
+        let mut data = vec![self.own as i32 + 1; own_len];
         let outcome = match comm.place() {
             Place::Cpu => call!(&mut data),
             place => call!(&mut DeviceBuffer::from_slice(place, &data).unwrap())
                 .and_then(|()| comm.sync_comm_stream()),
         };
-        assert!(data.iter().all(|&element| element == self.own as u32 + 1), "a buffer has changed");
+        assert!(data.iter().all(|&element| element == self.own as i32 + 1), "a buffer has changed");
         outcome.expect_err("the ranks disagree")
     }
 

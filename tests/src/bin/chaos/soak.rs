@@ -5,6 +5,8 @@ use leancomm::{CommContext, CommContextManager, Place, ReduceOp, Result};
 use leancomm_tests::suite::{KINDS, Program};
 use leancomm_tests::{usage, world};
 
+use crate::case::Choices;
+
 /// The operations for which one of the two contexts lasts. The other lasts throughout.
 const EPOCH: u64 = 100_000;
 
@@ -31,10 +33,11 @@ fn small_step(comm: &CommContext, number: u64, kind: u8, root: usize) -> Result<
     Ok(())
 }
 
-pub fn run(operations: u64, seed: u64, is_on_gpus: bool) -> Result<()> {
+pub fn run(operations: u64, seed: u64, choices: &Choices) -> Result<()> {
+    let is_on_gpus = choices.on_devices() == Some(true);
     let manager = CommContextManager::from_env()?;
     let (host, place, mut rng) =
-        (world(&manager), crate::rank::place(is_on_gpus, manager.rank()), Rng::with_seed(seed));
+        (world(&manager), choices.place(is_on_gpus, manager.rank()), Rng::with_seed(seed));
     let (lasting, largest) =
         (manager.create("lasting", place)?, if is_on_gpus { 64 } else { 300_000 });
     let mut held = Vec::with_capacity(operations.div_ceil(EPOCH) as usize);

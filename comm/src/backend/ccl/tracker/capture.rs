@@ -8,6 +8,7 @@ use crate::backend::failure::CallError;
 use crate::op::{Call, Op};
 use crate::team::{LogCounter, Suspects, Team};
 use crate::types::{ContextRank, Result};
+use crate::vendor::Vendor;
 
 pub(super) struct Capture {
     pub call: Call,
@@ -44,7 +45,7 @@ impl Capture {
         team.check_status(peers.iter().copied())
     }
 
-    pub fn check_deadline(&mut self, team: &Team) -> Result<(), CallError> {
+    pub fn check_deadline(&mut self, team: &Team, vendor: &Vendor) -> Result<(), CallError> {
         let suspects = |silence: Duration| match &self.peers {
             Some(peers) => Suspects(peers.clone(), "to capture its part"),
             None => {
@@ -52,7 +53,7 @@ impl Capture {
                 suspects_on_any_node(team, &stages, self.collectives, silence)
             }
         };
-        let watch = self.watch.get_or_insert_with(|| Watch::new(team));
+        let watch = self.watch.get_or_insert_with(|| Watch::new(team, vendor));
         watch.poll(team, self.call, suspects).map_err(|error| (error, self.call))
     }
 }

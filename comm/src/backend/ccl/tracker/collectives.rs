@@ -89,7 +89,7 @@ fn local_suspects(
             Stage::Posted => "to make this call",
             Stage::Captured => "to capture this call",
             Stage::Running => "(a stopped process)",
-            Stage::Started => "(held up by earlier work on the GPU)",
+            Stage::Started => "(held up by earlier work on its device)",
             Stage::Answering => {
                 "(not known to have started it, as a free, a module load or a copy blocks the driver there)"
             }

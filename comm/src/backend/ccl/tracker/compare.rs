@@ -35,7 +35,7 @@ pub(super) fn compare(
     }
     if entries.fold(0u64, |sum, entry| sum.wrapping_add(entry.balance)) != 0 {
         let message = "ranks disagree: a message has its send on one side of this collective and its recv on the other, \
-                       and NCCL would mix the two up";
+                       and the library would mix the two up";
         return Err((Error::new(ErrorKind::Mismatch, message), own()).into());
     }
     Ok(())

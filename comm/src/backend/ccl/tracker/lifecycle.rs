@@ -90,7 +90,7 @@ impl Tracker {
             communicator,
             poller,
             open: Mutex::new(Some((
-                OpenOperations::new(team, args.trace.clone(), role.is_one_way),
+                OpenOperations::new(team, args.trace.clone(), device.vendor, role.is_one_way),
                 args.job.clone(),
             ))),
             sequence: AtomicU64::new(args.first_sequence),
@@ -166,8 +166,28 @@ impl Tracker {
         state.team.channel.fail(&error, call.sequence);
         job.tell_launcher(&error);
         let error = self.failure.set(&state.team, call, error);
+        self.abandon_kernels(state, &error);
         self.role.family.owes_notices.fetch_or(state.owes_notices(), SeqCst);
         error
+    }
+
+    pub(super) fn abandon_kernels(&self, state: &OpenOperations, reason: &Error) {
+        if let Some(communicator) = &self.communicator {
+            communicator.handles.abandon(state.kernels(), reason);
+        }
+    }
+
+    /// For a failed launch, or one in a context that has failed: no kernel of it comes after `done`.
+    #[cold]
+    pub fn note_last_launch(&self, done: &StreamEvent) {
+        if let Some(communicator) = &self.communicator {
+            communicator.handles.note_last_launch(done);
+        }
+    }
+
+    /// The event after the last open operation.
+    pub fn last_event(&self) -> Result<Option<StreamEvent>> {
+        self.with_state(|state| Ok(state.events(state.last()).and_then(|last| last.done)))
     }
 
     /// The call that `operations` (all collectives or all messages) would be if they came next.
@@ -214,9 +234,7 @@ impl Tracker {
         request: &Request<'_>,
     ) -> Result<(u64, Call)> {
         // Entries end on the GPU in order, so this one ends with the last.
-        let last =
-            self.with_state(|state| Ok(state.events(state.last()).and_then(|last| last.done)))?;
-        let done = match last {
+        let done = match self.last_event()? {
             Some(done) => done,
             None => self.device.helper(Helper::Idle)?.event()?,
         };
@@ -248,9 +266,11 @@ impl Tracker {
 
     /// A failure that comes to light here is for a later call to return.
     #[inline]
-    pub fn launched(&self, operation: u64, done: StreamEvent) {
-        if let Ok(true) = self.with_state(|state| Ok(state.launched(done))) {
-            self.poller.wake();
+    pub fn launched(&self, operation: u64, done: &StreamEvent) {
+        match self.with_state(|state| Ok(state.launched(done.clone()))) {
+            Ok(true) => self.poller.wake(),
+            Ok(false) => {}
+            Err(_) => self.note_last_launch(done),
         }
         if operation.is_multiple_of(CALLS_BETWEEN_ADVANCES) {
             let _ = self.catch_up();
@@ -406,8 +426,8 @@ impl Tracker {
     /// Has the poller query the GPU, for a caller that the driver must not hold up beyond `limit`.
     pub(super) fn ask_poller(&self, limit: Duration) {
         let since = Instant::now();
-        self.poller.wake();
         Backoff::until(limit, || {
+            self.poller.wake();
             self.with_state(|state| Ok(state.has_answer_since(since))).unwrap_or(true)
         });
     }

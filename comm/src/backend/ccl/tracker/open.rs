@@ -12,11 +12,12 @@ use super::messages::{Messages, NumberedMessage};
 use super::poller::{Awaited, GpuProgress, OperationEvents};
 use crate::backend::ccl::steps::uses_messages;
 use crate::backend::failure::CallError;
-use crate::device::accel::{DeviceStream, StreamEvent};
+use crate::device::accel::{DeviceStream, Kernel, SharedEvent, StreamEvent};
 use crate::op::{Call, Data, Direction, Message, Request, Signature};
 use crate::team::{LogCounter, LogEntry, Team};
 use crate::trace::Trace;
 use crate::types::{ContextRank, Result};
+use crate::vendor::Vendor;
 
 /// One open operation: a collective, a group of collectives, or some messages.
 struct OpenOperation {
@@ -38,6 +39,7 @@ fn handle_of(stream: &DeviceStream) -> Option<usize> {
 pub(super) struct OpenOperations {
     pub team: Team,
     pub trace: Trace,
+    vendor: &'static Vendor,
     collectives: Collectives,
     messages: Messages,
     /// The entries after the last finished one.
@@ -64,11 +66,12 @@ pub(super) struct OpenOperations {
 }
 
 impl OpenOperations {
-    pub fn new(team: Team, trace: Trace, is_one_way: bool) -> Self {
+    pub fn new(team: Team, trace: Trace, vendor: &'static Vendor, is_one_way: bool) -> Self {
         Self {
             collectives: Collectives::new(&team),
             team,
             trace,
+            vendor,
             messages: Messages::default(),
             open: VecDeque::new(),
             finished: 0,
@@ -230,6 +233,16 @@ impl OpenOperations {
         (number > self.progress.ended).then(|| self.entry(number).events.clone())
     }
 
+    /// Those of the entries that are not known to have ended on the GPU.
+    pub fn kernels(&self) -> impl Iterator<Item = Kernel<SharedEvent>> {
+        let events =
+            (self.progress.ended + 1..=self.last()).filter_map(|number| self.events(number));
+        events.map(|OperationEvents { reached, done, .. }| Kernel {
+            reached: reached.pooled,
+            done: done.map(|done| done.pooled),
+        })
+    }
+
     /// Merges in a query's result. Another thread may have recorded later progress meanwhile.
     pub fn note(&mut self, progress: GpuProgress) {
         let (known, ended) = (self.progress, progress.ended.max(self.progress.ended));
@@ -389,7 +402,7 @@ impl OpenOperations {
 
     /// Gives up on the first open entry now, if it is waiting for peers.
     pub fn expire(&mut self) -> Result<(), CallError> {
-        self.watch.get_or_insert_with(|| Watch::new(&self.team)).deadline.expire();
+        self.watch.get_or_insert_with(|| Watch::new(&self.team, self.vendor)).deadline.expire();
         self.check_deadline()
     }
 
@@ -420,9 +433,9 @@ impl OpenOperations {
             return self
                 .capture
                 .iter_mut()
-                .try_for_each(|capture| capture.check_deadline(&self.team));
+                .try_for_each(|capture| capture.check_deadline(&self.team, self.vendor));
         };
-        let watch = self.watch.get_or_insert_with(|| Watch::new(&self.team));
+        let watch = self.watch.get_or_insert_with(|| Watch::new(&self.team, self.vendor));
         let looked = watch.poll(&self.team, first.call, |silence| match &first.messages {
             Some(messages) => self.messages.suspects(messages),
             None => self.collectives.suspects(&self.team, first.collectives, silence),

@@ -45,6 +45,7 @@ impl GpuProgress {
         events: impl Fn(u64) -> Option<OperationEvents>,
     ) -> Result<Self> {
         let mut now = Self::at(self.ended);
+        now.asked -= device.query_lag();
         let _guards = (device.enter()?, device.beside_captures()?);
         // The next operation first, as mostly it has not ended. Then bisection, for a long queue.
         let (mut probe, mut at_most) = (now.ended + 1, last);
@@ -65,7 +66,10 @@ impl GpuProgress {
         {
             if next.reached.is_done()? {
                 now.started += 1;
-            } else if let Some(other) = next.other_context {
+                return Ok(now);
+            }
+            next.reached.check_stuck()?; // edge: an operation behind a stuck kernel
+            if let Some(other) = next.other_context {
                 now.is_behind_other_context = !other.is_done()?;
             }
         }

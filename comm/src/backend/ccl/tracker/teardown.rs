@@ -87,7 +87,8 @@ impl Tracker {
         let Some((state, _)) = open.take() else { return };
         if let Some(call) = state.first_call() {
             state.team.channel.interrupt(Interrupt::Abandon);
-            self.failure.set(&state.team, call, state.team.channel.interrupted());
+            let error = self.failure.set(&state.team, call, state.team.channel.interrupted());
+            self.abandon_kernels(&state, &error); // edge: the kernels of a dropped context
         }
         state.team.channel.close();
         state.trace.close();

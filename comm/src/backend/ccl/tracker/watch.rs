@@ -6,14 +6,19 @@ use crate::op::Call;
 use crate::os::Deadline;
 use crate::team::{Suspects, Team};
 use crate::types::Result;
+use crate::vendor::Vendor;
 
 pub(in crate::backend::ccl) struct Watch {
     pub deadline: Deadline,
+    /// Whom a timeout blames if no rank is late.
+    nobody: String,
 }
 
 impl Watch {
-    pub fn new(team: &Team) -> Self {
-        Self { deadline: Deadline::new(team.channel.timeout) }
+    pub fn new(team: &Team, Vendor { library_name, debug_setting, .. }: &Vendor) -> Self {
+        let nobody =
+            format!("{library_name}, which all ranks have entered ({debug_setting} may say more)");
+        Self { deadline: Deadline::new(team.channel.timeout), nobody }
     }
 
     /// Warns, or fails with `Timeout`, when it is time. `suspects` gets the time without a
@@ -24,8 +29,7 @@ impl Watch {
         call: Call,
         suspects: impl FnOnce(Duration) -> Suspects,
     ) -> Result<()> {
-        const NOBODY: &str = "NCCL, which all ranks have entered (NCCL_DEBUG=WARN may say more)";
         let silence = (self.deadline.timeout() / 4).max(5 * Deadline::TICK);
-        team.check_gpu_deadline(call, &mut self.deadline, suspects(silence), NOBODY)
+        team.check_gpu_deadline(call, &mut self.deadline, suspects(silence), &self.nobody)
     }
 }

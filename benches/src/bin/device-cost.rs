@@ -1,5 +1,6 @@
-//! leancomm's own host cost for one queued call on a GPU, against a driver and an NCCL that do
-//! nothing. `benches/costs` runs it with two ranks. It says nothing about any GPU's speed.
+//! leancomm's own host cost for one queued call on a GPU, or with the argument `xpu` on an XPU,
+//! against a driver and a library that do nothing. `benches/costs` runs it with two ranks. It says
+//! nothing about any device's speed.
 
 use std::time::{Duration, Instant};
 
@@ -57,24 +58,30 @@ fn measure(
 
 fn main() -> Result<()> {
     let manager = CommContextManager::from_env()?;
-    let place = Place::Cuda(manager.rank());
+    let is_xpu = std::env::args().nth(1).is_some_and(|place| place == "xpu");
+    let place = if is_xpu { Place::Xpu(manager.rank()) } else { Place::Cuda(manager.rank()) };
     let (host, comm) = (&manager.create("host", Place::Cpu)?, &manager.create("gpu", place)?);
-    let application = CudaContext::new(manager.rank())?;
 
+    // This makes the device current, for the stand-in SDKs too, as it is in an application.
+    let application = CudaContext::new(manager.rank())?;
     let mut buffer = DeviceBuffer::<f32>::zeros(place, 1024)?;
     measure(host, comm, "a DeviceBuffer on one stream", |_| comm.allreduce(&mut buffer, Sum))?;
     let handles = [comm.clone(), comm.on(&Stream::new(place)?)];
     measure(host, comm, "a DeviceBuffer on two streams in turn", |call| {
         handles[call % 2].allreduce(&mut buffer, Sum)
     })?;
+    // The simulator would see a free as unordered, as its events have done nothing.
+    std::mem::forget(buffer);
+    if is_xpu {
+        return Ok(());
+    }
+
     let mut slice = application.new_stream()?.alloc_zeros::<f32>(1024)?;
     measure(host, comm, "a CudaSlice of another stream", |_| comm.allreduce(&mut slice, Sum))?;
     let per_thread = comm.on(&application.per_thread_stream().into());
     measure(host, comm, "the same on the per-thread stream", |_| {
         per_thread.allreduce(&mut slice, Sum)
     })?;
-
-    // The simulator would see these frees as unordered, as its events have done nothing.
-    std::mem::forget((buffer, slice));
+    std::mem::forget(slice);
     Ok(())
 }

@@ -106,6 +106,7 @@ BKCLResult_t bkcl_broadcast(BKCLContext_t context, const void* from, void* to, s
 
 BKCLResult_t bkcl_reduce(BKCLContext_t context, const void* from, void* to, size_t count, BKCLDataType type,
                          BKCLOp op, int root, XPUStream stream) {
+  if (!to) violated("a reduce has no target");
   return COLLECTIVE(ncclReduce(from, to, count, nccl(type), nccl(op), root, context, stream));
 }
 

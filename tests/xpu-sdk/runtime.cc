@@ -1,6 +1,10 @@
 // The stand-ins' libxpurt.so.
 
+#include <unistd.h>
+
 #include <atomic>
+#include <chrono>
+
 #include <xpu/runtime.h>
 
 #include "simulator.h"
@@ -72,7 +76,16 @@ int xpu_stream_wait_event(XPUStream stream, XPUEvent event) { return ON_DEVICE(c
 
 int xpu_event_create(XPUEvent* event) { return ON_DEVICE(cuEventCreate(event, 0)); }
 int xpu_event_record(XPUEvent event, XPUStream stream) { return ON_DEVICE(cuEventRecord(event, stream)); }
-int xpu_event_wait(XPUEvent event) { return is_broken ? XPUERR_KEXCEPTION : ON_DEVICE(cuEventSynchronize(event)); }
+
+// It gives up as the real driver does, only sooner.
+int xpu_event_wait(XPUEvent event) {
+  if (is_broken) return XPUERR_KEXCEPTION;
+  current_device();
+  for (const auto start = std::chrono::steady_clock::now(); cuEventQuery(event); usleep(100)) {
+    if (std::chrono::steady_clock::now() - start > std::chrono::milliseconds(150)) return -XPUERR_TIMEOUT;
+  }
+  return ON_DEVICE(cuEventSynchronize(event));
+}
 
 #ifdef STAND_IN_HAS_OPTIONAL_CALLS
 int xpu_event_query(XPUEvent event) {

@@ -4,16 +4,16 @@
 // its versions. So they all come from the headers at hand, and leancomm sees only the C table at the
 // end of this file. table.rs mirrors that table.
 
+#include <errno.h>
 #include <stddef.h>
 #include <stdint.h>
 #include <string.h>
 
+#include <chrono>
+
 #include <xpu/runtime.h>
-#if __has_include(<xpu/bkcl.h>)
-#include <xpu/bkcl.h>
-#else
+// Never as xpu/bkcl.h, which might find another SDK's.
 #include <bkcl.h>
-#endif
 
 // Hidden, so that no name here can clash with the application's or stand in for the SDK's.
 #pragma GCC visibility push(hidden)
@@ -77,6 +77,8 @@ OPTIONAL_MEMBER(BKCL_SYSTEM_ERROR)
 OPTIONAL_MEMBER(BKCL_INTERNAL_ERROR)
 OPTIONAL_MEMBER(XPUATTR_PCI_ADDRESS)
 OPTIONAL_MEMBER(XPUATTR_ONBOARDID)
+OPTIONAL_MEMBER(XPUERR_TIMEOUT)
+OPTIONAL_MEMBER(XPUERR_INTERRUPTED)
 OPTIONAL_FUNCTION(xpu_event_query)
 OPTIONAL_FUNCTION(xpu_memcpy_async)
 OPTIONAL_FUNCTION(bkcl_comm_abort)
@@ -131,16 +133,36 @@ XPUStream as_stream(void* stream) { return static_cast<XPUStream>(stream); }
 XPUEvent as_event(void* event) { return static_cast<XPUEvent>(event); }
 BKCLContext_t as_context(void* context) { return static_cast<BKCLContext_t>(context); }
 
+// The driver ends a wait after some seconds, and at a signal. A timeout that comes at once is a
+// failure of the device.
+template <class Wait> int to_the_end(Wait wait) {
+  using Code = decltype(XPU_SUCCESS);
+  using Clock = std::chrono::steady_clock;
+  for (;;) {
+    const auto start = Clock::now();
+    const int code = wait();
+    if (code == 0 || code == THREW) return code;
+    const long theirs = code + static_cast<long>(XPU_SUCCESS), size = theirs < 0 ? -theirs : theirs;
+    const auto is = [&](Member<Code> member) { return member.is_there && member.value == size; };
+    const bool has_timed_out = is(find_XPUERR_TIMEOUT<Code>(0)) && Clock::now() - start > std::chrono::milliseconds(100);
+    if (!has_timed_out && !is(find_XPUERR_INTERRUPTED<Code>(0)) && size != EINTR) return code;
+  }
+}
+
 int stream_create(void** stream) { return XPU(xpu_stream_create(reinterpret_cast<XPUStream*>(stream))); }
 int stream_destroy(void* stream) { return XPU(xpu_stream_destroy(as_stream(stream))); }
-int stream_wait(void* stream) { return XPU(xpu_wait(as_stream(stream))); }
+int stream_wait(void* stream) {
+  return to_the_end([&] { return XPU(xpu_wait(as_stream(stream))); });
+}
 int stream_wait_event(void* stream, void* event) {
   return XPU(xpu_stream_wait_event(as_stream(stream), as_event(event)));
 }
 
 int event_create(void** event) { return XPU(xpu_event_create(reinterpret_cast<XPUEvent*>(event))); }
 int event_record(void* event, void* stream) { return XPU(xpu_event_record(as_event(event), as_stream(stream))); }
-int event_wait(void* event) { return XPU(xpu_event_wait(as_event(event))); }
+int event_wait(void* event) {
+  return to_the_end([&] { return XPU(xpu_event_wait(as_event(event))); });
+}
 int event_query(void* event) { return XPU(try_xpu_event_query(0, as_event(event))); }
 
 // The header's default kind of memory is the main one.

@@ -1,10 +1,12 @@
 //! Every failure ends in an error that names the rank, whether or not the SDK can abort.
 
+use std::time::Duration;
+
 use leancomm::ErrorKind::{Aborted, Backend, Mismatch, PeerLost, Timeout};
 use leancomm::ReduceOp::{Max, Sum};
 use leancomm::{DeviceBuffer, RawXpuBuffer};
 use leancomm_sys::xpu::Shim;
-use leancomm_tests::{fails, mentions, pid_of, raise, world};
+use leancomm_tests::{Simulator, fails, mentions, pid_of, raise, world};
 use rustix::process::{Signal, kill_process};
 
 use crate::support::*;
@@ -151,7 +153,7 @@ on_stand_ins! {
                 manager.remove("world").unwrap();
                 buffer.lend(&stream_on(&comm), |_| ()).unwrap_err();
                 buffer.copy_from_slice(&[2; LEN]).and(buffer.lend(comm.stream(), |_| ())).unwrap();
-                assert_eq!(leancomm_tests::Simulator::count("freed"), 1);
+                assert_eq!(Simulator::count("freed"), 1);
             }
         });
     }
@@ -187,7 +189,7 @@ on_stand_ins! {
             std::mem::forget(memory);
             std::thread::scope(|scope| {
                 scope.spawn(|| {
-                    leancomm_tests::Simulator::await_count("ncclSend", 1);
+                    Simulator::await_count("ncclSend", 1);
                     let _ = host.barrier();
                 });
                 fails(comm.send(&raw, 1), PeerLost, &[1]);
@@ -198,6 +200,60 @@ on_stand_ins! {
             assert_sums(&rest);
         });
         outputs.first().inspect(|output| mentions(output, "warning: a call is still inside BKCL after the abort"));
+    }
+
+    fn survivors_go_on_if_the_failed_kernel_had_not_started(sdk) {
+        sdk.job(3).doomed(2).run(|manager| {
+            let (comm, host) = (warm(&manager, "xpu"), world(&manager));
+            let (mut buffer, gate) = (filled(&comm, 1), Gate::on(comm.stream()));
+            comm.allreduce(&mut buffer, Sum).unwrap();
+            let _ = host.barrier();
+            if comm.rank() == 2 {
+                raise(Signal::KILL);
+            }
+            while comm.allreduce(&mut buffer, Sum).is_ok() {
+                std::thread::sleep(Duration::from_millis(10));
+            }
+            let rest = comm.shrink("rest", &[2]).unwrap();
+            std::thread::scope(|scope| {
+                scope.spawn(|| assert_sums(&rest));
+                // The survivors' first call finds that kernel still queued.
+                std::thread::sleep(Duration::from_millis(100));
+                drop(gate);
+            });
+        });
+    }
+
+    fn a_peer_may_be_later_than_the_drivers_own_timeout(sdk) {
+        sdk.job(2).run(|manager| {
+            let comm = warm(&manager, "xpu");
+            std::thread::sleep(Duration::from_millis(1400 * comm.rank() as u64));
+            assert_sums(&comm);
+        });
+    }
+
+    fn a_launch_that_comes_after_the_error_is_aborted_if_it_can_be(sdk) {
+        sdk.job(2).run(|manager| {
+            let (comm, host) = (warm(&manager, "xpu"), world(&manager));
+            let mut longer = DeviceBuffer::<i32>::zeros(comm.place(), 2 * LEN).unwrap();
+            if comm.rank() == 0 {
+                Simulator::hold("launch", true);
+                std::thread::scope(|scope| {
+                    scope.spawn(|| {
+                        Simulator::await_count("ncclAllReduce", 2);
+                        comm.abort();
+                    });
+                    fails(comm.allreduce(&mut longer, Sum), Aborted, &[0]);
+                });
+                Simulator::hold("launch", false);
+                Simulator::await_count("kernels", 2);
+                Simulator::await_count("freed", can_abort().into());
+                fails(longer.copy_from_slice(&[0; 2 * LEN]), Aborted, &[0]);
+                drop(longer);
+                assert_eq!(Simulator::count("ncclCommDestroy"), 0);
+            }
+            host.barrier().unwrap();
+        });
     }
 
     fn a_call_that_was_refused_before_its_launch_leaves_nothing_stuck(sdk) {
@@ -217,6 +273,10 @@ on_stand_ins! {
             unsafe {
                 let runtime = libloading::Library::new(&Shim::load().unwrap().libraries[0]).unwrap();
                 runtime.get::<extern "C" fn()>("stand_in_break_device").unwrap()();
+            }
+            let event = stream.record().unwrap();
+            while !event.is_done() {
+                std::thread::yield_now();
             }
             mentions(fails(stream.synchronize(), Backend, &[]), "xpu_event_wait failed");
         });

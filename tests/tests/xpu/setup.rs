@@ -123,7 +123,11 @@ fn changed_sdk(version: u32, change: fn(&str)) -> (Option<tempfile::TempDir>, Jo
         let bytes = fs::copy(format!("{sdk}/so/{name}"), format!("{path}/{name}")).unwrap();
         compiler.args([format!("-D{size}={bytes}"), format!("-l:{name}")]);
     }
-    compiler.args([format!("-DSHIM_VERSION={version}"), format!("-I{sdk}/include")]);
+    compiler.args([
+        format!("-DSHIM_VERSION={version}"),
+        format!("-I{sdk}/include"),
+        format!("-I{sdk}/include/xpu"),
+    ]);
     assert!(compiler.args(["-L.", &format!("-Wl,-rpath,{path}")]).status().unwrap().success());
     change(path);
     let job = job.env_of(1, SHIM, path);

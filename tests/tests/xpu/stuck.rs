@@ -158,3 +158,52 @@ fn a_kernel_that_ends_after_all_gives_its_buffer_and_stream_back() {
         assert_filled(&buffer, 14);
     });
 }
+
+#[test]
+#[ignore = "needs the stand-in SDKs of ci/xpu"]
+fn beside_a_stuck_kernel_any_wait_has_a_deadline() {
+    Sdk::Old.job(2).run(|manager| {
+        let host = world(&manager);
+        let comm = impatient(&manager, &host).inspect(assert_sums).unwrap();
+        if comm.rank() == 0 {
+            let (mut buffer, unrelated) = (filled(&comm, 1), stream_on(&comm));
+            comm.allreduce(&mut buffer, Sum).unwrap();
+            comm.abort();
+            // As a hardware queue that both streams share would.
+            let _gate = Gate::on(&unrelated);
+            mentions(fails(unrelated.synchronize(), Aborted, &[0]), "may hold up all work");
+        }
+        host.barrier().unwrap();
+    });
+}
+
+#[test]
+#[ignore = "needs the stand-in SDKs of ci/xpu"]
+fn a_context_keeps_its_own_order_when_a_stuck_launch_leaves_the_devices() {
+    Sdk::Old.job(2).run(|manager| {
+        let options = ContextOptions::new(manager.local_xpu_place().unwrap()).concurrent(true);
+        let doomed = manager.create_with("doomed", options).inspect(assert_sums).unwrap();
+        let (host, behind, healthy) =
+            (world(&manager), warm(&manager, "behind"), warm(&manager, "healthy"));
+        let [mut first, mut second, mut third, mut fourth] =
+            [1, 2, 3, 4].map(|value| filled(&healthy, value));
+        let mut sum_twice = |between: &mut dyn FnMut()| {
+            healthy.allreduce(&mut second, Sum).unwrap();
+            between();
+            healthy.on(&stream_on(&healthy)).allreduce(&mut fourth, Sum).unwrap();
+        };
+        if host.rank() == 0 {
+            doomed.allreduce(&mut first, Sum).unwrap();
+            sum_twice(&mut || {
+                behind.on(doomed.stream()).allreduce(&mut third, Sum).unwrap();
+                doomed.abort();
+            });
+            host.barrier().unwrap();
+        } else {
+            host.barrier().unwrap();
+            sum_twice(&mut || ());
+        }
+        assert_filled(&second, 4);
+        assert_filled(&fourth, 8);
+    });
+}

@@ -28,9 +28,6 @@ const LINGER: Duration = Duration::from_secs(5);
 /// A call that is still inside NCCL this long after the abort is stuck.
 const TIME_TO_LEAVE: Duration = Duration::from_secs(5);
 
-/// How long a kernel that cannot be aborted gets to end by itself.
-const TIME_TO_END: Duration = Duration::from_millis(250);
-
 /// The code with which `timeout` and `leancomm run` report a hang.
 const STUCK_EXIT_CODE: i32 = 124;
 
@@ -129,14 +126,19 @@ impl Handles {
     }
 
     /// Takes note of the open `kernels` before an abort that may not end them. It never waits.
-    pub fn abandon(&self, kernels: impl Iterator<Item = Kernel<SharedEvent>>, reason: &Error) {
+    pub fn abandon(
+        &self,
+        kernels: impl Iterator<Item = Kernel<SharedEvent>>,
+        reason: &Error,
+        timeout: Duration,
+    ) {
         if !self.device.vendor.may_leave_kernels || self.abandoned.get().is_some() {
             return;
         }
-        let grace = if self.library.can_abort() { TIME_TO_LEAVE } else { TIME_TO_END };
         let kernels = VecDeque::from_iter(kernels);
         if !kernels.is_empty() {
-            let _ = self.abandoned.set(self.device.stuck.abandon(kernels, reason, grace));
+            let (stuck, is_aborted) = (&self.device.stuck, self.library.can_abort());
+            let _ = self.abandoned.set(stuck.abandon(kernels, reason, timeout, is_aborted));
         }
     }
 
@@ -199,6 +201,9 @@ impl Handles {
         unsafe {
             self.library.abort(self.take(&self.parent), stopped);
             self.library.abort(child, &mut || false); // edge: the child's end
+        }
+        if let Some(kernels) = self.abandoned.get().filter(|_| !self.has_stopped.load(Acquire)) {
+            kernels.note_missed_abort();
         }
     }
 

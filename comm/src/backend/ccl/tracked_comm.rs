@@ -85,7 +85,7 @@ impl TrackedComm {
         self.tracker.admit()?;
         guards.check_poison().inspect_err(|_| self.refuse(operations))?;
         if self.device.stuck.has_abandoned_kernels() {
-            self.avoid_stuck_work(operations, &guards, order)?;
+            self.avoid_stuck_work(operations, stream, &guards, order)?;
         }
 
         let context = Arc::as_ptr(&self.tracker).addr();
@@ -112,16 +112,20 @@ impl TrackedComm {
     fn avoid_stuck_work(
         &self,
         operations: &[Operation<'_>],
+        stream: &DeviceStream,
         guards: &HazardGuards<'_>,
         order: &mut Option<LastLaunch>,
     ) -> Result<()> {
-        self.device.stuck.await_grace_periods(); // edge: no launch behind a kernel that may be stuck
+        self.device.stuck.await_abandoned_kernels(); // edge: no launch behind a kernel that may be stuck
         // Its new kernel would overtake its stuck one, and meet the peers' earlier kernel.
-        if let Some(Err(error)) = self.tracker.last_event()?.map(|last| last.check_stuck()) {
+        let own_last = self.tracker.last_event()?;
+        if let Some(Err(error)) = own_last.as_ref().map(StreamEvent::check_stuck) {
             return Err(self.tracker.fail_here(error)); // edge: no overtaking of a stuck operation
         }
         guards.check_stuck().inspect_err(|_| self.refuse(operations))?; // edge: no work behind a stuck kernel
         order.take_if(|last| last.done.check_stuck().is_err()); // edge: an order without the stuck launch
+        // The order may no longer lead through this context's last launch.
+        stream.follow(&own_last).map_err(|error| self.tracker.fail_here(error))?; // edge: a context's own order beside a stuck launch
         Ok(())
     }
 

@@ -3,11 +3,11 @@
 use std::marker::PhantomData;
 use std::mem::ManuallyDrop;
 use std::ops::Deref;
-use std::sync::Arc;
 use std::sync::Mutex;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, fence};
-use std::time::Duration;
+use std::sync::{Arc, LazyLock};
+use std::time::{Duration, Instant};
 
 use super::position::{Position, TrackedEvent};
 use super::stuck::StuckWork;
@@ -17,6 +17,10 @@ use crate::types::{Place, Result};
 use crate::vendor::{
     CaptureMode, Driver, EventKind, EventQuery, RawContext, RawEvent, RawStream, Vendor,
 };
+
+/// A query that is silent on failures is trusted for this many milliseconds. Then a waiter looks for
+/// a failure.
+const TIME_TO_TRUST_QUERIES: u64 = 1000;
 
 /// One accelerator. Once opened, it lives as long as the process.
 pub(crate) struct Device {
@@ -130,6 +134,8 @@ pub(crate) struct PooledEvent {
     /// The stream and the tick of its `Position`, if the device `is_tracking_events`.
     position: (AtomicUsize, AtomicU64),
     has_been_waited_for: AtomicBool,
+    /// When a silent query first found it not done. 0 before that, and the maximum once it has a waiter.
+    first_missed: AtomicU64,
 }
 
 impl PooledEvent {
@@ -139,16 +145,16 @@ impl PooledEvent {
     }
 
     fn around(raw: RawEvent, device: &'static Device, kind: EventKind) -> Arc<Self> {
-        let (is_followed, was_polled, futures, position, has_been_waited_for) = Default::default();
         Arc::new(Self {
             raw,
             device,
             kind,
-            is_followed,
-            was_polled,
-            futures,
-            position,
-            has_been_waited_for,
+            is_followed: false.into(),
+            was_polled: false.into(),
+            futures: 0.into(),
+            position: Default::default(),
+            has_been_waited_for: false.into(),
+            first_missed: 0.into(),
         })
     }
 
@@ -180,11 +186,29 @@ impl SharedEvent {
 
     /// For a new recording on `stream`, if the device `is_tracking_events`.
     pub(super) fn track(&self, stream: RawStream) -> Result<()> {
-        let PooledEvent { device, position, has_been_waited_for, .. } = &**self;
-        position.0.store(stream.0, Relaxed);
-        position.1.store(device.stuck.next_position(stream).tick, Relaxed);
+        let PooledEvent { device, position, has_been_waited_for, first_missed, .. } = &**self;
         has_been_waited_for.store(false, Relaxed);
-        if device.event_query == EventQuery::Missing { device.waiters.add(self) } else { Ok(()) }
+        first_missed.store(0, Relaxed);
+        position.0.store(stream.0, Relaxed);
+        let take_tick = || position.1.store(device.stuck.next_position(stream).tick, Relaxed);
+        match device.event_query {
+            // In the waiter's order, or an event could be behind a stuck one there and not look it.
+            EventQuery::Missing => device.waiters.add(self, take_tick)?,
+            EventQuery::Full | EventQuery::Silent => take_tick(),
+        }
+        Ok(())
+    }
+
+    /// After a silent query has found the event not done.
+    fn is_done_for_its_waiter(&self) -> Result<bool> {
+        static EPOCH: LazyLock<Instant> = LazyLock::new(Instant::now);
+        let now = EPOCH.elapsed().as_millis() as u64 + 1;
+        let since = self.first_missed.compare_exchange(0, now, Relaxed, Relaxed).err();
+        if now.saturating_sub(since.unwrap_or(now)) > TIME_TO_TRUST_QUERIES {
+            self.first_missed.store(u64::MAX, Relaxed);
+            self.device.waiters.add(self, || ())?; // edge: a failure that no query shows
+        }
+        self.device.waiters.is_done(self)
     }
 }
 
@@ -208,7 +232,7 @@ impl TrackedEvent for SharedEvent {
         let query = || unsafe { driver.is_done(self.raw) };
         match event_query {
             EventQuery::Full => query(),
-            EventQuery::Silent => Ok(query()? || waiters.is_done(self)?),
+            EventQuery::Silent => Ok(query()? || self.is_done_for_its_waiter()?),
             EventQuery::Missing => waiters.is_done(self),
         }
     }

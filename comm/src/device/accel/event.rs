@@ -8,14 +8,11 @@ use super::{Device, SharedEvent};
 use crate::device::hazards::Recorded;
 use crate::os::Backoff;
 use crate::types::Result;
-use crate::vendor::{EventKind, EventQuery, RawEvent};
+use crate::vendor::{EventKind, RawEvent};
 
 /// How long a wait spins. After this, the time that the driver takes to wake a thread is a small
 /// part of the wait.
 const SPIN: Duration = Duration::from_millis(10);
-
-/// A query that is silent on failures is polled for this long. Then a waiter looks for a failure.
-const TIME_TO_TRUST_QUERIES: Duration = Duration::from_secs(1);
 
 /// A recorded event: it stands for all the work that was queued on a stream at that time.
 #[derive(Clone)]
@@ -95,13 +92,10 @@ impl StreamEvent {
 
     fn poll_unless_stuck(&self) -> Result<()> {
         let (mut backoff, start) = (Backoff::default(), Instant::now());
-        let mut needs_waiter = self.device().event_query == EventQuery::Silent;
+        self.device().waiters.wake(&self.pooled, Duration::ZERO);
         while !self.is_done()? {
             self.check_stuck()?; // edge: no wait for a stuck kernel
-            if needs_waiter && start.elapsed() > TIME_TO_TRUST_QUERIES {
-                needs_waiter = false;
-                self.device().waiters.add(&self.pooled)?; // edge: a failure that no query shows
-            }
+            self.device().stuck.check_long_wait(start.elapsed())?; // edge: a shared hardware queue
             backoff.pause();
         }
         Ok(())

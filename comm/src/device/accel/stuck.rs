@@ -15,8 +15,15 @@ use crate::os::{Backoff, lock};
 use crate::types::{Error, Result};
 use crate::vendor::RawStream;
 
+/// How long a kernel may run before it counts as stuck, after an abort and without one.
+const GRACE_AFTER_ABORT: Duration = Duration::from_secs(5);
+const GRACE: Duration = Duration::from_millis(250);
+
 /// How many waits are kept before those that are over are looked for.
 const LEAST_WAITS_KEPT: usize = 32;
+
+/// Beyond this many, one wait that lasts does not keep all later ones.
+const MOST_WAITS_UNCHECKED: usize = 1024;
 
 /// The events around one operation's kernels.
 pub(crate) struct Kernel<E> {
@@ -35,7 +42,10 @@ enum State {
 /// The kernels that a communicator had open when it failed. They end in order.
 pub(crate) struct AbandonedKernels<E> {
     error: Error,
-    grace: Duration,
+    /// The context's deadline.
+    timeout: Duration,
+    /// The library has been told to end them, or is about to be.
+    is_aborted: AtomicBool,
     /// With the time when the first was seen to be running.
     kernels: Mutex<(VecDeque<Kernel<E>>, Option<Instant>)>,
 }
@@ -49,6 +59,11 @@ impl<E: TrackedEvent> AbandonedKernels<E> {
         }
     }
 
+    /// The library could not be told to end them after all.
+    pub fn note_missed_abort(&self) {
+        self.is_aborted.store(false, Release);
+    }
+
     pub fn have_ended(&self) -> bool {
         matches!(self.state(), State::Ended)
     }
@@ -56,8 +71,7 @@ impl<E: TrackedEvent> AbandonedKernels<E> {
     fn state(&self) -> State {
         let (kernels, running_since) = &mut *lock(&self.kernels);
         while let Some(Kernel { reached, done }) = kernels.front() {
-            // A device that has failed runs nothing more.
-            if done.as_ref().is_some_and(|done| done.is_done().unwrap_or(true)) {
+            if done.as_ref().is_some_and(|done| done.is_done().unwrap_or(false)) {
                 kernels.pop_front();
                 *running_since = None;
                 continue;
@@ -69,7 +83,8 @@ impl<E: TrackedEvent> AbandonedKernels<E> {
                 // Later work will no longer wait for what came before the kernel.
                 let _ = reached.synchronize();
             }
-            let is_overdue = running_since.get_or_insert_with(Instant::now).elapsed() > self.grace;
+            let grace = if self.is_aborted.load(Acquire) { GRACE_AFTER_ABORT } else { GRACE };
+            let is_overdue = running_since.get_or_insert_with(Instant::now).elapsed() > grace;
             return if is_overdue { State::Stuck(reached.position()) } else { State::Running };
         }
         State::Ended
@@ -102,10 +117,12 @@ impl<E: TrackedEvent> StuckWork<E> {
         &self,
         kernels: VecDeque<Kernel<E>>,
         error: &Error,
-        grace: Duration,
+        timeout: Duration,
+        is_aborted: bool,
     ) -> Arc<AbandonedKernels<E>> {
-        let error = error.with_remark("; its kernel has not ended");
-        let kernels = Arc::new(AbandonedKernels { error, grace, kernels: (kernels, None).into() });
+        let error = error.with_remark("\n  its kernel has not ended");
+        let (kernels, is_aborted) = ((kernels, None).into(), is_aborted.into());
+        let kernels = Arc::new(AbandonedKernels { error, timeout, is_aborted, kernels });
         let mut abandoned = lock(&self.abandoned);
         abandoned.push(kernels.clone());
         self.has_abandoned.store(true, Release);
@@ -122,7 +139,13 @@ impl<E: TrackedEvent> StuckWork<E> {
         self.check(event.position())?;
         let (waits, limit) = &mut *lock(&self.waits);
         if waits.len() >= *limit {
-            waits.retain(|(_, event)| !event.is_done().unwrap_or(true));
+            // Only up to the first that is not over, as the later ones mostly are not either.
+            let over = waits.iter().take_while(|(_, event)| event.is_done().unwrap_or(true));
+            let over = over.count();
+            waits.drain(..over);
+            if waits.len() >= MOST_WAITS_UNCHECKED {
+                waits.retain(|(_, event)| !event.is_done().unwrap_or(true));
+            }
             *limit = LEAST_WAITS_KEPT.max(2 * waits.len());
         }
         waits.push((self.next_position(stream), event.clone()));
@@ -152,18 +175,32 @@ impl<E: TrackedEvent> StuckWork<E> {
         cause_of(&stuck, position).map_or(Ok(()), |cause| Err(cause.error.clone()))
     }
 
-    /// Waits until each abandoned kernel that is running has ended or counts as stuck.
-    pub fn await_grace_periods(&self) {
-        Backoff::until(Duration::MAX, || {
-            !self.states().iter().any(|(_, state)| matches!(state, State::Running))
-        });
+    /// Streams may share a hardware queue, so any wait may be behind a stuck kernel. This returns
+    /// that kernel's failure once a wait has lasted as long as its context's deadline.
+    pub(super) fn check_long_wait(&self, waited: Duration) -> Result<()> {
+        let is_due = |(kernels, state): &(Arc<AbandonedKernels<E>>, State)| {
+            matches!(state, State::Stuck(_)) && waited > kernels.timeout
+        };
+        let due = self.has_abandoned_kernels().then(|| self.states().into_iter().find(is_due));
+        due.flatten().map_or(Ok(()), |(kernels, _)| {
+            Err(kernels.error.with_remark(", and may hold up all work on the device"))
+        })
+    }
+
+    /// Waits until all abandoned kernels have ended or count as stuck.
+    pub fn await_abandoned_kernels(&self) {
+        let all = lock(&self.abandoned).clone();
+        all.iter().for_each(|kernels| _ = self.await_end(kernels));
     }
 
     /// Waits until the kernels have ended or count as stuck. Returns whether they have ended.
     pub fn await_end(&self, kernels: &AbandonedKernels<E>) -> bool {
+        let start = Instant::now();
         Backoff::until(Duration::MAX, || match kernels.state() {
             State::Ended | State::Stuck(_) => true,
-            State::Queued(position) => self.check(position).is_err(),
+            State::Queued(position) => {
+                self.check(position).and(self.check_long_wait(start.elapsed())).is_err()
+            }
             State::Running => false,
         });
         kernels.have_ended()

@@ -173,7 +173,7 @@ impl Tracker {
 
     pub(super) fn abandon_kernels(&self, state: &OpenOperations, reason: &Error) {
         if let Some(communicator) = &self.communicator {
-            communicator.handles.abandon(state.kernels(), reason);
+            communicator.handles.abandon(state.kernels(), reason, self.timeout);
         }
     }
 

@@ -6,8 +6,8 @@ use crate::types::{Element, ElementType, Place, Result, Sealed};
 
 /// A buffer that an operation can read: `[T]`, `[T; N]`, `Vec<T>`, `Box<[T]>`,
 /// [`HostBuffer<T>`](crate::HostBuffer) or [`DeviceBuffer<T>`](crate::DeviceBuffer), their slices,
-/// or [`Typed`](crate::Typed) bytes. The feature `cuda` adds `RawCudaBuffer<T>`, and `cudarc-0_19`
-/// adds that crate's slices and views. The trait is sealed.
+/// or [`Typed`](crate::Typed) bytes. The feature `cuda` adds `RawCudaBuffer<T>`, `bkcl` adds
+/// `RawXpuBuffer<T>`, and `cudarc-0_19` adds that crate's slices and views. The trait is sealed.
 ///
 /// ```
 /// use leancomm::{BufMut, CommContext, CommContextManager, HostBuffer, Place, ReduceOp};

@@ -2,6 +2,7 @@
 
 pub const NCCL_VERSION_CODE: u32 = 23207;
 pub const NCCL_API_MAGIC: u32 = 3405692655;
+pub const NCCL_WIN_COLL_SYMMETRIC: u32 = 1;
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
 pub struct CUstream_st {
@@ -14,6 +15,12 @@ pub struct ncclComm {
     _unused: [u8; 0],
 }
 pub type ncclComm_t = *mut ncclComm;
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct ncclWindow_vidmem {
+    _unused: [u8; 0],
+}
+pub type ncclWindow_t = *mut ncclWindow_vidmem;
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
 pub struct ncclUniqueId {
@@ -166,6 +173,14 @@ impl ncclDataType_t {
 pub struct ncclDataType_t(pub ::core::ffi::c_uint);
 pub struct Api {
     __library: ::libloading::Library,
+    pub ncclMemAlloc: Result<
+        unsafe extern "C" fn(ptr: *mut *mut ::core::ffi::c_void, size: usize) -> ncclResult_t,
+        ::libloading::Error,
+    >,
+    pub ncclMemFree: Result<
+        unsafe extern "C" fn(ptr: *mut ::core::ffi::c_void) -> ncclResult_t,
+        ::libloading::Error,
+    >,
     pub ncclGetVersion: Result<
         unsafe extern "C" fn(version: *mut ::core::ffi::c_int) -> ncclResult_t,
         ::libloading::Error,
@@ -208,6 +223,20 @@ pub struct Api {
     >,
     pub ncclCommGetAsyncError: Result<
         unsafe extern "C" fn(comm: ncclComm_t, asyncError: *mut ncclResult_t) -> ncclResult_t,
+        ::libloading::Error,
+    >,
+    pub ncclCommWindowRegister: Result<
+        unsafe extern "C" fn(
+            comm: ncclComm_t,
+            buff: *mut ::core::ffi::c_void,
+            size: usize,
+            win: *mut ncclWindow_t,
+            winFlags: ::core::ffi::c_int,
+        ) -> ncclResult_t,
+        ::libloading::Error,
+    >,
+    pub ncclCommWindowDeregister: Result<
+        unsafe extern "C" fn(comm: ncclComm_t, win: ncclWindow_t) -> ncclResult_t,
         ::libloading::Error,
     >,
     pub ncclReduce: Result<
@@ -308,6 +337,8 @@ impl Api {
         L: Into<::libloading::Library>,
     {
         let __library = library.into();
+        let ncclMemAlloc = unsafe { __library.get(b"ncclMemAlloc\0") }.map(|sym| *sym);
+        let ncclMemFree = unsafe { __library.get(b"ncclMemFree\0") }.map(|sym| *sym);
         let ncclGetVersion = unsafe { __library.get(b"ncclGetVersion\0") }.map(|sym| *sym);
         let ncclGetUniqueId = unsafe { __library.get(b"ncclGetUniqueId\0") }.map(|sym| *sym);
         let ncclCommInitRankConfig =
@@ -319,6 +350,10 @@ impl Api {
         let ncclGetLastError = unsafe { __library.get(b"ncclGetLastError\0") }.map(|sym| *sym);
         let ncclCommGetAsyncError =
             unsafe { __library.get(b"ncclCommGetAsyncError\0") }.map(|sym| *sym);
+        let ncclCommWindowRegister =
+            unsafe { __library.get(b"ncclCommWindowRegister\0") }.map(|sym| *sym);
+        let ncclCommWindowDeregister =
+            unsafe { __library.get(b"ncclCommWindowDeregister\0") }.map(|sym| *sym);
         let ncclReduce = unsafe { __library.get(b"ncclReduce\0") }.map(|sym| *sym);
         let ncclBroadcast = unsafe { __library.get(b"ncclBroadcast\0") }.map(|sym| *sym);
         let ncclAllReduce = unsafe { __library.get(b"ncclAllReduce\0") }.map(|sym| *sym);
@@ -330,6 +365,8 @@ impl Api {
         let ncclGroupEnd = unsafe { __library.get(b"ncclGroupEnd\0") }.map(|sym| *sym);
         Ok(Api {
             __library,
+            ncclMemAlloc,
+            ncclMemFree,
             ncclGetVersion,
             ncclGetUniqueId,
             ncclCommInitRankConfig,
@@ -339,6 +376,8 @@ impl Api {
             ncclGetErrorString,
             ncclGetLastError,
             ncclCommGetAsyncError,
+            ncclCommWindowRegister,
+            ncclCommWindowDeregister,
             ncclReduce,
             ncclBroadcast,
             ncclAllReduce,
@@ -349,6 +388,16 @@ impl Api {
             ncclGroupStart,
             ncclGroupEnd,
         })
+    }
+    pub unsafe fn ncclMemAlloc(
+        &self,
+        ptr: *mut *mut ::core::ffi::c_void,
+        size: usize,
+    ) -> ncclResult_t {
+        unsafe { (self.ncclMemAlloc.as_ref().expect("Expected function, got error."))(ptr, size) }
+    }
+    pub unsafe fn ncclMemFree(&self, ptr: *mut ::core::ffi::c_void) -> ncclResult_t {
+        unsafe { (self.ncclMemFree.as_ref().expect("Expected function, got error."))(ptr) }
     }
     pub unsafe fn ncclGetVersion(&self, version: *mut ::core::ffi::c_int) -> ncclResult_t {
         unsafe { (self.ncclGetVersion.as_ref().expect("Expected function, got error."))(version) }
@@ -406,6 +455,31 @@ impl Api {
         unsafe {
             (self.ncclCommGetAsyncError.as_ref().expect("Expected function, got error."))(
                 comm, asyncError,
+            )
+        }
+    }
+    pub unsafe fn ncclCommWindowRegister(
+        &self,
+        comm: ncclComm_t,
+        buff: *mut ::core::ffi::c_void,
+        size: usize,
+        win: *mut ncclWindow_t,
+        winFlags: ::core::ffi::c_int,
+    ) -> ncclResult_t {
+        unsafe {
+            (self.ncclCommWindowRegister.as_ref().expect("Expected function, got error."))(
+                comm, buff, size, win, winFlags,
+            )
+        }
+    }
+    pub unsafe fn ncclCommWindowDeregister(
+        &self,
+        comm: ncclComm_t,
+        win: ncclWindow_t,
+    ) -> ncclResult_t {
+        unsafe {
+            (self.ncclCommWindowDeregister.as_ref().expect("Expected function, got error."))(
+                comm, win,
             )
         }
     }

@@ -100,6 +100,7 @@ impl Nccl {
         require!(ncclCommSplit, ncclCommGetAsyncError, ncclCommAbort, ncclCommDestroy);
         require!(ncclGroupStart, ncclGroupEnd, ncclSend, ncclRecv);
         require!(ncclAllReduce, ncclBroadcast, ncclReduce, ncclAllGather, ncclReduceScatter);
+        require!(ncclMemAlloc, ncclMemFree, ncclCommWindowRegister, ncclCommWindowDeregister);
         Ok(Self { api, path, version })
     }
 

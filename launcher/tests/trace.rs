@@ -284,6 +284,10 @@ fn messages_and_vec_calls_are_traced_on_every_place() {
                 _ => exchange!(DeviceBuffer::<u32>::zeros(place, 5).unwrap()),
             }
             comm.allgather_vec(&[1u8]).unwrap();
+            match place {
+                Place::Cpu => drop(comm.alloc_host::<u32>(5).unwrap()),
+                _ => drop(comm.alloc_device::<u32>(5).unwrap()),
+            }
             // On a GPU the free of its buffer waits for the last receive, which so needs its peer.
             let _ = manager.remove("pp");
         });
@@ -294,6 +298,8 @@ fn messages_and_vec_calls_are_traced_on_every_place() {
             ["isend", "irecv", "allgather_vec"].map(|name| merged.named(name).len()),
             [4, 4, 2]
         );
+        let allocation = if is_on_gpus { "alloc_device" } else { "alloc_host" };
+        assert_eq!(merged.named(allocation)[0]["args"]["call"], format!("{allocation}(5 x u32)"));
         assert!(is_on_gpus || merged.named("irecv (cancelled)").len() == 4, "{}", merged.summary);
     }
 }

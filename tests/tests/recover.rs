@@ -169,8 +169,9 @@ fn of_the_sides_of_a_partition_only_a_majority_goes_on() {
 
 #[test]
 fn after_a_reset_the_pair_connects_anew_and_all_go_on() {
-    for (seed, rank) in [0, 2, 3, 4].into_iter().enumerate() {
-        Job::of(6).on("aabbcc").run(|manager| {
+    let cases = [(0, "1"), (2, "1"), (3, "1"), (4, "1"), (0, "3"), (4, "3")];
+    for (seed, (rank, connections)) in cases.into_iter().enumerate() {
+        Job::of(6).on("aabbcc").env("LEANCOMM_CONNECTIONS", connections).run(|manager| {
             let comm = world(&manager);
             let mut program = Program::new(&comm, seed as u64, 40_000).unwrap();
             program.run(1).unwrap();

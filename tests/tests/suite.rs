@@ -31,13 +31,24 @@ fn with_tcp_between_all_ranks() {
     }
 }
 
+#[test]
+fn over_several_connections_for_each_pair() {
+    for (layout, connections) in [("ab", "16"), ("abcb", "3")] {
+        run(
+            Job::of(layout.len()).on(layout).env_of(1, "LEANCOMM_CONNECTIONS", connections),
+            5,
+            1_000_000,
+        );
+    }
+}
+
 /// Wherever it can run, whatever the size. The bits must not change.
 #[test]
 fn with_each_algorithm_forced() {
-    let within_a_node =
-        ["inline", "sharded-inline", "staged"].map(|name| (name, ["aa", "aaaaa", "aabb"]));
-    let between_nodes =
-        ["direct", "scatter-gather", "chain", "tree"].map(|name| (name, ["abc", "abcb", "abcde"]));
+    let within_a_node = ["inline", "sharded-inline", "staged", "registered"]
+        .map(|name| (name, ["aa", "aaaaa", "aabb"]));
+    let between_nodes = ["direct", "scatter-gather", "chain", "tree", "pipeline"]
+        .map(|name| (name, ["abc", "abcb", "abcde"]));
     for (algorithm, layouts) in within_a_node.into_iter().chain(between_nodes) {
         for layout in layouts {
             run(Job::of(layout.len()).on(layout).env("_LEANCOMM_ALGORITHM", algorithm), 3, 100_000);

@@ -1,14 +1,14 @@
 //! A communicator context.
 
 use std::fmt;
-use std::sync::{Arc, OnceLock, Weak};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use super::ContextOptions;
 use super::registry::Registry;
 use crate::backend::{Backend, InitArgs};
 use crate::device::Stream;
 use crate::device::host::CpuStream;
-use crate::os::ProcessLocal;
+use crate::os::{ProcessLocal, lock};
 use crate::team::Lineage;
 use crate::types::{Footprint, Place, Reductions, Result};
 
@@ -60,6 +60,8 @@ pub(super) struct Origin {
     pub id: u64,
     /// Once `recover` has been used on this context, or has made it.
     pub lineage: OnceLock<Arc<Lineage>>,
+    /// Its registered memory, which holds these until it is freed.
+    pub registered: Mutex<Vec<Weak<Footprint>>>,
 }
 
 impl CommContext {
@@ -77,6 +79,7 @@ impl CommContext {
             options: options.clone(),
             id: *args.id.get().expect("the members have met"),
             lineage: OnceLock::new(),
+            registered: Mutex::default(),
         };
         Self {
             reductions: backend.reductions(),
@@ -127,7 +130,11 @@ impl CommContext {
         let handle = Footprint::on_host(
             size_of::<Self>() + size_of::<Origin>() + self.key().len() + CpuStream::IDLE_BYTES,
         );
-        self.backend().map_or(Footprint::default(), |backend| backend.footprint().plus(handle))
+        self.backend().map_or(Footprint::default(), |backend| {
+            let own = backend.footprint().plus(handle);
+            let registered = lock(&self.origin.registered);
+            registered.iter().filter_map(Weak::upgrade).fold(own, |sum, memory| sum.plus(*memory))
+        })
     }
 
     /// The stream on which this handle orders its operations.

@@ -189,11 +189,11 @@ impl CommContextManager {
         };
         let contexts = lock(&registry.contexts);
         // The transport counts the slots, including those of removed contexts.
-        let heap = contexts.values().flatten().map(|context| {
+        let own = contexts.values().flatten().map(|context| {
             let slots = context.backend().map_or(0, |backend| backend.slots());
-            context.footprint().host_bytes().saturating_sub(slots * SLOT_BYTES)
+            context.footprint().without_host_bytes(slots * SLOT_BYTES)
         });
-        registry.job.endpoint.footprint().plus(pool).plus(Footprint::on_host(heap.sum()))
+        own.fold(registry.job.endpoint.footprint().plus(pool), Footprint::plus)
     }
 }
 

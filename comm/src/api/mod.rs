@@ -1,5 +1,6 @@
 //! The API layer: it checks a call's arguments once, and turns the call into an operation.
 
+mod alloc;
 mod builder;
 mod calls;
 mod check;

@@ -1,7 +1,7 @@
 //! The collectives whose lengths only the senders know.
 
 use super::CommContext;
-use crate::backend::{VecCall, VecTarget};
+use crate::backend::{HostCall, VecCall, VecTarget};
 use crate::op::{Data, VecCollective};
 use crate::types::{Element, Error, Result};
 
@@ -161,7 +161,7 @@ impl CommContext {
                     call.data.count
                 )
             }
-            _ => return backend.run_vec(&mut call, stream),
+            _ => return backend.run_host_call(&mut call, stream),
         };
         backend.skip();
         Err(Error::invalid(format!("context {:?}, {}: {reason}", self.key(), call.signature())))

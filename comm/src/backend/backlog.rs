@@ -3,9 +3,10 @@
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex, Once};
 
+use super::host_call::HostCall;
 use super::interface::Backend;
 use super::operation::{GroupOperations, Operation};
-use super::vec_call::VecCall;
+use crate::device::accel::DeviceMemory;
 use crate::device::{Event, Stream};
 use crate::op::{Data, Direction};
 use crate::os::{lock, warn};
@@ -101,8 +102,17 @@ impl Backend for Limited {
         self.backend.probe(peer, tag)
     }
 
-    fn run_vec(&self, call: &mut VecCall<'_>, stream: &Stream) -> Result<()> {
-        self.backend.run_vec(call, stream)
+    fn run_host_call(&self, call: &mut dyn HostCall, stream: &Stream) -> Result<()> {
+        self.backend.run_host_call(call, stream)
+    }
+
+    fn alloc_device(
+        &self,
+        data: Data,
+        counted: Arc<Footprint>,
+        stream: &Stream,
+    ) -> Result<DeviceMemory> {
+        self.backend.alloc_device(data, counted, stream)
     }
 
     fn skip(&self) {

@@ -2,9 +2,10 @@
 
 use std::sync::{Arc, OnceLock};
 
+use super::host_call::HostCall;
 use super::operation::{GroupOperations, Operation};
-use super::vec_call::VecCall;
 use crate::bootstrap::Job;
+use crate::device::accel::DeviceMemory;
 use crate::device::{Event, Stream};
 use crate::op::{Algorithm, Data};
 use crate::os::Timeout;
@@ -74,7 +75,15 @@ pub(crate) trait Backend: Send + Sync {
     fn probe(&self, peer: Option<usize>, tag: u32) -> Result<(usize, Data)>;
 
     /// Runs the call on this thread, under the next sequence number.
-    fn run_vec(&self, call: &mut VecCall<'_>, stream: &Stream) -> Result<()>;
+    fn run_host_call(&self, call: &mut dyn HostCall, stream: &Stream) -> Result<()>;
+
+    /// The memory holds `counted` until it is freed.
+    fn alloc_device(
+        &self,
+        data: Data,
+        counted: Arc<Footprint>,
+        stream: &Stream,
+    ) -> Result<DeviceMemory>;
 
     /// Returns the communicator's failure, or a loss that is known already. It never waits.
     fn check(&self) -> Result<()>;

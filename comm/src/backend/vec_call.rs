@@ -1,9 +1,10 @@
 //! The collectives whose lengths only the senders know, in three steps: the lengths, whether every
 //! rank has room, and the data.
 
-use crate::device::host::Memory;
+use super::host_call::{HostCall, RunStep, words};
 use crate::op::{Collective, Counts, Data, Op, Request, Signature, VecCollective};
-use crate::types::{ElementType, Error, ErrorKind, ReduceOp, Result};
+use crate::team::Team;
+use crate::types::{Error, ErrorKind, ReduceOp, Result};
 
 /// The most that one rank receives in one call.
 const MAX_VEC_BYTES: u128 = 16 << 30;
@@ -29,35 +30,21 @@ pub(crate) struct VecCall<'a> {
     pub target: &'a mut dyn VecTarget,
 }
 
-/// Runs one collective of known lengths, as a part of the call.
-pub(super) type RunStep<'a> = &'a mut dyn FnMut(&Collective, &Counts<'_>, Memory<'_>) -> Result<()>;
-
 // Why a rank has no room, above its world rank. The highest of all ranks' counts.
 const OUT_OF_MEMORY: usize = 1 << 32;
 const PAST_THE_LIMIT: usize = 2 << 32;
 
-fn words(count: usize) -> Data {
-    Data { element: ElementType::U64, count }
-}
-
-impl VecCall<'_> {
-    pub fn signature(&self) -> Signature {
+impl HostCall for VecCall<'_> {
+    fn signature(&self) -> Signature {
         Signature::Vec(self.collective, self.data.element)
     }
 
-    /// What stands for the call in a trace.
-    pub fn request(&self) -> Request<'static> {
+    fn request(&self) -> Request<'static> {
         Request::of(Op::Collective(Collective::Broadcast { data: self.data, root: 0 }))
     }
 
-    /// Runs it on the rank `own` among the world `ranks`. The inner error is a refusal, which all
-    /// ranks get alike, and after which the context is still usable.
-    pub(super) fn run(
-        &mut self,
-        own: usize,
-        ranks: &[usize],
-        run: RunStep<'_>,
-    ) -> Result<Result<()>> {
+    fn run(&mut self, team: &Team, run: RunStep<'_>) -> Result<Result<()>> {
+        let (own, ranks): (_, &[usize]) = (team.own.0, &team.ranks);
         let (element, sent, none) = (self.data.element, [self.data.count], &Counts::default());
         let (collective, source, mut counts) = match self.collective {
             VecCollective::Broadcast { root } => {

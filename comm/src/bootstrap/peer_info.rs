@@ -25,7 +25,7 @@ use crate::op::disagreement;
 use crate::os::{ParentOnly, random, warn};
 use crate::transport::ProgressThread;
 use crate::transport::shm::SharedMemory;
-use crate::transport::tcp::{Interfaces, Listener, Network, Peer, sign};
+use crate::transport::tcp::{Interfaces, Listener, MAX_CONNECTIONS, Network, Peer, Striping, sign};
 use crate::types::{
     Error, ErrorKind, MAX_LOCAL_RANKS, MAX_RANKS, PROTOCOL, Ranks, RemoteError, Result, decode,
     encode, other_protocol,
@@ -47,6 +47,7 @@ struct HostInfo {
     host_hash: [u8; 32],
     forces_tcp: bool,
     staging_cap: usize,
+    connections: usize,
     /// Of the program's name and its arguments.
     command_hash: [u8; 32],
 }
@@ -70,6 +71,7 @@ impl HostInfo {
             host_hash,
             forces_tcp: settings.transport == TransportChoice::Tcp,
             staging_cap: settings.staging_bytes,
+            connections: settings.connections,
         })
     }
 
@@ -179,9 +181,17 @@ pub(super) fn join(
     let local_rank = local_peers.partition_point(|&other| other < rank);
     let local = LocalRanks { rank: local_rank, size: local_peers.len(), device: local_rank };
     let staging_cap = all.iter().map(|other| other.staging_cap).min().unwrap_or(0);
+    let striping = Striping {
+        connections: all
+            .iter()
+            .map(|other| other.connections)
+            .fold(1, usize::max)
+            .min(MAX_CONNECTIONS),
+        is_over_interfaces: settings.interfaces.allowed.selects(),
+    };
     let network = listening
         .is_some()
-        .then(|| Network::new(peers, own.forces_tcp, key, staging_cap))
+        .then(|| Network::new(peers, own.forces_tcp, key, staging_cap, striping))
         .transpose()?;
     let endpoint = new_endpoint(host, network);
     let service = listening

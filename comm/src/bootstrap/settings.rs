@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use crate::op::Algorithm;
 use crate::os::{Environment, Timeout};
-use crate::transport::tcp::{InterfaceChoice, InterfaceNames};
+use crate::transport::tcp::{InterfaceChoice, InterfaceNames, MAX_CONNECTIONS};
 use crate::types::{Error, MAX_MEMORY_BYTES, Result};
 
 const MAX_SECRET_BYTES: usize = 1024;
@@ -60,6 +60,8 @@ pub(crate) struct Settings {
     pub ports: Vec<u16>,
     /// What to offer to the peers in place of this host's own addresses.
     pub address: Option<IpAddr>,
+    /// Between two ranks on different hosts.
+    pub connections: usize,
     /// Lets tests put ranks of one machine on different hosts, without being root.
     pub pretended_host: Option<String>,
     pub timeout: Timeout,
@@ -119,7 +121,12 @@ impl Settings {
         let address = env.parse("LEANCOMM_ADDRESS", "an IP address without a port", |text| {
             text.trim_matches(['[', ']']).parse().ok().filter(|ip: &IpAddr| !ip.is_unspecified())
         })?;
+        let expected = format!("a number from 1 to {MAX_CONNECTIONS}");
+        let connections = env.parse("LEANCOMM_CONNECTIONS", &expected, |text| {
+            text.parse().ok().filter(|number| (1..=MAX_CONNECTIONS).contains(number))
+        })?;
         Ok(Self {
+            connections: connections.unwrap_or(1),
             transport: transport.unwrap_or(TransportChoice::Auto),
             interfaces: InterfaceChoice { allowed, preferred },
             ports: ports.map_or(vec![0], |ports| ports.rev().filter(is_free).collect()),
@@ -261,6 +268,7 @@ mod tests {
             ("LEANCOMM_STAGING_BYTES", &["lots", "-4M", "4X", "2T", "1,5M", "1e99"]),
             ("LEANCOMM_WORKSPACE_BYTES", &["M"]),
             ("LEANCOMM_TRANSPORT", &["udp"]),
+            ("LEANCOMM_CONNECTIONS", &["0", "17", "-1", "2.5", "many"]),
             ("LEANCOMM_SINGLE_COPY", &["cma"]),
             ("LEANCOMM_NCCL_MODE", &["1", "block"]),
             ("LEANCOMM_CHECK_BEFORE_LAUNCH", &["2", "always"]),

@@ -76,6 +76,16 @@ pub(crate) fn mismatch_error(ranks: &[usize], records: &[Vec<u8>]) -> Option<Err
     let cut_short = groups.clone().filter(|record| record.requests.len() < record.total);
     let compared = cut_short.map(|record| record.requests.len()).min();
     let found = (0..compared.unwrap_or(longest)).find(differs);
+    let is_alike = |pair: &[CallRecord]| {
+        let [one, next] = [0, 1].map(|index| {
+            (pair[index].call.sequence, pair[index].call.signature[0] as u32, pair[index].total)
+        });
+        one == next && (0..longest).all(|place| pair[0].entry(place) == pair[1].entry(place))
+    };
+    if compared.is_none() && records.windows(2).all(is_alike) {
+        let error = Call::mismatch(&calls, |index| calls[index].1.what());
+        return Some(error.with_remark(Call::PLACEMENT_RULE));
+    }
     let place = found.unwrap_or(0);
     Some(Call::mismatch(&calls, |index| {
         match (&records[index], records[index].requests.get(place)) {

@@ -40,13 +40,20 @@ fn feed(endpoint: &Endpoint, listener: &TcpListener, bytes: &[u8]) -> (Vec<u8>, 
 #[test]
 fn frames_are_sorted_into_streams_and_no_bytes_make_a_connection_panic() {
     let peers = (0..2).map(|host| Peer { host, addresses: Vec::new(), preferred: 0 }).collect();
-    let network = Network::new(peers, false, [0; 32], 0).unwrap();
+    let network = Network::new(
+        peers,
+        false,
+        [0; 32],
+        0,
+        crate::transport::tcp::Striping { connections: 1, is_over_interfaces: false },
+    )
+    .unwrap();
     let endpoint = new_endpoint(SharedMemory::alone(0, 0).unwrap(), Some(network));
     endpoint.handler.shared.open(5);
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
 
     let frame = |key, body: &[u8]| {
-        [&frame_header(key, body.len(), Flow::new(&key).grant())[..], body].concat()
+        [&frame_header(key, body.len(), Flow::new(&key).grant(2 << 20))[..], body].concat()
     };
     let ask = Control::Ask {
         question: 1,
@@ -71,7 +78,7 @@ fn frames_are_sorted_into_streams_and_no_bytes_make_a_connection_panic() {
         (StreamId::CONTROL, u32::MAX as usize),
     ] {
         assert_eq!(
-            feed(&endpoint, &listener, &frame_header(key, bytes, Flow::new(&key).grant())),
+            feed(&endpoint, &listener, &frame_header(key, bytes, Flow::new(&key).grant(2 << 20))),
             (Vec::new(), false)
         );
     }

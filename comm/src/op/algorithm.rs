@@ -8,10 +8,14 @@ pub(crate) enum Algorithm {
     ShardedInline,
     /// Within a node: the data goes through staging buffers.
     Staged,
+    /// Within a node: ranks work on each other's registered memory, if the data lies there.
+    Registered,
     /// Between nodes: each leader sends its data straight to those that need it.
     Direct,
     /// Between nodes: a reduce-scatter, and then an allgather.
     ScatterGather,
+    /// Between nodes: either of those two, with several chunks under way.
+    Pipeline,
     /// Between nodes: a pipeline along a chain of the leaders.
     Chain,
     /// Between nodes: along a binary tree of the leaders.
@@ -24,8 +28,10 @@ impl Algorithm {
             "inline" => Self::Inline,
             "sharded-inline" => Self::ShardedInline,
             "staged" => Self::Staged,
+            "registered" => Self::Registered,
             "direct" => Self::Direct,
             "scatter-gather" => Self::ScatterGather,
+            "pipeline" => Self::Pipeline,
             "chain" => Self::Chain,
             "tree" => Self::Tree,
             _ => return None,

@@ -1,5 +1,6 @@
 //! What one rank called, and whether the ranks' calls agree.
 
+use super::kinds::short;
 use super::{Op, Signature};
 use crate::types::{Error, ErrorKind, Ranks};
 
@@ -11,6 +12,8 @@ pub(crate) struct Call {
 }
 
 impl Call {
+    pub const PLACEMENT_RULE: &str = "\n  all ranks must pass the same part of the same alloc_device buffer, or all plain memory";
+
     /// A context's creation is its operation 0.
     pub const CREATE: Self = Self::new(0, Signature::Create);
 
@@ -29,6 +32,14 @@ impl Call {
     #[inline(always)]
     pub const fn of(sequence: u64, op: Op) -> Self {
         Self::new(sequence, Signature::Op(op))
+    }
+
+    /// A collective whose buffers lie in windows, with a digest of where. That takes the place of a
+    /// message's tag, or changes the digest of a list.
+    #[inline]
+    pub fn placed(mut self, placement: u32) -> Self {
+        self.signature[0] ^= u64::from(placement) << 32;
+        self
     }
 
     /// Stands for the time after operation `sequence`, when no other is open.
@@ -97,8 +108,19 @@ impl Call {
 
     /// The signature as text.
     pub fn what(&self) -> String {
-        Signature::decode(self.signature)
-            .map_or_else(|| "an unknown operation".to_owned(), |signature| signature.to_string())
+        let Some(signature) = Signature::decode(self.signature) else {
+            return "an unknown operation".to_owned();
+        };
+        match self.placement() {
+            0 => signature.to_string(),
+            placement => format!("{signature} in registered memory at {}", short(placement)),
+        }
+    }
+
+    /// What `placed` was given, unless the call is a list.
+    fn placement(&self) -> u64 {
+        let plain = Signature::decode(self.signature).map_or(self.signature, |it| it.encode());
+        (plain[0] ^ self.signature[0]) >> 32
     }
 
     /// The same, with its number if it has one.
@@ -132,10 +154,13 @@ impl Call {
             _ if in_step => what(index),
             sequence => format!("{} as operation {sequence}", what(index)),
         });
-        if in_step {
-            return error;
+        if !in_step {
+            error.with_remark("\n  the numbers differ because only some ranks had a call refused")
+        } else if calls.windows(2).any(|pair| pair[0].1.placement() != pair[1].1.placement()) {
+            error.with_remark(Self::PLACEMENT_RULE)
+        } else {
+            error
         }
-        error.with_remark("\n  the numbers differ because only some ranks had a call refused")
     }
 }
 

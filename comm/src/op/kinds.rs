@@ -145,6 +145,15 @@ impl Collective {
 }
 
 /// Enough of a digest to tell two apart in a message.
+/// What the ranks allocate together.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Allocation {
+    Host,
+    Device,
+    /// The second collective of `alloc_device`, in which the library registers the memory.
+    Window,
+}
+
 pub(super) fn short(digest: u64) -> String {
     format!("#{:06x}", digest & 0xff_ffff)
 }

@@ -14,6 +14,6 @@ pub(crate) use algorithm::Algorithm;
 pub(crate) use blocks::{Blocks, Pairwise};
 pub(crate) use call::{Call, disagreement};
 pub(crate) use data::Data;
-pub(crate) use kinds::{Collective, Counts, Direction, Message, Op, VecCollective};
+pub(crate) use kinds::{Allocation, Collective, Counts, Direction, Message, Op, VecCollective};
 pub(crate) use request::{GroupSignature, OwnedRequest, Request, weight};
 pub(crate) use signature::Signature;

@@ -4,7 +4,7 @@ use std::fmt;
 
 use super::data::Data;
 use super::kinds::short;
-use super::{Collective, Direction, Message, Op, VecCollective};
+use super::{Allocation, Collective, Direction, Message, Op, VecCollective};
 use crate::types::{ElementType, ReduceOp};
 
 /// What a rank says that it is doing: an operation, or a step of the protocol around them.
@@ -17,6 +17,7 @@ pub(crate) enum Signature {
         balance: u64,
     },
     Vec(VecCollective, ElementType),
+    Alloc(Allocation, Data),
     Probe {
         peer: Option<usize>,
         tag: u32,
@@ -55,6 +56,7 @@ impl Signature {
                     VecCollective::Alltoall => pack(23, data, NO_OP, 0),
                 };
             }
+            Self::Alloc(kind, data) => return pack(26 + kind as u8, data, NO_OP, 0),
             Self::Probe { peer: Some(peer), tag } => return [24 | (peer as u64) << 16, tag as u64],
             Self::Probe { peer: None, tag } => return [25, tag as u64],
             Self::Group { list, balance } => return [GROUP as u64 | list << 16, balance],
@@ -84,9 +86,9 @@ impl Signature {
         let element = *ElementType::ALL.get((tag >> 8 & 15) as usize)?;
         let op = *ReduceOp::ALL.get((tag >> 12 & 15) as usize)?;
         let data = Data { element, count: count as usize };
-        let (digest, rank) = (tag >> 16, (tag >> 16) as usize);
+        let (digest, rank) = (tag >> 16, (tag >> 16) as u16 as usize);
         let message = |direction, is_nonblocking| {
-            let (peer, tag) = (rank & 0xffff, (rank >> 16) as u32);
+            let (peer, tag) = (rank, (digest >> 16) as u32);
             Self::Op(Op::Message(Message { direction, data, peer, tag, is_nonblocking }))
         };
         let collective = match tag as u8 {
@@ -113,6 +115,9 @@ impl Signature {
             kind @ (24 | 25) => {
                 return Some(Self::Probe { peer: (kind == 24).then_some(rank), tag: count as u32 });
             }
+            26 => return Some(Self::Alloc(Allocation::Host, data)),
+            27 => return Some(Self::Alloc(Allocation::Device, data)),
+            28 => return Some(Self::Alloc(Allocation::Window, data)),
             GROUP => return Some(Self::Group { list: digest, balance: count }),
             _ => return None,
         };
@@ -130,6 +135,9 @@ impl Signature {
             Self::Vec(VecCollective::Broadcast { .. }, _) => "broadcast_vec",
             Self::Vec(VecCollective::Allgather, _) => "allgather_vec",
             Self::Vec(VecCollective::Alltoall, _) => "alltoall_vec",
+            Self::Alloc(Allocation::Host, _) => "alloc_host",
+            Self::Alloc(Allocation::Device, _) => "alloc_device",
+            Self::Alloc(Allocation::Window, _) => "register_window",
             Self::Probe { .. } => "probe",
             Self::Create => "create",
             Self::Skipped => "skipped",
@@ -153,6 +161,7 @@ impl fmt::Display for Signature {
                 write!(f, "{}(root {root}, {element})", self.name())
             }
             Self::Vec(_, element) => write!(f, "{}({element})", self.name()),
+            Self::Alloc(_, data) => write!(f, "{}({data})", self.name()),
             Self::Probe { peer: Some(peer), tag } => write!(f, "probe(from {peer}, tag {tag})"),
             Self::Probe { peer: None, tag } => write!(f, "probe(tag {tag})"),
             Self::Create => f.write_str("create"),
@@ -193,6 +202,10 @@ fn every_signature_survives_the_trip() {
             [VecCollective::Broadcast { root }, VecCollective::Allgather, VecCollective::Alltoall];
         signatures
             .extend(unsized_collectives.map(|collective| Signature::Vec(collective, element)));
+        signatures.extend(
+            [Allocation::Host, Allocation::Device, Allocation::Window]
+                .map(|kind| Signature::Alloc(kind, data)),
+        );
         signatures.extend([None, Some(root)].map(|peer| Signature::Probe { peer, tag: u32::MAX }));
         signatures
             .extend(collectives.map(Op::Collective).into_iter().chain(messages).map(Signature::Op));

@@ -3,9 +3,11 @@
 
 mod backoff;
 mod deadline;
+mod descriptors;
 mod environment;
 mod fork;
 mod futex;
+mod memory;
 mod signal;
 mod socket;
 
@@ -13,8 +15,10 @@ use std::sync::{Mutex, MutexGuard, PoisonError, TryLockError};
 
 pub(crate) use backoff::Backoff;
 pub(crate) use deadline::{Deadline, DeadlineStatus, Timeout, warn};
+pub(crate) use descriptors::DescriptorSocket;
 pub(crate) use environment::{Environment, ancestors};
 pub(crate) use fork::{ParentOnly, Process, ProcessLocal};
+pub(crate) use memory::{available_memory, available_on_host};
 pub(crate) use signal::{Counter, Doorbell, Mailbox};
 pub(crate) use socket::{Backlog, await_events, peer_of};
 

@@ -244,6 +244,13 @@ impl Channel {
         )
     }
 
+    /// Fails if a peer has failed or left. A death does not count.
+    pub fn check_open(&self) -> Result<()> {
+        let mut gone =
+            self.peers().filter(|&peer| !self.handles[peer].is_open(self.shm())).peekable();
+        if gone.peek().is_none() { Ok(()) } else { self.check_status(gone) }
+    }
+
     pub fn check_statuses(
         &self,
         statuses: impl Iterator<Item = (usize, PeerStatus)>,

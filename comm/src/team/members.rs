@@ -5,10 +5,11 @@
 //! collectives. The lowest of all leaders is the *coordinator*.
 
 use std::collections::HashMap;
+use std::sync::MutexGuard;
 
 use super::channel::Channel;
-use crate::control::{Endpoint, status_in};
-use crate::transport::mux::{StreamId, StreamKind};
+use crate::control::{Endpoint, Handler, status_in};
+use crate::transport::mux::{Connection, StreamId, StreamKind};
 use crate::transport::shm::SlotHandle;
 use crate::transport::{PeerStatus, Scratch};
 use crate::types::{ContextRank, LocalRank, NodeIndex, Result, Table};
@@ -116,6 +117,15 @@ impl Team {
     /// The size of the pieces in which data crosses the network. It is the same on all ranks.
     pub fn piece_bytes(&self) -> usize {
         self.channel.endpoint.scratch.piece_bytes
+    }
+
+    /// The least of all ranks' staging caps.
+    pub fn staging_cap(&self) -> usize {
+        self.channel.endpoint.scratch.cap
+    }
+
+    pub(super) fn connection(&self, member: ContextRank) -> MutexGuard<'_, Connection<Handler>> {
+        self.channel.endpoint.connection(self.ranks[member])
     }
 
     pub fn scratch(&self, bytes: usize) -> Result<Scratch<'_>> {

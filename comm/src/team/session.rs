@@ -5,6 +5,9 @@
 //! buffers is then paced by *progress values*: rising numbers, from 1 in each operation, that a
 //! member publishes and others await.
 
+use std::sync::atomic::{Ordering::SeqCst, fence};
+
+use super::Registrations;
 use super::channel::Channel;
 use crate::op::Call;
 use crate::os::{Counter, Deadline};
@@ -18,11 +21,13 @@ pub(crate) struct Cursor {
     pub step: u64,
     /// The base from which the next operation's progress values count.
     origin: u64,
+    /// From an `alloc_host` on, until the members find that none has such a buffer left.
+    pub registrations: Option<Box<Registrations>>,
 }
 
 impl Default for Cursor {
     fn default() -> Self {
-        Self { step: Counter::ORIGIN, origin: Counter::ORIGIN }
+        Self { step: Counter::ORIGIN, origin: Counter::ORIGIN, registrations: None }
     }
 }
 
@@ -50,10 +55,13 @@ impl<'a> Session<'a> {
         match &outcome {
             Ok(()) => session.release_staging(),
             Err(error) => {
-                if let Some(buffer) = session.staging {
+                if let Some(buffer) = session.staging.take() {
                     channel.shm().staging.set_aside(buffer, &channel.handles);
                 }
                 channel.fail(error, call.sequence);
+                // A peer that reads registered memory must see the failure before the caller's writes.
+                fence(SeqCst);
+                session.take_back_memory(!session.has_disagreed);
             }
         }
         outcome
@@ -250,6 +258,11 @@ impl<'a> Session<'a> {
     pub fn staging_of(&self, member: LocalRank) -> Option<Region<'a>> {
         let segment = &self.channel.shm().segments[self.channel.handles[member].owner()];
         segment.stage(self.incoming(member).number(), self.channel.staging_bytes())
+    }
+
+    /// Ends the peers' right to write a registered buffer, by force if they `may_still_write`.
+    pub fn take_back_memory(&mut self, may_still_write: bool) {
+        self.cursor.registrations.iter_mut().for_each(|own| own.take_back(may_still_write));
     }
 
     /// Gives back the staging buffer, which no peer may be using.

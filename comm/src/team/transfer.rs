@@ -426,6 +426,11 @@ impl Transferring<'_, '_> {
     }
 }
 
+/// How long to sleep while bytes leave the kernel, for which no doorbell rings.
+pub(super) fn leaving_pause(waited: Duration) -> Duration {
+    (waited / 10).clamp(Duration::from_micros(100), Deadline::TICK)
+}
+
 /// Until something moves.
 impl Wait for Transferring<'_, '_> {
     #[inline]
@@ -437,13 +442,8 @@ impl Wait for Transferring<'_, '_> {
     }
 
     fn sleep(&mut self, waited: Duration, tick: Duration) {
-        // No doorbell rings when bytes leave the kernel.
         let is_leaving = self.pending().any(Transfer::is_leaving);
-        let limit = if is_leaving {
-            (waited / 10).clamp(Duration::from_micros(100), Deadline::TICK)
-        } else {
-            tick
-        };
+        let limit = if is_leaving { leaving_pause(waited) } else { tick };
         self.team.channel.endpoint.await_news(|| self.is_over(), limit);
     }
 

@@ -159,8 +159,9 @@ fn ask_other_hosts(
 
 /// The answer of the first of a node's ranks that gives one.
 fn ask(key: &JobKey, node: Vec<(usize, Vec<SocketAddr>)>, generation: u32) -> Option<Answer> {
-    let dial =
-        |(to, addresses)| Dial::new(Hello { from: Hello::NO_RANK, to, generation }, addresses);
+    let dial = |(to, addresses)| {
+        Dial::new(Hello { generation, ..Hello::first(Hello::NO_RANK, to) }, addresses)
+    };
     let mut unasked = node.into_iter().take(MOST_ASKED_ON_A_HOST).map(dial);
     let (mut dials, mut last_start) = (Vec::<Dial>::new(), Instant::now());
     while last_start.elapsed() < TIME_TO_ANSWER {

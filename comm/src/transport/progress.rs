@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::mem::MaybeUninit;
-use std::net::{IpAddr, TcpStream};
+use std::net::{IpAddr, SocketAddr, TcpStream};
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -16,7 +16,7 @@ use super::dialer::{DialOutcome, Dialer, GRACE};
 use super::endpoint::Transport;
 use super::mux::ControlHandler;
 use super::observer::Observers;
-use super::tcp::{Hello, Interfaces, Listener, Network, Socket};
+use super::tcp::{Hello, Interfaces, Listener, Network, StripedSocket, Striping};
 use crate::os::{Deadline, ParentOnly, await_events, lock, warn};
 use crate::types::{Error, Result};
 
@@ -85,7 +85,8 @@ struct ProgressLoop<'a, H> {
     interfaces: Interfaces,
     /// An epoll of all connected sockets.
     sockets: OwnedFd,
-    dials: BTreeMap<usize, Dialer>,
+    /// By the rank, and which of the connections to it.
+    dials: BTreeMap<(usize, usize), Dialer>,
     observers: Observers,
     /// The ranks whose sockets have had events since this thread last read them.
     unread: BTreeSet<usize>,
@@ -119,25 +120,25 @@ impl<H: ControlHandler> ProgressLoop<'_, H> {
     }
 
     fn accept_connections(&mut self) {
-        let (endpoint, had_accept_error, mut accepted_ranks) =
+        let (endpoint, had_accept_error, mut accepted) =
             (self.endpoint, self.listener.accept_error.is_some(), BTreeSet::new());
         let admitted = self.listener.admit(&self.network.job_key, endpoint.rank, |hello| {
             let rank = hello.from;
             // When two ranks dial each other at once, the lower rank's connection wins.
-            let own_dial_wins =
-                endpoint.rank < rank && self.dials.get(&rank).is_some_and(Dialer::has_sent_hello);
+            let own_dial_wins = endpoint.rank < rank
+                && self.dials.get(&(rank, 0)).is_some_and(Dialer::has_sent_hello);
             let is_peer = rank < endpoint.world_size && rank != endpoint.rank;
-            rank == Hello::NO_RANK
-                || is_peer
-                    && !own_dial_wins
-                    && endpoint.connection(rank).takes(hello.generation)
-                    && accepted_ranks.insert(rank)
+            let is_wanted = || match hello.index {
+                0 => !own_dial_wins && endpoint.connection(rank).takes(hello.generation),
+                index => endpoint.connection(rank).takes_further(hello.generation, index),
+            };
+            rank == Hello::NO_RANK || is_peer && is_wanted() && accepted.insert((rank, hello.index))
         });
         for (hello, stream) in admitted {
             if hello.from == Hello::NO_RANK {
                 self.observers.answer(hello, stream, &endpoint.shm, self.network);
             } else {
-                self.connect(hello.from, stream, hello.generation);
+                self.connect(hello.from, stream, hello);
             }
         }
         if let Some(cause) = self.listener.accept_error.as_ref().filter(|_| !had_accept_error) {
@@ -154,27 +155,61 @@ impl<H: ControlHandler> ProgressLoop<'_, H> {
         if !connection.is_vacant() {
             return;
         }
-        let offered = &self.network.peers[rank].addresses;
-        let mut addresses =
-            self.interfaces.to_try(offered, |address| self.network.is_preferred(rank, address));
+        let mut addresses = self.addresses_of(rank);
         if addresses.iter().any(|address| Some(address.ip()) == only_ip) {
             addresses.retain(|address| Some(address.ip()) == only_ip);
         }
         let hello =
-            Hello { from: self.endpoint.rank, to: rank, generation: connection.generation() };
-        self.dials.insert(rank, Dialer::new(hello, addresses));
+            Hello { generation: connection.generation(), ..Hello::first(self.endpoint.rank, rank) };
+        self.dials.insert((rank, 0), Dialer::new(hello, addresses));
+    }
+
+    fn addresses_of(&self, rank: usize) -> Vec<SocketAddr> {
+        let offered = &self.network.peers[rank].addresses;
+        self.interfaces.to_try(offered, |address| self.network.is_preferred(rank, address))
+    }
+
+    /// Dials the other connections, once the `first` has reached the address `reached`.
+    fn dial_further(&mut self, first: Hello, reached: SocketAddr) {
+        let Striping { connections, is_over_interfaces } = self.network.striping;
+        let is_other = |address: &SocketAddr| {
+            is_over_interfaces && address.is_ipv4() == reached.is_ipv4() && *address != reached
+        };
+        for index in 1..connections {
+            let others = self.addresses_of(first.to).into_iter().filter(is_other);
+            let mut addresses: Vec<_> = [reached].into_iter().chain(others).collect();
+            let turn = index % addresses.len();
+            addresses.rotate_left(turn);
+            self.dials.insert((first.to, index), Dialer::new(Hello { index, ..first }, addresses));
+            self.network.wake();
+        }
     }
 
     fn make_connections(&mut self) {
         let wanted = std::mem::take(&mut *lock(&self.network.requests));
         wanted.into_iter().for_each(|rank| self.dial(rank, None));
-        for (rank, mut dialer) in std::mem::take(&mut self.dials) {
+        for ((rank, index), mut dialer) in std::mem::take(&mut self.dials) {
+            if index > 0
+                && !self.endpoint.connection(rank).takes_further(dialer.hello.generation, index)
+            {
+                continue;
+            }
             match dialer.advance(&self.network.job_key) {
                 DialOutcome::Connected(stream) => {
-                    self.connect(rank, stream, dialer.hello.generation)
+                    let reached = stream.peer_addr().ok().filter(|_| index == 0);
+                    self.connect(rank, stream, dialer.hello);
+                    if let Some(reached) = reached {
+                        self.dial_further(dialer.hello, reached);
+                    }
                 }
+                // What the peer has sent on the first connection is still to be read.
+                DialOutcome::Refused(_) if index > 0 => self.note_closing(rank),
                 DialOutcome::Refused(_) if dialer.hello.generation > 0 => {
-                    self.endpoint.connection(rank).socket().into_iter().for_each(Socket::end);
+                    self.endpoint
+                        .connection(rank)
+                        .socket()
+                        .into_iter()
+                        .for_each(StripedSocket::end);
                     self.endpoint.shm.doorbell().ring();
                 }
                 DialOutcome::Refused(error) | DialOutcome::Failed(error) => {
@@ -186,19 +221,27 @@ impl<H: ControlHandler> ProgressLoop<'_, H> {
                     if dialer.start.elapsed() >= GRACE {
                         connection.note_no_answer();
                     }
-                    self.dials.insert(rank, dialer);
+                    self.dials.insert((rank, index), dialer);
                 }
             }
         }
     }
 
-    fn connect(&mut self, rank: usize, stream: ParentOnly<TcpStream>, generation: u32) {
-        self.dials.remove(&rank);
-        let news = EventFlags::IN | EventFlags::OUT | EventFlags::ET;
+    fn connect(&mut self, rank: usize, stream: ParentOnly<TcpStream>, hello: Hello) {
+        self.dials.remove(&(rank, hello.index));
+        let news = EventFlags::IN | EventFlags::OUT | EventFlags::RDHUP | EventFlags::ET;
         match epoll::add(&self.sockets, &stream, EventData::new_u64(rank as u64), news) {
+            Ok(()) if hello.index > 0 => {
+                let mut connection = self.endpoint.connection(rank);
+                let is_taken = connection.takes_further(hello.generation, hello.index);
+                if let Some(socket) = connection.socket().filter(|_| is_taken) {
+                    socket.attach(hello.index, stream);
+                }
+                connection.dial_account = None;
+            }
             Ok(()) => {
                 let mut connection = self.endpoint.connection(rank);
-                connection.connect(stream, generation);
+                connection.connect(stream, hello.generation);
                 self.death_notices.iter().for_each(|notice| connection.send_control(notice));
             }
             Err(errno) => self.give_up(rank, Error::io("watch a socket", errno)),
@@ -225,10 +268,22 @@ impl<H: ControlHandler> ProgressLoop<'_, H> {
         self.endpoint.shm.doorbell().ring();
     }
 
+    fn note_closing(&mut self, rank: usize) {
+        self.endpoint.connection(rank).socket().into_iter().for_each(StripedSocket::note_closing);
+        self.unread.insert(rank);
+    }
+
     fn read_sockets(&mut self) {
         let mut events = [MaybeUninit::uninit(); 256];
         if let Ok((news, _)) = epoll::wait(&self.sockets, &mut events, Some(&Timespec::default())) {
-            self.unread.extend(news.iter().map(|event| { event.data }.u64() as usize));
+            for event in news {
+                let rank = { event.data }.u64() as usize;
+                self.unread.insert(rank);
+                if { event.flags }.intersects(EventFlags::RDHUP | EventFlags::HUP | EventFlags::ERR)
+                {
+                    self.note_closing(rank);
+                }
+            }
         }
         let (is_relied_on, mut broken) = (self.is_relied_on(), Vec::new());
         self.unread.retain(|&rank| {
@@ -243,7 +298,7 @@ impl<H: ControlHandler> ProgressLoop<'_, H> {
                 broken.push((rank, connection.socket().and_then(|socket| socket.peer_ip())));
                 connection.cut();
             }
-            can_wait
+            can_wait || connection.socket().is_some_and(|socket| socket.is_closing())
         });
         for (rank, ip) in broken {
             self.dial(rank, ip);

@@ -9,7 +9,7 @@ use crate::types::{Error, Result};
 pub(crate) struct ScratchPool {
     /// The same on all ranks.
     pub piece_bytes: usize,
-    most_kept: usize,
+    pub cap: usize,
     free: Mutex<Vec<Vec<u64>>>,
 }
 
@@ -22,13 +22,16 @@ pub(crate) struct Scratch<'a> {
 impl ScratchPool {
     pub fn new(cap: usize) -> Self {
         let piece_bytes = (cap / 8).clamp(4 << 10, 512 << 10) / 64 * 64;
-        Self { piece_bytes, most_kept: cap / piece_bytes, free: Mutex::default() }
+        Self { piece_bytes, cap, free: Mutex::default() }
     }
 
-    /// At least `bytes` bytes, which is seldom more than `piece_bytes`.
+    /// At least `bytes` bytes, and at least a piece.
     pub fn borrow(&self, bytes: usize) -> Result<Scratch<'_>> {
-        let mut words = lock(&self.free).pop().unwrap_or_default();
-        let len = bytes.max(self.piece_bytes).div_ceil(8);
+        let (len, mut free) = (bytes.max(self.piece_bytes).div_ceil(8), lock(&self.free));
+        let fit = |index: &usize| (free[*index].len() < len, free[*index].len().abs_diff(len));
+        let closest = (0..free.len()).rev().min_by_key(fit);
+        let mut words = closest.map(|index| free.remove(index)).unwrap_or_default();
+        drop(free);
         if words.len() < len {
             words.try_reserve_exact(len - words.len()).map_err(|_| {
                 Error::io("allocate staging for the network", rustix::io::Errno::NOMEM)
@@ -44,6 +47,10 @@ impl ScratchPool {
 }
 
 impl Scratch<'_> {
+    pub fn at(&mut self, bytes: std::ops::Range<usize>) -> &mut [u8] {
+        &mut self.first(bytes.end)[bytes.start..]
+    }
+
     pub fn first(&mut self, bytes: usize) -> &mut [u8] {
         &mut bytemuck::cast_slice_mut(&mut self.words)[..bytes]
     }
@@ -52,8 +59,9 @@ impl Scratch<'_> {
 impl Drop for Scratch<'_> {
     fn drop(&mut self) {
         let mut free = lock(&self.pool.free);
-        if free.len() < self.pool.most_kept && size_of_val(&self.words[..]) == self.pool.piece_bytes
-        {
+        let kept: usize =
+            free.iter().chain([&self.words]).map(|words| size_of_val(&words[..])).sum();
+        if kept <= self.pool.cap {
             free.push(std::mem::take(&mut self.words));
         }
     }

@@ -39,6 +39,10 @@ impl Footprint {
         }
     }
 
+    pub(crate) fn without_host_bytes(self, bytes: usize) -> Self {
+        Self { host_bytes: self.host_bytes.saturating_sub(bytes), ..self }
+    }
+
     pub(crate) fn plus(self, other: Self) -> Self {
         Self {
             host_bytes: self.host_bytes + other.host_bytes,

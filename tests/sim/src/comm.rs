@@ -16,6 +16,7 @@ use leancomm_sys::ncclResult_t;
 use crate::kernel::{self, Task};
 use crate::memory::Access;
 use crate::streams::{CURRENT, Point, Work, world};
+use crate::windows::Window;
 use crate::{driver_lock, has_fault, is_held, require, violated};
 
 pub const SUCCESS: ncclResult_t = ncclResult_t::ncclSuccess;
@@ -61,6 +62,8 @@ pub struct Comm {
     pub counters: Mutex<HashMap<String, usize>>,
     pub launcher: Mutex<Option<JoinHandle<()>>>,
     pub last_kernel: Mutex<Option<Point>>,
+    /// In the order of their places.
+    pub windows: Mutex<Vec<Window>>,
 }
 
 impl Comm {
@@ -245,6 +248,7 @@ impl Comm {
                 unsafe { std::ffi::CStr::from_ptr(std::ptr::with_exposed_provenance(*address)) };
             require(text.to_str() == Ok(name), "a communicator's name has not lived as long as it");
         }
+        self.windows.lock().unwrap().clear();
         crate::count("freeing", 1);
         while is_held("free") {
             std::thread::sleep(Duration::from_millis(1));

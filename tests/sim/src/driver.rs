@@ -44,7 +44,7 @@ fn context_of(device: usize) -> CUcontext {
 }
 
 /// Stands for the host in the clocks. No stream has this handle.
-const HOST: usize = 0;
+pub const HOST: usize = 0;
 
 functions! {
     fn cuInit(flags: c_uint) {

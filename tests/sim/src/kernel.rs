@@ -5,6 +5,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use crate::comm::Comm;
 use crate::memory::{Access, POISON, Span};
+use crate::require;
+use crate::windows::{self, Placement};
 
 type Combine = Box<dyn Fn(Vec<Vec<u8>>) -> Vec<u8> + Send + Sync>;
 
@@ -21,7 +23,7 @@ const MOST_SMALL_BYTES: usize = 16 << 10;
 
 pub enum Task {
     /// This rank's input and output, where it has them, and how all inputs make the output.
-    Collective(Algorithm, Option<Span>, Option<Span>, Combine),
+    Collective(Algorithm, Option<Span>, Option<Span>, Combine, Placement),
     Send(usize, Span),
     Recv(usize, Span),
 }
@@ -37,12 +39,28 @@ impl Task {
             |span: &Span| span.addresses.end - span.addresses.start > MOST_SMALL_BYTES as u64;
         let algorithm =
             if from.iter().chain(&to).any(is_large) { Algorithm::Ring } else { if_small };
-        Self::Collective(algorithm, from, to, Box::new(combine))
+        Self::Collective(algorithm, from, to, Box::new(combine), Placement::default())
+    }
+
+    /// A collective that has a kernel for windows.
+    pub fn symmetric(
+        comm: &Comm,
+        if_small: Algorithm,
+        from: Span,
+        to: Span,
+        combine: impl Fn(Vec<Vec<u8>>) -> Vec<u8> + Send + Sync + 'static,
+    ) -> Self {
+        let in_windows = windows::placement(comm, &from, &to);
+        let mut task = Self::collective(if_small, Some(from), Some(to), combine);
+        if let Self::Collective(.., placement) = &mut task {
+            *placement = in_windows;
+        }
+        task
     }
 
     pub fn accesses(&self) -> Vec<Access> {
         match self {
-            Self::Collective(_, from, to, _) => {
+            Self::Collective(_, from, to, ..) => {
                 from.iter().map(Span::read).chain(to.iter().map(Span::write)).collect()
             }
             Self::Send(_, from) => vec![from.read()],
@@ -101,6 +119,24 @@ fn deliver(comm: &Comm, span: Option<&Span>, result: Option<Vec<u8>>) {
     span.inspect(|span| span.with(|bytes| bytes.copy_from_slice(&result)));
 }
 
+/// All ranks' inputs, if they have one size.
+fn swap_inputs(
+    comm: &Comm,
+    number: usize,
+    mut own: Vec<u8>,
+    placement: &Placement,
+) -> Option<Vec<Vec<u8>>> {
+    let len = own.len();
+    own.extend(placement.iter().flat_map(|place| place.unwrap_or(u64::MAX).to_le_bytes()));
+    let all = comm.swap(&number.to_string(), &own)?;
+    let input = |mut input: Vec<u8>| {
+        let placement = input.split_off(input.len() - (own.len() - len));
+        require(placement == own[len..], "the ranks' buffers lie at different places in windows");
+        (input.len() == len).then_some(input)
+    };
+    all.into_iter().map(input).collect()
+}
+
 pub fn run(comm: &Comm, tasks: &[Task]) {
     let mut unreceived = Vec::new();
     for task in tasks {
@@ -125,15 +161,13 @@ pub fn run(comm: &Comm, tasks: &[Task]) {
                 );
                 let _ = std::fs::remove_file(file);
             }
-            Task::Collective(_, from, to, combine) => {
+            Task::Collective(_, from, to, combine, placement) => {
                 let number = comm.next_number("collective".into());
                 let own = from.as_ref().map_or_else(
                     || to.as_ref().unwrap().with(|bytes| vec![POISON; bytes.len()]),
                     |from| contents(comm, from),
                 );
-                let inputs = comm
-                    .swap(&number.to_string(), &own)
-                    .filter(|inputs| inputs.iter().all(|input| input.len() == own.len()));
+                let inputs = swap_inputs(comm, number, own, placement);
                 if inputs.is_some() {
                     // All have sent this round's data, so they have read the last round's.
                     let _ = std::fs::remove_file(

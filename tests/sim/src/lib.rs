@@ -12,6 +12,7 @@
 //! - NCCL is called by one thread at a time on a device, in one order on the GPU unless it has an
 //!   implicit one, and with no group left open. A non-blocking call launches later, from another thread.
 //!   Messages on a communicator of two ranks with `maxCTAs` are exempt from the first two rules.
+//! - All ranks register windows of one size in one order, and pass the same places in them.
 //! - No communicator is aborted under a caller. A child can be, through the flag of its parent.
 //!
 //! | Variable | Meaning |
@@ -19,9 +20,10 @@
 //! | `SIM_DIR` | The folder through which the ranks' NCCLs talk |
 //! | `SIM_GPUS`, `SIM_FIRST_GPU` | How many GPUs the process sees (8), and the first one's identity (0) |
 //! | `SIM_NO_POOLS` | The GPUs lack stream-ordered allocation |
+//! | `SIM_NO_WINDOWS` | The GPUs cannot map each other's memory, so that NCCL registers none |
 //! | `SIM_CAPABILITY` | The GPUs' major compute capability (9) |
 //! | `SIM_NCCL_VERSION` | The version code to report |
-//! | `SIM_FAULT` | `id`, `init`, `init-hangs`, `split`, `split-hangs`, or in the second collective `launch`, `async`, `stall` |
+//! | `SIM_FAULT` | `id`, `init`, `init-hangs`, `split`, `split-hangs`, `no-room`, `register`, `register-hangs`, or in the second collective `launch`, `async`, `stall` |
 //! | `SIM_DRIVER_LOCK` | A free, a module load and a download block the driver until the device is idle |
 //! | `SIM_NO_DELAYS` | The streams have no delays, for measuring how soon their end is noticed |
 //! | `SIM_NOTHING` | The calls of a warm operation do nothing, for measuring their caller |
@@ -41,6 +43,7 @@ mod kernel;
 mod memory;
 mod nccl;
 mod streams;
+mod windows;
 
 use std::cell::RefCell;
 use std::collections::{BTreeSet, HashMap};

@@ -90,6 +90,11 @@ impl Memory {
         self.span(start..start + allocation.len)
     }
 
+    /// After the host has waited for all accesses to an allocation.
+    pub fn forget_accesses(&mut self, start: u64) {
+        self.history.remove(&start);
+    }
+
     pub fn forget(&mut self, start: u64) {
         self.live.remove(&start);
         self.history.remove(&start);

@@ -16,6 +16,7 @@ use crate::memory::Span;
 use crate::streams::{current, world};
 use crate::{
     DOES_NOTHING, arithmetic, count, has_fault, note_call, number, require, setting, violated,
+    windows,
 };
 
 static COMMS: LazyLock<Mutex<HashMap<usize, Arc<Comm>>>> = LazyLock::new(Mutex::default);
@@ -211,6 +212,33 @@ functions! {
     fn ncclCommAbort(handle: ncclComm_t) -> ncclResult_t { end(handle, true) }
     fn ncclCommDestroy(handle: ncclComm_t) -> ncclResult_t { end(handle, false) }
 
+    fn ncclMemAlloc(pointer: *mut *mut c_void, len: usize) -> ncclResult_t {
+        let Some(start) = windows::allocate(len) else { return ncclResult_t::ncclUnhandledCudaError };
+        *pointer = std::ptr::without_provenance_mut(start as usize);
+        SUCCESS
+    }
+
+    fn ncclMemFree(pointer: *mut c_void) -> ncclResult_t {
+        windows::free(pointer.addr() as u64);
+        SUCCESS
+    }
+
+    fn ncclCommWindowRegister(handle: ncclComm_t, start: *mut c_void, len: usize, window: *mut ncclWindow_t, flags: c_int) -> ncclResult_t {
+        require(flags == NCCL_WIN_COLL_SYMMETRIC as c_int, "a window is not symmetric");
+        let (start, destination) = (start.addr() as u64, AtomicPtr::from_ptr(window));
+        on_device(handle, |comm| match comm.readiness() {
+            SUCCESS => comm.start(move |comm| {
+                let store = |window| destination.store(std::ptr::without_provenance_mut(window), SeqCst);
+                windows::register(comm, start, len as u64).map(store).err().unwrap_or(SUCCESS)
+            }),
+            failure => failure,
+        })
+    }
+
+    fn ncclCommWindowDeregister(handle: ncclComm_t, window: ncclWindow_t) -> ncclResult_t {
+        on_device(handle, |comm| windows::deregister(comm, window.addr()))
+    }
+
     fn ncclGroupStart() -> ncclResult_t {
         require(GROUP.replace(Some(Group::default())).is_none(), "a group is started within another");
         SUCCESS
@@ -229,7 +257,7 @@ functions! {
         from: *const c_void, to: *mut c_void, count: usize, kind: ncclDataType_t, op: ncclRedOp_t, handle: ncclComm_t, stream: cudaStream_t
     ) -> ncclResult_t {
         let reduce = move |inputs: Vec<_>| arithmetic::reduce(kind.0, op.0, &inputs);
-        submit(handle, stream, |_| Task::collective(Algorithm::Tree, Some(span(from, count, kind)), Some(span(to, count, kind)), reduce))
+        submit(handle, stream, |comm| Task::symmetric(comm, Algorithm::Tree, span(from, count, kind), span(to, count, kind), reduce))
     }
 
     fn ncclReduce(
@@ -251,7 +279,7 @@ functions! {
     }
 
     fn ncclAllGather(from: *const c_void, to: *mut c_void, count: usize, kind: ncclDataType_t, handle: ncclComm_t, stream: cudaStream_t) -> ncclResult_t {
-        submit(handle, stream, |comm| Task::collective(Algorithm::Pat, Some(span(from, count, kind)), Some(span(to, count * comm.size, kind)), |inputs| inputs.concat()))
+        submit(handle, stream, |comm| Task::symmetric(comm, Algorithm::Pat, span(from, count, kind), span(to, count * comm.size, kind), |inputs| inputs.concat()))
     }
 
     fn ncclReduceScatter(
@@ -260,7 +288,7 @@ functions! {
         submit(handle, stream, |comm| {
             let (rank, bytes) = (comm.rank, count * arithmetic::element_bytes(kind.0));
             let own_block = move |inputs: Vec<_>| arithmetic::reduce(kind.0, op.0, &inputs)[rank * bytes..][..bytes].to_vec();
-            Task::collective(Algorithm::Pat, Some(span(from, count * comm.size, kind)), Some(span(to, count, kind)), own_block)
+            Task::symmetric(comm, Algorithm::Pat, span(from, count * comm.size, kind), span(to, count, kind), own_block)
         })
     }
 

@@ -3,6 +3,7 @@
 
 mod lacking;
 mod reference;
+mod registered;
 mod standalone;
 mod trial;
 

@@ -10,7 +10,7 @@ use super::trial::Setting;
 use super::{BIT_OPS, OPS, Reference};
 
 /// How many kinds there are here.
-pub const STANDALONE_KINDS: usize = 5;
+pub const STANDALONE_KINDS: usize = 6;
 
 /// `has_isend` says whether the context allows it.
 pub(super) fn run(setting: &Setting<'_>, kind: usize, has_isend: bool) -> Result<()> {
@@ -19,7 +19,8 @@ pub(super) fn run(setting: &Setting<'_>, kind: usize, has_isend: bool) -> Result
         (0, _) => messages::<DeviceBuffer<u8>>(setting, has_isend),
         (1, Place::Cpu) => typed_reduction::<HostBuffer<u8>>(setting),
         (1, _) => typed_reduction::<DeviceBuffer<u8>>(setting),
-        _ => vec_call(setting, kind - 2),
+        (2, _) => super::registered::run(setting),
+        _ => vec_call(setting, kind - 3),
     }
 }
 

@@ -51,9 +51,12 @@ const ALL: [Kind; GROUP_KINDS] = {
     ]
 };
 
-pub(super) trait Holder<T>: BufMut<Element = T> + Sized + 'static {
-    fn holding(place: Place, elements: Vec<T>) -> Self;
+pub(super) trait Contents<T>: BufMut<Element = T> + Sized {
     fn contents(self) -> Result<Vec<T>>;
+}
+
+pub(super) trait Holder<T>: Contents<T> + 'static {
+    fn holding(place: Place, elements: Vec<T>) -> Self;
 }
 
 macro_rules! holders {
@@ -62,6 +65,8 @@ macro_rules! holders {
             fn holding(place: Place, elements: Vec<T>) -> Self {
                 $new(place, elements)
             }
+        }
+        impl<T: Reference> Contents<T> for $holder<T> {
             fn contents(self) -> Result<Vec<T>> {
                 $read(self)
             }
@@ -90,7 +95,7 @@ pub(super) trait Trial {
     fn verify(self: Box<Self>) -> Result<()>;
 }
 
-struct Prepared<T, B> {
+pub(super) struct Prepared<T, B> {
     kind: Kind,
     op: ReduceOp,
     root: usize,
@@ -112,13 +117,24 @@ pub(super) fn prepare<T: Reference, B: Holder<T>>(setting: &Setting<'_>) -> Box<
     if reduces && setting.lacking.contains::<T>(ReduceOp::Sum) {
         return prepare::<f32, DeviceBuffer<f32>>(setting);
     }
-    let Prepared { kind, op, root, peers, counts, src, dst, expected, title } =
-        work_out::<T>(setting);
-    let [src, dst] = [src, dst].map(|elements| B::holding(setting.comm.place(), elements));
-    Box::new(Prepared { kind, op, root, peers, counts, src, dst, expected, title })
+    let hold = |place, elements| Ok(B::holding(place, elements));
+    Box::new(work_out::<T>(setting).moved_to([setting.comm.place(); 2], hold).unwrap())
 }
 
-fn work_out<T: Reference>(
+impl<T> Prepared<T, Vec<T>> {
+    /// Puts `src` and `dst` into these `places`.
+    pub fn moved_to<P, B>(
+        self,
+        [for_src, for_dst]: [P; 2],
+        hold: impl Fn(P, Vec<T>) -> Result<B>,
+    ) -> Result<Prepared<T, B>> {
+        let Self { kind, op, root, peers, counts, src, dst, expected, title } = self;
+        let (src, dst) = (hold(for_src, src)?, hold(for_dst, dst)?);
+        Ok(Prepared { kind, op, root, peers, counts, src, dst, expected, title })
+    }
+}
+
+pub(super) fn work_out<T: Reference>(
     &Setting { comm, hosts, lacking, kind, bytes, seed }: &Setting<'_>,
 ) -> Prepared<T, Vec<T>> {
     let (own, size, kind, len) = (comm.rank(), comm.size(), ALL[kind], bytes / size_of::<T>());
@@ -248,7 +264,7 @@ macro_rules! collective {
     }};
 }
 
-impl<T: Reference, B: Holder<T>> Trial for Prepared<T, B> {
+impl<T: Reference, B: Contents<T>> Trial for Prepared<T, B> {
     fn call(&mut self, comm: &CommContext) -> Result<()> {
         let peers = self.peers;
         collective!(self, comm, |src: &B, dst: &mut B| match peers {

@@ -48,3 +48,4 @@ mod slices;
 mod stuck;
 mod suite;
 mod support;
+mod windows;

@@ -84,6 +84,13 @@ fn the_data_takes_nccls_network_or_else_the_masters() {
             "{variables}: {peers:?}"
         );
     }
+    // Only interfaces that the user has named share the connections.
+    for (variables, on_fast) in [("", 0), ("LEANCOMM_IFNAME=eth,fast", 8)] {
+        let peers =
+            lines_of(link_probes("aabb", &format!("LEANCOMM_CONNECTIONS=2 {variables}"), "peers"));
+        let fast = peers.iter().filter(|peer| peer.starts_with("10.88.")).count();
+        assert_eq!((peers.len(), fast), (16, on_fast), "{variables}: {peers:?}");
+    }
 }
 
 #[test]

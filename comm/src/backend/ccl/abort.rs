@@ -17,6 +17,7 @@ use std::sync::atomic::{AtomicBool, AtomicPtr};
 use std::sync::{Arc, Mutex, MutexGuard, Once, OnceLock, mpsc};
 use std::time::Duration;
 
+use super::windows::WindowList;
 use crate::device::accel::{AbandonedKernels, Device, Kernel, SharedEvent, StreamEvent};
 use crate::os::{Backoff, Deadline, DeadlineStatus, lock, try_lock, warn};
 use crate::types::{Error, Result};
@@ -73,6 +74,8 @@ pub(crate) struct Handles {
     /// Non-blocking. Without a child, it takes the calls itself.
     pub parent: Handle,
     pub child: Handle,
+    /// Those of the handle that takes the calls.
+    pub windows: WindowList,
     exits_if_stuck: bool,
     /// The reason for the abort, once it is requested.
     reason: OnceLock<Error>,
@@ -100,6 +103,7 @@ impl Handles {
             device,
             parent: Handle::default(),
             child: Handle::default(),
+            windows: WindowList::default(),
             exits_if_stuck,
             reason: OnceLock::new(),
             abandoned: OnceLock::new(),
@@ -114,6 +118,7 @@ impl Handles {
             drop(ready);
             this.reason.wait();
             this.abort_and_free();
+            this.windows.clear();
             drop(guards);
             this.is_freed.store(true, Release);
         };

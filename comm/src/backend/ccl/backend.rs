@@ -11,10 +11,11 @@ use super::setup::{Capabilities, Created, Purpose};
 use super::tracked_comm::TrackedComm;
 use super::tracker::{Family, Role, Tracker};
 use super::watchdog::Watchdog;
+use super::windows::DeviceAllocation;
 use crate::backend::interface::{Backend, InitArgs};
 use crate::backend::setup_exchange::SetupExchange;
-use crate::backend::{GroupOperations, Operation, VecCall};
-use crate::device::accel::{Device, DeviceStream, HazardTracking, Outcomes};
+use crate::backend::{GroupOperations, HostCall, Operation};
+use crate::device::accel::{Device, DeviceMemory, DeviceStream, HazardTracking, Outcomes};
 use crate::device::{Event, EventInner, Stream};
 use crate::op::Data;
 use crate::team::Team;
@@ -165,8 +166,8 @@ impl Backend for CclBackend {
         Err(self.refusal("probe", "only a context on the CPU has it; send the length first"))
     }
 
-    fn run_vec(&self, vec: &mut VecCall<'_>, stream: &Stream) -> Result<()> {
-        let (TrackedComm { tracker, device, .. }, signature) = (&self.main, vec.signature());
+    fn run_host_call(&self, steps: &mut dyn HostCall, stream: &Stream) -> Result<()> {
+        let (TrackedComm { tracker, device, .. }, signature) = (&self.main, steps.signature());
         let _entered = device.enter()?;
         self.outside_graphs(signature, stream).inspect_err(|_| self.skip())?;
         let mut run = || {
@@ -174,14 +175,30 @@ impl Backend for CclBackend {
             let (number, call) = self.main.in_turn(|_| {
                 tracker.admit()?;
                 tracker
-                    .enter_host_call(signature, &vec.request())
+                    .enter_host_call(signature, &steps.request())
                     .map_err(|error| tracker.fail_here(error))
             })?;
             tracker.await_check(number)?;
-            let verdict = turn.run(call, vec).map_err(|error| tracker.fail_in(call, error))?;
+            let verdict = turn.run(call, steps).map_err(|error| tracker.fail_in(call, error))?;
             verdict.map_err(|refusal| refusal.within(call.scope(&tracker.failure.key)))
         };
         tracker.failure.report(run())
+    }
+
+    fn alloc_device(
+        &self,
+        data: Data,
+        counted: Arc<Footprint>,
+        stream: &Stream,
+    ) -> Result<DeviceMemory> {
+        let mut allocation = DeviceAllocation { comm: &self.main, data, counted, memory: None };
+        self.run_host_call(&mut allocation, stream)?;
+        let memory = allocation.memory.expect("the call has succeeded");
+        if let Some(window) = memory.window() {
+            let _entered = self.main.device.enter()?;
+            self.main.tracker.failure.report(self.main.register(window, data))?;
+        }
+        Ok(memory)
     }
 
     fn skip(&self) {

@@ -123,8 +123,7 @@ impl Communicator {
         let guard = if self.is_blocking { child.lock() } else { parent.lock() };
         let comm = guard.get();
         if comm.is_null() {
-            return keep_waiting()
-                .and(Err(Error::new(ErrorKind::Aborted, "the context was closed")));
+            return keep_waiting().and(Err(closed()));
         }
         // SAFETY: the caller's promise, and the handle is alive and locked.
         let Launch { accepted, state } = unsafe { library.launch(comm, steps, stream.raw()) };
@@ -139,6 +138,20 @@ impl Communicator {
             self.handles.await_last_launch(&mut || leak(error)); // edge: no launch after giving up
         }
         accepted.and(completed)
+    }
+
+    /// Makes a call that launches nothing. `keep_waiting` fails once the communicator is being aborted.
+    pub fn call(
+        &self,
+        start: impl FnOnce(RawComm) -> Result<CallState>,
+        keep_waiting: impl Fn() -> Result<()>,
+    ) -> Result<()> {
+        let Handles { parent, child, .. } = &*self.handles;
+        let guard = if self.is_blocking { child.lock() } else { parent.lock() };
+        if guard.get().is_null() {
+            return keep_waiting().and(Err(closed()));
+        }
+        self.complete(guard.get(), start(guard.get()), keep_waiting)
     }
 
     #[inline]
@@ -179,4 +192,8 @@ impl Communicator {
         // SAFETY: the communicator is alive and locked.
         unsafe { library.poll(guard.get()) }.map(drop)
     }
+}
+
+fn closed() -> Error {
+    Error::new(ErrorKind::Aborted, "the context was closed")
 }

@@ -3,7 +3,7 @@
 
 use std::sync::{Mutex, MutexGuard};
 
-use crate::backend::VecCall;
+use crate::backend::HostCall;
 use crate::backend::host::CollectiveState;
 use crate::op::Call;
 use crate::os::lock;
@@ -46,9 +46,9 @@ impl Drop for HostLinks {
 
 impl HostTurn<'_> {
     /// The inner error is a refusal by all ranks.
-    pub fn run(&mut self, call: Call, vec: &mut VecCall<'_>) -> Result<Result<()>> {
+    pub fn run(&mut self, call: Call, steps: &mut dyn HostCall) -> Result<Result<()>> {
         let state = self.1.as_mut().ok_or_else(|| self.0.channel.interrupted())?;
-        state.run_vec(self.0, call, vec)
+        state.run_host_call(self.0, call, steps)
     }
 }
 

@@ -17,6 +17,7 @@ mod tests;
 mod tracked_comm;
 mod tracker;
 mod watchdog;
+mod windows;
 
 pub(crate) use backend::CclBackend;
 pub(crate) use communicator::CclOptions;

@@ -145,9 +145,16 @@ impl TrackedComm {
         leak: &mut dyn FnMut(&Error) -> bool,
     ) -> Result<Submitted> {
         let events = OperationEvents { other_context, reached: stream.event()?, done: None };
-        let number = self.tracker.enter(operations, stream, events)?;
+        let placement = self
+            .tracker
+            .communicator
+            .as_ref()
+            .map_or(0, |it| it.handles.windows.placement(operations));
+        let number = self.tracker.enter(operations, placement, stream, events)?;
         let only_queues = operations[0].request.op.message().is_some_and(|it| it.is_nonblocking);
-        if self.checks_before_launch && !only_queues {
+        // Symmetric kernels with other arguments would write anywhere in their peers' windows.
+        let is_in_window = placement != 0; // edge: the check before a launch on a window
+        if self.checks_before_launch && !only_queues || is_in_window {
             self.await_check(number, stream)?; // edge: the check before the launch
         }
         let launched = self.launch(operations, stream, Helper::Bridge, leak);

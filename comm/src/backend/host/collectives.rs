@@ -6,7 +6,7 @@ use super::fused::Fused;
 use super::inter_node::Hierarchy;
 use super::intra_node;
 use super::mismatch::explain;
-use crate::backend::{Entry, VecCall};
+use crate::backend::{Entry, HostCall};
 use crate::device::host::Memory;
 use crate::op::{Call, Collective, Counts, Op, Request};
 use crate::team::{Cursor, Session, Team};
@@ -48,29 +48,29 @@ impl CollectiveState {
     }
 
     /// Runs a call's steps as one collective. The inner error is a refusal by all ranks.
-    pub fn run_vec(
+    pub fn run_host_call(
         &mut self,
         team: &Team,
         call: Call,
-        vec: &mut VecCall<'_>,
+        steps: &mut dyn HostCall,
     ) -> Result<Result<()>> {
-        let (reducer, own, mut verdict) = (&mut self.reducer, team.own.0, Ok(()));
+        let (reducer, mut verdict) = (&mut self.reducer, Ok(()));
         Session::run(&team.channel, &mut self.cursor, call, |session| {
             if team.spans_nodes() {
                 return Hierarchy::run(team, session, reducer, [].iter(), |hierarchy| {
-                    verdict = vec.run(own, &team.ranks, &mut |collective, counts, memory| {
+                    verdict = steps.run(team, &mut |collective, counts, memory| {
                         hierarchy.collective(collective, counts, memory)
                     })?;
                     Ok(())
                 });
             }
-            let outcome = vec.run(own, &team.ranks, &mut |collective, counts, memory| {
+            let outcome = steps.run(team, &mut |collective, counts, memory| {
                 intra_node::run(session, reducer, collective, counts, memory)
             });
             verdict = outcome.map_err(|error| explain(team, session, [].iter(), error))?;
             Ok(())
         })?;
-        Ok(verdict)
+        Ok(verdict.map(|()| steps.finish(&mut self.cursor)))
     }
 
     /// Runs the collectives among `entries`, and takes their buffers. Allreduces of the same type

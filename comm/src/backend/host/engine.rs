@@ -11,7 +11,7 @@ use super::nonblocking::{MessageQueues, MessageThread, Nonblocking};
 use crate::backend::backlog::BacklogWarning;
 use crate::backend::failure::{CallError, Failure};
 use crate::backend::interface::InitArgs;
-use crate::backend::{Entry, VecCall};
+use crate::backend::{Entry, HostCall};
 use crate::bootstrap::Job;
 use crate::device::host::{Access, Memory};
 use crate::op::{Call, Collective, Counts, Message, Op, Request, Signature};
@@ -113,11 +113,11 @@ impl Engine {
         self.with_messages(call, || messages::run_one(self.route(), call, message, turn, memory?))
     }
 
-    pub fn run_vec(&self, sequence: u64, vec: &mut VecCall<'_>) -> Result<()> {
-        let (call, mut verdict) = (Call::new(sequence, vec.signature()), Ok(()));
-        self.trace.begin(call, once(&vec.request()));
+    pub fn run_host_call(&self, sequence: u64, steps: &mut dyn HostCall) -> Result<()> {
+        let (call, mut verdict) = (Call::new(sequence, steps.signature()), Ok(()));
+        self.trace.begin(call, once(&steps.request()));
         self.with_state(call, |state| {
-            state.run_vec(&self.team, call, vec).map(|found| verdict = found)
+            state.run_host_call(&self.team, call, steps).map(|found| verdict = found)
         })?;
         verdict.map_err(|refusal| refusal.within(call.scope(&self.failure.key)))
     }

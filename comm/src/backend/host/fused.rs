@@ -8,6 +8,9 @@ use crate::device::host::Memory;
 pub(super) trait Operand {
     fn len(&self) -> usize;
 
+    /// The message, if it is one buffer on all ranks.
+    fn whole(&mut self) -> Option<Memory<'_>>;
+
     /// Visits each contiguous run of bytes in `range`, with its offset from the range's start.
     fn visit(&mut self, range: Range<usize>, visit: impl FnMut(usize, Memory<'_>));
 }
@@ -16,6 +19,10 @@ impl Operand for Memory<'_> {
     #[inline]
     fn len(&self) -> usize {
         self.1.len()
+    }
+
+    fn whole(&mut self) -> Option<Memory<'_>> {
+        Some((self.0, self.1))
     }
 
     #[inline(always)]
@@ -42,6 +49,10 @@ impl Operand for Fused<'_> {
     #[inline]
     fn len(&self) -> usize {
         self.0.last().map_or(0, |(end, _)| *end)
+    }
+
+    fn whole(&mut self) -> Option<Memory<'_>> {
+        if let [(_, only)] = &mut self.0[..] { only.whole() } else { None }
     }
 
     #[inline]

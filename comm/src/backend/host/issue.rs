@@ -11,7 +11,8 @@ use super::probe::probe;
 use super::turnstile::{Delayed, Turnstile};
 use crate::backend::interface::{Backend, InitArgs};
 use crate::backend::operation::Operation;
-use crate::backend::{GroupOperations, VecCall};
+use crate::backend::{GroupOperations, HostCall};
+use crate::device::accel::DeviceMemory;
 use crate::device::host::{Access, Batch, CpuStream, Memory, MessageBuffer, Tail, run_borrowed};
 use crate::device::{Event, EventInner, Source, Stream, Target};
 use crate::op::{Data, Message, Op, OwnedRequest};
@@ -245,13 +246,17 @@ impl Backend for HostBackend {
         self.engine.failure.report(probe(&self.engine, peer, tag))
     }
 
-    fn run_vec(&self, call: &mut VecCall<'_>, stream: &Stream) -> Result<()> {
+    fn run_host_call(&self, call: &mut dyn HostCall, stream: &Stream) -> Result<()> {
         let stream = stream.cpu()?;
         let (mut issuer, _delayed) = self.lock_for_caller();
         let sequence = self.admit(&mut issuer, true)?;
         self.engine
             .failure
-            .report(run_borrowed(stream, issuer, || self.engine.run_vec(sequence, call)))
+            .report(run_borrowed(stream, issuer, || self.engine.run_host_call(sequence, call)))
+    }
+
+    fn alloc_device(&self, _: Data, _: Arc<Footprint>, _: &Stream) -> Result<DeviceMemory> {
+        unreachable!("the API layer refuses it on the CPU")
     }
 
     fn check(&self) -> Result<()> {

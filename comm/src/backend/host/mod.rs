@@ -1,5 +1,6 @@
 //! The back end for CPU buffers: algorithms over the host transports, ordered on CPU streams.
 
+mod allocation;
 mod collectives;
 mod engine;
 mod fused;
@@ -14,6 +15,7 @@ mod probe;
 mod select;
 mod turnstile;
 
+pub(crate) use allocation::HostAllocation;
 pub(super) use collectives::CollectiveState;
 pub(crate) use issue::HostBackend;
 pub(crate) use nonblocking::MessageThread;

@@ -11,10 +11,15 @@ use crate::types::Tree;
 const MOST_DIRECT: usize = 24;
 /// Up to this size the root's node sends to all others itself, which saves their hops.
 const LARGEST_DIRECT_BROADCAST: usize = 32 << 10;
-/// Up to this much from each node, a message from each costs more than the tree's extra bytes.
-const LARGEST_TREE_ALLGATHER: usize = 8 << 10;
+/// Up to this much for each node, a message from each costs more than the tree's extra bytes.
+const LARGEST_TREE_SHARE: usize = 8 << 10;
+/// Up to this much for each node, a hop through each costs more than the tree's extra bytes.
+const LARGEST_TREE_BROADCAST: usize = 32 << 10;
 /// Up to this many bytes in all, a leader sends its whole chunk to every other, saving a round.
 const LARGEST_DIRECT_ALLREDUCE: usize = 64 << 10;
+
+/// From this size on, registered memory saves more than its further exchanges cost.
+const SHORTEST_REGISTERED: usize = 16 << 10;
 
 /// A step of a collective that has more than one algorithm.
 #[derive(Clone, Copy)]
@@ -23,6 +28,10 @@ pub(super) enum Choice {
     IntraNode {
         bytes: usize,
         inline_bytes: usize,
+    },
+    /// Within a node, where some member has registered memory.
+    Registered {
+        bytes: usize,
     },
     /// Within a node, for an allreduce whose data goes inline.
     InlineAllreduce,
@@ -41,6 +50,12 @@ pub(super) enum Choice {
     Allreduce {
         nodes: usize,
         hosts: usize,
+        bytes: usize,
+    },
+    /// The leaders' direct exchange, of which one round would take `room`.
+    Exchange {
+        bytes: usize,
+        room: usize,
     },
     /// One chunk of an allreduce that takes no tree. `room` is for what a leader collects.
     AllreduceChunk {
@@ -58,6 +73,10 @@ pub(super) fn select(channel: &Channel, choice: Choice) -> Algorithm {
         Choice::IntraNode { bytes, inline_bytes } => {
             (if bytes <= inline_bytes { Inline } else { Staged }, &[Inline, Staged])
         }
+        Choice::Registered { bytes: 0 } => (Inline, &[]),
+        Choice::Registered { bytes } => {
+            (if bytes < SHORTEST_REGISTERED { Staged } else { Registered }, &[Registered])
+        }
         Choice::InlineAllreduce => {
             (if channel.is_wide() { ShardedInline } else { Inline }, &[Inline, ShardedInline])
         }
@@ -66,20 +85,24 @@ pub(super) fn select(channel: &Channel, choice: Choice) -> Algorithm {
         }
         Choice::Broadcast { nodes, bytes } => {
             let among_few = if bytes <= LARGEST_DIRECT_BROADCAST { Direct } else { Chain };
-            (if nodes > MOST_DIRECT { Tree } else { among_few }, &[Direct, Chain, Tree])
+            let is_tree = nodes > MOST_DIRECT && bytes <= nodes * LARGEST_TREE_BROADCAST;
+            (if is_tree { Tree } else { among_few }, &[Direct, Chain, Tree])
         }
         Choice::Allgather { nodes, bytes } => {
-            let is_small = bytes <= nodes * LARGEST_TREE_ALLGATHER;
+            let is_small = bytes <= nodes * LARGEST_TREE_SHARE;
             (if nodes > MOST_DIRECT && is_small { Tree } else { Direct }, &[Direct, Tree])
         }
         // The tree gives the right order of a sum only where each node is a host, and where the
         // hosts are many, or so few that a binary tree is flat.
-        Choice::Allreduce { nodes, hosts } => match nodes {
+        Choice::Allreduce { nodes, hosts, bytes } => match nodes {
             _ if nodes != hosts => (ScatterGather, &[]),
             ..=3 => (ScatterGather, &[Tree]),
             4..=MOST_DIRECT => (ScatterGather, &[]),
-            _ => (Tree, &[ScatterGather]),
+            _ if bytes > nodes * LARGEST_TREE_SHARE => (ScatterGather, &[Tree]),
+            _ => (Tree, &[ScatterGather, Pipeline]),
         },
+        Choice::Exchange { bytes, room } if bytes > room => (Pipeline, &[]),
+        Choice::Exchange { .. } => (Direct, &[Pipeline]),
         Choice::AllreduceChunk { nodes, bytes, room } if nodes * bytes > room => {
             (ScatterGather, &[])
         }

@@ -1,16 +1,17 @@
 //! Owned GPU memory, whose work stays in order and which is freed only after that work.
 
 use std::mem::ManuallyDrop;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 
 use smallvec::SmallVec;
 
 use super::registry::Helper;
-use super::{Causes, Device, DeviceStream, StreamEvent};
+use super::{Causes, Device, DeviceStream, StreamEvent, Window};
 use crate::device::hazards::{Hazards, Recorded, Usage};
 use crate::device::span::Span;
 use crate::os::lock;
-use crate::types::{Error, MAX_MEMORY_BYTES, RangeMap, Result};
+use crate::types::{Error, Footprint, MAX_MEMORY_BYTES, RangeMap, Result};
+use crate::vendor::Windows;
 
 /// Memory that another library has allocated. Dropping the owner frees it.
 pub(crate) trait Owner: Send + Sync {
@@ -29,11 +30,16 @@ pub(crate) struct MemoryState {
     /// That kernel's failure, if the kernel may write here. The buffer is then permanently
     /// unusable.
     pub late_write: Option<Error>,
+    /// The peers' kernels write the memory, and after a failure a late one still may.
+    is_window: bool,
 }
 
 impl MemoryState {
     #[inline]
     pub fn check_usable(&self) -> Result<()> {
+        if self.is_window {
+            self.check_poison(Span::whole(usize::MAX))?; // edge: no use under a late peer
+        }
         self.late_write.clone().map_or(Ok(()), Err)
     }
 
@@ -81,7 +87,7 @@ impl LatestEvents {
         self.0.iter().try_for_each(|event| stream.follow(event))
     }
 
-    pub(super) fn wait(&self) -> Result<()> {
+    pub fn wait(&self) -> Result<()> {
         self.0.iter().try_for_each(StreamEvent::wait)
     }
 }
@@ -93,7 +99,17 @@ pub struct DeviceMemory {
     pub(crate) pointer: u64,
     pub(crate) bytes: usize,
     pub(crate) state: Mutex<MemoryState>,
-    owner: Option<Box<dyn Owner>>,
+    source: Source,
+}
+
+/// Where memory has come from.
+enum Source {
+    /// With what a context's footprint counts.
+    Driver(
+        #[expect(dead_code, reason = "it is counted until it is dropped")] Option<Arc<Footprint>>,
+    ),
+    Foreign(Box<dyn Owner>),
+    Window(Arc<Window>),
 }
 
 impl DeviceMemory {
@@ -101,22 +117,61 @@ impl DeviceMemory {
         if bytes > MAX_MEMORY_BYTES {
             return Err(Error::invalid("a device buffer cannot be larger than 1 TiB"));
         }
-        let mut memory = Self { device, pointer: 0, bytes, state: Mutex::default(), owner: None };
+        let mut memory = Self {
+            device,
+            pointer: 0,
+            bytes,
+            state: Mutex::default(),
+            source: Source::Driver(None),
+        };
         if bytes == 0 {
             return Ok(memory);
         }
         let _guards = (device.enter()?, device.beside_captures()?);
-        let (driver, stream) = (device.driver, device.helper(Helper::Allocations)?);
+        let stream = device.helper(Helper::Allocations)?;
         // SAFETY: the stream is alive.
         let allocated =
-            unsafe { driver.allocate(bytes, device.has_memory_pools.then(|| stream.raw())) };
-        memory.pointer = allocated.map_err(|error| {
-            error.within(format_args!("allocating {bytes} bytes on {}", device.place()))
-        })?;
-        // SAFETY: the memory was just allocated, in this stream's order.
-        unsafe { driver.zero(memory.pointer, bytes, stream.raw())? };
-        memory.start_after(&stream.event_or_drain()?); // edge: a new buffer's zeros
-        Ok(memory)
+            unsafe { device.driver.allocate(bytes, device.has_memory_pools.then(|| stream.raw())) };
+        memory.pointer = allocated.map_err(|error| allocating(error, device, bytes))?;
+        memory.zero(stream)
+    }
+
+    /// Zeros for `alloc_device`, from the `library` if that has windows.
+    pub(crate) fn registered(
+        device: &'static Device,
+        library: Option<&'static dyn Windows>,
+        bytes: usize,
+        counted: Arc<Footprint>,
+    ) -> Result<Self> {
+        let Some(library) = library.filter(|_| bytes > 0) else {
+            let mut memory = Self::zeroed(device, bytes)?;
+            memory.source = Source::Driver(Some(counted));
+            return Ok(memory);
+        };
+        let _guards = (device.enter()?, device.beside_captures()?);
+        let stream = device.helper(Helper::Allocations)?;
+        let window = Window::allocate(library, device, bytes, counted)
+            .map_err(|error| allocating(error, device, bytes))?;
+        let state = Mutex::new(MemoryState { is_window: true, ..MemoryState::default() });
+        Self {
+            device,
+            pointer: window.pointer,
+            bytes,
+            state,
+            source: Source::Window(Arc::new(window)),
+        }
+        .zero(stream)
+    }
+
+    fn zero(self, stream: &DeviceStream) -> Result<Self> {
+        // SAFETY: the memory was just allocated, at the latest in this stream's order.
+        unsafe { self.device.driver.zero(self.pointer, self.bytes, stream.raw())? };
+        self.start_after(&stream.event_or_drain()?); // edge: a new buffer's zeros
+        Ok(self)
+    }
+
+    pub(crate) fn window(&self) -> Option<&Arc<Window>> {
+        if let Source::Window(window) = &self.source { Some(window) } else { None }
     }
 
     /// Takes memory over, behind the work on its owner's stream. The GPU must be current.
@@ -130,7 +185,13 @@ impl DeviceMemory {
             return Err(Self::not_in_graphs());
         }
         let (device, so_far) = (owner.stream().device, owner.stream().event()?);
-        let memory = Self { device, pointer, bytes, state: Mutex::default(), owner: Some(owner) };
+        let memory = Self {
+            device,
+            pointer,
+            bytes,
+            state: Mutex::default(),
+            source: Source::Foreign(owner),
+        };
         memory.start_after(&so_far); // edge: a slice that is taken over
         Ok(memory)
     }
@@ -163,12 +224,20 @@ impl DeviceMemory {
 
     /// Any failure here leaks the memory.
     fn free(&mut self) -> Result<()> {
-        let owner = self.owner.take().map(ManuallyDrop::new);
+        let (owner, window) = match std::mem::replace(&mut self.source, Source::Driver(None)) {
+            Source::Driver(_) => (None, None),
+            Source::Foreign(owner) => (Some(ManuallyDrop::new(owner)), None),
+            Source::Window(window) => (None, Some(window)),
+        };
         let state = std::mem::take(&mut *lock(&self.state));
         if state.is_leaked {
             return Ok(());
         }
         let earlier = state.earlier(self.whole_write());
+        if let Some(window) = window {
+            let _ = window.last_work.set(earlier);
+            return Ok(());
+        }
         let _guards = (self.device.enter()?, self.device.beside_captures()?);
         if let Some(owner) = owner {
             earlier.precede(owner.stream())?; // edge: before the owner frees
@@ -185,6 +254,10 @@ impl DeviceMemory {
         }
         Ok(())
     }
+}
+
+fn allocating(error: Error, device: &Device, bytes: usize) -> Error {
+    error.within(format_args!("allocating {bytes} bytes on {}", device.place()))
 }
 
 impl Drop for DeviceMemory {

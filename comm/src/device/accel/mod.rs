@@ -20,6 +20,7 @@ mod stream;
 mod stuck;
 mod view;
 mod waiters;
+mod window;
 
 pub(crate) use causes::{Causes, Outcomes};
 pub(crate) use device::{Device, SharedEvent};
@@ -31,3 +32,4 @@ pub(crate) use registry::{Helper, LastLaunch};
 pub(crate) use stream::{DeviceEvent, DeviceStream};
 pub(crate) use stuck::{AbandonedKernels, Kernel};
 pub(crate) use view::{DeviceView, DeviceViewMut};
+pub(crate) use window::Window;

@@ -13,7 +13,7 @@ use super::state::{Breaks, ControlBuffers, Owed};
 use super::{StreamId, StreamSet};
 use crate::transport::shm::{Ring, SharedMemory};
 use crate::transport::status::PeerStatus;
-use crate::transport::tcp::{Network, Socket};
+use crate::transport::tcp::{Network, StripedSocket};
 use crate::types::{Error, ErrorKind, Result};
 
 pub(super) const HEADER_BYTES: usize = 16;
@@ -28,6 +28,8 @@ pub(crate) struct Connection<H> {
     pub handler: H,
     pub(super) raw: RawConnection,
     pub(super) flows: BTreeMap<StreamId, Flow>,
+    /// The most requested bytes that the peer may have in flight on one stream.
+    pub(super) window: u32,
     header: [u8; HEADER_BYTES],
     pub(super) header_len: usize,
     /// The frame that is arriving, and how much of it is still to come.
@@ -52,12 +54,19 @@ impl<H: ControlHandler> Connection<H> {
         handler: H,
     ) -> Self {
         let ring = shm.index_of(peer).map(|index| Ring::new(&shm, index));
+        let over_tcp = network.as_ref().filter(|_| ring.is_none());
+        let (cap, connections) =
+            over_tcp.map_or((0, 1), |network| (network.staging_cap, network.striping.connections));
         Self {
+            window: Flow::window_within(cap),
             peer,
             shm,
             network,
             handler,
-            raw: ring.map_or_else(|| RawConnection::Tcp(Socket::default()), RawConnection::Ring),
+            raw: ring.map_or_else(
+                || RawConnection::Tcp(StripedSocket::new(connections, 0)),
+                RawConnection::Ring,
+            ),
             flows: BTreeMap::new(),
             header: [0; HEADER_BYTES],
             header_len: 0,
@@ -124,7 +133,11 @@ impl<H: ControlHandler> Connection<H> {
         };
         let bytes = prefix.len() + room;
         let mut header = [0; HEADER_BYTES + MAX_PREFIX_BYTES];
-        header[..HEADER_BYTES].copy_from_slice(&frame_header(stream, bytes, flow.grant()));
+        header[..HEADER_BYTES].copy_from_slice(&frame_header(
+            stream,
+            bytes,
+            flow.grant(self.window),
+        ));
         header[HEADER_BYTES..][..prefix.len()].copy_from_slice(prefix);
         let position =
             self.raw.write(&self.shm, &header[..HEADER_BYTES + prefix.len()], &body[..room]);
@@ -184,7 +197,9 @@ impl<H: ControlHandler> Connection<H> {
         let flow = self.flows.entry(stream).or_insert_with_key(Flow::new);
         flow.expect(into.len());
         let unpacked = flow.unpack(into);
-        if flow.owes_credit() || !flow.is_known && matches!(self.raw, RawConnection::Tcp(_)) {
+        if flow.owes_credit(self.window)
+            || !flow.is_known && matches!(self.raw, RawConnection::Tcp(_))
+        {
             self.put(stream, &[], &[])?;
         }
         if unpacked == into.len() {
@@ -200,7 +215,7 @@ impl<H: ControlHandler> Connection<H> {
         self.request();
         let flow = self.flows.get(&stream);
         let is_known = flow.is_some_and(|flow| flow.is_known);
-        if flow.is_some_and(Flow::owes_credit)
+        if flow.is_some_and(|flow| flow.owes_credit(self.window))
             || !is_known && matches!(self.raw, RawConnection::Tcp(_))
         {
             // Only a ring can fail here.
@@ -306,10 +321,16 @@ impl<H: ControlHandler> Connection<H> {
         self.give_up(Error::blaming(ErrorKind::Io, vec![self.peer], message));
     }
 
+    /// Hands the kernel what it had no room for.
+    #[inline]
+    pub fn flush(&mut self) {
+        self.socket().map(StripedSocket::flush);
+    }
+
     /// Sends what is waiting, and buffers all that has arrived.
     pub fn drain(&mut self) {
         self.request();
-        self.socket().map(Socket::flush);
+        self.flush();
         self.flush_long_control();
         self.read_until(StreamId::CONTROL, &mut [], StreamSet::EMPTY);
     }
@@ -354,7 +375,7 @@ impl<H: ControlHandler> Connection<H> {
     }
 
     #[inline]
-    pub fn socket(&mut self) -> Option<&mut Socket> {
+    pub fn socket(&mut self) -> Option<&mut StripedSocket> {
         match &mut self.raw {
             RawConnection::Tcp(socket) => Some(socket),
             RawConnection::Ring(_) => None,
@@ -379,7 +400,7 @@ impl<H: ControlHandler> Connection<H> {
     pub fn give_up(&mut self, error: Error) {
         self.fault = Some(error);
         self.arriving.1 = 0;
-        self.socket().into_iter().for_each(Socket::end);
+        self.socket().into_iter().for_each(StripedSocket::end);
     }
 }
 

@@ -5,8 +5,9 @@ use std::num::Wrapping;
 
 use super::StreamId;
 
-/// The most requested bytes that a receiver allows in flight.
-const WINDOW_BYTES: u32 = 2 << 20;
+/// The limits of a *window*: the requested bytes that a receiver allows in flight.
+const LEAST_WINDOW: usize = 2 << 20;
+const LARGEST_WINDOW: usize = 256 << 20;
 
 /// Just short of the wrap, so that every job soon crosses it.
 const START: Wrapping<u32> = Wrapping(0u32.wrapping_sub(100_000));
@@ -34,6 +35,11 @@ pub(crate) struct Flow {
 }
 
 impl Flow {
+    /// A receiver that is busy elsewhere buffers what is in flight, so the staging cap bounds it.
+    pub fn window_within(staging_cap: usize) -> u32 {
+        staging_cap.clamp(LEAST_WINDOW, LARGEST_WINDOW) as u32
+    }
+
     pub fn new(stream: &StreamId) -> Self {
         // A collective's receiver is never far behind, and a whole slice saves a round trip for
         // credit.
@@ -76,7 +82,7 @@ impl Flow {
             (bytes <= (self.granted - self.announced).0 as usize, self.credit());
         self.announced += bytes as u32;
         self.limit = Wrapping(limit);
-        has_credit && (before..=(WINDOW_BYTES + self.eager) as usize).contains(&self.credit())
+        has_credit && (before..=LARGEST_WINDOW + self.eager as usize).contains(&self.credit())
     }
 
     #[inline]
@@ -86,16 +92,16 @@ impl Flow {
 
     /// Whether the peer is so short of credit that it is worth a frame of its own.
     #[inline]
-    pub fn owes_credit(&self) -> bool {
+    pub fn owes_credit(&self, window: u32) -> bool {
         ((self.granted - self.consumed).0 as usize)
-            < self.ahead.clamp(32 << 10, WINDOW_BYTES as usize / 2)
+            < self.ahead.clamp(32 << 10, window as usize / 2)
     }
 
     /// The peer's new limit, for a frame that is about to go.
     #[inline]
-    pub fn grant(&mut self) -> u32 {
+    pub fn grant(&mut self, window: u32) -> u32 {
         self.is_known = true;
-        let wanted = Wrapping(self.ahead.min(WINDOW_BYTES as usize) as u32 + self.eager);
+        let wanted = Wrapping(self.ahead.min(window as usize) as u32 + self.eager);
         self.granted = self.consumed + wanted.max(self.granted - self.consumed);
         self.granted.0
     }
@@ -120,14 +126,15 @@ impl Flow {
 #[test]
 fn credit_survives_the_wrap_of_its_32_bits_and_bounds_the_sender() {
     let (mut sender, mut receiver) = (Flow::new(&StreamId::CONTROL), Flow::new(&StreamId::CONTROL));
+    let window = Flow::window_within(usize::MAX);
     receiver.expect(9 << 30);
     while receiver.ahead > 0 {
-        assert!(receiver.owes_credit() && sender.admit(0, receiver.grant()));
+        assert!(receiver.owes_credit(window) && sender.admit(0, receiver.grant(window)));
         let bytes = sender.credit();
         sender.note_sent(bytes);
-        assert!(receiver.admit(bytes, sender.grant()));
+        assert!(receiver.admit(bytes, sender.grant(window)));
         receiver.note_consumed(bytes);
     }
-    assert!(!receiver.admit(1, sender.grant()));
-    assert!(!sender.admit(0, receiver.grant().wrapping_add(1 << 30)));
+    assert!(!receiver.admit(1, sender.grant(window)));
+    assert!(!sender.admit(0, receiver.grant(window).wrapping_add(1 << 30)));
 }

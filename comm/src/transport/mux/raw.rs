@@ -1,7 +1,7 @@
 //! The ring or socket that a connection runs over.
 
 use crate::transport::shm::{Ring, SharedMemory};
-use crate::transport::tcp::Socket;
+use crate::transport::tcp::StripedSocket;
 use crate::types::Result;
 
 /// Small enough that the streams of a connection take turns.
@@ -9,7 +9,7 @@ const LARGEST_TCP_FRAME: usize = 512 << 10;
 
 pub(super) enum RawConnection {
     Ring(Ring),
-    Tcp(Socket),
+    Tcp(StripedSocket),
 }
 
 impl RawConnection {
@@ -28,7 +28,7 @@ impl RawConnection {
         }
     }
 
-    /// Takes a frame for which there is room. Returns the position for `Socket::has_sent`.
+    /// Takes a frame for which there is room. Returns the position for `StripedSocket::has_sent`.
     #[inline]
     pub fn write(&mut self, shm: &SharedMemory, header: &[u8], body: &[u8]) -> u64 {
         match self {

@@ -30,6 +30,12 @@ impl<H: ControlHandler> Connection<H> {
             && self.socket().is_some_and(|socket| !socket.has_ended())
     }
 
+    /// Whether it takes a further socket, beside the first of this generation.
+    pub fn takes_further(&mut self, generation: u32, index: usize) -> bool {
+        generation.saturating_add(1) == self.breaks.generation
+            && self.socket().is_some_and(|socket| socket.lacks(index))
+    }
+
     pub fn connect(&mut self, stream: ParentOnly<TcpStream>, generation: u32) {
         if self.socket().is_some_and(|socket| socket.stream().is_some()) {
             self.drain();
@@ -39,7 +45,7 @@ impl<H: ControlHandler> Connection<H> {
         (self.breaks.generation, self.breaks.outcome) =
             (generation.saturating_add(1), Outcome::Connected);
         if let Some(socket) = self.socket() {
-            socket.attach(stream);
+            socket.attach(0, stream);
         }
     }
 

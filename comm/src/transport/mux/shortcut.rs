@@ -33,7 +33,11 @@ impl<H> Connection<H> {
         }
         let mut header = [0; HEADER_BYTES + MAX_PREFIX_BYTES];
         let header = &mut header[..HEADER_BYTES + size_of_val(&prefix)];
-        header[..HEADER_BYTES].copy_from_slice(&frame_header(stream, bytes, flow.grant()));
+        header[..HEADER_BYTES].copy_from_slice(&frame_header(
+            stream,
+            bytes,
+            flow.grant(self.window),
+        ));
         header[HEADER_BYTES..].copy_from_slice(bytemuck::cast_slice(&prefix));
         ring.write(&self.shm, header, body);
         flow.note_sent(bytes);
@@ -52,7 +56,7 @@ impl<H> Connection<H> {
         if body.len() > LONGEST_BODY
             || self.arriving.1 > 0
             || !flow.inbox.is_empty()
-            || flow.owes_credit()
+            || flow.owes_credit(self.window)
         {
             return false;
         }

@@ -10,6 +10,7 @@ mod memory;
 mod ping_pong;
 mod recorder;
 mod region;
+mod registered;
 mod ring;
 mod segment;
 mod segments;
@@ -26,6 +27,7 @@ pub(crate) use layout::{HEAD_BYTES, InlineMessage, PAYLOAD_BYTES, Phase, SLOT_BY
 pub(crate) use memory::{Credentials, SharedMemory};
 pub(crate) use recorder::describe_calls;
 pub(crate) use region::{Reducer, Region};
+pub(crate) use registered::{OwnBuffer, SharedBuffer, check_room};
 pub(crate) use ring::Ring;
 pub(crate) use segments::Segments;
 pub(crate) use single_copy::Reference;

@@ -10,7 +10,8 @@ use leancomm_kernels::{Kernel, Reduction, copy, copy_past_cache, prefetch, prefe
 
 use crate::types::LocalRank;
 
-/// Some bytes of a segment: part of a staging buffer, a ring or an inline message.
+/// Some bytes of a segment: part of a staging buffer, a ring or an inline message. Or some of a
+/// peer's registered buffer.
 ///
 /// Accesses are checked against the bounds. Whose turn it is to write is the protocol's business:
 /// no reference points at these bytes, and any value in them is valid data.

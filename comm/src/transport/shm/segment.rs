@@ -124,18 +124,8 @@ pub(crate) struct OwnSegment {
 
 impl OwnSegment {
     pub fn create(rank: usize, staging_cap: usize) -> Result<Self> {
-        let failed = |errno| Error::io("create shared memory", errno);
         let staging_layout = StagingLayout::within(staging_cap);
-        let len = staging_layout.segment_bytes() as u64;
-        // Past this limit the kernel would send SIGXFSZ.
-        if getrlimit(Resource::Fsize).current.is_some_and(|limit| limit < len) {
-            return Err(failed(Errno::FBIG));
-        }
-        let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
-        let memory = fs::memfd_create(SEGMENT_NAME, flags).map_err(failed)?;
-        fs::ftruncate(&memory, len).map_err(failed)?;
-        let seals = SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL;
-        fs::fcntl_add_seals(&memory, seals).map_err(failed)?;
+        let memory = sealed_memory(SEGMENT_NAME, staging_layout.segment_bytes())?;
         commit(&memory, 0..size_of::<SegmentHeader>())?;
 
         let mapping = Arc::new(Segment::map(&memory)?);
@@ -177,7 +167,21 @@ impl OwnSegment {
     }
 }
 
-fn commit(memory: &OwnedFd, range: Range<usize>) -> Result<()> {
+pub(super) fn sealed_memory(name: &str, len: usize) -> Result<OwnedFd> {
+    let failed = |errno| Error::io("create shared memory", errno);
+    // Past this limit the kernel would send SIGXFSZ.
+    if getrlimit(Resource::Fsize).current.is_some_and(|limit| limit < len as u64) {
+        return Err(failed(Errno::FBIG));
+    }
+    let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
+    let memory = fs::memfd_create(name, flags).map_err(failed)?;
+    fs::ftruncate(&memory, len as u64).map_err(failed)?;
+    let seals = SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL;
+    fs::fcntl_add_seals(&memory, seals).map_err(failed)?;
+    Ok(memory)
+}
+
+pub(super) fn commit(memory: &OwnedFd, range: Range<usize>) -> Result<()> {
     let (start, len) = (range.start as u64, range.len() as u64);
     retry_on_intr(|| fs::fallocate(memory, FallocateFlags::empty(), start, len))
         .map_err(|errno| Error::io("allocate shared memory", errno))

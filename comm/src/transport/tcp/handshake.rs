@@ -17,7 +17,7 @@ use crate::types::PROTOCOL;
 const MAGIC: &[u8; 8] = b"leancomm";
 pub(super) const GREETING_BYTES: usize = 12;
 pub(super) const CHALLENGE_BYTES: usize = GREETING_BYTES + 8 + 16;
-pub(super) const HELLO_BYTES: usize = GREETING_BYTES + 12 + 16 + 32;
+pub(super) const HELLO_BYTES: usize = GREETING_BYTES + 16 + 16 + 32;
 pub(super) const REPLY_BYTES: usize = 1 + 32;
 
 /// Who dials whom.
@@ -25,8 +25,10 @@ pub(super) const REPLY_BYTES: usize = 1 + 32;
 pub(crate) struct Hello {
     pub from: usize,
     pub to: usize,
-    /// How many connections the two have had before.
+    /// How often the two have been connected before.
     pub generation: u32,
+    /// Which of their connections this is. The dialer of the first makes the others.
+    pub index: usize,
 }
 
 impl Hello {
@@ -34,7 +36,7 @@ impl Hello {
     pub const NO_RANK: usize = u32::MAX as usize;
 
     pub fn first(from: usize, to: usize) -> Self {
-        Self { from, to, generation: 0 }
+        Self { from, to, generation: 0, index: 0 }
     }
 }
 
@@ -119,15 +121,16 @@ impl JobKey {
     pub(super) fn hello(
         &self,
         challenge: &[u8],
-        Hello { from, to, generation }: Hello,
+        Hello { from, to, generation, index }: Hello,
         nonce: [u8; 16],
     ) -> Result<Vec<u8>, HandshakeError> {
         check_greeting(challenge)?;
         if challenge.get(GREETING_BYTES..).is_none_or(|rest| !rest.starts_with(&self.tag)) {
             return Err(HandshakeError::OtherJob);
         }
-        let [from, to] = [from, to].map(|rank| (rank as u32).to_le_bytes());
-        let hello = [&greeting()[..], &from, &to, &generation.to_le_bytes(), &nonce].concat();
+        let [from, to, index] = [from, to, index].map(|number| (number as u32).to_le_bytes());
+        let hello =
+            [&greeting()[..], &from, &to, &generation.to_le_bytes(), &index, &nonce].concat();
         let proof = sign(&self.key, &[b"hello", challenge, &hello]);
         Ok([&hello[..], &proof].concat())
     }
@@ -144,7 +147,8 @@ impl JobKey {
         let verified = authenticator(&self.key, &[b"hello", challenge, signed]).verify_slice(proof);
         verified.map_err(|_| HandshakeError::OtherSecret)?;
         let field = |offset| number_at(signed, GREETING_BYTES + offset).ok_or(HandshakeError::Junk);
-        Ok(Hello { from: field(0)? as usize, to: field(4)? as usize, generation: field(8)? })
+        let [from, to, index] = [field(0)?, field(4)?, field(12)?].map(|number| number as usize);
+        Ok(Hello { from, to, generation: field(8)?, index })
     }
 
     pub(super) fn reply(&self, hello: &[u8], reply: HandshakeReply) -> Vec<u8> {
@@ -174,7 +178,7 @@ mod tests {
     fn only_the_secret_passes_and_only_for_its_own_challenge() {
         let (job_key, other) = (JobKey::new(b"sesame", b"job"), JobKey::new(b"barley", b"job"));
         let challenge = job_key.challenge([1; 16]);
-        let ends = Hello { from: 3, to: 5, generation: 2 };
+        let ends = Hello { from: 3, to: 5, generation: 2, index: 1 };
         let hello = job_key.hello(&challenge, ends, [2; 16]).unwrap();
         let reply = job_key.reply(&hello, HandshakeReply::Accepted);
         assert_eq!(

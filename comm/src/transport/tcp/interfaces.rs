@@ -90,7 +90,7 @@ impl InterfaceNames {
         }
     }
 
-    fn selects(&self) -> bool {
+    pub fn selects(&self) -> bool {
         !self.names.is_empty() && !self.is_exclusion
     }
 }

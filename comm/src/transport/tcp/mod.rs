@@ -9,10 +9,12 @@ mod interfaces;
 mod listener;
 mod network;
 mod socket;
+mod striped;
 
 pub(crate) use dial::{ConnectError, Dial, Dialled};
 pub(crate) use handshake::{Hello, JobKey, sign};
 pub(crate) use interfaces::{InterfaceChoice, InterfaceNames, Interfaces, MAX_ADDRESSES, is_local};
 pub(crate) use listener::Listener;
-pub(crate) use network::{Network, Peer};
+pub(crate) use network::{Network, Peer, Striping};
 pub(crate) use socket::Socket;
+pub(crate) use striped::{MAX_CONNECTIONS, StripedSocket};

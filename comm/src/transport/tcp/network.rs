@@ -22,6 +22,15 @@ pub(crate) struct Peer {
     pub preferred: usize,
 }
 
+/// How two ranks spread their bytes.
+#[derive(Clone, Copy)]
+pub(crate) struct Striping {
+    /// The same on all ranks.
+    pub connections: usize,
+    /// The connections take a peer's addresses in turn. Only a user knows that all are fit for it.
+    pub is_over_interfaces: bool,
+}
+
 /// What callers and the progress thread share.
 pub(crate) struct Network {
     /// By world rank, this rank included.
@@ -30,6 +39,7 @@ pub(crate) struct Network {
     pub is_tcp_only: bool,
     /// The least of all ranks' staging caps.
     pub staging_cap: usize,
+    pub striping: Striping,
     pub job_key: JobKey,
     /// Wakes the progress thread.
     pub waker: OwnedFd,
@@ -46,6 +56,7 @@ impl Network {
         is_tcp_only: bool,
         key: [u8; 32],
         staging_cap: usize,
+        striping: Striping,
     ) -> Result<Self> {
         let waker = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)
             .map_err(|errno| Error::io("create an eventfd", errno))?;
@@ -54,6 +65,7 @@ impl Network {
             peers,
             is_tcp_only,
             staging_cap,
+            striping,
             job_key,
             waker,
             requests: Mutex::default(),

@@ -28,8 +28,8 @@ pub(crate) struct Socket {
     /// The kernel forgets it when the connection is reset.
     peer_ip: Option<IpAddr>,
     has_ended: bool,
-    /// A send has taken the socket's error, so that the end of its input is no orderly one.
-    has_send_error: bool,
+    /// The end of its input is no orderly one, as when a send has taken the socket's error.
+    is_end_a_break: bool,
     is_broken: bool,
     read_ahead: Vec<u8>,
     unread: Range<usize>,
@@ -43,6 +43,10 @@ pub(crate) struct Socket {
 }
 
 impl Socket {
+    pub fn whose_end_is_a_break() -> Self {
+        Self { is_end_a_break: true, ..Self::default() }
+    }
+
     pub fn attach(&mut self, stream: ParentOnly<TcpStream>) {
         // Where a sandbox has no keepalive, the connection still works.
         let _ = sockopt::set_tcp_keepidle(&stream, KEEPALIVE)
@@ -74,17 +78,10 @@ impl Socket {
         self.is_broken
     }
 
-    /// Drops the connection and what it still holds, to take another. Returns the positions that
-    /// were not sent.
-    pub fn reset(&mut self) -> Range<u64> {
+    /// The position up to which all is on the network.
+    pub fn sent(&mut self) -> u64 {
         self.has_sent(u64::MAX);
-        let unsent = self.sent + 1..self.written + 1;
-        *self = Self { written: self.written, sent: self.written, ..Self::default() };
-        unsent
-    }
-
-    pub fn position(&self) -> u64 {
-        self.written
+        self.sent
     }
 
     /// How much of what was written up to `position` the other side's kernel has yet to acknowledge.
@@ -110,7 +107,7 @@ impl Socket {
     pub fn write(&mut self, head: &[u8], body: &[u8]) -> u64 {
         let parts = [IoSlice::new(head), IoSlice::new(body)];
         let taken =
-            if self.flush() { send(&self.stream, &parts, &mut self.has_send_error) } else { 0 };
+            if self.flush() { send(&self.stream, &parts, &mut self.is_end_a_break) } else { 0 };
         if taken < head.len() + body.len() && !self.has_ended {
             self.outbox.extend_from_slice(&head[taken.min(head.len())..]);
             self.outbox.extend_from_slice(&body[taken.saturating_sub(head.len())..]);
@@ -124,7 +121,7 @@ impl Socket {
     pub fn flush(&mut self) -> bool {
         if !self.outbox.is_empty() {
             let rest = [IoSlice::new(&self.outbox[self.flushed..])];
-            self.flushed += send(&self.stream, &rest, &mut self.has_send_error);
+            self.flushed += send(&self.stream, &rest, &mut self.is_end_a_break);
             if self.flushed == self.outbox.len() {
                 (self.outbox, self.flushed) = (Vec::new(), 0);
             }
@@ -177,7 +174,7 @@ impl Socket {
         self.received += received.unwrap_or(0) as u64;
         match received {
             Err(Errno::AGAIN | Errno::INTR) => known,
-            Ok(0) if !self.has_send_error && !self.is_broken => {
+            Ok(0) if !self.is_end_a_break && !self.is_broken => {
                 self.end();
                 known
             }

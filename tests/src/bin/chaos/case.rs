@@ -80,7 +80,8 @@ pub struct Case {
     pub fault: Fault,
     pub layout: String,
     pub is_on_gpus: bool,
-    pub staging: &'static str,
+    /// The variables that the seed chooses.
+    pub settings: [(&'static str, &'static str); 2],
     /// Of a partition, those on the second host.
     pub victims: Vec<usize>,
 }
@@ -110,8 +111,11 @@ impl Case {
             _ => rng.choose_multiple(0..hosts.len(), 1 + usize::from(fault == Fault::KillTwo)),
         };
         victims.sort_unstable();
-        let staging = ["4M", "4M", "64K", "0"][rng.usize(..4)];
-        Self { seed, fault, layout, is_on_gpus, staging, victims }
+        let settings = [
+            ("LEANCOMM_STAGING_BYTES", ["4M", "4M", "64K", "0"][rng.usize(..4)]),
+            ("LEANCOMM_CONNECTIONS", ["1", "1", "3"][rng.usize(..3)]),
+        ];
+        Self { seed, fault, layout, is_on_gpus, settings, victims }
     }
 
     pub fn size(&self) -> usize {

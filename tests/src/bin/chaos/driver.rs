@@ -33,7 +33,7 @@ pub fn run_ranks(
     seed: u64,
     layout: &str,
     is_on_gpus: bool,
-    staging: &str,
+    settings: &[(&str, &str)],
     limit: Duration,
 ) -> Vec<Fate> {
     let (folder, simulator) = (tempfile::tempdir().unwrap(), is_on_gpus.then(Simulator::default));
@@ -52,8 +52,8 @@ pub fn run_ranks(
                 ("MASTER_ADDR", "localhost"),
                 ("MASTER_PORT", "29500"),
                 ("LEANCOMM_TIMEOUT", "40"),
-                ("LEANCOMM_STAGING_BYTES", staging),
             ])
+            .envs(settings.iter().copied())
             .env("TORCHELASTIC_RUN_ID", folder.path())
             .env("_LEANCOMM_SEQUENCE", (u64::MAX - 10).to_string())
             .envs(
@@ -91,8 +91,13 @@ pub fn account(fates: &[Fate]) -> String {
 
 /// Returns how long the last survivor took to notice a lone kill, or else what went wrong.
 pub fn run_case(case: &Case) -> Result<Option<Duration>, String> {
-    let fates =
-        run_ranks(case.seed, &case.layout, case.is_on_gpus, case.staging, Duration::from_secs(60));
+    let fates = run_ranks(
+        case.seed,
+        &case.layout,
+        case.is_on_gpus,
+        &case.settings,
+        Duration::from_secs(60),
+    );
     let is_as_planned = |(rank, fate): (usize, &Fate)| match (case.fault, fate.status) {
         _ if !case.victims.contains(&rank) => fate.has_finished(),
         (Fault::Kill | Fault::KillTwo, Some(status)) => status.signal() == Some(9),

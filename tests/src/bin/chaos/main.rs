@@ -94,7 +94,7 @@ fn drive_soak(Options { seed, choices, soak, .. }: &Options) -> bool {
         *seed,
         choices.layout.as_deref().unwrap_or("aa"),
         choices.on_devices() == Some(true),
-        "4M",
+        &[],
         limit,
     );
     print!("{}", driver::account(&fates));

@@ -200,16 +200,18 @@ impl Tracker {
     }
 
     /// Enters `operations` (all collectives or all messages) before they are launched, so that
-    /// their deadline covers the launch too. Returns their number in the tracker.
+    /// their deadline covers the launch too. Returns their number in the tracker. `placement` is as in
+    /// `Call::placed`.
     #[inline]
     pub fn enter(
         &self,
         operations: &[Operation<'_>],
+        placement: u32,
         stream: &DeviceStream,
         events: OperationEvents,
     ) -> Result<u64> {
         let requests = operations.iter().map(|operation| &operation.request);
-        let mut call = self.next_call(operations);
+        let mut call = self.next_call(operations).placed(placement);
         self.with_state(|state| {
             if operations[0].request.op.is_message() {
                 state.trace.begin(call, requests.clone());
@@ -233,13 +235,34 @@ impl Tracker {
         signature: Signature,
         request: &Request<'_>,
     ) -> Result<(u64, Call)> {
-        // Entries end on the GPU in order, so this one ends with the last.
-        let done = match self.last_event()? {
-            Some(done) => done,
-            None => self.device.helper(Helper::Idle)?.event()?,
-        };
-        let events =
-            OperationEvents { other_context: None, reached: done.clone(), done: Some(done) };
+        let done = self.end_so_far()?;
+        self.enter_without_kernel(signature, request, done.clone(), Some(done))
+    }
+
+    /// As `enter_host_call`, for one that runs in the library. Returns its number, and the event for
+    /// `launched`.
+    pub fn enter_library_call(
+        &self,
+        signature: Signature,
+        request: &Request<'_>,
+    ) -> Result<(u64, StreamEvent)> {
+        let done = self.end_so_far()?;
+        Ok((self.enter_without_kernel(signature, request, done.clone(), None)?.0, done))
+    }
+
+    /// Entries end on the GPU in order, so one without a kernel ends with the last.
+    fn end_so_far(&self) -> Result<StreamEvent> {
+        self.last_event()?.map_or_else(|| self.device.helper(Helper::Idle)?.event(), Ok)
+    }
+
+    fn enter_without_kernel(
+        &self,
+        signature: Signature,
+        request: &Request<'_>,
+        reached: StreamEvent,
+        done: Option<StreamEvent>,
+    ) -> Result<(u64, Call)> {
+        let events = OperationEvents { other_context: None, reached, done };
         self.with_state(|state| {
             let call = Call::new(self.sequence.fetch_add(1, Relaxed).wrapping_add(1), signature);
             state.trace.begin(call, std::iter::once(request));

@@ -296,7 +296,9 @@ impl OpenOperations {
         if let Some(messages) = &entry.messages {
             return messages.iter().all(|message| self.messages.is_good(&self.team, message));
         }
-        if let Some(Signature::Vec(..)) = Signature::decode(entry.call.signature) {
+        if let Some(Signature::Vec(..) | Signature::Alloc(..)) =
+            Signature::decode(entry.call.signature)
+        {
             return entry.collectives <= self.collectives.checked;
         }
         // Barriers have no kernel. They are over when the streams of all ranks have reached them.

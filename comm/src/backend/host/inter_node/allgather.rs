@@ -1,17 +1,20 @@
 //! Allgather between nodes: direct, or merged along a tree.
 //!
-//! Direct, a leader sends one message to each other leader. In the tree it has three neighbours,
-//! but sends each the whole result.
+//! Direct, a leader sends one message to each other leader, and long blocks go in a `pipeline`. In the
+//! tree it has three neighbours, but sends each the whole result.
+
+use std::ops::Range;
 
 use leancomm_kernels::Kernel;
 
 use super::hierarchy::{Hierarchy, Transfers, cut};
+use super::pipeline::{Stages, Window};
 use crate::backend::host::intra_node::{broadcast, copies};
 use crate::backend::host::select::{Choice, select};
 use crate::device::host::Memory;
 use crate::op::{Algorithm, Blocks};
-use crate::team::{Transfer, TransferHeader};
-use crate::types::{ElementType, NodeIndex, ReduceOp, Result, Tree};
+use crate::team::{Team, Transfer, TransferHeader};
+use crate::types::{ContextRank, ElementType, NodeIndex, ReduceOp, Result, Tree};
 
 impl Hierarchy<'_, '_> {
     /// Each node allgathers its own blocks, the leaders exchange them, and each leader broadcasts
@@ -23,6 +26,18 @@ impl Hierarchy<'_, '_> {
     ) -> Result<()> {
         self.agree()?;
         let (team, members) = (self.team, &self.team.node().members);
+        let longest = team.members().map(|member| blocks.at(member.0).len()).max().unwrap_or(0);
+        let (nodes, bytes, room) = (team.nodes.len(), target.len(), team.piece_bytes());
+        let is_tree = select(&team.channel, Choice::Allgather { nodes, bytes }) == Algorithm::Tree;
+        // Only work within the nodes needs the pipeline.
+        let choice =
+            Choice::Exchange { bytes: if team.size() > nodes { longest } else { 0 }, room };
+        if !is_tree && select(&team.channel, choice) == Algorithm::Pipeline {
+            let depth = Window::of(team).depth;
+            let mut stages = Allgather { team, source, target, blocks, piece_bytes: room };
+            return self.run_pipeline(&mut stages, longest.div_ceil(room), [depth; 2]);
+        }
+
         let place_of = |local| blocks.at(team.context_rank_of(local).0);
         match source {
             Some(source) => copies::allgather(self.session, source, target, place_of)?,
@@ -33,10 +48,7 @@ impl Hierarchy<'_, '_> {
             std::iter::once(0).chain(members.iter().map(|&member| blocks.at(member.0).end));
         let ends = members.iter().map(|&member| blocks.at(member.0).start).chain([target.len()]);
         let gaps = starts.zip(ends).filter(|(start, end)| start < end);
-        let (nodes, bytes) = (team.nodes.len(), target.len());
-        if team.is_leader()
-            && select(&team.channel, Choice::Allgather { nodes, bytes }) == Algorithm::Tree
-        {
+        if team.is_leader() && is_tree {
             gaps.clone().for_each(|(start, end)| target[start..end].fill(0));
             self.merge_through_tree(Tree::binary(nodes), target)?;
         } else if team.is_leader() {
@@ -75,5 +87,51 @@ impl Hierarchy<'_, '_> {
         target
             .chunks_mut(piece_bytes)
             .try_for_each(|piece| self.tree_broadcast(tree, NodeIndex(0), piece))
+    }
+}
+
+/// A chunk has one piece of each block.
+struct Allgather<'a> {
+    team: &'a Team,
+    source: Option<&'a [u8]>,
+    target: &'a mut [u8],
+    blocks: &'a Blocks<'a>,
+    piece_bytes: usize,
+}
+
+/// Where each member's piece of `chunk` lies in the target.
+fn places(
+    blocks: &Blocks<'_>,
+    piece_bytes: usize,
+    chunk: usize,
+) -> impl Fn(ContextRank) -> Range<usize> {
+    move |member| {
+        let block = blocks.at(member.0);
+        let start = block.end.min(block.start + chunk * piece_bytes);
+        start..block.end.min(start + piece_bytes)
+    }
+}
+
+impl Stages for Allgather<'_> {
+    fn prepare(&mut self, hierarchy: &mut Hierarchy<'_, '_>, chunk: usize) -> Result<()> {
+        let (team, place) = (self.team, places(self.blocks, self.piece_bytes, chunk));
+        let (own, place_of) = (place(team.own), |local| place(team.context_rank_of(local)));
+        let Some(source) = self.source else {
+            return copies::allgather_in_place(hierarchy.session, own.len(), self.target, place_of);
+        };
+        let source = &source[own.start - self.blocks.at(team.own.0).start..][..own.len()];
+        copies::allgather(hierarchy.session, source, self.target, place_of)
+    }
+
+    fn result_of(&mut self, chunk: usize, node: NodeIndex, part: usize) -> Option<&mut [u8]> {
+        let &member = self.team.nodes[node].members.get(part)?;
+        Some(&mut self.target[places(self.blocks, self.piece_bytes, chunk)(member)])
+    }
+
+    fn deliver(&mut self, hierarchy: &mut Hierarchy<'_, '_>, chunk: usize) -> Result<()> {
+        let members = self.team.other_nodes().flat_map(|(_, node)| node.members.iter().copied());
+        members.map(places(self.blocks, self.piece_bytes, chunk)).try_for_each(|piece| {
+            broadcast::run(hierarchy.session, self.team.local_leader(), &mut self.target[piece])
+        })
     }
 }

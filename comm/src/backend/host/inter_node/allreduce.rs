@@ -1,21 +1,29 @@
 //! Allreduce between nodes: direct, as a reduce-scatter and an allgather, or along a tree.
 //!
-//! Direct takes one round, and a leader sends its chunk to each other. The second takes two rounds
-//! and twice the chunk in all. The tree takes two hops for each of its levels.
+//! Direct takes one round, and a leader sends the message to each other. The second takes two rounds
+//! and twice the message in all, and a large message goes through it in a `pipeline`. The tree takes two hops for each of its levels.
 
 use std::ops::Range;
 
 use leancomm_kernels::{LINE, Partial};
 
 use super::hierarchy::{Agreement, Hierarchy, Transfers, cut};
+use super::pipeline::{Stages, Window};
 use super::reductions::LeaderReduction;
 use crate::backend::host::fused::Operand;
-use crate::backend::host::intra_node::{broadcast, pieces};
+use crate::backend::host::intra_node::{broadcast, pieces, reductions};
 use crate::backend::host::select::{Choice, select};
 use crate::device::host::Memory;
 use crate::op::Algorithm;
-use crate::team::{Transfer, TransferHeader};
+use crate::team::{Team, Transfer, TransferHeader};
+use crate::transport::Scratch;
 use crate::types::{ElementType, NodeIndex, ReduceOp, Result, Tree};
+
+/// The part of `chunk` that `node` reduces, in whole cache lines. It may be empty.
+fn slice_of(chunk: Range<usize>, NodeIndex(node): NodeIndex, nodes: usize) -> Range<usize> {
+    let bytes = chunk.len().div_ceil(nodes).next_multiple_of(LINE);
+    chunk.end.min(chunk.start + node * bytes)..chunk.end.min(chunk.start + (node + 1) * bytes)
+}
 
 impl Hierarchy<'_, '_> {
     /// The leaders allgather their slices of the result, and each broadcasts it on its node.
@@ -29,9 +37,8 @@ impl Hierarchy<'_, '_> {
             return self.agree();
         }
         let (team, nodes) = (self.team, self.team.nodes.len());
-        if select(&team.channel, Choice::Allreduce { nodes, hosts: team.hosts() })
-            == Algorithm::Tree
-        {
+        let (hosts, bytes) = (team.hosts(), target.len());
+        if select(&team.channel, Choice::Allreduce { nodes, hosts, bytes }) == Algorithm::Tree {
             return self.allreduce_through_tree(
                 Tree::binary(nodes),
                 Partial::new(element, op.kind(), team.size(), true),
@@ -39,46 +46,72 @@ impl Hierarchy<'_, '_> {
             );
         }
         let mut reduction = LeaderReduction::new(team, element, op);
-        let (growth, chunk_bytes) =
-            (reduction.partial.growth(), reduction.share_bytes(nodes, LINE) * nodes);
-        let needs_a_copy = growth > 1 || team.node().members.len() > 1;
-        let mut copy = needs_a_copy.then(|| team.scratch(chunk_bytes * growth)).transpose()?;
-
-        for chunk in pieces(0..target.len(), chunk_bytes) {
-            let (len, mut input, result) =
-                (chunk.len(), source.map(|source| &source[chunk.clone()]), &mut target[chunk]);
-            if let Some(copy) = &mut copy {
-                let partial = copy.first(len * growth);
-                reduction.partial.begin(input.unwrap_or(result), partial);
-                self.reduce_on_leader(reduction.partial.kernel, partial)?;
-                input = Some(partial);
-            }
-            if team.is_leader() {
-                let choice =
-                    Choice::AllreduceChunk { nodes, bytes: len * growth, room: team.piece_bytes() };
-                let goes_whole = select(&team.channel, choice) == Algorithm::Direct;
-                let slice_bytes = len.div_ceil(nodes).next_multiple_of(LINE);
-                let slice = |NodeIndex(index)| {
-                    if goes_whole {
-                        0..len
-                    } else {
-                        len.min(index * slice_bytes)..len.min((index + 1) * slice_bytes)
-                    }
-                };
-                reduction.collect(self, input.unwrap_or(result), slice)?;
-                let own = slice(team.own_node);
-                reduction.fold(
-                    input.map(|input| &input[own.start * growth..own.end * growth]),
-                    &mut result[own],
-                );
-                if !goes_whole {
-                    self.swap_slices(result, slice)?;
-                }
-            }
-            broadcast::run(self.session, team.local_leader(), result)?;
+        let (growth, room) = (reduction.partial.growth(), team.piece_bytes());
+        if select(&team.channel, Choice::Exchange { bytes: bytes * growth, room })
+            == Algorithm::Pipeline
+        {
+            return self.allreduce_in_pipeline(reduction, (source, target));
         }
+
+        let needs_a_copy = growth > 1 || team.node().members.len() > 1;
+        let (mut copy, mut input) =
+            (needs_a_copy.then(|| team.scratch(bytes * growth)).transpose()?, source);
+        if let Some(copy) = &mut copy {
+            let partial = copy.first(bytes * growth);
+            reduction.partial.begin(input.unwrap_or(target), partial);
+            self.reduce_on_leader(reduction.partial.kernel, partial)?;
+            input = Some(partial);
+        }
+        if team.is_leader() {
+            let choice = Choice::AllreduceChunk { nodes, bytes: bytes * growth, room };
+            let goes_whole = select(&team.channel, choice) == Algorithm::Direct;
+            let slice = |node| if goes_whole { 0..bytes } else { slice_of(0..bytes, node, nodes) };
+            reduction.collect(self, input.unwrap_or(target), slice)?;
+            let own = slice(team.own_node);
+            reduction.fold(
+                input.map(|input| &input[own.start * growth..own.end * growth]),
+                &mut target[own],
+            );
+            if !goes_whole {
+                self.swap_slices(target, slice)?;
+            }
+        }
+        broadcast::run(self.session, team.local_leader(), target)?;
         self.agreement = Agreement::Reached;
         Ok(())
+    }
+
+    #[inline(never)]
+    fn allreduce_in_pipeline(
+        &mut self,
+        mut reduction: LeaderReduction<'_>,
+        (source, target): Memory<'_>,
+    ) -> Result<()> {
+        let (team, nodes, growth) = (self.team, self.team.nodes.len(), reduction.partial.growth());
+        let Window { chunk_bytes, depth } = Window::of(team);
+        let slice_bytes = reduction.share_bytes(chunk_bytes, nodes, LINE);
+        // Equal chunks, so that the last is no straggler.
+        let chunks = target.len().div_ceil(slice_bytes * nodes);
+        let chunk_bytes = target.len().div_ceil(chunks * nodes).next_multiple_of(LINE) * nodes;
+        if team.is_leader() {
+            reduction.reserve(chunk_bytes / nodes)?;
+        }
+        let places = if team.is_leader() { depth.min(chunks) } else { 1 };
+        let widened =
+            (growth > 1).then(|| team.scratch(places * chunk_bytes * growth)).transpose()?;
+        // A node's partial result takes the place of its leader's input.
+        let is_in_target = team.node().members.len() > 1 && team.is_leader();
+        let mut stages = Allreduce {
+            team,
+            reduction,
+            source,
+            target,
+            chunk_bytes,
+            widened,
+            places,
+            is_in_target,
+        };
+        self.run_pipeline(&mut stages, chunks, [depth, 2 * depth])
     }
 
     fn swap_slices(
@@ -154,5 +187,90 @@ impl Hierarchy<'_, '_> {
             });
         }
         Ok(())
+    }
+}
+
+struct Allreduce<'a, 't> {
+    team: &'a Team,
+    reduction: LeaderReduction<'t>,
+    source: Option<&'a [u8]>,
+    target: &'a mut [u8],
+    chunk_bytes: usize,
+    /// The partial results of the last `places` chunks, if they are wider than the elements.
+    widened: Option<Scratch<'a>>,
+    places: usize,
+    is_in_target: bool,
+}
+
+impl Allreduce<'_, '_> {
+    fn chunk(&self, chunk: usize) -> Range<usize> {
+        let len = self.target.len();
+        len.min(chunk * self.chunk_bytes)..len.min((chunk + 1) * self.chunk_bytes)
+    }
+
+    fn slice(&self, chunk: usize, node: NodeIndex) -> Range<usize> {
+        slice_of(self.chunk(chunk), node, self.team.nodes.len())
+    }
+
+    /// Where some `bytes` of the chunk lie in `widened`.
+    fn widened_range(&self, chunk: usize, bytes: &Range<usize>) -> Range<usize> {
+        let start = chunk % self.places * self.chunk_bytes + bytes.start - self.chunk(chunk).start;
+        let growth = self.reduction.partial.growth();
+        start * growth..(start + bytes.len()) * growth
+    }
+}
+
+impl Stages for Allreduce<'_, '_> {
+    fn prepare(&mut self, hierarchy: &mut Hierarchy<'_, '_>, chunk: usize) -> Result<()> {
+        let (bytes, partial) = (self.chunk(chunk), self.reduction.partial);
+        let (place, source) =
+            (self.widened_range(chunk, &bytes), self.source.map(|it| &it[bytes.clone()]));
+        let target = &mut self.target[bytes];
+        let memory = match &mut self.widened {
+            Some(widened) => {
+                let place = widened.at(place);
+                partial.begin(source.unwrap_or(target), place);
+                return hierarchy.reduce_on_leader(partial.kernel, place);
+            }
+            None if self.team.is_leader() => (source, target),
+            None => (Some(source.unwrap_or(target)), &mut [][..]),
+        };
+        let Hierarchy { session, reducer, .. } = hierarchy;
+        reductions::reduce(session, reducer, partial.kernel, self.team.local_leader(), memory)
+    }
+
+    fn slice_for(&mut self, chunk: usize, node: NodeIndex) -> &[u8] {
+        let slice = self.slice(chunk, node);
+        let (place, source) =
+            (self.widened_range(chunk, &slice), self.source.filter(|_| !self.is_in_target));
+        match &mut self.widened {
+            Some(widened) => widened.at(place),
+            None => &source.unwrap_or(self.target)[slice],
+        }
+    }
+
+    fn slot_for(&mut self, chunk: usize, node: NodeIndex) -> &mut [u8] {
+        self.reduction.slot(node, self.slice(chunk, self.team.own_node).len())
+    }
+
+    fn fold(&mut self, chunk: usize) {
+        let slice = self.slice(chunk, self.team.own_node);
+        let (place, source) =
+            (self.widened_range(chunk, &slice), self.source.filter(|_| !self.is_in_target));
+        let own = match &mut self.widened {
+            Some(widened) => Some(&*widened.at(place)),
+            None => source.map(|source| &source[slice.clone()]),
+        };
+        self.reduction.fold(own, &mut self.target[slice]);
+    }
+
+    fn result_of(&mut self, chunk: usize, node: NodeIndex, part: usize) -> Option<&mut [u8]> {
+        let slice = self.slice(chunk, node);
+        (part == 0).then(|| &mut self.target[slice])
+    }
+
+    fn deliver(&mut self, hierarchy: &mut Hierarchy<'_, '_>, chunk: usize) -> Result<()> {
+        let bytes = self.chunk(chunk);
+        broadcast::run(hierarchy.session, self.team.local_leader(), &mut self.target[bytes])
     }
 }

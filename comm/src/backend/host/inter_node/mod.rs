@@ -14,6 +14,7 @@ mod hierarchy;
 mod pairwise;
 mod reduce_scatter;
 
+mod pipeline;
 mod reductions;
 mod tree;
 

@@ -1,12 +1,13 @@
 //! Hierarchical allreduce, reduce and reduce-scatter.
 //!
-//! A message goes in *chunks*. Each node reduces its members' data on its leader, into a partial
+//! Each node reduces its members' data on its leader, into a partial
 //! result. Each leader then *collects* one *slice* of all partial results and reduces them: first
 //! within each host, then across hosts, both in the order of their first ranks, or for many hosts
 //! in the order of the `tree`. So the bits depend only on which ranks share a host.
 //!
 //! Between k leaders, an allreduce of n bytes is a direct reduce-scatter and allgather: each sends
-//! about 2n(k-1)/k bytes in two rounds a chunk. A small one is one-shot: (k-1)n bytes, one round.
+//! about 2n(k-1)/k bytes, in two rounds or in a `pipeline`. A small one is one-shot: (k-1)n bytes,
+//! one round.
 
 use std::ops::Range;
 
@@ -46,9 +47,23 @@ impl<'t> LeaderReduction<'t> {
         }
     }
 
-    /// The input bytes in each of a chunk's `shares` equal shares, as a multiple of `unit`.
-    pub fn share_bytes(&self, shares: usize, unit: usize) -> usize {
-        (self.team.piece_bytes() / self.partial.growth() / shares / unit).max(1) * unit
+    /// The input bytes in each of `shares` equal shares of `room`, as a multiple of `unit`.
+    pub fn share_bytes(&self, room: usize, shares: usize, unit: usize) -> usize {
+        (room / self.partial.growth() / shares / unit).max(1) * unit
+    }
+
+    /// Makes room for each node's slice of a partial result, where this node's slice of the
+    /// message has `bytes`.
+    pub fn reserve(&mut self, bytes: usize) -> Result<()> {
+        let all = self.team.nodes.len() * bytes * self.partial.growth();
+        self.slots = Some(self.team.scratch(all)?);
+        Ok(())
+    }
+
+    /// Where the slice from `node` goes, after `reserve`.
+    pub fn slot(&mut self, node: NodeIndex, bytes: usize) -> &mut [u8] {
+        let (len, slots) = (bytes * self.partial.growth(), self.slots.as_mut());
+        slots.map_or(&mut [], |slots| &mut slots.first((node.0 + 1) * len)[node.0 * len..])
     }
 
     /// Sends each node its `slice` of this node's partial result, and collects this node's slices.
@@ -60,13 +75,8 @@ impl<'t> LeaderReduction<'t> {
     ) -> Result<()> {
         let (growth, nodes) = (self.partial.growth(), self.team.nodes.len());
         let len = slice(self.team.own_node).len() * growth;
-        let slots = match &mut self.slots {
-            Some(slots) => slots,
-            // The first chunk is the largest, but a chunk that is sent whole may follow.
-            empty => empty.insert(self.team.scratch(nodes * len)?),
-        };
-        let slots =
-            cut(slots.first(nodes * len), (0..nodes).map(|index| index * len..(index + 1) * len));
+        let slots = self.slots.insert(self.team.scratch(nodes * len)?).first(nodes * len);
+        let slots = cut(slots, (0..nodes).map(|index| index * len..(index + 1) * len));
         hierarchy
             .swap(|index| &partial[slice(index).start * growth..slice(index).end * growth], slots)
     }

@@ -13,6 +13,7 @@ use std::ops::Range;
 
 use leancomm_kernels::{Kernel, LINE};
 
+use super::registered;
 use super::round_trip::{self, RoundTrip};
 use super::transfer::{self, LocalAlgorithm};
 use crate::backend::host::fused::Operand;
@@ -58,6 +59,11 @@ impl<M: Operand> LocalAlgorithm for Allreduce<'_, M> {
         }
         self.reduce(range, |peer| session.incoming(peer), false);
         Ok(())
+    }
+
+    fn in_place(&mut self, session: &mut Session<'_>) -> Result<bool> {
+        let Some(memory) = self.message.whole() else { return Ok(false) };
+        registered::allreduce(session, self.reducer, self.kernel, memory)
     }
 
     fn staged(&mut self, session: &mut Session<'_>, start: usize) -> Result<bool> {

@@ -8,9 +8,12 @@ use std::iter::once;
 use std::ops::Range;
 use std::time::Instant;
 
+use super::block_exchange::{BlockBuffers, Shape};
 use super::cache_route::CacheRoute;
+use super::registered;
 use super::transfer::{self, LocalAlgorithm};
 use crate::team::Session;
+use crate::transport::shm::Region;
 use crate::types::{LocalRank, Result};
 
 #[inline]
@@ -29,6 +32,25 @@ pub(in crate::backend::host) fn run(
 struct Broadcast<'a> {
     root: LocalRank,
     data: &'a mut [u8],
+}
+
+/// The same as a block exchange, and whether this rank is the root.
+struct FromRoot<'b, 'a>(&'b mut Broadcast<'a>, bool);
+
+impl BlockBuffers for FromRoot<'_, '_> {
+    fn part_for(&self, _: LocalRank) -> &[u8] {
+        self.0.data
+    }
+
+    fn take_from_others<'r>(
+        &mut self,
+        piece: Range<usize>,
+        from: &dyn Fn(LocalRank) -> Region<'r>,
+    ) {
+        if !self.1 {
+            from(self.0.root).read(&mut self.0.data[piece]);
+        }
+    }
 }
 
 // The progress values interleave, so that the rank that holds the others up has the lowest.
@@ -53,6 +75,12 @@ impl LocalAlgorithm for Broadcast<'_> {
             session.incoming(root).read(data);
         }
         Ok(())
+    }
+
+    fn in_place(&mut self, session: &mut Session<'_>) -> Result<bool> {
+        let shape = Shape { has_one_part: true, ..Shape::scatter(self.root, self.data.len()) };
+        let is_root = session.channel().own() == self.root;
+        registered::block_exchange(session, shape, &mut FromRoot(self, is_root))
     }
 
     fn staged(&mut self, session: &mut Session<'_>, start: usize) -> Result<bool> {

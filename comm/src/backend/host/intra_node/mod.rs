@@ -6,6 +6,7 @@ pub(super) mod broadcast;
 mod cache_route;
 pub(super) mod copies;
 pub(super) mod reductions;
+mod registered;
 mod round_trip;
 mod transfer;
 

@@ -1,7 +1,9 @@
-//! The choice between the two ways that data can travel: inline, or through staging buffers.
+//! The choice between the ways that data can travel: inline, through staging buffers, or straight
+//! from registered memory.
 
 use std::ops::Range;
 
+use super::registered;
 use crate::backend::host::select::{Choice, select};
 use crate::op::Algorithm;
 use crate::team::Session;
@@ -11,7 +13,7 @@ use crate::types::Result;
 /// After this many inline messages the ranks look for free staging buffers again.
 const ROUNDS_BETWEEN_OFFERS: usize = 128;
 
-/// An algorithm in both of its forms, inline and staged.
+/// An algorithm in all of its forms.
 pub(crate) trait LocalAlgorithm {
     /// How many of the bytes fit in one inline message.
     #[inline]
@@ -21,6 +23,9 @@ pub(crate) trait LocalAlgorithm {
 
     /// Moves the bytes in `range`, which fit in one inline message.
     fn inline(&mut self, session: &mut Session<'_>, range: Range<usize>) -> Result<()>;
+
+    /// Offers registered memory in one exchange. If all the data lies there, moves it and returns `true`.
+    fn in_place(&mut self, session: &mut Session<'_>) -> Result<bool>;
 
     /// Offers staging buffers in one exchange. If all that are needed were free, moves the bytes
     /// from `start` on and returns `true`.
@@ -56,6 +61,9 @@ pub(super) fn run_long(
     transfer: &mut dyn LocalAlgorithm,
     bytes: usize,
 ) -> Result<()> {
+    if registered::is_offered(session, bytes) && transfer.in_place(session)? {
+        return Ok(());
+    }
     let inline_capacity = transfer.inline_capacity();
     let algorithm =
         select(session.channel(), Choice::IntraNode { bytes, inline_bytes: inline_capacity });

@@ -12,6 +12,7 @@ use std::ops::Range;
 
 use leancomm_kernels::LINE;
 
+use super::registered;
 use super::transfer::{self, LocalAlgorithm};
 use crate::backend::host::select::{Choice, select};
 use crate::op::Algorithm;
@@ -315,6 +316,10 @@ impl LocalAlgorithm for BlockExchange<'_, dyn BlockBuffers + '_> {
         } else {
             self.inline_once(session, piece)
         }
+    }
+
+    fn in_place(&mut self, session: &mut Session<'_>) -> Result<bool> {
+        registered::block_exchange(session, self.shape, self.buffers)
     }
 
     fn staged(&mut self, session: &mut Session<'_>, start: usize) -> Result<bool> {

@@ -1,11 +1,16 @@
 /* The MPI calls that `versus` times, behind names and types that are the same for every MPI.
  * MPI's default error handler ends the job, so there are no return codes to check. */
 #include <mpi.h>
+#include <stdlib.h>
 
 static int rank, size;
 
+/* Open MPI has a ring only for the form with counts. */
+static int has_forced_reduce_scatter;
+
 void shim_init(void) {
     MPI_Init(0, 0);
+    has_forced_reduce_scatter = getenv("OMPI_MCA_coll_tuned_reduce_scatter_algorithm") != 0;
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
     MPI_Comm_size(MPI_COMM_WORLD, &size);
 }
@@ -37,7 +42,10 @@ void shim_call(int which, const float *src, float *dst, int count, int root, con
     case REDUCE: MPI_Reduce(rank == root ? MPI_IN_PLACE : dst, rank == root ? dst : 0, count, f32, MPI_SUM, root, all); break;
     case ALLGATHER: MPI_Allgather(src, count, f32, dst, count, f32, all); break;
     case ALLGATHERV: MPI_Allgatherv(src, counts[rank], f32, dst, counts, starts, f32, all); break;
-    case REDUCE_SCATTER: MPI_Reduce_scatter_block(src, dst, count, f32, MPI_SUM, all); break;
+    case REDUCE_SCATTER:
+        if (has_forced_reduce_scatter) MPI_Reduce_scatter(src, dst, counts, f32, MPI_SUM, all);
+        else MPI_Reduce_scatter_block(src, dst, count, f32, MPI_SUM, all);
+        break;
     case ALLTOALL: MPI_Alltoall(src, count, f32, dst, count, f32, all); break;
     case ALLTOALLV: MPI_Alltoallv(src, counts, starts, f32, dst, counts, starts, f32, all); break;
     case GATHER: MPI_Gather(src, count, f32, dst, count, f32, root, all); break;

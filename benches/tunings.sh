@@ -28,6 +28,15 @@ tunings_of() {
             "ring $base ${tuned}_use_dynamic_rules=1 ${tuned}_allreduce_algorithm=5 ${tuned}_allreduce_algorithm_segmentsize=524288" \
             "kept-memory $base $kept"
         ;;
+    # Each tuning sets the algorithm of all four operations, and each operation's best counts.
+    openmpi4-links)
+        base="OMPI_MCA_pml=ob1 OMPI_MCA_btl=self,vader,tcp OMPI_MCA_mpi_yield_when_idle=1 OMPI_MCA_btl_tcp_if_exclude=lo"
+        local tcp=OMPI_MCA_btl_tcp tuned=OMPI_MCA_coll_tuned
+        local forced="$base ${tuned}_use_dynamic_rules=1 ${tcp}_eager_limit=1048576 ${tcp}_rndv_eager_limit=1048576 ${tcp}_max_send_size=1048576"
+        printf '%s\n' "default $base" \
+            "ring $forced ${tuned}_allreduce_algorithm=4 ${tuned}_allgather_algorithm=4 ${tuned}_reduce_scatter_algorithm=3 ${tuned}_bcast_algorithm=3 ${tuned}_bcast_algorithm_segmentsize=8192" \
+            "halving $forced ${tuned}_allreduce_algorithm=6 ${tuned}_allgather_algorithm=2 ${tuned}_reduce_scatter_algorithm=2 ${tuned}_bcast_algorithm=9"
+        ;;
     mpich)
         local posix=POSIX_INTRA_ALGORITHM=release_gather
         printf '%s\n' "default" "one-copy MPIR_CVAR_CH4_CMA_ENABLE=1" \

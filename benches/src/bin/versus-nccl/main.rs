@@ -13,7 +13,7 @@ use cudarc::driver::CudaContext;
 use leancomm::{CommContext, CommContextManager, DeviceBuffer, Place};
 use leancomm_benches::medians;
 use raw::RawNccl;
-use trial::{Pair, Side, Trial};
+use trial::{Pair, Side, Trial, alternate};
 
 const MIB: usize = 1 << 20;
 
@@ -33,7 +33,7 @@ const LONGEST_BATCH_MICROS: f64 = 100_000.0;
 struct Options {
     /// What to measure
     measurement: Measurement,
-    /// The greatest size for the bandwidth
+    /// The greatest size for the bandwidth and the windows
     #[arg(long, default_value_t = 256, value_parser = clap::value_parser!(u32).range(1..))]
     largest_mib: u32,
 }
@@ -44,12 +44,15 @@ enum Measurement {
     HostCost,
     /// The bus bandwidth, with the sync at the end of each batch
     Bandwidth,
+    /// leancomm on `alloc_device`'s memory, beside leancomm on plain memory
+    Windows,
 }
 
 /// The figure at the worst size, in words.
 struct Outcome {
     figure: String,
-    meets_goal: bool,
+    /// `None` if there is no goal.
+    meets_goal: Option<bool>,
 }
 
 struct Bench<'a> {
@@ -98,7 +101,7 @@ impl Bench<'_> {
         }
         let (extra, raw) = worst;
         let figure = format!("{extra:+.2} us on raw NCCL's {raw:.2}");
-        Ok(Outcome { figure, meets_goal: extra <= HOST_COST_GOAL })
+        Ok(Outcome { figure, meets_goal: Some(extra <= HOST_COST_GOAL) })
     }
 
     fn bandwidth(&self, largest: usize) -> Result<Outcome> {
@@ -107,14 +110,10 @@ impl Bench<'_> {
              #    bytes  pairs  calls     our us     raw us   our GB/s   raw GB/s  percent [quartiles]"
         ));
         let ranks = self.comm.size() as f64;
-        let sizes = std::iter::successors(Some(4 << 10), |bytes| Some(4 * bytes));
         let mut worst = (f64::INFINITY, 0);
-        for bytes in sizes.take_while(|&bytes| bytes < largest).chain([largest]) {
+        for bytes in sizes(largest) {
             let mut trial = self.trial(bytes)?;
-            // The faster of two, so that one delay does not shorten all batches.
-            let mut one_call = || trial.batch(Side::Raw, 1).map(|timing| timing.finished);
-            let one_call = one_call()?.min(one_call()?);
-            let calls = ((LONGEST_BATCH_MICROS / one_call) as usize).clamp(2, BANDWIDTH_CALLS);
+            let calls = calls_in_a_batch(&mut trial)?;
             let pairs = trial.pairs(calls)?;
             trial.check()?;
 
@@ -135,8 +134,53 @@ impl Bench<'_> {
         }
         let (percent, bytes) = worst;
         let figure = format!("{percent:.2}% of raw NCCL's at {} MiB", bytes / MIB);
-        Ok(Outcome { figure, meets_goal: percent >= BANDWIDTH_GOAL })
+        Ok(Outcome { figure, meets_goal: Some(percent >= BANDWIDTH_GOAL) })
     }
+
+    fn windows(&self, largest: usize) -> Result<Outcome> {
+        self.say("#    bytes  pairs  calls  window us   plain us    speed [quartiles]");
+        let mut speeds = Vec::new();
+        for bytes in sizes(largest) {
+            let mut plain = self.trial(bytes)?;
+            let mut window = Trial { buffer: self.comm.alloc_device(plain.buffer.len())?, ..plain };
+            window.check()?;
+            let calls = calls_in_a_batch(&mut plain)?;
+            let pairs = alternate(calls, |side| match side {
+                Side::Leancomm => window.batch(Side::Leancomm, calls),
+                Side::Raw => plain.batch(Side::Leancomm, calls),
+            })?;
+            window.check().and(plain.check())?;
+
+            let columns = |pair: &Pair| [pair.ours.finished, pair.raw.finished];
+            let [on_window, on_plain] = medians(pairs.iter().map(columns).collect());
+            let [low, speed, high] =
+                quartiles(&pairs, |pair| pair.raw.finished / pair.ours.finished);
+            self.say(&format!(
+                "{bytes:>10} {:>6} {calls:>6} {on_window:>10.1} {on_plain:>10.1} {speed:>8.2} [{low:.2} {high:.2}]",
+                pairs.len()
+            ));
+            speeds.push(speed);
+        }
+        speeds.sort_by(f64::total_cmp);
+        let figure = format!(
+            "{:.2} to {:.2} times plain memory's speed",
+            speeds[0],
+            speeds[speeds.len() - 1]
+        );
+        Ok(Outcome { figure, meets_goal: None })
+    }
+}
+
+fn sizes(largest: usize) -> impl Iterator<Item = usize> {
+    let sizes = std::iter::successors(Some(4 << 10), |bytes| Some(4 * bytes));
+    sizes.take_while(move |&bytes| bytes < largest).chain([largest])
+}
+
+fn calls_in_a_batch(trial: &mut Trial<'_>) -> Result<usize> {
+    // The faster of two, so that one delay does not shorten all batches.
+    let mut one_call = || trial.batch(Side::Raw, 1).map(|timing| timing.finished);
+    let one_call = one_call()?.min(one_call()?);
+    Ok(((LONGEST_BATCH_MICROS / one_call) as usize).clamp(2, BANDWIDTH_CALLS))
 }
 
 /// The median, between the two values that show whether a miss could be noise.
@@ -171,9 +215,11 @@ fn main() -> Result<()> {
     let Outcome { figure, meets_goal } = match options.measurement {
         Measurement::HostCost => bench.host_cost()?,
         Measurement::Bandwidth => bench.bandwidth(options.largest_mib as usize * MIB)?,
+        Measurement::Windows => bench.windows(options.largest_mib as usize * MIB)?,
     };
-    let status = if meets_goal { "goal met" } else { "goal MISSED" };
+    let status =
+        meets_goal.map_or("", |is_met| if is_met { ", goal met" } else { ", goal MISSED" });
     let caveat = if card.starts_with("Simulated") { " on the simulator" } else { "" };
-    bench.say(&format!("result: {figure}, {status}{caveat}"));
+    bench.say(&format!("result: {figure}{status}{caveat}"));
     raw.destroy()
 }

@@ -86,27 +86,31 @@ impl Trial<'_> {
         }
     }
 
-    /// Alternating batches, in which each side goes first in turn.
     pub fn pairs(&mut self, calls: usize) -> Result<Vec<Pair>> {
-        // Untimed: a first batch makes the events and entries that later ones reuse.
-        self.batch(Side::Leancomm, calls)?;
-        self.batch(Side::Raw, calls)?;
-
-        let (mut pairs, mut seconds) = (Vec::new(), 0.0);
-        while pairs.len() < LEAST_PAIRS || pairs.len() < MOST_PAIRS && seconds < SAMPLING_SECONDS {
-            let pair = if pairs.len() % 2 == 0 {
-                let ours = self.batch(Side::Leancomm, calls)?;
-                Pair { ours, raw: self.batch(Side::Raw, calls)? }
-            } else {
-                let raw = self.batch(Side::Raw, calls)?;
-                Pair { ours: self.batch(Side::Leancomm, calls)?, raw }
-            };
-            // From times that all ranks share, so that they stop together.
-            seconds += (pair.ours.finished + pair.raw.finished) * calls as f64 / 1e6;
-            pairs.push(pair);
-        }
-        Ok(pairs)
+        alternate(calls, |side| self.batch(side, calls))
     }
+}
+
+/// Batches of both sides, in which each goes first in turn.
+pub fn alternate(calls: usize, mut batch: impl FnMut(Side) -> Result<Timing>) -> Result<Vec<Pair>> {
+    // Untimed: a first batch makes the events and entries that later ones reuse.
+    batch(Side::Leancomm)?;
+    batch(Side::Raw)?;
+
+    let (mut pairs, mut seconds) = (Vec::new(), 0.0);
+    while pairs.len() < LEAST_PAIRS || pairs.len() < MOST_PAIRS && seconds < SAMPLING_SECONDS {
+        let pair = if pairs.len() % 2 == 0 {
+            let ours = batch(Side::Leancomm)?;
+            Pair { ours, raw: batch(Side::Raw)? }
+        } else {
+            let raw = batch(Side::Raw)?;
+            Pair { ours: batch(Side::Leancomm)?, raw }
+        };
+        // From times that all ranks share, so that they stop together.
+        seconds += (pair.ours.finished + pair.raw.finished) * calls as f64 / 1e6;
+        pairs.push(pair);
+    }
+    Ok(pairs)
 }
 
 fn time(

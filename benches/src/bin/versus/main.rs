@@ -37,6 +37,9 @@ struct Options {
     /// Pairs of batches for each figure
     #[arg(long, default_value = "11")]
     pairs: std::num::NonZeroUsize,
+    /// A batch is one call, and only the first results are checked: for slow links
+    #[arg(long)]
+    single_calls: bool,
 }
 
 impl Options {
@@ -55,13 +58,16 @@ impl Options {
 struct Trial<'a> {
     comm: &'a CommContext,
     call: Call<'a>,
+    single_calls: bool,
 }
 
 impl Trial<'_> {
     /// Microseconds per call.
     fn batch(&mut self, contender: &impl Contender, calls: usize) -> Result<f64> {
         // Untimed, to bring this contender's own memory back into the cache.
-        contender.run(&mut self.call, self.comm.size() - 1)?;
+        if !self.single_calls {
+            contender.run(&mut self.call, self.comm.size() - 1)?;
+        }
         self.comm.barrier()?;
         let start = Instant::now();
         for root in (0..self.comm.size()).cycle().take(calls) {
@@ -77,8 +83,10 @@ impl Trial<'_> {
         let comm = self.comm;
         self.call.check(comm, comm, 0)?;
         self.call.check(comm, peer, 0)?;
-        let mut calls = comm.size();
-        while self.batch(peer, calls)? * (calls as f64) < BATCH_TIME.as_secs_f64() * 1e6 {
+        let mut calls = if self.single_calls { 1 } else { comm.size() };
+        while !self.single_calls
+            && self.batch(peer, calls)? * (calls as f64) < BATCH_TIME.as_secs_f64() * 1e6
+        {
             calls *= 2;
         }
 
@@ -92,8 +100,10 @@ impl Trial<'_> {
             };
             samples.push([ours, theirs, theirs / ours]);
         }
-        self.call.check(comm, comm, comm.size() - 1)?;
-        self.call.check(comm, peer, comm.size() - 1)?;
+        if !self.single_calls {
+            self.call.check(comm, comm, comm.size() - 1)?;
+            self.call.check(comm, peer, comm.size() - 1)?;
+        }
         Ok(leancomm_benches::medians(samples))
     }
 }
@@ -129,7 +139,9 @@ fn compare(
         let src: Vec<f32> = (0..bytes / 4).map(|index| element(comm.rank(), index)).collect();
         let mut dst = src.clone();
         for &case in cases {
-            let mut trial = Trial { comm, call: Call::new(case, comm, &src, &mut dst) };
+            let (call, single_calls) =
+                (Call::new(case, comm, &src, &mut dst), options.single_calls);
+            let mut trial = Trial { comm, call, single_calls };
             let [ours, theirs, ratio] = trial.measure(peer, options.pairs.get())?;
             let name = case.to_possible_value().expect("no case is hidden");
             say(format!(

@@ -7,35 +7,52 @@ use crate::element::LINE;
 /// Below this size, all ways to copy are equally fast.
 const LONG_COPY: usize = 2048;
 
-/// Whether long copies are made by our own vector loop.
+/// How long copies are made.
 ///
-/// glibc makes them with `rep movsb`, which writes whole lines without fetching them first. On Zen
-/// 5 that is 1.5 times as fast between cores. But on Zen 3 it is ten times slower when the two
-/// addresses differ by a few bytes modulo a page, as those of a large `Vec` and a staging buffer
-/// do.
-static COPIES_BY_LOOP: LazyLock<bool> = LazyLock::new(|| {
+/// `rep movsb` writes whole lines without fetching them first. On Zen 5 that is 1.5 to 4 times as
+/// fast between cores, but glibc uses it only for some sizes, versions and tunings. On Zen 3 it is
+/// ten times slower when the two addresses differ by a few bytes modulo a page, as those of a large
+/// `Vec` and a staging buffer do.
+#[derive(Clone, Copy, PartialEq)]
+#[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
+enum LongCopy {
+    VectorLoop,
+    RepMovsb,
+    Memcpy,
+}
+
+static LONG_COPIES: LazyLock<LongCopy> = LazyLock::new(|| {
     #[cfg(target_arch = "x86_64")]
-    return crate::x86_copy::is_zen_before_5() && is_x86_feature_detected!("avx2");
-    #[cfg(not(target_arch = "x86_64"))]
-    false
+    match crate::x86_copy::amd_family() {
+        // Zen 5.
+        Some(0x1a..) => return LongCopy::RepMovsb,
+        Some(_) if is_x86_feature_detected!("avx2") => return LongCopy::VectorLoop,
+        _ => {}
+    }
+    LongCopy::Memcpy
 });
+
+#[inline]
+fn copies_by_loop() -> bool {
+    *LONG_COPIES == LongCopy::VectorLoop
+}
 
 /// The smallest size that is worth a separate copy between cores.
 #[inline]
 pub(super) fn smallest_piece() -> usize {
-    if *COPIES_BY_LOOP { 4 << 10 } else { 24 << 10 }
+    if copies_by_loop() { 4 << 10 } else { 24 << 10 }
 }
 
 /// From this size on, one copy through the kernel is faster than two through shared memory. Our own
 /// loop makes those two cheap.
 pub(super) fn shortest_single_copy() -> usize {
-    if *COPIES_BY_LOOP { 128 << 10 } else { 32 << 10 }
+    if copies_by_loop() { 128 << 10 } else { 32 << 10 }
 }
 
 /// Prefetches cache lines that are about to be copied, where that helps.
 #[inline]
 pub fn prefetch_for_copy<const FOR_WRITING: bool>(start: *const u8, bytes: usize) {
-    if bytes <= LONG_COPY || *COPIES_BY_LOOP {
+    if bytes <= LONG_COPY || copies_by_loop() {
         prefetch::<FOR_WRITING>(start, bytes.min(LONG_COPY));
     }
 }
@@ -66,9 +83,14 @@ pub unsafe fn copy(from: *const u8, to: *mut u8, bytes: usize) {
         }
     }
     #[cfg(target_arch = "x86_64")]
-    if bytes >= LONG_COPY && *COPIES_BY_LOOP {
-        // SAFETY: the caller's promise, and the two conditions above.
-        return unsafe { crate::x86_copy::copy(from, to, bytes) };
+    if bytes >= LONG_COPY {
+        match *LONG_COPIES {
+            // SAFETY: the caller's promise, and the two conditions above.
+            LongCopy::VectorLoop => return unsafe { crate::x86_copy::copy(from, to, bytes) },
+            // SAFETY: the caller's promise.
+            LongCopy::RepMovsb => return unsafe { crate::x86_copy::rep_movsb(from, to, bytes) },
+            LongCopy::Memcpy => {}
+        }
     }
     // SAFETY: the caller's promise.
     unsafe { std::ptr::copy_nonoverlapping(from, to, bytes) }

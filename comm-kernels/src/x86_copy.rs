@@ -1,15 +1,33 @@
-//! Copies with AVX2.
+//! Copies with AVX2 and with `rep movsb`.
 
 use std::arch::x86_64::*;
 
 use crate::element::LINE;
 
+/// `None` if the processor is not AMD's.
 // Before Rust 1.94, `__cpuid` is unsafe.
 #[allow(unused_unsafe)]
-pub(super) fn is_zen_before_5() -> bool {
+pub(super) fn amd_family() -> Option<u32> {
     // SAFETY: every x86-64 processor has these two leaves.
     let (vendor, version) = unsafe { (__cpuid(0).ebx, __cpuid(1).eax) };
-    vendor == u32::from_le_bytes(*b"Auth") && (version >> 8 & 0xf) + (version >> 20 & 0xff) < 0x1a
+    (vendor == u32::from_le_bytes(*b"Auth")).then_some((version >> 8 & 0xf) + (version >> 20 & 0xff))
+}
+
+/// # Safety
+///
+/// As `ptr::copy_nonoverlapping`.
+#[inline]
+pub(super) unsafe fn rep_movsb(from: *const u8, to: *mut u8, bytes: usize) {
+    // SAFETY: the caller's promise. Rust keeps the direction flag clear.
+    unsafe {
+        std::arch::asm!(
+            "rep movsb",
+            inout("rsi") from => _,
+            inout("rdi") to => _,
+            inout("rcx") bytes => _,
+            options(nostack, preserves_flags),
+        );
+    }
 }
 
 /// # Safety

@@ -24,6 +24,6 @@ mod x86_copy;
 pub use caches::{Caches, Chunks};
 pub use element::{ElementType, LINE, ReduceKind};
 pub use kernel::Kernel;
-pub use memory::{copy, copy_past_cache, copy_slice, prefetch, prefetch_for_copy};
+pub use memory::{copy, copy_past_cache, copy_slice, padding, prefetch, prefetch_for_copy};
 pub use partial::Partial;
 pub use tiles::Reduction;

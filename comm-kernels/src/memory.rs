@@ -49,6 +49,15 @@ pub(super) fn shortest_single_copy() -> usize {
     if copies_by_loop() { 128 << 10 } else { 32 << 10 }
 }
 
+/// What to leave unused at the start of a page-aligned buffer of `bytes` bytes.
+///
+/// A large `Vec` starts 16 bytes into a page. A copy whose target is just ahead of its source,
+/// modulo a page, is slow: the processor takes each load to depend on the last store (4K aliasing).
+#[inline]
+pub fn padding(bytes: usize) -> usize {
+    if bytes >= 64 << 10 { 2048 } else { 0 }
+}
+
 /// Prefetches cache lines that are about to be copied, where that helps.
 #[inline]
 pub fn prefetch_for_copy<const FOR_WRITING: bool>(start: *const u8, bytes: usize) {

@@ -10,7 +10,8 @@ use crate::element::LINE;
 pub(super) fn amd_family() -> Option<u32> {
     // SAFETY: every x86-64 processor has these two leaves.
     let (vendor, version) = unsafe { (__cpuid(0).ebx, __cpuid(1).eax) };
-    (vendor == u32::from_le_bytes(*b"Auth")).then_some((version >> 8 & 0xf) + (version >> 20 & 0xff))
+    (vendor == u32::from_le_bytes(*b"Auth"))
+        .then_some((version >> 8 & 0xf) + (version >> 20 & 0xff))
 }
 
 /// # Safety

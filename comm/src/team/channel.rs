@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 
-use leancomm_kernels::Chunks;
+use leancomm_kernels::{Chunks, padding};
 
 use crate::control::{Endpoint, check_deadline, check_statuses, close_context, fail_context};
 use crate::op::{Algorithm, Call};
@@ -128,7 +128,8 @@ impl Channel {
     /// How much of a staging buffer an operation may use.
     #[inline]
     pub fn staging_bytes(&self) -> usize {
-        self.shm().staging.usable_bytes
+        let bytes = self.shm().staging.usable_bytes;
+        bytes - padding(bytes)
     }
 
     #[inline]

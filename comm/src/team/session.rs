@@ -250,14 +250,15 @@ impl<'a> Session<'a> {
         }
         let offset = self.staging.as_ref().map_or(0, |buffer| shm.staging.offset(buffer));
         self.write_inline(&offset.to_ne_bytes());
-        shm.own.stage(offset, self.channel.staging_bytes())
+        shm.own.stage(offset, shm.staging.usable_bytes)
     }
 
     /// The staging buffer that `member` offered in the last exchange.
     #[inline]
     pub fn staging_of(&self, member: LocalRank) -> Option<Region<'a>> {
-        let segment = &self.channel.shm().segments[self.channel.handles[member].owner()];
-        segment.stage(self.incoming(member).number(), self.channel.staging_bytes())
+        let shm = self.channel.shm();
+        let segment = &shm.segments[self.channel.handles[member].owner()];
+        segment.stage(self.incoming(member).number(), shm.staging.usable_bytes)
     }
 
     /// Ends the peers' right to write a registered buffer, by force if they `may_still_write`.

@@ -7,7 +7,7 @@
 
 use std::sync::atomic::Ordering::{Acquire, Release};
 
-use leancomm_kernels::LINE;
+use leancomm_kernels::{LINE, padding};
 
 use super::layout::{CELL_BYTES, CELLS, RingHead};
 use super::memory::SharedMemory;
@@ -94,7 +94,10 @@ impl Ring {
             in_bulk: 0,
             ping_pong_in: None,
             ping_pong_out: None,
-            ping_pong: PingPong::new(shm.ring_bytes(), shm.index > peer),
+            ping_pong: PingPong::new(
+                shm.ring_bytes() - padding(shm.ring_bytes()),
+                shm.index > peer,
+            ),
         }
     }
 
@@ -113,7 +116,7 @@ impl Ring {
     fn place_of<'h>(&self, shm: &'h SharedMemory, position: PingPongPosition) -> Region<'h> {
         let is_ours = position.is_upper == (shm.index > self.peer);
         let (_, bulk) = if is_ours { self.outgoing(shm) } else { self.incoming(shm) };
-        bulk.at(self.bulk_bytes + position.offset)
+        bulk.at(self.bulk_bytes + padding(self.bulk_bytes) + position.offset)
     }
 
     #[inline]
@@ -176,6 +179,8 @@ impl Ring {
     pub fn write(&mut self, shm: &SharedMemory, head: &[u8], body: &[u8]) {
         let (ring, bulk) = self.outgoing(shm);
         let cell = &ring.cells[self.next_cell[OUT]];
+        // In an exchange, the peer's cell then travels while this one is written.
+        Region::of_cell(&self.incoming(shm).0.cells[self.next_cell[IN]].bytes).prefetch::<false>(1);
         let (bytes, mut in_cell, mut in_bulk) = (Region::of_cell(&cell.bytes), head.len(), 0);
         let mut described = 0;
         if let Some(position) = self.ping_pong_out {
@@ -202,6 +207,7 @@ impl Ring {
 
         shm.segments[self.peer].header().doorbell.0.ring();
         // The next message is likely to be like this one. Prefetch its cache lines meanwhile.
+        Region::of_cell(&ring.cells[self.next_cell[OUT]].bytes).prefetch::<true>(1);
         let free = self.bulk_bytes - self.written.since(self.freed).1;
         bulk.at(self.offset(self.written.bulk)).prepare::<true>(in_bulk.min(free));
     }

@@ -13,6 +13,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 
 use leancomm_kernels::Caches;
+use leancomm_kernels::padding;
 use rustix::fs::{self, FallocateFlags, MemfdFlags, SealFlags};
 use rustix::io::{Errno, retry_on_intr};
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
@@ -84,13 +85,13 @@ impl Segment {
         }
     }
 
-    /// The staging buffer that starts at `offset`, if it lies in the segment's staging area.
+    /// The staging buffer that starts at `offset`, without its padding, if it lies in the staging area.
     #[inline]
     pub fn stage(&self, offset: usize, bytes: usize) -> Option<Region<'_>> {
         let inside = offset >= STAGING_OFFSET && offset.checked_add(bytes)? <= self.len;
         // SAFETY: the range is within the mapping, and no reference ever points into a staging
         // buffer.
-        inside.then(|| unsafe { Region::new(self.base.add(offset), bytes) })
+        inside.then(|| unsafe { Region::new(self.base.add(offset), bytes) }.at(padding(bytes)))
     }
 }
 

@@ -156,7 +156,7 @@ fn reduce_and_gather(
 ) -> Result<()> {
     let (channel, bytes) = (session.channel(), target.len());
     let (own, size) = (channel.own(), channel.size());
-    let count = bytes.div_ceil(size * channel.chunks().largest * CHUNK);
+    let count = bytes.div_ceil(size * channel.chunks().largest);
     let chunks = || pieces(0..bytes, bytes.div_ceil(count).next_multiple_of(LINE));
     let (mut to_reduce, last) = (chunks().enumerate(), chunks().len());
     let mut reduce_next = |session: &Session<'_>, target: &mut [u8]| {
@@ -177,7 +177,6 @@ fn reduce_and_gather(
     }
     finish(session, last + 1)
 }
-const CHUNK: usize = 1;
 
 /// Slices are whole cache lines, and so whole elements.
 fn slice_of(owner: LocalRank, owners: usize, whole: Range<usize>) -> Range<usize> {

@@ -8,17 +8,22 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
 
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::event::{PollFd, PollFlags, Timespec};
 
 use super::dialer::{DialOutcome, Dialer, GRACE};
 use super::endpoint::Transport;
-use super::mux::ControlHandler;
+use super::mux::{ControlHandler, StreamId};
 use super::observer::Observers;
 use super::tcp::{Hello, Interfaces, Listener, Network, StripedSocket, Striping};
 use crate::os::{Deadline, ParentOnly, await_events, lock, warn};
 use crate::types::{Error, Result};
+
+/// How long a frame is left in its socket for a caller that has just been woken. To buffer it would
+/// cost a copy and fresh pages, which takes so long that the peer would fall asleep in its turn.
+const WAKING_TIME: Duration = Duration::from_millis(1);
 
 /// Dropping it ends the thread.
 pub(crate) struct ProgressThread<H: ControlHandler> {
@@ -48,6 +53,7 @@ impl<H: ControlHandler> ProgressThread<H> {
                 dials: BTreeMap::new(),
                 observers: Observers::default(),
                 unread: BTreeSet::new(),
+                left: BTreeMap::new(),
                 ended: BTreeSet::new(),
                 death_notices: Vec::new(),
             };
@@ -90,6 +96,8 @@ struct ProgressLoop<'a, H> {
     observers: Observers,
     /// The ranks whose sockets have had events since this thread last read them.
     unread: BTreeSet<usize>,
+    /// Those of them with a frame that is left for a caller: where that caller is, and since when.
+    left: BTreeMap<usize, ((StreamId, u32), Instant)>,
     /// The local peers that have ended, and those of them that are reported to the connected ranks.
     ended: BTreeSet<usize>,
     death_notices: Vec<Vec<u8>>,
@@ -108,6 +116,7 @@ impl<H: ControlHandler> ProgressLoop<'_, H> {
         let calls = self.dials.values().flat_map(Dialer::events);
         let is_idle = self.is_relied_on() && self.dials.is_empty();
         let tick = if is_idle { self.endpoint.shm.longest_tick() } else { Deadline::TICK };
+        let tick = if self.left.is_empty() { tick } else { WAKING_TIME };
         await_events(
             &mut own
                 .chain(self.listener.events())
@@ -290,15 +299,27 @@ impl<H: ControlHandler> ProgressLoop<'_, H> {
             let mut connection = self.endpoint.connection(rank);
             // A caller that is polling reads straight into its own buffer.
             let can_wait = std::mem::take(&mut connection.is_attended) && !is_relied_on;
-            if !can_wait {
+            let before = self.left.remove(&rank);
+            let awaited = is_relied_on.then(|| connection.drain_up_to_awaited()).flatten();
+            let left = awaited
+                .map(|at| before.filter(|before| before.0 == at).unwrap_or((at, Instant::now())))
+                .filter(|(_, since)| since.elapsed() < WAKING_TIME);
+            self.left.extend(left.map(|left| (rank, left)));
+            // The caller may be waiting for what is behind the frame.
+            let is_overdue = awaited.is_some() && left.is_none();
+            if is_overdue || !can_wait && !is_relied_on {
                 connection.drain();
+            }
+            if !can_wait {
                 self.endpoint.shm.doorbell().ring();
             }
             if connection.is_broken() {
                 broken.push((rank, connection.socket().and_then(|socket| socket.peer_ip())));
                 connection.cut();
             }
-            can_wait || connection.socket().is_some_and(|socket| socket.is_closing())
+            can_wait
+                || left.is_some()
+                || connection.socket().is_some_and(|socket| socket.is_closing())
         });
         for (rank, ip) in broken {
             self.dial(rank, ip);

@@ -21,6 +21,8 @@ pub(super) const HEADER_BYTES: usize = 16;
 /// The most that `send` may put in front of a body.
 pub(super) const MAX_PREFIX_BYTES: usize = 24;
 
+const LONGEST_CHEAP_TO_BUFFER: usize = 8 << 10;
+
 pub(crate) struct Connection<H> {
     pub(super) peer: usize,
     pub(super) shm: Arc<SharedMemory>,
@@ -333,6 +335,24 @@ impl<H: ControlHandler> Connection<H> {
         self.flush();
         self.flush_long_control();
         self.read_until(StreamId::CONTROL, &mut [], StreamSet::EMPTY);
+    }
+
+    /// As `drain`, but it stops at a long frame that a caller has asked for. It then returns the
+    /// stream's position, which changes once the caller reads.
+    pub fn drain_up_to_awaited(&mut self) -> Option<(StreamId, u32)> {
+        self.request();
+        self.flush();
+        self.flush_long_control();
+        while self.arriving.1 > 0 || self.begin_frame() {
+            let (stream, left) = self.arriving;
+            let flow = self.flows.get(&stream).filter(|_| left > LONGEST_CHEAP_TO_BUFFER);
+            if let Some(position) = flow.and_then(Flow::awaited_position) {
+                return Some((stream, position));
+            } else if left > 0 && !self.buffer_frame() {
+                break;
+            }
+        }
+        None
     }
 
     /// As `drain`, but only if the socket has bytes in its read-ahead buffer.

@@ -90,6 +90,11 @@ impl Flow {
         self.ahead = self.ahead.max(bytes);
     }
 
+    /// How far the receiver has come, if it wants more than has been buffered.
+    pub fn awaited_position(&self) -> Option<u32> {
+        (self.ahead > self.inbox.len()).then_some(self.consumed.0)
+    }
+
     /// Whether the peer is so short of credit that it is worth a frame of its own.
     #[inline]
     pub fn owes_credit(&self, window: u32) -> bool {

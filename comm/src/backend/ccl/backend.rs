@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::abort::Handles;
+use super::allocation::DeviceAllocation;
 use super::communicator::CclOptions;
 use super::hazards::buffers_of;
 use super::host_links::HostLinks;
@@ -11,7 +12,6 @@ use super::setup::{Capabilities, Created, Purpose};
 use super::tracked_comm::TrackedComm;
 use super::tracker::{Family, Role, Tracker};
 use super::watchdog::Watchdog;
-use super::windows::DeviceAllocation;
 use crate::backend::interface::{Backend, InitArgs};
 use crate::backend::setup_exchange::SetupExchange;
 use crate::backend::{GroupOperations, HostCall, Operation};

@@ -5,6 +5,7 @@
 //! *tracker*, which checks its signature, watches it to its end, and aborts NCCL on a failure.
 
 mod abort;
+mod allocation;
 mod backend;
 mod communicator;
 mod hazards;

@@ -152,10 +152,12 @@ impl TrackedComm {
             .map_or(0, |it| it.handles.windows.placement(operations));
         let number = self.tracker.enter(operations, placement, stream, events)?;
         let only_queues = operations[0].request.op.message().is_some_and(|it| it.is_nonblocking);
-        // Symmetric kernels with other arguments would write anywhere in their peers' windows.
-        let is_in_window = placement != 0; // edge: the check before a launch on a window
-        if self.checks_before_launch && !only_queues || is_in_window {
+        if self.checks_before_launch && !only_queues {
             self.await_check(number, stream)?; // edge: the check before the launch
+        }
+        // Symmetric kernels with other arguments would write anywhere in their peers' windows.
+        if placement != 0 {
+            self.await_check(number, stream)?; // edge: the check before a launch on a window
         }
         let launched = self.launch(operations, stream, Helper::Bridge, leak);
         let done = stream.event_or_drain();

@@ -3,11 +3,9 @@
 use std::mem::ManuallyDrop;
 use std::sync::{Arc, Mutex};
 
-use smallvec::SmallVec;
-
 use super::registry::Helper;
-use super::{Causes, Device, DeviceStream, StreamEvent, Window};
-use crate::device::hazards::{Hazards, Recorded, Usage};
+use super::{Causes, Device, DeviceStream, LatestEvents, StreamEvent, Window};
+use crate::device::hazards::{Hazards, Usage};
 use crate::device::span::Span;
 use crate::os::lock;
 use crate::types::{Error, Footprint, MAX_MEMORY_BYTES, RangeMap, Result};
@@ -66,29 +64,6 @@ impl MemoryState {
         let mut latest = LatestEvents::default();
         self.hazards.earlier(usage, |event| latest.add(event));
         latest
-    }
-}
-
-/// Some events, without those that a later one on the same stream covers.
-#[derive(Default)]
-pub(crate) struct LatestEvents(SmallVec<[StreamEvent; 4]>);
-
-impl LatestEvents {
-    #[inline]
-    pub fn add(&mut self, event: &StreamEvent) {
-        if !self.0.iter().any(|later| later.covers(event)) {
-            self.0.retain(|other| !event.covers(other));
-            self.0.push(event.clone());
-        }
-    }
-
-    #[inline]
-    pub fn precede(&self, stream: &DeviceStream) -> Result<()> {
-        self.0.iter().try_for_each(|event| stream.follow(event))
-    }
-
-    pub fn wait(&self) -> Result<()> {
-        self.0.iter().try_for_each(StreamEvent::wait)
     }
 }
 

@@ -11,6 +11,7 @@
 mod causes;
 mod device;
 mod event;
+mod latest_events;
 mod memory;
 mod operand;
 mod pending;
@@ -25,7 +26,8 @@ mod window;
 pub(crate) use causes::{Causes, Outcomes};
 pub(crate) use device::{Device, SharedEvent};
 pub(crate) use event::StreamEvent;
-pub(crate) use memory::{DeviceMemory, LatestEvents, MemoryState, Owner};
+pub(crate) use latest_events::LatestEvents;
+pub(crate) use memory::{DeviceMemory, MemoryState, Owner};
 pub(crate) use operand::{BorrowedSlice, DeviceOperand, HazardTracking};
 pub(crate) use pending::PendingEvent;
 pub(crate) use registry::{Helper, LastLaunch};

@@ -8,8 +8,8 @@ use std::iter::once;
 use std::ops::Range;
 use std::time::Instant;
 
-use super::block_exchange::{BlockBuffers, Shape};
 use super::cache_route::CacheRoute;
+use super::parts::{BlockBuffers, Shape};
 use super::registered;
 use super::transfer::{self, LocalAlgorithm};
 use crate::team::Session;

@@ -5,7 +5,8 @@ use std::ops::Range;
 
 use leancomm_kernels::copy_slice;
 
-use super::block_exchange::{self, BlockBuffers, Shape, within};
+use super::block_exchange;
+use super::parts::{BlockBuffers, Shape, within};
 use crate::op::Pairwise;
 use crate::team::Session;
 use crate::transport::shm::Region;

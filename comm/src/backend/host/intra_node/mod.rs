@@ -5,12 +5,13 @@ mod block_exchange;
 pub(super) mod broadcast;
 mod cache_route;
 pub(super) mod copies;
+mod parts;
 pub(super) mod reductions;
 mod registered;
 mod round_trip;
 mod transfer;
 
-pub(crate) use block_exchange::Shape;
+pub(crate) use parts::Shape;
 pub(super) use transfer::pieces;
 
 use leancomm_kernels::Kernel;

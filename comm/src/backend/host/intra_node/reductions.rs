@@ -6,7 +6,8 @@ use std::ops::Range;
 
 use leancomm_kernels::Kernel;
 
-use super::block_exchange::{self, BlockBuffers, Shape};
+use super::block_exchange;
+use super::parts::{BlockBuffers, Shape};
 use crate::device::host::Memory;
 use crate::team::Session;
 use crate::transport::shm::{Reducer, Region};

@@ -12,11 +12,9 @@ use std::sync::atomic::fence;
 
 use leancomm_kernels::{Kernel, LINE};
 
-use super::block_exchange::{BlockBuffers, Shape};
+use super::parts::{BlockBuffers, Shape};
 use super::transfer::pieces;
-use crate::backend::host::select::{Choice, select};
 use crate::device::host::Memory;
-use crate::op::Algorithm;
 use crate::team::{Location, Registrations, Session};
 use crate::transport::shm::{PAYLOAD_BYTES, Reducer, Region};
 use crate::types::{LocalRank, Result};
@@ -28,13 +26,6 @@ const IS_WRITABLE: usize = 4;
 
 const FLAGS_BYTES: usize = size_of::<usize>();
 const MOST_LOCATIONS: usize = (PAYLOAD_BYTES - FLAGS_BYTES) / size_of::<Location>();
-
-/// Whether the members exchange offers for parts of this size.
-#[inline(always)]
-pub(super) fn is_offered(session: &Session<'_>, bytes: usize) -> bool {
-    session.cursor.registrations.is_some()
-        && select(session.channel(), Choice::Registered { bytes }) == Algorithm::Registered
-}
 
 fn registrations<'s>(session: &'s Session<'_>) -> &'s Registrations {
     session.cursor.registrations.as_ref().expect("offers are made only with registrations")

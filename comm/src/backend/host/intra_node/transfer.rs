@@ -3,7 +3,6 @@
 
 use std::ops::Range;
 
-use super::registered;
 use crate::backend::host::select::{Choice, select};
 use crate::op::Algorithm;
 use crate::team::Session;
@@ -61,7 +60,10 @@ pub(super) fn run_long(
     transfer: &mut dyn LocalAlgorithm,
     bytes: usize,
 ) -> Result<()> {
-    if registered::is_offered(session, bytes) && transfer.in_place(session)? {
+    if session.cursor.registrations.is_some()
+        && select(session.channel(), Choice::Registered { bytes }) == Algorithm::Registered
+        && transfer.in_place(session)?
+    {
         return Ok(());
     }
     let inline_capacity = transfer.inline_capacity();

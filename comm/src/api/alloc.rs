@@ -44,12 +44,15 @@ impl CommContext {
         }
     }
 
-    /// `len` zeros on the context's device. With NCCL 2.29.7 or newer they are a symmetric window,
-    /// which lets NCCL choose faster kernels. Where it cannot, as on an XPU, they are plain memory.
+    /// `len` zeros on the context's device. It may wait for the context's earlier work.
+    ///
+    /// With NCCL 2.29.7 or newer they are a symmetric window, which lets NCCL choose faster kernels.
+    /// Where it cannot, as on an XPU, they are plain memory.
     ///
     /// In a collective, all ranks must pass the buffers of the same allocations, and in an allreduce,
     /// an allgather or a reduce-scatter at the same offsets. Otherwise they get `Mismatch`. Such a call
-    /// waits until its peers have made theirs, as that is compared before the launch.
+    /// waits until its peers have made theirs, as that is compared before the launch. Other threads' calls
+    /// on that GPU wait with it.
     ///
     /// A window that a failure has poisoned stays unusable, because a late peer may write it. Its
     /// memory is freed in the first `alloc_device` after all ranks have dropped it, or with the context.

@@ -212,7 +212,7 @@ impl<H: ControlHandler> ProgressLoop<'_, H> {
                     }
                 }
                 // What the peer has sent on the first connection is still to be read.
-                DialOutcome::Refused(_) if index > 0 => self.note_closing(rank),
+                DialOutcome::Refused(_) if index > 0 => self.note_closing(rank, false),
                 DialOutcome::Refused(_) if dialer.hello.generation > 0 => {
                     self.endpoint
                         .connection(rank)
@@ -277,8 +277,10 @@ impl<H: ControlHandler> ProgressLoop<'_, H> {
         self.endpoint.shm.doorbell().ring();
     }
 
-    fn note_closing(&mut self, rank: usize) {
-        self.endpoint.connection(rank).socket().into_iter().for_each(StripedSocket::note_closing);
+    fn note_closing(&mut self, rank: usize, is_orderly: bool) {
+        if let Some(socket) = self.endpoint.connection(rank).socket() {
+            socket.note_closing(is_orderly);
+        }
         self.unread.insert(rank);
     }
 
@@ -288,9 +290,9 @@ impl<H: ControlHandler> ProgressLoop<'_, H> {
             for event in news {
                 let rank = { event.data }.u64() as usize;
                 self.unread.insert(rank);
-                if { event.flags }.intersects(EventFlags::RDHUP | EventFlags::HUP | EventFlags::ERR)
-                {
-                    self.note_closing(rank);
+                let is_reset = { event.flags }.intersects(EventFlags::HUP | EventFlags::ERR);
+                if is_reset || { event.flags }.contains(EventFlags::RDHUP) {
+                    self.note_closing(rank, !is_reset);
                 }
             }
         }

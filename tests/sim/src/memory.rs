@@ -73,8 +73,13 @@ impl Span {
 
 impl Memory {
     pub fn allocate(&mut self, device: usize, len: usize) -> Span {
+        self.allocate_with_gap(device, len, 1)
+    }
+
+    /// With a `gap`, an access beyond the end cannot pass for one to the next allocation.
+    pub fn allocate_with_gap(&mut self, device: usize, len: usize, gap: u64) -> Span {
         let start = FIRST_ADDRESS + self.used;
-        self.used += (len as u64 + 1).next_multiple_of(512);
+        self.used += (len as u64 + gap).next_multiple_of(512);
         self.live.insert(
             start,
             Allocation { device, bytes: Arc::new(Mutex::new(vec![POISON; len])), len: len as u64 },

@@ -36,7 +36,7 @@ pub type Placement = [Option<u64>; 2];
 
 pub fn allocate(len: usize) -> Option<u64> {
     let start = (len <= 1 << 32 && !has_fault("no-room"))
-        .then(|| world().memory.allocate(current(), len).addresses.start)?;
+        .then(|| world().memory.allocate_with_gap(current(), len, 0).addresses.start)?;
     ALLOCATED.lock().unwrap().insert(start, Allocation { len: len as u64, registrations: 0 });
     Some(start)
 }

@@ -1,7 +1,7 @@
 //! `alloc_device`. The suite runs every operation on its memory.
 
 use leancomm::ErrorKind::{Aborted, Backend, InvalidArgument, Mismatch, Timeout};
-use leancomm::{CommContext, DeviceBuffer, ReduceOp::Sum};
+use leancomm::{CommContext, CommContextManager, DeviceBuffer, ReduceOp::Sum};
 use leancomm_tests::{Job, Simulator, fails, mentions, world};
 
 use crate::support::*;
@@ -117,18 +117,51 @@ fn a_window_is_deregistered_and_freed_only_after_the_work_on_it() {
 #[test]
 fn a_window_that_a_late_peer_may_write_stays_unusable() {
     Job::simulated(2).run(|manager| {
-        let (host, comm) = (world(&manager), warm(&manager, "gpu"));
+        let host = world(&manager);
+        let comm = impatient(&manager, &host).unwrap();
+        assert_sums(&comm);
         let (mut used, unused) = (window(&comm, 1), window(&comm, 1));
         let gate = (comm.rank() == 1).then(|| Gate::on(&comm, comm.stream()));
-        comm.allreduce(&mut used, Sum).and(host.barrier()).unwrap();
+        comm.allreduce(&mut used, Sum).unwrap();
         if comm.rank() == 0 {
-            comm.abort();
-            fails(used.to_vec(), Aborted, &[0]);
-            fails(used.copy_from_slice(&[5; LEN]), Aborted, &[0]);
+            // It begins before the failure.
+            fails(used.copy_from_slice(&[5; LEN]), Timeout, &[1]);
+            let alone = cold(&CommContextManager::local(1).unwrap()[0], "alone");
+            fails(alone.allreduce_into(&unused, &mut used, Sum), Timeout, &[1]);
             assert_filled(&unused, 1);
         }
         host.barrier().unwrap();
         drop(gate);
+    });
+}
+
+#[test]
+fn another_contexts_failure_only_poisons_a_windows_contents() {
+    Job::simulated(2).run(|manager| {
+        let (host, comm, other) = (world(&manager), warm(&manager, "gpu"), warm(&manager, "other"));
+        let mut buffer = window(&comm, 1);
+        if comm.rank() == 0 {
+            other.allreduce(&mut buffer, Sum).unwrap();
+            other.abort();
+            fails(buffer.to_vec(), Aborted, &[0]);
+            buffer.copy_from_slice(&[5; LEN]).unwrap();
+            assert_filled(&buffer, 5);
+        }
+        host.barrier().unwrap();
+    });
+}
+
+#[test]
+fn memory_that_starts_where_a_window_ends_is_not_in_it() {
+    Job::simulated(2).run(|manager| {
+        let comm = warm(&manager, "world");
+        let (early, first) = (filled(&comm, 1), window(&comm, 1));
+        let (mut next, mut late) = (window(&comm, 0), filled(&comm, 1));
+        comm.allreduce_into(&early, &mut late, Sum).unwrap();
+        comm.allreduce(&mut [early, late][comm.rank()], Sum).unwrap();
+        let own = first.slice(comm.rank() * LEN..).unwrap();
+        comm.allgatherv(&own, &mut next, &[LEN, 0]).unwrap();
+        assert_filled(&next, 1);
     });
 }
 

@@ -11,7 +11,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use super::communicator::Communicator;
 use super::tracked_comm::TrackedComm;
 use crate::backend::host_call::{HostCall, RunStep, on_all_ranks};
-use crate::device::accel::{DeviceMemory, Window};
+use crate::device::accel::{DeviceMemory, Outcomes, Window};
 use crate::op::{Allocation, Collective, Counts, Data, Op, Request, Signature};
 use crate::os::lock;
 use crate::team::Team;
@@ -67,7 +67,7 @@ impl TrackedComm {
         };
         let (list, signature) =
             (&communicator.handles.windows, Signature::Alloc(Allocation::Window, data));
-        self.in_turn(|_| {
+        let number = self.in_turn(|_| -> Result<u64> {
             tracker.admit()?;
             let (number, done) = tracker.enter_library_call(signature, &request_for(data))?;
             tracker.await_check(number)?;
@@ -82,8 +82,10 @@ impl TrackedComm {
                 .map_err(|error| tracker.fail_here(error))?;
             list.has_any.fetch_or(!window.handle.load(Acquire).is_null(), Relaxed);
             tracker.launched(number, &done);
-            tracker.check_failure()
-        })
+            Ok(number)
+        })?;
+        // A peer that has given up may still have let the library's call end.
+        tracker.settle(number)
     }
 }
 

@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 use crate::backend::operation::Operation;
 use crate::device::accel::{
     Causes, DeviceMemory, DeviceOperand, DeviceStream, DeviceView, HazardTracking, LatestEvents,
-    MemoryState, StreamEvent,
+    MemoryState, StreamEvent, Window,
 };
 use crate::device::{Source, Target, Usage};
 use crate::os::lock;
@@ -176,6 +176,24 @@ impl<'a> HazardGuards<'a> {
             }
         }
         can_leak
+    }
+
+    /// Records that the peers write those targets whose window `is_registered`.
+    pub fn note_remote_writes(
+        &mut self,
+        operations: &[Operation<'_>],
+        causes: &Causes,
+        is_registered: impl Fn(&Window) -> bool,
+    ) {
+        for target in operations.iter().filter_map(|operation| buffers_of(operation)[1]) {
+            if let HazardTracking::Owned(DeviceView { memory, .. }) = &target.tracking
+                && memory.window().is_some_and(|window| is_registered(window))
+            {
+                let index =
+                    self.buffers.partition_point(|(other, _)| *other < std::ptr::from_ref(*memory));
+                self.buffers[index].1.remote_writes.merge(causes);
+            }
+        }
     }
 
     /// Records that the targets' contents now come from the operations, which are these `causes`, and

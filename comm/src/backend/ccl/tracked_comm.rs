@@ -1,12 +1,14 @@
 //! Issuing operations to one communicator of a collective library, in order with their streams and
 //! buffers.
 
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
 use super::hazards::{HazardGuards, buffers_of};
 use super::steps::Steps;
 use super::tracker::{OperationEvents, Tracker};
 use super::watchdog::Watchdog;
+use super::windows::WindowList;
 use crate::backend::operation::Operation;
 use crate::device::accel::{
     Causes, Device, DeviceMemory, DeviceStream, HazardTracking, Helper, LastLaunch, Outcomes,
@@ -98,6 +100,9 @@ impl TrackedComm {
             let Submitted { number, done, launched } =
                 self.submit(operations, stream, other_context, &mut |error| guards.leak(error))?;
             guards.depend_on(&self.causes(number));
+            if let Some(windows) = self.windows_in_use() {
+                guards.note_remote_writes(operations, &self.causes(number), |it| windows.has(it));
+            }
             let done = done?;
             *order = Some(LastLaunch { done: done.clone(), context }); // edge: before later NCCL work
             guards.end(&done)?;
@@ -130,6 +135,12 @@ impl TrackedComm {
     }
 
     #[inline]
+    fn windows_in_use(&self) -> Option<&WindowList> {
+        let windows = &self.tracker.communicator.as_ref()?.handles.windows;
+        windows.has_any.load(Relaxed).then_some(windows)
+    }
+
+    #[inline]
     pub fn causes(&self, number: u64) -> Causes {
         Causes::of(&self.outcomes, number)
     }
@@ -145,11 +156,7 @@ impl TrackedComm {
         leak: &mut dyn FnMut(&Error) -> bool,
     ) -> Result<Submitted> {
         let events = OperationEvents { other_context, reached: stream.event()?, done: None };
-        let placement = self
-            .tracker
-            .communicator
-            .as_ref()
-            .map_or(0, |it| it.handles.windows.placement(operations));
+        let placement = self.windows_in_use().map_or(0, |windows| windows.placement(operations));
         let number = self.tracker.enter(operations, placement, stream, events)?;
         let only_queues = operations[0].request.op.message().is_some_and(|it| it.is_nonblocking);
         if self.checks_before_launch && !only_queues {

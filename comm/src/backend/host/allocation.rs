@@ -81,6 +81,8 @@ impl HostCall for HostAllocation {
 
     fn run(&mut self, team: &Team, run: RunStep<'_>) -> Result<Result<()>> {
         let (own, local) = (team.channel.own().0, team.channel.size());
+        // The peers may have been about to drop other memory.
+        run(&Collective::Barrier, &Counts::default(), Default::default())?;
         let verdict =
             on_all_ranks(team, run, check_room(local * self.data.bytes(), available_on_host()))?;
         if verdict.is_err() || self.data.count == 0 {

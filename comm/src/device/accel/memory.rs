@@ -28,16 +28,14 @@ pub(crate) struct MemoryState {
     /// That kernel's failure, if the kernel may write here. The buffer is then permanently
     /// unusable.
     pub late_write: Option<Error>,
-    /// The peers' kernels write the memory, and after a failure a late one still may.
-    is_window: bool,
+    /// The operations in which the peers' kernels write this window. After a failure a late one still may.
+    pub remote_writes: Causes,
 }
 
 impl MemoryState {
     #[inline]
     pub fn check_usable(&self) -> Result<()> {
-        if self.is_window {
-            self.check_poison(Span::whole(usize::MAX))?; // edge: no use under a late peer
-        }
+        self.remote_writes.so_far()?; // edge: no use under a late peer
         self.late_write.clone().map_or(Ok(()), Err)
     }
 
@@ -127,7 +125,7 @@ impl DeviceMemory {
         let stream = device.helper(Helper::Allocations)?;
         let window = Window::allocate(library, device, bytes, counted)
             .map_err(|error| allocating(error, device, bytes))?;
-        let state = Mutex::new(MemoryState { is_window: true, ..MemoryState::default() });
+        let state = Mutex::default();
         Self {
             device,
             pointer: window.pointer,

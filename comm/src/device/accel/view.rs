@@ -62,8 +62,10 @@ impl DeviceView<'_> {
         state.check_usable()?;
         state.add_causes(self.span, &mut causes);
         let earlier = state.earlier(Usage::of(self.span, writes));
+        let remote_writes = if writes { state.remote_writes.clone() } else { Causes::default() };
         drop(state);
         earlier.wait()?; // edge: access from the host
+        remote_writes.settle()?; // edge: no overwriting of a window that may yet fail
         Ok(causes)
     }
 

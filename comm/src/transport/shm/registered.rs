@@ -135,12 +135,13 @@ impl OwnBuffer {
         self.shared.bytes
     }
 
-    /// Puts private zeros in the buffer's place, which no peer can alter. The peers keep the old pages.
+    /// Puts private zeros in the buffer's place, which no peer can alter, and frees the old pages.
     /// Only the operation that is writing the whole buffer may call this.
     pub fn cut_off(&self) {
         let Some(spare) = crate::os::lock(&self.spare).take() else { return };
         // SAFETY: the buffer stays mapped, and its contents are the failed operation's to change.
         let moved = unsafe {
+            let _ = mm::madvise(self.start().cast(), spare.len, Advice::LinuxRemove);
             mm::mremap_fixed(
                 spare.base.cast(),
                 spare.len,
@@ -161,7 +162,7 @@ impl OwnBuffer {
 }
 
 impl Drop for OwnBuffer {
-    /// Frees the pages, although the peers still map them. After `cut_off` a peer may still use them.
+    /// Frees the pages, although the peers still map them.
     fn drop(&mut self) {
         self.shared.freed().store(true, Relaxed);
         if let Some(spare) = crate::os::lock(&self.spare).take() {

@@ -15,7 +15,7 @@ pub(crate) const MAX_CONNECTIONS: usize = 16;
 
 const STRIPE_BYTES: u64 = 64 << 10;
 
-/// Once one connection has closed, how long the peer's last bytes may take on another.
+/// Once one connection has closed, how long each of the peer's last stripes may take on another.
 const LAST_BYTES_WAIT: Duration = Duration::from_secs(1);
 
 /// Its methods are those of a [`Socket`], unless they say more.
@@ -25,7 +25,7 @@ pub(crate) struct StripedSocket {
     written: u64,
     /// Since `layout.origin`.
     received: u64,
-    /// When a connection closed, or when bytes have arrived since.
+    /// When a connection closed, or when a stripe has last ended since.
     closing_since: Option<Instant>,
     has_stalled: bool,
 }
@@ -109,9 +109,11 @@ impl StripedSocket {
         self.has_stalled || self.sockets.iter().any(Socket::is_broken)
     }
 
-    /// Says that a connection has closed or cannot be made. Reading may never come to its turn.
-    pub fn note_closing(&mut self) {
-        if self.sockets.len() > 1 && self.stream().is_some() {
+    /// Says that a connection has ended or cannot be made. Reading may never come to its turn. After
+    /// an orderly end, the others end by themselves, however long their last bytes take.
+    pub fn note_closing(&mut self, is_orderly: bool) {
+        let has_all = self.sockets.iter().all(|socket| socket.stream().is_some());
+        if self.sockets.len() > 1 && self.stream().is_some() && !(is_orderly && has_all) {
             self.closing_since.get_or_insert_with(Instant::now);
         }
     }
@@ -191,7 +193,7 @@ impl StripedSocket {
 
     #[inline]
     pub fn read(&mut self, into: &mut [u8]) -> usize {
-        let mut filled = 0;
+        let (mut filled, before) = (0, self.received);
         while filled < into.len() {
             let (index, room) = self.layout.locate(self.received);
             let wanted = room.min(into.len() - filled);
@@ -201,12 +203,11 @@ impl StripedSocket {
                 break;
             }
         }
-        match &mut self.closing_since {
-            Some(since) if filled == 0 && !into.is_empty() => {
-                self.has_stalled |= since.elapsed() > LAST_BYTES_WAIT
+        if let Some(since) = &mut self.closing_since {
+            if self.received / self.layout.stripe > before / self.layout.stripe {
+                *since = Instant::now();
             }
-            Some(since) => *since = Instant::now(),
-            None => {}
+            self.has_stalled |= filled < into.len() && since.elapsed() > LAST_BYTES_WAIT;
         }
         filled
     }
@@ -227,5 +228,24 @@ fn every_byte_has_one_place_on_one_connection() {
             shares[index] += 1;
         }
         assert_eq!(layout.share(0, 3), 0);
+    }
+}
+
+#[test]
+fn only_a_reset_or_a_missing_connection_limits_the_wait_for_the_last_bytes() {
+    use std::io::Write;
+    for (attached, is_orderly, stalls) in [(2, true, false), (2, false, true), (1, true, true)] {
+        let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+        let (mut socket, mut peers) = (StripedSocket::new(2, 0), Vec::new());
+        for index in 0..attached {
+            let stream = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+            socket.attach(index, ParentOnly::new(stream));
+            peers.push(listener.accept().unwrap().0);
+        }
+        socket.note_closing(is_orderly);
+        socket.closing_since.iter_mut().for_each(|since| *since -= 2 * LAST_BYTES_WAIT);
+        // A trickle of small messages must not put the verdict off.
+        peers[0].write_all(&[7]).unwrap();
+        assert_eq!((socket.read(&mut [0; 2]), socket.is_broken()), (1, stalls));
     }
 }

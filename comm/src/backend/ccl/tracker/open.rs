@@ -13,7 +13,7 @@ use super::poller::{Awaited, GpuProgress, OperationEvents};
 use crate::backend::ccl::steps::uses_messages;
 use crate::backend::failure::CallError;
 use crate::device::accel::{DeviceStream, Kernel, SharedEvent, StreamEvent};
-use crate::op::{Call, Data, Direction, Message, Request, Signature};
+use crate::op::{Allocation, Call, Data, Direction, Message, Request, Signature};
 use crate::team::{LogCounter, LogEntry, Team};
 use crate::trace::Trace;
 use crate::types::{ContextRank, Result};
@@ -296,7 +296,7 @@ impl OpenOperations {
         if let Some(messages) = &entry.messages {
             return messages.iter().all(|message| self.messages.is_good(&self.team, message));
         }
-        if let Some(Signature::Vec(..) | Signature::Alloc(..)) =
+        if let Some(Signature::Vec(..) | Signature::Alloc(Allocation::Device, _)) =
             Signature::decode(entry.call.signature)
         {
             return entry.collectives <= self.collectives.checked;

@@ -143,10 +143,14 @@ impl Pipeline<'_> {
         }
     }
 
+    /// Without a gather nothing but credit holds a sender back, and all would be buffered behind one
+    /// late peer. So only `depth` chunks are then asked for at a time.
     fn ask_ahead(&mut self, streams: &mut Streams<'_>) -> bool {
+        let end =
+            if self.gathers { self.chunks } else { self.chunks.min(self.folded + self.depth) };
         for &(node, _) in &self.peers {
             let mut bytes = 0;
-            for chunk in 0..self.chunks {
+            for chunk in self.folded..end {
                 bytes += self.stages.slot_for(chunk, node).len();
                 let parts =
                     (0..).map_while(|part| Some(self.stages.result_of(chunk, node, part)?.len()));
@@ -175,6 +179,9 @@ impl Pipeline<'_> {
             }
             self.stages.fold(chunk);
             self.folded += 1;
+            if !self.gathers {
+                self.ask_ahead(streams);
+            }
         }
     }
 

@@ -18,6 +18,8 @@ pub(crate) enum Algorithm {
     Pipeline,
     /// Between nodes: a pipeline along a chain of the leaders.
     Chain,
+    /// Between nodes: each leader passes the blocks on to the next.
+    Ring,
     /// Between nodes: along a binary tree of the leaders.
     Tree,
 }
@@ -33,6 +35,7 @@ impl Algorithm {
             "scatter-gather" => Self::ScatterGather,
             "pipeline" => Self::Pipeline,
             "chain" => Self::Chain,
+            "ring" => Self::Ring,
             "tree" => Self::Tree,
             _ => return None,
         })

@@ -15,6 +15,8 @@ const LARGEST_DIRECT_BROADCAST: usize = 32 << 10;
 const LARGEST_TREE_SHARE: usize = 8 << 10;
 /// Up to this much for each node, a hop through each costs more than the tree's extra bytes.
 const LARGEST_TREE_BROADCAST: usize = 32 << 10;
+/// From this much for each node on, a block keeps its link busy while the next is on its way.
+const SMALLEST_RING_SHARE: usize = 32 << 10;
 /// Up to this many bytes in all, a leader sends its whole chunk to every other, saving a round.
 const LARGEST_DIRECT_ALLREDUCE: usize = 64 << 10;
 
@@ -45,6 +47,7 @@ pub(super) enum Choice {
     },
     Allgather {
         nodes: usize,
+        ranks: usize,
         bytes: usize,
     },
     Allreduce {
@@ -88,9 +91,15 @@ pub(super) fn select(channel: &Channel, choice: Choice) -> Algorithm {
             let is_tree = nodes > MOST_DIRECT && bytes <= nodes * LARGEST_TREE_BROADCAST;
             (if is_tree { Tree } else { among_few }, &[Direct, Chain, Tree])
         }
-        Choice::Allgather { nodes, bytes } => {
-            let is_small = bytes <= nodes * LARGEST_TREE_SHARE;
-            (if nodes > MOST_DIRECT && is_small { Tree } else { Direct }, &[Direct, Tree])
+        Choice::Allgather { nodes, ranks, bytes } => {
+            let is_tree = nodes > MOST_DIRECT && bytes <= nodes * LARGEST_TREE_SHARE;
+            let without_ring = if is_tree { Tree } else { Direct };
+            let is_ring = risks_incast(nodes) && bytes >= nodes * SMALLEST_RING_SHARE;
+            // The ring does not overlap with work within the nodes.
+            match ranks == nodes {
+                true => (if is_ring { Ring } else { without_ring }, &[Direct, Ring, Tree]),
+                false => (without_ring, &[Direct, Tree]),
+            }
         }
         // The tree gives the right order of a sum only where each node is a host, and where the
         // hosts are many, or so few that a binary tree is flat.
@@ -112,6 +121,11 @@ pub(super) fn select(channel: &Channel, choice: Choice) -> Algorithm {
         }
     };
     channel.forced_algorithm.filter(|forced| possible.contains(forced)).unwrap_or(best)
+}
+
+/// Whether so many senders at once would overflow a switch's queue for one receiver.
+pub(super) fn risks_incast(nodes: usize) -> bool {
+    nodes > 8
 }
 
 /// The tree in whose order the hosts' partial results are reduced, whatever the algorithm. `None`

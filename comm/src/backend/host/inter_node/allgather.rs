@@ -1,7 +1,7 @@
-//! Allgather between nodes: direct, or merged along a tree.
+//! Allgather between nodes: direct, around a ring, or merged along a tree.
 //!
 //! Direct, a leader sends one message to each other leader, and long blocks go in a `pipeline`. In the
-//! tree it has three neighbours, but sends each the whole result.
+//! ring it sends the same bytes to one neighbour. In the tree it has three, but sends each the whole result.
 
 use std::ops::Range;
 
@@ -28,7 +28,9 @@ impl Hierarchy<'_, '_> {
         let (team, members) = (self.team, &self.team.node().members);
         let longest = team.members().map(|member| blocks.at(member.0).len()).max().unwrap_or(0);
         let (nodes, bytes, room) = (team.nodes.len(), target.len(), team.piece_bytes());
-        let is_tree = select(&team.channel, Choice::Allgather { nodes, bytes }) == Algorithm::Tree;
+        let algorithm =
+            select(&team.channel, Choice::Allgather { nodes, ranks: team.size(), bytes });
+        let is_tree = algorithm == Algorithm::Tree;
         // Only work within the nodes needs the pipeline.
         let choice =
             Choice::Exchange { bytes: if team.size() > nodes { longest } else { 0 }, room };
@@ -51,6 +53,8 @@ impl Hierarchy<'_, '_> {
         if team.is_leader() && is_tree {
             gaps.clone().for_each(|(start, end)| target[start..end].fill(0));
             self.merge_through_tree(Tree::binary(nodes), target)?;
+        } else if algorithm == Algorithm::Ring {
+            self.pass_around_ring(target, blocks)?;
         } else if team.is_leader() {
             let mut by_member: Vec<_> =
                 cut(target, (0..team.size()).map(|member| blocks.at(member))).collect();
@@ -75,6 +79,34 @@ impl Hierarchy<'_, '_> {
             broadcast::run(self.session, team.local_leader(), &mut target[start..end])?;
         }
         Ok(())
+    }
+
+    /// Each node has one member. It passes bytes on as soon as they arrive.
+    fn pass_around_ring(&self, target: &mut [u8], blocks: &Blocks<'_>) -> Result<()> {
+        let (team, nodes) = (self.team, self.team.nodes.len());
+        let behind = |hops| team.nodes[NodeIndex((team.own_node.0 + nodes - hops) % nodes)].leader;
+        let (previous, next, block) =
+            (behind(1), behind(nodes - 1), |hops| blocks.at(behind(hops).0));
+        // How many hops away each direction's block has started, and how many of its bytes have moved.
+        let ([mut sending, mut sent], [mut receiving, mut received]) = ([0, 0], [1, 0]);
+        let mut unexpected = Some(target.len() - block(0).len());
+        team.stream_until(self.call, &mut |streams| {
+            unexpected.take().into_iter().for_each(|bytes| streams.expect(previous, bytes));
+            while receiving < nodes
+                && streams.receive(previous, &mut target[block(receiving)], &mut received)?
+            {
+                (receiving, received) = (receiving + 1, 0);
+            }
+            while sending < nodes - 1 {
+                let (bytes, is_whole) = (&target[block(sending)], sending < receiving);
+                let ready = if is_whole { bytes } else { &bytes[..received] };
+                if !(streams.send(next, ready, &mut sent)? && is_whole) {
+                    break;
+                }
+                (sending, sent) = (sending + 1, 0);
+            }
+            Ok(receiving == nodes && sending == nodes - 1 && streams.has_delivered(next))
+        })
     }
 
     /// Allgather, on a leader whose `target` has zeros in place of the other nodes' blocks.

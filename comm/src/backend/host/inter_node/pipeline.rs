@@ -9,6 +9,7 @@
 //! the scatter stays `depth` chunks ahead of the gather.
 
 use super::hierarchy::{Agreement, Hierarchy};
+use crate::backend::host::select::risks_incast;
 use crate::team::{Streams, Team};
 use crate::types::{NodeIndex, Result};
 
@@ -24,11 +25,13 @@ pub(super) struct Window {
 }
 
 impl Window {
-    /// The chunks take half of the staging cap, and the slices that have arrived at most a quarter.
+    /// The chunks take half of the staging cap, or a quarter among many nodes. The slices that have
+    /// arrived take one chunk more.
     pub fn of(team: &Team) -> Self {
-        let (cap, piece_bytes) = (team.staging_cap(), team.piece_bytes());
-        let chunk_bytes = (team.nodes.len() * SLICE_BYTES).min(cap / 4).max(piece_bytes);
-        Self { chunk_bytes, depth: (cap / 2 / chunk_bytes).max(2) }
+        let nodes = team.nodes.len();
+        let room = team.staging_cap() / if risks_incast(nodes) { 4 } else { 2 };
+        let chunk_bytes = (nodes * SLICE_BYTES).min(room / 2).max(team.piece_bytes());
+        Self { chunk_bytes, depth: (room / chunk_bytes).max(2) }
     }
 }
 

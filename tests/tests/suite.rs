@@ -47,8 +47,9 @@ fn over_several_connections_for_each_pair() {
 fn with_each_algorithm_forced() {
     let within_a_node = ["inline", "sharded-inline", "staged", "registered"]
         .map(|name| (name, ["aa", "aaaaa", "aabb"]));
-    let between_nodes = ["direct", "scatter-gather", "chain", "ring", "tree", "pipeline"]
-        .map(|name| (name, ["abc", "abcb", "abcde"]));
+    let between_nodes =
+        ["direct", "scatter-gather", "chain", "ring", "tree", "double-tree", "pipeline"]
+            .map(|name| (name, ["abc", "abcb", "abcde"]));
     for (algorithm, layouts) in within_a_node.into_iter().chain(between_nodes) {
         for layout in layouts {
             run(Job::of(layout.len()).on(layout).env("_LEANCOMM_ALGORITHM", algorithm), 3, 100_000);

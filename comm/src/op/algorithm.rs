@@ -22,6 +22,8 @@ pub(crate) enum Algorithm {
     Ring,
     /// Between nodes: along a binary tree of the leaders.
     Tree,
+    /// Between nodes: each half along a binary tree of its own.
+    DoubleTree,
 }
 
 impl Algorithm {
@@ -37,6 +39,7 @@ impl Algorithm {
             "chain" => Self::Chain,
             "ring" => Self::Ring,
             "tree" => Self::Tree,
+            "double-tree" => Self::DoubleTree,
             _ => return None,
         })
     }

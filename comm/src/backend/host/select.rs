@@ -17,6 +17,8 @@ const LARGEST_TREE_SHARE: usize = 8 << 10;
 const LARGEST_TREE_BROADCAST: usize = 32 << 10;
 /// From this much for each node on, a block keeps its link busy while the next is on its way.
 const SMALLEST_RING_SHARE: usize = 32 << 10;
+/// With more nodes, the hops of a chain take a notable share of the time.
+const LONGEST_CHAIN: usize = 16;
 /// Up to this many bytes in all, a leader sends its whole chunk to every other, saving a round.
 const LARGEST_DIRECT_ALLREDUCE: usize = 64 << 10;
 
@@ -43,6 +45,7 @@ pub(super) enum Choice {
     },
     Broadcast {
         nodes: usize,
+        ranks: usize,
         bytes: usize,
     },
     Allgather {
@@ -86,10 +89,17 @@ pub(super) fn select(channel: &Channel, choice: Choice) -> Algorithm {
         Choice::Agreement { nodes } => {
             (if nodes > MOST_DIRECT { Tree } else { Direct }, &[Direct, Tree])
         }
-        Choice::Broadcast { nodes, bytes } => {
+        Choice::Broadcast { nodes, ranks, bytes } => {
             let among_few = if bytes <= LARGEST_DIRECT_BROADCAST { Direct } else { Chain };
             let is_tree = nodes > MOST_DIRECT && bytes <= nodes * LARGEST_TREE_BROADCAST;
-            (if is_tree { Tree } else { among_few }, &[Direct, Chain, Tree])
+            let best = if is_tree { Tree } else { among_few };
+            // The double tree does not overlap with work within the nodes.
+            if ranks > nodes || nodes < 3 {
+                (best, &[Direct, Chain, Tree])
+            } else {
+                let is_long = best == Chain && nodes > LONGEST_CHAIN;
+                (if is_long { DoubleTree } else { best }, &[Direct, Chain, Tree, DoubleTree])
+            }
         }
         Choice::Allgather { nodes, ranks, bytes } => {
             let is_tree = nodes > MOST_DIRECT && bytes <= nodes * LARGEST_TREE_SHARE;

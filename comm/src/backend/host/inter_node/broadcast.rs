@@ -1,4 +1,4 @@
-//! Broadcast between nodes: direct, along a chain, or along a tree.
+//! Broadcast between nodes: direct, or along a chain, a tree or a `double_tree`.
 //!
 //! Direct takes one hop, and the root sends the message once to each node. The chain and the tree
 //! are pipelines, in which a leader sends it once, or up to three times.
@@ -21,9 +21,13 @@ impl Hierarchy<'_, '_> {
             .iter()
             .position(|node| node.members.binary_search(&root).is_ok())
             .expect("the root is a member");
-        let algorithm =
-            select(&team.channel, Choice::Broadcast { nodes: count, bytes: data.len() });
-        if algorithm == Algorithm::Chain {
+        let algorithm = select(
+            &team.channel,
+            Choice::Broadcast { nodes: count, ranks: team.size(), bytes: data.len() },
+        );
+        if algorithm == Algorithm::DoubleTree {
+            return self.broadcast_along_double_tree(NodeIndex(first), data);
+        } else if algorithm == Algorithm::Chain {
             let leader = |node: usize| team.nodes[NodeIndex(node % count)].leader;
             let previous = (own != first).then(|| leader(own + count - 1));
             let next = ((own + 1) % count != first).then(|| leader(own + 1));

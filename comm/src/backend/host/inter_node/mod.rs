@@ -10,6 +10,7 @@ mod allgather;
 mod allreduce;
 mod broadcast;
 mod dispatch;
+mod double_tree;
 mod hierarchy;
 mod pairwise;
 mod reduce_scatter;

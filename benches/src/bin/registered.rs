@@ -5,13 +5,14 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
+use clap::ValueEnum;
 use leancomm::{CommContext, CommContextManager, HostBuffer, Place, ReduceOp};
 
 const PAIRS: usize = 21;
 /// A slice starts this far into its buffer.
 const MARGIN: usize = 16;
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
 enum Case {
     /// On the buffer itself, so the call is queued.
     AllreduceOfABuffer,
@@ -120,20 +121,11 @@ impl<'a> Side<'a> {
 }
 
 fn main() -> Result<()> {
-    use Case::*;
     let manager = CommContextManager::from_env()?;
     // Two contexts, as one with registered memory spends an exchange more on a plain slice.
     let contexts =
         [manager.create("plain", Place::Cpu)?, manager.create("registered", Place::Cpu)?];
-    for case in [
-        AllreduceOfABuffer,
-        AllreduceOfAllItsElements,
-        AllreduceOfASlice,
-        AllreduceOfACopy,
-        Allgather,
-        ReduceScatter,
-        Broadcast,
-    ] {
+    for &case in Case::value_variants() {
         let mut ratios = Vec::new();
         for bytes in (16..=26).step_by(2).map(|power| 1usize << power) {
             let len = (bytes / 4).next_multiple_of(manager.world_size());

@@ -11,19 +11,13 @@ use super::hierarchy::{Agreement, Hierarchy, Transfers, cut};
 use super::pipeline::{Stages, Window};
 use super::reductions::LeaderReduction;
 use crate::backend::host::fused::Operand;
-use crate::backend::host::intra_node::{broadcast, pieces, reductions};
+use crate::backend::host::intra_node::{broadcast, pieces, reductions, slice_of};
 use crate::backend::host::select::{Choice, select};
 use crate::device::host::Memory;
 use crate::op::Algorithm;
 use crate::team::{Team, Transfer, TransferHeader};
 use crate::transport::Scratch;
 use crate::types::{ElementType, NodeIndex, ReduceOp, Result, Tree};
-
-/// The part of `chunk` that `node` reduces, in whole cache lines. It may be empty.
-fn slice_of(chunk: Range<usize>, NodeIndex(node): NodeIndex, nodes: usize) -> Range<usize> {
-    let bytes = chunk.len().div_ceil(nodes).next_multiple_of(LINE);
-    chunk.end.min(chunk.start + node * bytes)..chunk.end.min(chunk.start + (node + 1) * bytes)
-}
 
 impl Hierarchy<'_, '_> {
     /// The leaders allgather their slices of the result, and each broadcasts it on its node.
@@ -65,7 +59,9 @@ impl Hierarchy<'_, '_> {
         if team.is_leader() {
             let choice = Choice::AllreduceChunk { nodes, bytes: bytes * growth, room };
             let goes_whole = select(&team.channel, choice) == Algorithm::Direct;
-            let slice = |node| if goes_whole { 0..bytes } else { slice_of(0..bytes, node, nodes) };
+            let slice = |NodeIndex(node)| {
+                if goes_whole { 0..bytes } else { slice_of(0..bytes, node, nodes) }
+            };
             reduction.collect(self, input.unwrap_or(target), slice)?;
             let own = slice(team.own_node);
             reduction.fold(
@@ -209,7 +205,7 @@ impl Allreduce<'_, '_> {
     }
 
     fn slice(&self, chunk: usize, node: NodeIndex) -> Range<usize> {
-        slice_of(self.chunk(chunk), node, self.team.nodes.len())
+        slice_of(self.chunk(chunk), node.0, self.team.nodes.len())
     }
 
     /// Where some `bytes` of the chunk lie in `widened`.

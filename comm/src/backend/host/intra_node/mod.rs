@@ -12,7 +12,7 @@ mod round_trip;
 mod transfer;
 
 pub(crate) use parts::Shape;
-pub(super) use transfer::pieces;
+pub(super) use transfer::{pieces, slice_of};
 
 use leancomm_kernels::Kernel;
 

@@ -6,14 +6,13 @@
 //! A member that gives up may reuse its memory at once. So a reader checks afterwards that it has
 //! not, and peers write only into a whole buffer, which the session then cuts off.
 
-use std::ops::Range;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::fence;
 
 use leancomm_kernels::{Kernel, LINE};
 
 use super::parts::{BlockBuffers, Shape};
-use super::transfer::pieces;
+use super::transfer::{pieces, slice_of};
 use crate::device::host::Memory;
 use crate::team::{Location, Registrations, Session};
 use crate::transport::shm::{PAYLOAD_BYTES, Reducer, Region};
@@ -126,7 +125,7 @@ pub(super) fn allreduce(
     let (own, size) = (session.channel().own(), session.channel().size());
     if flags & IS_WRITABLE != 0 {
         // Each reduces one slice of all the buffers, and writes the result to all of them.
-        let slice = slice_of(own, size, 0..target.len());
+        let slice = slice_of(0..target.len(), own.0, size);
         let input = |peer| offered(session, peer, 0).at(slice.start);
         reducer.reduce(kernel, (None, &mut target[slice.clone()]), input, true);
         finish(session, 1)?;
@@ -152,7 +151,7 @@ fn reduce_and_gather(
     let (mut to_reduce, last) = (chunks().enumerate(), chunks().len());
     let mut reduce_next = |session: &Session<'_>, target: &mut [u8]| {
         let Some((index, chunk)) = to_reduce.next() else { return };
-        let slice = slice_of(own, size, chunk);
+        let slice = slice_of(chunk, own.0, size);
         let memory = (source.map(|source| &source[slice.clone()]), &mut target[slice.clone()]);
         reducer.reduce(kernel, memory, |peer| offered(session, peer, 0).at(slice.start), false);
         session.publish(index + 1);
@@ -162,16 +161,9 @@ fn reduce_and_gather(
         reduce_next(session, target);
         session.await_progress(channel.peers(), index + 1)?;
         for owner in channel.peers() {
-            let slice = slice_of(owner, size, chunk.clone());
+            let slice = slice_of(chunk.clone(), owner.0, size);
             offered(session, owner, 1).at(slice.start).read(&mut target[slice]);
         }
     }
     finish(session, last + 1)
-}
-
-/// Slices are whole cache lines, and so whole elements.
-fn slice_of(owner: LocalRank, owners: usize, whole: Range<usize>) -> Range<usize> {
-    let bytes = whole.len().div_ceil(owners).next_multiple_of(LINE);
-    let [start, end] = [0, 1].map(|next| whole.end.min(whole.start + (owner.0 + next) * bytes));
-    start..end
 }

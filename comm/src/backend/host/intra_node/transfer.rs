@@ -3,6 +3,8 @@
 
 use std::ops::Range;
 
+use leancomm_kernels::LINE;
+
 use crate::backend::host::select::{Choice, select};
 use crate::op::Algorithm;
 use crate::team::Session;
@@ -87,4 +89,15 @@ pub(in crate::backend::host) fn pieces(
 ) -> impl ExactSizeIterator<Item = Range<usize>> {
     let end = whole.end;
     whole.step_by(size).map(move |start| start..end.min(start + size))
+}
+
+/// The part of `whole` that `owner` reduces, in whole cache lines and so whole elements. It may be empty.
+#[inline]
+pub(in crate::backend::host) fn slice_of(
+    whole: Range<usize>,
+    owner: usize,
+    owners: usize,
+) -> Range<usize> {
+    let bytes = whole.len().div_ceil(owners).next_multiple_of(LINE);
+    whole.end.min(whole.start + owner * bytes)..whole.end.min(whole.start + (owner + 1) * bytes)
 }

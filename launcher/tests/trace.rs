@@ -325,3 +325,21 @@ fn while_a_job_hangs_the_trace_tells_the_culprit_from_its_victims() {
         (rank > 0).then(|| comm.send(&[0u8], rank - 1).unwrap());
     });
 }
+
+#[test]
+fn a_label_is_an_operations_name() {
+    let label = r#"Model::"sync""#;
+    let Some(merged) =
+        traced(Job::of(2), |manager| assert_sums(&world(&manager).labelled(label), 3))
+    else {
+        return;
+    };
+    assert_eq!(merged.named(label).len(), 2);
+    mentions(&merged.summary, label);
+    assert!(!merged.summary.contains("allreduce"), "{}", merged.summary);
+
+    let stored = copy_of_version_1(|text| {
+        text.replace(r#""op":"allreduce","#, r#""op":"allreduce","label":"step","#)
+    });
+    assert_eq!(merge(stored.path(), "").named("step").len(), 2);
+}

@@ -3,7 +3,7 @@
 use super::CommContext;
 use crate::backend::Operation;
 use crate::device::{Source, Target};
-use crate::op::{Collective, Data, Direction, Op, Request};
+use crate::op::{Collective, Data, Direction, Label, Op, Request};
 use crate::types::{ElementType, Error, Place, ReduceOp};
 
 pub(super) enum ArgumentError {
@@ -166,7 +166,11 @@ impl ArgumentError {
             Self::Unpaired => "a message to this rank itself needs its send and its recv in one group, with the same type and length".to_owned(),
             Self::Elsewhere(what, place) => format!("{what} is on {place}, but the context is on {}", comm.place()),
         };
-        Error::invalid(format!("context {:?}, {request}: {reason}", comm.key()))
+        let call = match comm.label {
+            Label::NONE => request.to_string(),
+            label => format!("{label}, in {request}"),
+        };
+        Error::invalid(format!("context {:?}, {call}: {reason}", comm.key()))
     }
 }
 

@@ -262,7 +262,10 @@ impl CommContext {
         let backend = self.backend()?;
         let error = match operation {
             Ok(operation) => match ArgumentError::find(operation, self) {
-                Ok(()) => return backend.issue(operation, self.stream()),
+                Ok(()) => {
+                    operation.request.label = self.label;
+                    return backend.issue(operation, self.stream());
+                }
                 Err(argument_error) => argument_error.into_error(&operation.request, self),
             },
             Err(error) => error.clone(),

@@ -8,6 +8,7 @@ use super::registry::Registry;
 use crate::backend::{Backend, InitArgs};
 use crate::device::Stream;
 use crate::device::host::CpuStream;
+use crate::op::Label;
 use crate::os::{ProcessLocal, lock};
 use crate::team::Lineage;
 use crate::types::{Footprint, Place, Reductions, Result};
@@ -48,6 +49,7 @@ pub struct CommContext {
     world_ranks: Arc<[usize]>,
     pub(super) reductions: Reductions,
     origin: Arc<Origin>,
+    pub(super) label: Label,
 }
 
 /// How a context was created. Contexts from `split` and `shrink` go into the same registry.
@@ -89,6 +91,7 @@ impl CommContext {
             rank,
             world_ranks: args.ranks,
             origin: Arc::new(origin),
+            label: Label::NONE,
         }
     }
 
@@ -148,6 +151,26 @@ impl CommContext {
     #[must_use]
     pub fn on(&self, stream: &Stream) -> CommContext {
         Self { stream: stream.clone(), ..self.clone() }
+    }
+
+    /// A handle to the same communicator whose collectives go by `label` in errors and traces. With
+    /// it a library names the call that its user has made.
+    ///
+    /// The label is part of what the ranks compare, so a collective with different labels is a
+    /// `Mismatch`. Messages and allocations have none, and neither has a handle labelled `""`. A
+    /// process remembers the first 200 characters of a few thousand labels, and shows later ones
+    /// as digests.
+    ///
+    /// ```
+    /// # use leancomm::{CommContextManager, Place, ReduceOp};
+    /// # let comm = CommContextManager::from_env()?.create("world", Place::Cpu)?;
+    /// let error = comm.labelled("count_tokens").allreduce(&mut [7u32], ReduceOp::Avg).unwrap_err();
+    /// assert!(error.to_string().contains("count_tokens"));
+    /// # Ok::<(), leancomm::Error>(())
+    /// ```
+    #[must_use]
+    pub fn labelled(&self, label: &str) -> CommContext {
+        Self { label: Label::new(label), ..self.clone() }
     }
 
     /// Blocks until all work queued on this handle's stream is done, and waits for nothing else.

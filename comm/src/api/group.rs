@@ -230,6 +230,7 @@ impl<'a> Group<'a> {
         if operations.entries.is_empty() {
             Ok(())
         } else {
+            operations.joint.label = comm.label;
             backend.issue_group(operations, comm.stream())
         }
     }
@@ -238,7 +239,10 @@ impl<'a> Group<'a> {
         let GroupState { operations, has_collective, refusal } = &mut *self.state;
         *if is_collective { has_collective } else { &mut operations.has_message } = true;
         let error = match operation {
-            Ok(operation) => {
+            Ok(mut operation) => {
+                if is_collective {
+                    operation.request.label = self.comm.label;
+                }
                 let checked = ArgumentError::find(&operation, self.comm);
                 operations.push(operation);
                 let Err(argument_error) = checked else { return };

@@ -78,6 +78,7 @@ impl CommContext {
             source: &[],
             counts: &[],
             target: &mut Resized { elements: data, len: 0 },
+            label: self.label,
         })
     }
 
@@ -131,7 +132,14 @@ impl CommContext {
         let mut blocks = Blocks { elements: Vec::new(), counts: Vec::new(), apart };
         let (data, source) =
             (Data { element: T::LEANCOMM_TYPE, count: src.len() }, bytemuck::cast_slice(src));
-        self.run_vec(VecCall { collective, data, source, counts, target: &mut blocks })?;
+        self.run_vec(VecCall {
+            collective,
+            data,
+            source,
+            counts,
+            target: &mut blocks,
+            label: self.label,
+        })?;
         Ok(blocks)
     }
 

@@ -20,7 +20,7 @@ pub(crate) struct GroupOperations<'a> {
     /// The other operations, and their indices in `entries`.
     pub(super) held: Vec<Operation<'a>>,
     pub(super) places: Vec<usize>,
-    pub(super) joint: GroupSignature,
+    pub joint: GroupSignature,
     /// The API layer sets it, for refused messages too.
     pub has_message: bool,
 }

@@ -2,7 +2,7 @@
 //! rank has room, and the data.
 
 use super::host_call::{HostCall, RunStep, words};
-use crate::op::{Collective, Counts, Data, Op, Request, Signature, VecCollective};
+use crate::op::{Collective, Counts, Data, Label, Op, Request, Signature, VecCollective};
 use crate::team::Team;
 use crate::types::{Error, ErrorKind, ReduceOp, Result};
 
@@ -28,6 +28,7 @@ pub(crate) struct VecCall<'a> {
     /// For an alltoall, the elements for each rank.
     pub counts: &'a [usize],
     pub target: &'a mut dyn VecTarget,
+    pub label: Label,
 }
 
 // Why a rank has no room, above its world rank. The highest of all ranks' counts.
@@ -40,7 +41,8 @@ impl HostCall for VecCall<'_> {
     }
 
     fn request(&self) -> Request<'static> {
-        Request::of(Op::Collective(Collective::Broadcast { data: self.data, root: 0 }))
+        let op = Op::Collective(Collective::Broadcast { data: self.data, root: 0 });
+        Request { label: self.label, ..Request::of(op) }
     }
 
     fn run(&mut self, team: &Team, run: RunStep<'_>) -> Result<Result<()>> {

@@ -5,7 +5,7 @@
 
 use std::collections::BTreeSet;
 
-use crate::op::{Call, OwnedRequest, Request, Signature};
+use crate::op::{Call, Label, OwnedRequest, Request, Signature};
 use crate::types::{Error, ErrorKind, decode, digest, encode};
 
 /// For all ranks' call records together. What does not fit is left out of the error message.
@@ -13,6 +13,8 @@ pub(crate) const MAX_CALL_RECORD_BYTES: usize = 32 << 20;
 
 struct CallRecord {
     call: Call,
+    /// Empty if the call has none.
+    label: String,
     requests: Vec<OwnedRequest>,
     /// How many collectives the call has, of which `requests` are the first.
     total: usize,
@@ -33,16 +35,19 @@ pub(crate) fn call_record<'r>(
     let told = collectives.iter().copied().take_while(fits);
     let told: Vec<_> =
         told.map(|request| (Signature::Op(request.op).encode(), request.counts)).collect();
-    encode(&(call.words(), told, collectives.len()))
+    let label = call.label().map(|label| label.to_string()).unwrap_or_default();
+    let label = if label.len() <= limit / 2 { &label[..] } else { "" };
+    encode(&(call.words(), label, told, collectives.len()))
 }
 
 impl CallRecord {
     fn read(bytes: &[u8]) -> Option<Self> {
-        let (call, requests, total): (_, Vec<_>, _) = decode(bytes)?;
-        let request =
-            |(op, counts)| Some(OwnedRequest { op: Signature::decode(op)?.op()?, counts });
+        let (call, label, requests, total): (_, _, Vec<_>, _) = decode(bytes)?;
+        let request = |(op, counts)| {
+            Some(OwnedRequest { op: Signature::decode(op)?.op()?, counts, label: Label::NONE })
+        };
         let requests = requests.into_iter().map(request).collect::<Option<_>>()?;
-        Some(Self { call: Call::from_words(call), requests, total })
+        Some(Self { call: Call::from_words(call), label, requests, total })
     }
 
     /// What must be equal on all ranks at this index in a group.
@@ -61,7 +66,7 @@ pub(crate) fn mismatch_error(ranks: &[usize], records: &[Vec<u8>]) -> Option<Err
     if Call::joined(calls.iter().map(|(_, call)| *call)).is_some() {
         let unpaired = (0..longest).find_map(|place| unpaired_counts(ranks, &records, place));
         return Some(
-            unpaired.unwrap_or_else(|| Call::mismatch(&calls, |index| calls[index].1.what())),
+            unpaired.unwrap_or_else(|| Call::mismatch(&calls, |index| calls[index].1.in_full())),
         );
     }
 
@@ -82,12 +87,13 @@ pub(crate) fn mismatch_error(ranks: &[usize], records: &[Vec<u8>]) -> Option<Err
         });
         one == next && (0..longest).all(|place| pair[0].entry(place) == pair[1].entry(place))
     };
-    if compared.is_none() && records.windows(2).all(is_alike) {
-        let error = Call::mismatch(&calls, |index| calls[index].1.what());
+    let have_one_label = records.windows(2).all(|pair| pair[0].label == pair[1].label);
+    if compared.is_none() && have_one_label && records.windows(2).all(is_alike) {
+        let error = Call::mismatch(&calls, |index| calls[index].1.in_full());
         return Some(error.with_remark(Call::PLACEMENT_RULE));
     }
     let place = found.unwrap_or(0);
-    Some(Call::mismatch(&calls, |index| {
+    let operation = |index: usize| {
         match (&records[index], records[index].requests.get(place)) {
             (CallRecord { call, total, .. }, _)
                 if call.is_group() && found.is_none() && compared.is_some() =>
@@ -96,15 +102,27 @@ pub(crate) fn mismatch_error(ranks: &[usize], records: &[Vec<u8>]) -> Option<Err
                     (digest(call.split_balance().0.signature) & 0xff_ffff, compared.unwrap_or(0));
                 format!("a group of {total} collectives (#{list:06x}), whose first {alike} agree")
             }
-            (CallRecord { call, requests, .. }, _) if requests.is_empty() => call.what(),
+            (CallRecord { call, requests, .. }, _) if requests.is_empty() => call.operation(),
             // For example a skipped call, which runs as a barrier.
-            (CallRecord { call, .. }, _) if call.op().is_none() && !call.is_group() => call.what(),
+            (CallRecord { call, .. }, _) if call.op().is_none() && !call.is_group() => {
+                call.operation()
+            }
             (record, _) if !record.call.is_group() => record.requests[0].lend().to_string(),
             (_, Some(request)) => {
                 format!("a group whose collective {} is {}", place + 1, request.lend())
             }
             (_, None) => format!("a group of only {place} collectives"),
         }
+    };
+    // The operation is shown only where the label does not tell two ranks' calls apart.
+    let is_ambiguous = |own: &CallRecord| {
+        let call = |record: &CallRecord| record.call.split_balance().0.signature;
+        records.iter().any(|other| other.label == own.label && call(other) != call(own))
+    };
+    Some(Call::mismatch(&calls, |index| match &records[index] {
+        record if record.label.is_empty() => operation(index),
+        record if is_ambiguous(record) => format!("{}, in {}", record.label, operation(index)),
+        record => record.label.clone(),
     }))
 }
 
@@ -145,11 +163,11 @@ fn unpaired_counts(ranks: &[usize], records: &[CallRecord], place: usize) -> Opt
 fn no_call_record_makes_the_comparison_panic() {
     let element = crate::types::ElementType::F32;
     let op = crate::op::Op::Collective(crate::op::Collective::Alltoallv { element, balance: 1 });
-    let request = Request { op, counts: [&[1, 2], &[1, 3]] };
+    let request = Request { counts: [&[1, 2], &[1, 3]], ..Request::of(op) };
     let list = Signature::Group { list: 7, balance: 2 };
     let samples = [
         call_record(Call::of(4, op), [request].iter(), 2),
-        call_record(Call::new(4, list), [request; 2].iter(), 2),
+        call_record(Call::new(4, list).labelled(Label::new("step")), [request; 2].iter(), 2),
     ];
     let judge = |bytes: &[u8]| {
         samples
@@ -162,7 +180,7 @@ fn no_call_record_makes_the_comparison_panic() {
 #[test]
 fn groups_that_differ_beyond_their_records_get_different_lines() {
     let op = crate::op::Op::Collective(crate::op::Collective::Barrier);
-    let requests = [Request { op, counts: [&[], &[]] }; 30];
+    let requests = [Request::of(op); 30];
     let group = |list| Call::new(4, Signature::Group { list, balance: 0 });
     let records = [7, 8].map(|list| call_record(group(list), requests.iter(), 60_000));
     let message = mismatch_error(&[0, 1], &records).unwrap().to_string();

@@ -1,7 +1,7 @@
 //! What one rank called, and whether the ranks' calls agree.
 
 use super::kinds::short;
-use super::{Op, Signature};
+use super::{Label, Op, Signature};
 use crate::types::{Error, ErrorKind, Ranks};
 
 /// An operation's number in its context, and its encoded signature.
@@ -32,6 +32,17 @@ impl Call {
     #[inline(always)]
     pub const fn of(sequence: u64, op: Op) -> Self {
         Self::new(sequence, Signature::Op(op))
+    }
+
+    /// Only for a collective, as a message's tag leaves no room.
+    #[inline(always)]
+    pub fn labelled(mut self, label: Label) -> Self {
+        self.signature[0] = label.add_to(self.signature[0]);
+        self
+    }
+
+    pub fn label(&self) -> Option<Label> {
+        Some(Label::take_from(self.signature[0]).0).filter(|&label| label != Label::NONE)
     }
 
     /// A collective whose buffers lie in windows, with a digest of where. That takes the place of a
@@ -100,14 +111,31 @@ impl Call {
         matches!(Signature::decode(self.signature), Some(Signature::Group { .. }))
     }
 
-    /// Whether it has lists, of which its signature shows only digests.
-    pub fn has_lists(&self) -> bool {
+    /// Whether it has lists or a label, of which its signature shows only digests.
+    pub fn has_digests(&self) -> bool {
         self.is_group()
+            || self.label().is_some()
             || matches!(self.op(), Some(Op::Collective(collective)) if collective.has_lists())
     }
 
-    /// The signature as text.
+    /// What the caller knows it as.
     pub fn what(&self) -> String {
+        match self.label() {
+            Some(label) if label.text().is_some() => label.to_string(),
+            _ => self.in_full(),
+        }
+    }
+
+    /// The label and the signature.
+    pub fn in_full(&self) -> String {
+        match self.label() {
+            Some(label) => format!("{label}, in {}", self.operation()),
+            None => self.operation(),
+        }
+    }
+
+    /// The signature as text.
+    pub fn operation(&self) -> String {
         let Some(signature) = Signature::decode(self.signature) else {
             return "an unknown operation".to_owned();
         };
@@ -117,8 +145,11 @@ impl Call {
         }
     }
 
-    /// What `placed` was given, unless the call is a list.
+    /// What `placed` was given, unless the call is a list or has a label.
     fn placement(&self) -> u64 {
+        if self.label().is_some() {
+            return 0;
+        }
         let plain = Signature::decode(self.signature).map_or(self.signature, |it| it.encode());
         (plain[0] ^ self.signature[0]) >> 32
     }

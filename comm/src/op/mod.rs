@@ -7,6 +7,7 @@ mod blocks;
 mod call;
 mod data;
 mod kinds;
+mod label;
 mod request;
 mod signature;
 
@@ -15,5 +16,6 @@ pub(crate) use blocks::{Blocks, Pairwise};
 pub(crate) use call::{Call, disagreement};
 pub(crate) use data::Data;
 pub(crate) use kinds::{Allocation, Collective, Counts, Direction, Message, Op, VecCollective};
+pub(crate) use label::Label;
 pub(crate) use request::{GroupSignature, OwnedRequest, Request, weight};
 pub(crate) use signature::Signature;

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::{Call, Collective, Counts, Op, Signature};
+use super::{Call, Collective, Counts, Label, Op, Signature};
 use crate::types::{Listed, digest};
 
 /// An operation, and the lists for which it has only digests.
@@ -10,12 +10,15 @@ use crate::types::{Listed, digest};
 pub(crate) struct Request<'a> {
     pub op: Op,
     pub counts: Counts<'a>,
+    /// Only a collective has one.
+    pub label: Label,
 }
 
 /// A request that can wait in a queue.
 pub(crate) struct OwnedRequest {
     pub op: Op,
     pub counts: [Vec<usize>; 2],
+    pub label: Label,
 }
 
 impl OwnedRequest {
@@ -24,14 +27,14 @@ impl OwnedRequest {
     }
 
     pub fn lend(&self) -> Request<'_> {
-        Request { op: self.op, counts: [&self.counts[0], &self.counts[1]] }
+        Request { op: self.op, counts: [&self.counts[0], &self.counts[1]], label: self.label }
     }
 }
 
 impl Request<'_> {
     #[inline]
     pub fn of(op: Op) -> Self {
-        Self { op, counts: Counts::default() }
+        Self { op, counts: Counts::default(), label: Label::NONE }
     }
 
     /// The size of the larger buffer on the rank that has the most, as nccl-tests counts it. Of an
@@ -58,7 +61,7 @@ impl Request<'_> {
     }
 
     pub fn into_owned(self) -> OwnedRequest {
-        OwnedRequest { op: self.op, counts: self.counts.map(<[usize]>::to_vec) }
+        OwnedRequest { op: self.op, counts: self.counts.map(<[usize]>::to_vec), label: self.label }
     }
 }
 
@@ -70,6 +73,7 @@ pub(crate) struct GroupSignature {
     last: [u64; 2],
     list: u64,
     balance: u64,
+    pub label: Label,
 }
 
 impl GroupSignature {
@@ -94,14 +98,12 @@ impl GroupSignature {
     /// The call with this number, if there are any collectives.
     #[inline]
     pub fn call(&self, sequence: u64) -> Option<Call> {
-        match self.collectives {
-            0 => None,
-            1 => Some(Call { sequence, signature: self.last }),
-            _ => Some(Call::new(
-                sequence,
-                Signature::Group { list: self.list, balance: self.balance },
-            )),
-        }
+        let call = match self.collectives {
+            0 => return None,
+            1 => Call { sequence, signature: self.last },
+            _ => Call::new(sequence, Signature::Group { list: self.list, balance: self.balance }),
+        };
+        Some(call.labelled(self.label))
     }
 }
 

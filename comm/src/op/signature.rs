@@ -4,7 +4,7 @@ use std::fmt;
 
 use super::data::Data;
 use super::kinds::short;
-use super::{Allocation, Collective, Direction, Message, Op, VecCollective};
+use super::{Allocation, Collective, Direction, Label, Message, Op, VecCollective};
 use crate::types::{ElementType, ReduceOp};
 
 /// What a rank says that it is doing: an operation, or a step of the protocol around them.
@@ -31,10 +31,11 @@ pub(crate) enum Signature {
 
 const ALLTOALLV: u8 = 13;
 const GROUP: u8 = 18;
+const _: () = assert!(ReduceOp::ALL.len() <= 8);
 
 impl Signature {
     /// The form that travels between ranks. The first word has the kind in 8 bits, the element type
-    /// and the op in 4 each, and 48 bits of a root, a digest, or a peer and a tag.
+    /// in 4, the op in 3, a bit for `Label`, and 48 bits of a root, a digest, or a peer and a tag.
     #[inline(always)]
     pub const fn encode(self) -> [u64; 2] {
         const fn pack(kind: u8, data: Data, op: ReduceOp, argument: u64) -> [u64; 2] {
@@ -83,8 +84,9 @@ impl Signature {
     }
 
     pub fn decode([tag, count]: [u64; 2]) -> Option<Self> {
+        let (_, tag) = Label::take_from(tag);
         let element = *ElementType::ALL.get((tag >> 8 & 15) as usize)?;
-        let op = *ReduceOp::ALL.get((tag >> 12 & 15) as usize)?;
+        let op = *ReduceOp::ALL.get((tag >> 12 & 7) as usize)?;
         let data = Data { element, count: count as usize };
         let (digest, rank) = (tag >> 16, (tag >> 16) as u16 as usize);
         let message = |direction, is_nonblocking| {

@@ -225,7 +225,7 @@ impl<'a> Session<'a> {
                 .zip(self.calls())
                 .map(|(member, call)| (channel.rank_of(member), call))
                 .collect();
-            return Err(Call::mismatch(&calls, |index| calls[index].1.what()));
+            return Err(Call::mismatch(&calls, |index| calls[index].1.in_full()));
         }
         // The calls agree. But if a peer has given up on this operation, we are late.
         let late = channel.peers().find_map(|peer| self.has_given_up(peer));

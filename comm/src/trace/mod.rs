@@ -50,17 +50,19 @@ impl ContextWriter {
             }
         }
         let (op, text) = match Signature::decode(call.signature) {
-            Some(only) if count == 1 => (only.name(), call.what()),
+            Some(only) if count == 1 => (only.name(), call.operation()),
             _ if call.is_message() => ("messages", format!("{count} messages")),
-            _ => ("group", call.what()),
+            _ => ("group", call.operation()),
         };
         let place = match peers {
             [to, from] if call.is_message() => format!(r#""to":{to:?},"from":{from:?}"#),
             _ => format!(r#""number":{}"#, call.sequence),
         };
+        let label = call.label().map(|label| format!(r#","label":{}"#, Quoted(&label.to_string())));
+        let label = label.unwrap_or_default();
         self.write(
             "begin",
-            format_args!(r#","op":"{op}",{place},"bytes":{bytes},"call":{}"#, Quoted(&text)),
+            format_args!(r#","op":"{op}",{place},"bytes":{bytes},"call":{}{label}"#, Quoted(&text)),
         );
     }
 

@@ -47,6 +47,7 @@ enum Event {
         context: u64,
         op: String,
         call: String,
+        label: Option<String>,
         bytes: u64,
         number: Option<u64>,
         #[serde(default)]
@@ -278,7 +279,7 @@ impl Story<'_> {
             // What was queued behind a failure never runs.
             _ if context.failure.is_some() => {}
             Event::Meet { id, .. } => context.id = id,
-            Event::Begin { op, call, bytes, number, to, from, .. } => {
+            Event::Begin { op, call, label, bytes, number, to, from, .. } => {
                 ensure!(
                     are_ranks(&to) && are_ranks(&from),
                     "it lists a rank that the job does not have"
@@ -286,7 +287,10 @@ impl Story<'_> {
                 let kind = number
                     .map_or_else(|| Kind::Messages(Messages::new(&to, &from, 0)), Kind::Collective);
                 begun.push_back(context.operations.len());
-                context.operations.push(begin(&op, &call, kind, bytes));
+                context.operations.push(match label {
+                    Some(label) => begin(&label, &format!("{label}, in {call}"), kind, bytes),
+                    None => begin(&op, &call, kind, bytes),
+                });
             }
             Event::End { .. } => {
                 let index = begun.pop_front().context("no operation has begun")?;

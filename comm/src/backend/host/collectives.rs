@@ -34,7 +34,7 @@ impl CollectiveState {
         counts: &Counts<'_>,
         memory: Memory<'_>,
     ) -> Result<()> {
-        let request = || Request { op: Op::Collective(*collective), counts: *counts };
+        let request = || Request { counts: *counts, ..Request::of(Op::Collective(*collective)) };
         let reducer = &mut self.reducer;
         Session::run(&team.channel, &mut self.cursor, call, |session| {
             if team.spans_nodes() {

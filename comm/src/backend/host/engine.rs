@@ -92,7 +92,7 @@ impl Engine {
         (request, collective): (&Request<'_>, &Collective),
         memory: Memory<'_>,
     ) -> Result<()> {
-        let call = Call::of(sequence, request.op);
+        let call = Call::of(sequence, request.op).labelled(request.label);
         self.trace.begin(call, once(request));
         self.with_state(call, |state| {
             state.run(&self.team, call, collective, &request.counts, memory)
@@ -114,8 +114,9 @@ impl Engine {
     }
 
     pub fn run_host_call(&self, sequence: u64, steps: &mut dyn HostCall) -> Result<()> {
-        let (call, mut verdict) = (Call::new(sequence, steps.signature()), Ok(()));
-        self.trace.begin(call, once(&steps.request()));
+        let (request, mut verdict) = (steps.request(), Ok(()));
+        let call = Call::new(sequence, steps.signature()).labelled(request.label);
+        self.trace.begin(call, once(&request));
         self.with_state(call, |state| {
             state.run_host_call(&self.team, call, steps).map(|found| verdict = found)
         })?;

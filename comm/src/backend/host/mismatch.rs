@@ -31,7 +31,7 @@ pub(super) fn explain<'r>(
     mut requests: impl Iterator<Item = &'r Request<'r>>,
     error: Error,
 ) -> Error {
-    if !(session.has_disagreed() && session.calls().any(|call| call.has_lists())) {
+    if !(session.has_disagreed() && session.calls().any(|call| call.has_digests())) {
         return error;
     }
     compare_calls(team, session, session.call(), &mut requests).ok().flatten().unwrap_or(error)

@@ -122,7 +122,8 @@ impl Collectives {
         entry: LogEntry,
         requests: impl Iterator<Item = &'r Request<'r>>,
     ) {
-        let record = entry.call.has_lists().then(|| call_record(entry.call, requests, team.size()));
+        let record =
+            entry.call.has_digests().then(|| call_record(entry.call, requests, team.size()));
         self.unchecked.push_back((entry.call, record));
         if self.unposted.is_empty() && self.posted < self.room {
             self.posted += 1;

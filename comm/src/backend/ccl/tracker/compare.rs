@@ -27,10 +27,10 @@ pub(super) fn compare(
     let own = || calls.clone().nth(team.own.0).expect("this rank is a member");
     if !Call::agree(calls.clone()) {
         let calls: Vec<_> = team.ranks.iter().copied().zip(calls.clone()).collect();
-        let failure = (Call::mismatch(&calls, |index| calls[index].1.what()), own());
+        let failure = (Call::mismatch(&calls, |index| calls[index].1.in_full()), own());
         return Err(Difference {
             failure,
-            needs_call_records: calls.iter().any(|(_, call)| call.has_lists()),
+            needs_call_records: calls.iter().any(|(_, call)| call.has_digests()),
         });
     }
     if entries.fold(0u64, |sum, entry| sum.wrapping_add(entry.balance)) != 0 {

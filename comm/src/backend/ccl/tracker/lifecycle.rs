@@ -195,6 +195,7 @@ impl Tracker {
     fn next_call(&self, operations: &[Operation<'_>]) -> Call {
         let sequence = self.sequence.load(Relaxed).wrapping_add(1);
         let mut joint = GroupSignature::default();
+        joint.label = operations[0].request.label;
         operations.iter().for_each(|operation| joint.add(operation.request.op));
         joint.call(sequence).unwrap_or_else(|| Call::of(sequence, operations[0].request.op))
     }
@@ -264,7 +265,8 @@ impl Tracker {
     ) -> Result<(u64, Call)> {
         let events = OperationEvents { other_context: None, reached, done };
         self.with_state(|state| {
-            let call = Call::new(self.sequence.fetch_add(1, Relaxed).wrapping_add(1), signature);
+            let sequence = self.sequence.fetch_add(1, Relaxed).wrapping_add(1);
+            let call = Call::new(sequence, signature).labelled(request.label);
             state.trace.begin(call, std::iter::once(request));
             state.enter_host_call(call, events);
             Ok((state.last(), call))

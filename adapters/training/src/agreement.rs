@@ -33,7 +33,8 @@ fn side_of(comm: &CommContext, root: usize, own: &str) -> Result<(Vec<usize>, St
 }
 
 /// Fails on all ranks unless all have the same `lines` about the `subject`. The error blames those
-/// outside the largest agreeing set, and shows the first line in which the sets differ.
+/// outside the largest agreeing set, and shows the first line in which the sets differ. It is a
+/// collective, and the context stays usable.
 pub fn agree(comm: &CommContext, subject: &str, lines: &str) -> Result<()> {
     const MOST_SIDES: usize = 8;
     let (mut sides, mut undecided) = (Vec::new(), Vec::from_iter(0..comm.size()));

@@ -6,6 +6,9 @@
 mod agreement;
 mod plan;
 mod sharding;
+mod weighting;
 
+pub use agreement::agree;
 pub use plan::{Parameter, Plan};
-pub use sharding::Sharding;
+pub use sharding::{ExactSharding, Sharding};
+pub use weighting::weighted_mean;

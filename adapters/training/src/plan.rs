@@ -1,8 +1,11 @@
 //! Which gradients are averaged together, and in which order.
 
+use std::sync::Arc;
+
 use leancomm::{CommContext, Error, ErrorKind, Result};
 
 use crate::agreement::{agree, greatest};
+use crate::weighting::total_weight;
 
 /// A bucket takes gradients until it has this many bytes, or this many of them.
 const BUCKET_BYTES: usize = 25 << 20;
@@ -37,7 +40,7 @@ impl Parameter {
 #[derive(Clone, Debug)]
 pub struct Plan {
     comm: CommContext,
-    bytes: Vec<usize>,
+    bytes: Arc<[usize]>,
 }
 
 impl Plan {
@@ -55,6 +58,28 @@ impl Plan {
     /// The context.
     pub fn comm(&self) -> &CommContext {
         &self.comm
+    }
+
+    /// The same plan, whose collectives go by this [label](CommContext::labelled).
+    #[must_use]
+    pub fn labelled(&self, label: &str) -> Self {
+        Self { comm: self.comm.labelled(label), bytes: self.bytes.clone() }
+    }
+
+    /// As [`buckets`](Self::buckets), for a mean in which this rank's gradients have `weight`. The
+    /// rank multiplies them by the returned factor before they are averaged.
+    ///
+    /// A rank whose weight is 0 has the factor 0, and counts as having no gradients. A weight that is
+    /// negative or not finite is `InvalidArgument` on all ranks.
+    pub fn weighted_buckets(
+        &self,
+        has_gradient: impl IntoIterator<Item = bool>,
+        weight: f64,
+    ) -> Result<(Vec<Vec<usize>>, f64)> {
+        let weights = self.comm.allgather_vec(&[weight])?.concat();
+        let total = total_weight(&self.comm, weights)?;
+        let factor = if weight > 0.0 { weight * self.comm.size() as f64 / total } else { 0.0 };
+        Ok((self.buckets(has_gradient.into_iter().map(|has| has && factor > 0.0))?, factor))
     }
 
     /// The indices of the parameters that have a gradient on any rank, in ascending order and cut into

@@ -3,7 +3,7 @@
 use leancomm::ErrorKind::{InvalidArgument, Mismatch};
 use leancomm::{CommContextManager, Place};
 use leancomm_tests::{Job, assert_sums, fails, mentions, processes, world};
-use leancomm_training::{Parameter, Plan, Sharding};
+use leancomm_training::{Parameter, Plan, Sharding, weighted_mean};
 
 fn parameter(name: &str, shape: &[usize]) -> Parameter {
     Parameter::new(name, shape, "f32", 4)
@@ -100,5 +100,58 @@ fn the_ranks_together_have_the_order_of_one_rank_alone() {
             "5 samples, with the seed 1",
         );
         fails(Sharding::new(&comm, usize::MAX, 0), InvalidArgument, &[]);
+    });
+}
+
+#[test]
+fn an_exact_sharding_has_each_sample_once_in_the_batches_of_one_rank_alone() {
+    processes(4, |manager| {
+        let (comm, alone) = (world(&manager), world(&CommContextManager::local(1).unwrap()[0]));
+        for (samples, batch_size) in [(37, 3), (37, 100), (36, 3), (2, 1), (0, 5)] {
+            let batches = |comm, batch_size| {
+                let sharding = Sharding::new(comm, samples, 7).unwrap();
+                sharding.exact(comm, batch_size).unwrap().batches(1).unwrap()
+            };
+            let (own, whole) = (batches(&comm, batch_size), batches(&alone, 4 * batch_size));
+            assert_eq!(own.len(), whole.len());
+            for (own, whole) in own.iter().zip(whole) {
+                assert!(own.iter().eq(whole.iter().skip(comm.rank()).step_by(4)));
+            }
+        }
+    });
+}
+
+#[test]
+fn an_exact_sharding_names_a_rank_that_shards_otherwise() {
+    processes(3, |manager| {
+        let (comm, alone) = (world(&manager), world(&CommContextManager::local(1).unwrap()[0]));
+        let usual = Sharding::new(&comm, 37, 7).unwrap();
+        let cases = [
+            (usual.clone().unshuffled(), 4, "rank 1: unshuffled"),
+            (usual.clone().drop_last(), 4, "rank 1: with drop_last"),
+            (usual.clone(), 5, "rank 1: batches of 5"),
+            (Sharding::new(&alone, 37, 7).unwrap(), 4, "rank 1: made for another context"),
+        ];
+        for (odd, size, text) in cases {
+            let (own, size) = if comm.rank() == 1 { (odd, size) } else { (usual.clone(), 4) };
+            mentions(fails(own.exact(&comm, size), Mismatch, &[1]), text);
+        }
+        fails(usual.exact(&comm, 0), InvalidArgument, &[]);
+    });
+}
+
+#[test]
+fn a_rank_without_weight_does_not_count() {
+    processes(3, |manager| {
+        let (comm, rank) = (world(&manager), manager.rank());
+        let (value, weight) = [(2.0, 3.0), (f64::NAN, 0.0), (6.0, 1.0)][rank];
+        assert_eq!(weighted_mean(&comm, value, weight).unwrap(), 3.0);
+        assert!(weighted_mean(&comm, 1.0, 0.0).unwrap().is_nan());
+        let bad = weighted_mean(&comm, 1.0, [1.0, -1.0, f64::NAN][rank]);
+        mentions(fails(bad, InvalidArgument, &[1, 2]), "rank 1 has the weight -1");
+
+        let plan = Plan::new(&comm, &[parameter("a", &[1]), parameter("b", &[1])]).unwrap();
+        let (buckets, factor) = plan.weighted_buckets([true, rank == 1], weight).unwrap();
+        assert_eq!((buckets, factor), (vec![vec![0]], [2.25, 0.0, 0.75][rank]));
     });
 }

@@ -1,11 +1,26 @@
 //! leancomm's errors within candle's.
 
-use candle_core::Error;
+use std::{fmt, io};
+
+use candle_core::{Error, Result};
 use leancomm::{CommContext, ErrorKind};
+
+/// Shows the kind before the message.
+#[derive(Debug)]
+struct Cause(leancomm::Error);
+
+impl fmt::Display for Cause {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Debug::fmt(&self.0, f)
+    }
+}
+
+impl std::error::Error for Cause {}
 
 /// leancomm's error behind one of candle's, with its kind and the ranks at fault.
 pub fn cause(error: &Error) -> Option<&leancomm::Error> {
     match error {
+        Error::Io(error) => error.get_ref()?.downcast_ref().map(|Cause(error)| error),
         Error::WrappedContext { wrapped, .. } => wrapped.downcast_ref(),
         Error::Context { inner, .. }
         | Error::WithPath { inner, .. }
@@ -14,12 +29,12 @@ pub fn cause(error: &Error) -> Option<&leancomm::Error> {
     }
 }
 
-/// The one variant that keeps an error's type.
+/// This variant keeps an error's type, and adds nothing to its text.
 pub(crate) fn wrap(error: leancomm::Error) -> Error {
-    Error::WrappedContext { wrapped: Box::new(error), context: "leancomm".to_owned() }
+    Error::Io(io::Error::other(Cause(error)))
 }
 
-pub(crate) fn invalid(message: String) -> Error {
+pub(crate) fn invalid(message: impl Into<String>) -> Error {
     wrap(leancomm::Error::new(ErrorKind::InvalidArgument, message))
 }
 
@@ -28,4 +43,10 @@ pub(crate) fn invalid(message: String) -> Error {
 pub(crate) fn skip(comm: &CommContext) {
     let no_such_root = usize::MAX;
     let _ = comm.broadcast(&mut [0u8; 0], no_such_root);
+}
+
+/// For a series of calls that cannot be resumed. The peers wait for the rest of it, so a failure
+/// aborts the context, which tells them.
+pub(crate) fn or_abort<T>(comm: &CommContext, series: impl FnOnce() -> Result<T>) -> Result<T> {
+    series().inspect_err(|_| comm.abort())
 }

@@ -4,6 +4,7 @@ use candle_core::{Result, Tensor};
 use leancomm::{BufMut, CommContext, Group, ReduceOp};
 
 use crate::error::{invalid, skip, wrap};
+use crate::shapes::{self, Header};
 use crate::storage::{self, Change};
 
 #[derive(Clone, Copy)]
@@ -47,13 +48,16 @@ fn run(comm: &CommContext, tensor: &Tensor, call: Call) -> Result<()> {
     };
     let needs_writing_back = !tensor.is_contiguous() && tensor.elem_count() > 0 && !is_only_read;
     let prepared = storage::check(comm, tensor).and_then(|()| {
+        if matches!(call, Call::Allreduce(_) | Call::Reduce(..)) {
+            storage::check_reducible(tensor)?;
+        }
         if needs_writing_back && overlaps_itself(tensor) {
             return Err(invalid(
                 "a view whose elements overlap cannot be written; make it contiguous first"
                     .to_owned(),
             ));
         }
-        tensor.detach().contiguous()
+        storage::contiguous(&tensor.detach())
     });
     let dense =
         prepared.inspect_err(|_| _ = (!matches!(call, Call::Recv(_))).then(|| skip(comm)))?;
@@ -61,17 +65,21 @@ fn run(comm: &CommContext, tensor: &Tensor, call: Call) -> Result<()> {
     if needs_writing_back { storage::write_through(tensor, &dense) } else { Ok(()) }
 }
 
+fn collective(name: &str, comm: &CommContext, tensor: &Tensor, call: Call) -> Result<()> {
+    run(&shapes::handle(comm, || format!("{name} of {}", Header::of(tensor))), tensor, call)
+}
+
 /// Replaces `tensor` with the reduction of all ranks'.
 ///
 /// As with every call in place, a contiguous tensor is not copied, all its clones and views see the
 /// change, and gradients know nothing of it. After a failure of the context its contents are unspecified.
 pub fn allreduce_in_place(comm: &CommContext, tensor: &Tensor, op: ReduceOp) -> Result<()> {
-    run(comm, tensor, Call::Allreduce(op))
+    collective("allreduce_in_place", comm, tensor, Call::Allreduce(op))
 }
 
 /// Replaces `tensor`, [in place](allreduce_in_place), with that of `root`.
 pub fn broadcast_in_place(comm: &CommContext, tensor: &Tensor, root: usize) -> Result<()> {
-    run(comm, tensor, Call::Broadcast(root))
+    collective("broadcast_in_place", comm, tensor, Call::Broadcast(root))
 }
 
 /// On `root`, replaces `tensor` [in place](allreduce_in_place) with the reduction of all ranks'.
@@ -81,11 +89,10 @@ pub fn reduce_in_place(
     op: ReduceOp,
     root: usize,
 ) -> Result<()> {
-    run(comm, tensor, Call::Reduce(op, root))
+    collective("reduce_in_place", comm, tensor, Call::Reduce(op, root))
 }
 
-/// Fills `tensor`, [in place](allreduce_in_place), with the next message from `peer`.
-pub fn recv_in_place(comm: &CommContext, tensor: &Tensor, peer: usize) -> Result<()> {
+pub(crate) fn recv(comm: &CommContext, tensor: &Tensor, peer: usize) -> Result<()> {
     run(comm, tensor, Call::Recv(peer))
 }
 

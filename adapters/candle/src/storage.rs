@@ -1,15 +1,15 @@
-//! Lending a tensor's memory to leancomm. All that differs between devices is in here.
+//! Lending a tensor's memory to leancomm.
 
 use std::cell::Cell;
-use std::ops::Range;
 
+#[cfg(feature = "cuda")]
+use candle_core::CudaStorage;
 use candle_core::backend::BackendStorage;
 use candle_core::{CpuStorage, DType, InplaceOp1, Layout, Result, Tensor};
-#[cfg(feature = "cuda")]
-use candle_core::{CudaStorage, cuda::CudaStorageSlice};
-use leancomm::{Buf, BufMut, CommContext, Place};
+use leancomm::{Buf, BufMut, CommContext, Place, Typed};
 
-use crate::error::invalid;
+use crate::bytes;
+use crate::error::{invalid, wrap};
 
 /// A call that reads one buffer and fills another.
 pub trait Transfer {
@@ -25,33 +25,10 @@ pub trait Change {
     fn run<B: BufMut + ?Sized>(self, buf: &mut B) -> Result<()>;
 }
 
-/// Evaluates `$body` with `$data` as the elements, and `$wrap` as the variant that holds them.
-macro_rules! with_elements {
-    ($storage:expr, $kind:ident, $data:ident, $wrap:pat => $body:expr) => {
-        with_elements!($storage, $kind, $data, $wrap => $body, U8 U32 I32 I64 F16 BF16 F32 F64)
-    };
-    ($storage:expr, $kind:ident, $data:ident, $wrap:pat => $body:expr, $($variant:ident)*) => {
-        match $storage {
-            $($kind::$variant($data) => {
-                let $wrap = $kind::$variant;
-                $body
-            })*
-            _ => Err(invalid("leancomm has no such element type".to_owned())),
-        }
-    };
-}
-
 /// Fails unless the context can work on the tensor.
 pub fn check(comm: &CommContext, tensor: &Tensor) -> Result<()> {
-    use DType::*;
     use candle_core::DeviceLocation::{Cpu, Cuda};
-    let (key, dtype, location) = (comm.key(), tensor.dtype(), tensor.device().location());
-    if !matches!(dtype, U8 | U32 | I32 | I64 | F16 | BF16 | F32 | F64) {
-        return Err(invalid(format!(
-            "context {key:?}: leancomm has no element type {}; use to_dtype first",
-            dtype.as_str()
-        )));
-    }
+    let (key, location) = (comm.key(), tensor.device().location());
     match (location, comm.place()) {
         (Cpu, Place::Cpu) => Ok(()),
         (Cuda { gpu_id }, Place::Cuda(ordinal)) if gpu_id == ordinal && cfg!(feature = "cuda") => {
@@ -66,13 +43,19 @@ pub fn check(comm: &CommContext, tensor: &Tensor) -> Result<()> {
     }
 }
 
-/// An empty view may start anywhere.
-fn range(layout: &Layout) -> Result<Range<usize>> {
-    match layout.contiguous_offsets() {
-        _ if layout.shape().elem_count() == 0 => Ok(0..0),
-        Some((start, end)) => Ok(start..end),
-        None => Err(candle_core::Error::RequiresContiguous { op: "leancomm" }),
+pub fn check_reducible(tensor: &Tensor) -> Result<()> {
+    let dtype = tensor.dtype();
+    bytes::reducible_type(dtype).map(drop).ok_or_else(|| {
+        invalid(format!("a tensor of {} can be moved, but not reduced", dtype.as_str()))
+    })
+}
+
+/// candle's own copy takes each byte for one element.
+pub fn contiguous(tensor: &Tensor) -> Result<Tensor> {
+    if bytes::is_packed(tensor.dtype()) && !tensor.is_contiguous() {
+        return Err(invalid(format!("a tensor of {} must be contiguous", tensor.dtype().as_str())));
     }
+    tensor.contiguous()
 }
 
 pub fn transfer_on_cpu(
@@ -81,12 +64,11 @@ pub fn transfer_on_cpu(
     layout: &Layout,
     len: usize,
 ) -> Result<CpuStorage> {
-    with_elements!(storage, CpuStorage, data, wrap => {
-        let mut result = Vec::new();
-        result.try_reserve_exact(len).map_err(candle_core::Error::wrap)?;
-        result.resize(len, Default::default());
-        call.run(&data[range(layout)?], &mut result).map(|()| wrap(result))
-    })
+    let (mut result, data_type) =
+        (bytes::zeros_on_cpu(storage.dtype(), len)?, bytes::data_type(storage.dtype()));
+    let target = bytes::on_cpu_mut(&mut result, &Layout::contiguous(len))?;
+    let source = Typed::new(bytes::on_cpu(storage, layout)?, data_type).map_err(wrap)?;
+    call.run(&source, &mut Typed::new(target, data_type).map_err(wrap)?).map(|()| result)
 }
 
 #[cfg(feature = "cuda")]
@@ -96,18 +78,21 @@ pub fn transfer_on_gpu(
     layout: &Layout,
     len: usize,
 ) -> Result<CudaStorage> {
-    let device = storage.device.clone();
-    with_elements!(&storage.slice, CudaStorageSlice, data, wrap => {
-        let mut result = device.alloc_zeros(len)?;
-        call.run(&data.slice(range(layout)?), &mut result).map(|()| CudaStorage { slice: wrap(result), device })
-    })
+    let (source, data_type) = (bytes::on_gpu(storage, layout)?, bytes::data_type(storage.dtype()));
+    let source = Typed::new(&source, data_type).map_err(wrap)?;
+    let mut result = bytes::zeros_on_gpu(&storage.device, storage.dtype(), len)?;
+    bytes::with_gpu_mut(&mut result, &Layout::contiguous(len), |target| {
+        call.run(&source, &mut Typed::new(target, data_type).map_err(wrap)?)
+    })?;
+    Ok(result)
 }
 
 struct Changing<C>(Cell<Option<C>>);
 
 impl<C: Change> Changing<C> {
-    fn run<B: BufMut + ?Sized>(&self, buf: &mut B) -> Result<()> {
-        self.0.take().expect("candle runs an op once").run(buf)
+    fn run<B: BufMut<Element = u8> + ?Sized>(&self, bytes: &mut B, dtype: DType) -> Result<()> {
+        let mut buf = Typed::new(bytes, bytes::data_type(dtype)).map_err(wrap)?;
+        self.0.take().expect("candle runs an op once").run(&mut buf)
     }
 }
 
@@ -117,12 +102,14 @@ impl<C: Change> InplaceOp1 for Changing<C> {
     }
 
     fn cpu_fwd(&self, storage: &mut CpuStorage, layout: &Layout) -> Result<()> {
-        with_elements!(storage, CpuStorage, data, _ => self.run(&mut data[range(layout)?]))
+        let dtype = storage.dtype();
+        self.run(bytes::on_cpu_mut(storage, layout)?, dtype)
     }
 
     #[cfg(feature = "cuda")]
     fn cuda_fwd(&self, storage: &mut CudaStorage, layout: &Layout) -> Result<()> {
-        with_elements!(&mut storage.slice, CudaStorageSlice, data, _ => self.run(&mut data.slice_mut(range(layout)?)))
+        let dtype = storage.dtype();
+        bytes::with_gpu_mut(storage, layout, |bytes| self.run(bytes, dtype))
     }
 }
 

@@ -8,41 +8,25 @@
 //! | Split by its outputs | [`replicate`] | A shard, or [`join_shards`] |
 //! | Split by its inputs | A shard, or [`take_shard`] | [`sum_partials`], and then the bias |
 
-use candle_core::backend::BackendStorage;
 use candle_core::shape::Dim;
-use candle_core::{CpuStorage, CudaStorage, CustomOp1, Layout, Result, Shape, Tensor};
+use candle_core::{Result, Tensor};
 use leancomm::{CommContext, ReduceOp};
 
-use crate::collectives::{Call, share};
-
-/// The identity, for a tensor that is all of its storage.
-struct Replicate(CommContext);
-
-impl CustomOp1 for Replicate {
-    fn name(&self) -> &'static str {
-        "leancomm"
-    }
-
-    fn cpu_fwd(&self, storage: &CpuStorage, layout: &Layout) -> Result<(CpuStorage, Shape)> {
-        Ok((storage.try_clone(layout)?, layout.shape().clone()))
-    }
-
-    fn cuda_fwd(&self, storage: &CudaStorage, layout: &Layout) -> Result<(CudaStorage, Shape)> {
-        Ok((storage.try_clone(layout)?, layout.shape().clone()))
-    }
-
-    fn bwd(&self, _: &Tensor, _: &Tensor, gradient: &Tensor) -> Result<Option<Tensor>> {
-        crate::allreduce(&self.0, gradient, ReduceOp::Sum).map(Some)
-    }
-}
+use crate::backward_order::{Position, Series};
+use crate::call::{Call, share};
+use crate::hook::{self, Value};
 
 /// The tensor itself. Its gradient is the sum of all ranks' gradients.
+///
+/// It is a collective, although only its backward pass communicates: all ranks call it in one order.
 pub fn replicate(comm: &CommContext, tensor: &Tensor) -> Result<Tensor> {
-    if tensor.track_op() {
-        tensor.force_contiguous()?.apply_op1(Replicate(comm.clone()))
-    } else {
-        Ok(tensor.clone())
+    if !tensor.track_op() {
+        return Ok(tensor.clone());
     }
+    let (comm, position) = (comm.clone(), Position::next(comm, Series::Collectives));
+    hook::derived(tensor, Value::copy_of(tensor)?, move |[.., gradient]| {
+        Call::Allreduce(ReduceOp::Sum).run_backward(&position.handle(&comm, "replicate"), gradient)
+    })
 }
 
 /// The sum of all ranks' tensors. The gradient passes through unchanged.

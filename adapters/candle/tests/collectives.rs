@@ -7,8 +7,9 @@ use leancomm::{CommContext, ErrorKind};
 use leancomm_candle::*;
 use leancomm_tests::{mentions, processes, world};
 
-const TYPES: [DType; 8] = [
+const TYPES: [DType; 9] = [
     DType::U8,
+    DType::I16,
     DType::U32,
     DType::I32,
     DType::I64,
@@ -157,8 +158,11 @@ fn contiguous_data_stays_where_it_is_and_scalars_and_empty_tensors_work() {
 fn a_refusal_says_why_and_keeps_the_ranks_in_step() {
     processes(2, |manager| {
         let (comm, tensor) = (world(&manager), input(0));
-        let short = tensor.to_dtype(DType::I16).unwrap();
-        mentions(refusal(allreduce(&comm, &short, Sum), InvalidArgument), "no element type i16");
+        let short = Tensor::from_raw_buffer(&[0; 2], DType::F4, &[4], &Device::Cpu).unwrap();
+        mentions(
+            refusal(allreduce(&comm, &short, Sum), InvalidArgument),
+            "f4 can be moved, but not reduced",
+        );
         mentions(
             refusal(reduce_scatter(&comm, &tensor, 1, Sum), InvalidArgument),
             "2 ranks cannot share a dimension of 3",
@@ -205,6 +209,76 @@ fn a_view_with_gaps_in_every_dimension_is_written_and_its_gaps_are_not() {
                 whole.flatten_all().unwrap().to_vec1::<u32>().unwrap(),
                 Vec::from_iter(expected)
             );
+        }
+    });
+}
+
+/// candle has no operations on some of the types.
+fn bytes_of(tensor: &Tensor) -> Vec<u8> {
+    use candle_core::CpuStorage::*;
+    match &*tensor.storage_and_layout().0 {
+        Storage::Cpu(F4(bytes) | F6E2M3(bytes) | F6E3M2(bytes) | F8E8M0(bytes)) => bytes.clone(),
+        Storage::Cpu(F8E4M3(elements)) => elements.iter().map(|it| it.to_bits()).collect(),
+        _ => unreachable!(),
+    }
+}
+
+#[test]
+fn fp8_and_microscaling_tensors_keep_their_bits() {
+    processes(2, |manager| {
+        let (comm, own) = (world(&manager), manager.rank());
+        let types = [DType::F8E4M3, DType::F8E8M0, DType::F6E2M3, DType::F6E3M2, DType::F4];
+        for (dtype, bits) in types.into_iter().zip([8, 8, 6, 6, 4]) {
+            // Two rows of four, with a NaN of fp8.
+            let bytes =
+                |rank: usize| Vec::from_iter((0..bits).map(|at| (255 - at - 20 * rank) as u8));
+            let new =
+                || Tensor::from_raw_buffer(&bytes(own), dtype, &[2, 4], &Device::Cpu).unwrap();
+            let all = allgather(&comm, &new(), 0).unwrap();
+            assert_eq!((all.dims(), all.dtype()), (&[4, 4][..], dtype));
+            assert_eq!(bytes_of(&all), [bytes(0), bytes(1)].concat());
+            let rows = allgatherv(&comm, &new().narrow(0, own, 2 - own).unwrap(), 0, &[2, 1]);
+            assert_eq!(bytes_of(&rows.unwrap()), [&bytes(0), &bytes(1)[bits / 2..]].concat());
+            assert_eq!(
+                bytes_of(&sendrecv(&comm, &new(), 1 - own, 1 - own).unwrap()),
+                bytes(1 - own)
+            );
+            let tensor = new();
+            broadcast_in_place(&comm, &tensor, 1).unwrap();
+            assert_eq!(bytes_of(&tensor), bytes(1));
+            if own == 0 { send(&comm, &new(), 1) } else { recv_in_place(&comm, &tensor, 0) }
+                .unwrap();
+            assert_eq!(bytes_of(&tensor), bytes(1 - own));
+            if bits < 8 {
+                refusal(allgather(&comm, &tensor, 1), InvalidArgument);
+                refusal(broadcast_in_place(&comm, &tensor.t().unwrap(), 0), InvalidArgument);
+            }
+        }
+    });
+}
+
+#[test]
+fn shapes_are_compared_on_request() {
+    processes(3, |manager| {
+        let comm = |key| manager.create(key, leancomm::Place::Cpu).unwrap();
+        let own = input(0).reshape(if manager.rank() == 1 { (3, 6) } else { (6, 3) }).unwrap();
+        allreduce(&comm("unchecked"), &own, Sum).unwrap();
+        compare_shapes(true);
+        check_all(&comm("alike"), DType::F32, manager.rank()).unwrap();
+
+        let error = refusal(allreduce(&comm("a"), &own, Sum), Mismatch);
+        assert_eq!(error.ranks(), [1]);
+        mentions(error, " allreduce of [3, 6] x f32");
+        let error = refusal(broadcast_in_place(&comm("b"), &own, 0), Mismatch);
+        mentions(error, " broadcast_in_place of [3, 6] x f32");
+        let messages = comm("c");
+        match manager.rank() {
+            // It may or may not learn of the abort.
+            0 => drop(send(&messages, &own, 1)),
+            1 => {
+                mentions(refusal(recv_in_place(&messages, &own, 0), Mismatch), "sends [6, 3] x f32")
+            }
+            _ => {}
         }
     });
 }

@@ -189,3 +189,39 @@ fn data_parallel_names_the_rank_whose_model_differs() {
         mentions(error, "rank 0: \"layer.weight\", [3, 2] x f64");
     });
 }
+
+#[test]
+fn backward_passes_that_meet_in_different_calls_are_a_mismatch() {
+    type Call = fn(&CommContext, &Tensor) -> Result<Tensor>;
+    let calls: [Call; 6] = [
+        |comm, own| allreduce(comm, own, Sum),
+        |comm, own| allgather(comm, own, 0),
+        |comm, own| reduce_scatter(comm, own, 0, Sum),
+        |comm, own| alltoall(comm, own, 0),
+        |comm, own| sendrecv(comm, own, 1 - comm.rank(), 1 - comm.rank()),
+        replicate,
+    ];
+    processes(2, |manager| {
+        for (case, call) in calls.into_iter().enumerate() {
+            let comm = manager.create(&case.to_string(), leancomm::Place::Cpu).unwrap();
+            let (a, b) = (random(0, (2, 2)), random(1, (2, 2)));
+            let sum = |is_swapped: bool| {
+                let (f, g) = (call(&comm, &a)?.sum_all()?, (call(&comm, &b)? * 10.0)?.sum_all()?);
+                if is_swapped { g + f } else { f + g }
+            };
+            // Only one rank keeps an earlier graph.
+            let _kept = sum(false).ok().filter(|_| comm.rank() == 0);
+            let gradients = sum(true).unwrap().backward().unwrap();
+            assert_close(gradients.get(&b), &(gradients.get(&a).unwrap() * 10.0).unwrap());
+
+            let error = sum(comm.rank() == 1).unwrap().backward().unwrap_err();
+            let kind = cause(&error).unwrap().kind();
+            // The peer of a message may have found it first.
+            if case == 4 && kind == ErrorKind::Aborted {
+                continue;
+            }
+            assert_eq!(kind, ErrorKind::Mismatch);
+            mentions(error, "(forward call 2 from the end)");
+        }
+    });
+}

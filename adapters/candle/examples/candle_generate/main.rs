@@ -4,18 +4,19 @@
 //! leancomm run -n 2 -- target/release/examples/candle_generate "Once upon a time"
 //! ```
 
-mod files;
+#[path = "../gpt2/mod.rs"]
+mod gpt2;
 mod model;
 mod weights;
 
 use std::io::Write;
 use std::time::Instant;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Result, ensure};
 use clap::Parser;
+use gpt2::{Config, files};
 use leancomm::{CommContextManager, Place};
-use model::{Config, Gpt2};
-use tokenizers::Tokenizer;
+use model::Gpt2;
 use weights::Weights;
 
 #[derive(Parser)]
@@ -41,22 +42,11 @@ fn main() -> Result<()> {
     let (comm, file) =
         (manager.create("tensor-parallel", place)?, |name| files::find(&options.model, name));
 
-    let config = std::fs::read_to_string(file("config.json")?)?;
-    let config: Config = serde_json::from_str(config.trim_start_matches('\u{feff}'))
-        .context("config.json is not GPT-2's")?;
-    config.check(comm.size())?;
-    let tokenizer = Tokenizer::from_file(file("tokenizer.json")?)
-        .map_err(|cause| anyhow!("cannot read tokenizer.json: {cause}"))?;
-    let prompt = tokenizer
-        .encode(options.prompt.as_str(), false)
-        .map_err(anyhow::Error::from_boxed)?
-        .get_ids()
-        .to_vec();
+    let config = Config::read(&file("config.json")?)?;
+    model::check_ranks(&config, comm.size())?;
+    let tokenizer = gpt2::tokenizer(&file("tokenizer.json")?)?;
+    let prompt = gpt2::encode(&tokenizer, &config, &options.prompt)?;
     ensure!(!prompt.is_empty(), "the prompt is empty");
-    ensure!(
-        prompt.iter().all(|&token| (token as usize) < config.vocab_size),
-        "tokenizer.json gives a token that the model does not have"
-    );
     ensure!(
         prompt.len() + options.tokens as usize <= config.n_positions,
         "the prompt's {} tokens and {} more are past the model's {}",

@@ -12,49 +12,17 @@ use candle_nn::{LayerNorm, Linear};
 use leancomm::CommContext;
 use leancomm_candle::tensor_parallel::sum_partials;
 
+use crate::gpt2::Config;
 use crate::weights::Weights;
 
-#[derive(serde::Deserialize)]
-pub struct Config {
-    n_embd: usize,
-    n_head: usize,
-    n_layer: usize,
-    n_inner: Option<usize>,
-    pub vocab_size: usize,
-    layer_norm_epsilon: f64,
-    activation_function: String,
-    #[serde(default)]
-    scale_attn_by_inverse_layer_idx: bool,
-    scale_attn_weights: Option<bool>,
-    tie_word_embeddings: Option<bool>,
-    pub n_positions: usize,
-    pub eos_token_id: Option<u32>,
-}
-
-impl Config {
-    pub fn check(&self, ranks: usize) -> Result<()> {
-        let (heads, width) = (self.n_head, self.n_embd);
-        ensure!(
-            (1..=width).contains(&heads) && width.is_multiple_of(heads) && width <= 1 << 20,
-            "config.json has {heads} heads for a width of {width}"
-        );
-        ensure!(
-            self.activation_function == "gelu_new"
-                && !self.scale_attn_by_inverse_layer_idx
-                && self.scale_attn_weights != Some(false),
-            "config.json asks for another activation or attention than GPT-2's"
-        );
-        ensure!(
-            self.tie_word_embeddings != Some(false),
-            "config.json asks for an output layer of its own, which GPT-2 has not"
-        );
-        let fitting: Vec<_> = (1..=heads).filter(|&ranks| heads.is_multiple_of(ranks)).collect();
-        ensure!(
-            fitting.contains(&ranks),
-            "{ranks} ranks cannot share the model's {heads} attention heads evenly; start one of {fitting:?}"
-        );
-        Ok(())
-    }
+pub fn check_ranks(config: &Config, ranks: usize) -> Result<()> {
+    let heads = config.n_head;
+    let fitting: Vec<_> = (1..=heads).filter(|&ranks| heads.is_multiple_of(ranks)).collect();
+    ensure!(
+        fitting.contains(&ranks),
+        "{ranks} ranks cannot share the model's {heads} attention heads evenly; start one of {fitting:?}"
+    );
+    Ok(())
 }
 
 /// This rank's share of `len` things. Shares differ by one at most.

@@ -9,6 +9,7 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, Weak};
 
+use candle_core::Tensor;
 use leancomm::CommContext;
 
 use crate::lock;
@@ -23,29 +24,60 @@ pub enum Series {
 
 /// By the address of the context's key, which all its handles share. A count lives only as long as
 /// a graph needs it, and that graph keeps the context alive.
-static COUNTS: Mutex<BTreeMap<(usize, Series), Weak<AtomicUsize>>> = Mutex::new(BTreeMap::new());
+static COUNTS: Mutex<BTreeMap<(usize, Series), Weak<Calls>>> = Mutex::new(BTreeMap::new());
+
+#[derive(Default)]
+struct Calls {
+    count: AtomicUsize,
+    /// The run that a further `replicate` would join.
+    run: Mutex<Weak<Run>>,
+}
+
+/// The inputs of calls to `replicate` between which the ranks have not communicated.
+pub type Run = Mutex<Vec<Tensor>>;
+
+fn key(comm: &CommContext, series: Series) -> (usize, Series) {
+    (comm.key().as_ptr().addr(), series)
+}
+
+/// The ranks are about to communicate.
+pub fn end_run(comm: &CommContext) {
+    if let Some(calls) = lock(&COUNTS).get(&key(comm, Series::Collectives)).and_then(Weak::upgrade)
+    {
+        *lock(&calls.run) = Weak::new();
+    }
+}
 
 /// A forward call's place in its series.
 pub struct Position {
-    calls: Arc<AtomicUsize>,
+    calls: Arc<Calls>,
     own: usize,
 }
 
 impl Position {
     pub fn next(comm: &CommContext, series: Series) -> Self {
-        let (mut counts, key) = (lock(&COUNTS), (comm.key().as_ptr().addr(), series));
+        let (mut counts, key) = (lock(&COUNTS), key(comm, series));
         let calls = counts.get(&key).and_then(Weak::upgrade).unwrap_or_else(|| {
-            let calls = Arc::default();
+            let calls = Arc::<Calls>::default();
             counts.retain(|_, calls| calls.strong_count() > 0);
             counts.insert(key, Arc::downgrade(&calls));
             calls
         });
-        Self { own: calls.fetch_add(1, Relaxed), calls }
+        Self { own: calls.count.fetch_add(1, Relaxed), calls }
+    }
+
+    /// Adds the input of a `replicate` to the current run.
+    pub fn join_run(&self, input: &Tensor) -> Arc<Run> {
+        let mut current = lock(&self.calls.run);
+        let run = current.upgrade().unwrap_or_default();
+        lock(&run).push(input.clone());
+        *current = Arc::downgrade(&run);
+        run
     }
 
     /// 1 for the latest call, 2 for the one before it, and so on.
     pub fn age(&self) -> usize {
-        self.calls.load(Relaxed) - self.own
+        self.calls.count.load(Relaxed) - self.own
     }
 
     /// The handle for the backward pass of this collective.

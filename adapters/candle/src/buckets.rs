@@ -31,3 +31,8 @@ pub fn cut<T>(items: Vec<T>, tensor: impl Fn(&T) -> &Tensor) -> Vec<Vec<T>> {
     }
     buckets.into_iter().map(|(.., items)| items).collect()
 }
+
+/// candle's `BatchNorm` updates these in place, but only if it is given the variables themselves.
+pub fn is_running_statistic(name: &str) -> bool {
+    name.ends_with("running_mean") || name.ends_with("running_var")
+}

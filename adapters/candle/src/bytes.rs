@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use bytemuck::allocation::try_zeroed_vec;
 use candle_core::backend::BackendStorage;
-use candle_core::{CpuStorage, DType, Layout, Result};
+use candle_core::{CpuStorage, DType, Device, Layout, Result, Storage, Tensor};
 use leancomm::DataType;
 
 use crate::error::invalid;
@@ -125,6 +125,14 @@ pub fn on_cpu_mut<'a>(storage: &'a mut CpuStorage, layout: &Layout) -> Result<&'
         all_types!(with_elements!(storage, CpuStorage, data => bytemuck::cast_slice_mut(data)));
     let span = span_of(dtype, layout, all.len())?;
     Ok(&mut all[span])
+}
+
+/// The CRC-32 of a tensor's elements.
+pub fn checksum(tensor: &Tensor) -> Result<u32> {
+    let tensor = tensor.detach().contiguous()?.to_device(&Device::Cpu)?;
+    let (storage, layout) = tensor.storage_and_layout();
+    let Storage::Cpu(storage) = &*storage else { unreachable!("it is on the CPU") };
+    on_cpu(storage, layout).map(crc32fast::hash)
 }
 
 pub fn zeroed<T: bytemuck::Zeroable>(len: usize) -> Result<Vec<T>> {

@@ -6,7 +6,7 @@ use candle_core::shape::Dim;
 use candle_core::{CpuStorage, CustomOp1, DType, Layout, Result, Shape, Tensor};
 use leancomm::{Buf, BufMut, CommContext, ReduceOp};
 
-use crate::backward_order::{Position, Series, describe};
+use crate::backward_order::{self, Position, Series, describe};
 use crate::error::{invalid, skip, wrap};
 use crate::storage::{self, Transfer};
 use crate::{bytes, shapes};
@@ -210,6 +210,7 @@ impl Call {
 
     fn apply(self, comm: &CommContext, input: &Tensor, positions: Vec<Position>) -> Result<Tensor> {
         let shape = self.result_shape(comm, input).inspect_err(|_| self.give_up(comm))?;
+        backward_order::end_run(comm);
         let (comm, dtype) = (comm.clone(), input.dtype());
         input.apply_op1(Op { comm, call: self, shape, dtype, positions })
     }

@@ -21,7 +21,9 @@ impl std::error::Error for Cause {}
 pub fn cause(error: &Error) -> Option<&leancomm::Error> {
     match error {
         Error::Io(error) => error.get_ref()?.downcast_ref().map(|Cause(error)| error),
-        Error::WrappedContext { wrapped, .. } => wrapped.downcast_ref(),
+        Error::WrappedContext { wrapped, .. } => {
+            wrapped.downcast_ref().or_else(|| cause(wrapped.downcast_ref()?))
+        }
         Error::Context { inner, .. }
         | Error::WithPath { inner, .. }
         | Error::WithBacktrace { inner, .. } => cause(inner),

@@ -39,7 +39,8 @@ const TAG: u32 = u32::from_be_bytes(*b"pipe");
 struct Neighbours<'a> {
     comm: CommContext,
     device: &'a Device,
-    sends: VecDeque<Event>,
+    /// On a GPU, dropping a buffer would make candle's stream wait for its send.
+    sends: VecDeque<(Event, Staging)>,
 }
 
 impl<'a> Neighbours<'a> {
@@ -55,11 +56,10 @@ impl<'a> Neighbours<'a> {
 
     fn send(&mut self, tensor: &Tensor, peer: usize) -> Result<()> {
         storage::check(&self.comm, tensor)?;
-        while let Some(done) = self.sends.pop_front_if(|send| send.is_done()) {
-            done.synchronize().map_err(wrap)?;
-        }
-        let send = Staging::copy_of(tensor)?.queue(&self.comm, Call::Send { peer, tag: TAG })?;
-        self.sends.extend(send);
+        self.end_sends(self.sends.iter().take_while(|(send, _)| send.is_done()).count())?;
+        let mut message = Staging::copy_of(tensor)?;
+        let send = message.queue(&self.comm, Call::Send { peer, tag: TAG })?;
+        self.sends.extend(send.map(|send| (send, message)));
         Ok(())
     }
 
@@ -82,8 +82,13 @@ impl<'a> Neighbours<'a> {
         self.send(output, next)
     }
 
+    /// Waits for the oldest `count`.
+    fn end_sends(&mut self, count: usize) -> Result<()> {
+        self.sends.drain(..count).try_for_each(|(send, _kept)| send.synchronize()).map_err(wrap)
+    }
+
     fn finish(&mut self) -> Result<()> {
-        self.sends.drain(..).try_for_each(|send| send.synchronize()).map_err(wrap)
+        self.end_sends(self.sends.len())
     }
 }
 
@@ -198,8 +203,7 @@ pub fn infer(
                 Some(next) => neighbours.send_output(&output, next)?,
                 None => outputs.push(output),
             }
-            let excess = neighbours.sends.len().saturating_sub(MOST_OPEN_SENDS);
-            neighbours.sends.drain(..excess).try_for_each(|it| it.synchronize()).map_err(wrap)?;
+            neighbours.end_sends(neighbours.sends.len().saturating_sub(MOST_OPEN_SENDS))?;
         }
         neighbours.finish().map(|()| outputs)
     })

@@ -12,9 +12,11 @@ use candle_core::shape::Dim;
 use candle_core::{Result, Tensor};
 use leancomm::{CommContext, ReduceOp};
 
-use crate::backward_order::{Position, Series};
+use crate::backward_order::{Position, Run, Series};
 use crate::call::{Call, share};
+use crate::error::wrap;
 use crate::hook::{self, Value};
+use crate::{bytes, lock};
 
 /// The tensor itself. Its gradient is the sum of all ranks' gradients.
 ///
@@ -24,9 +26,44 @@ pub fn replicate(comm: &CommContext, tensor: &Tensor) -> Result<Tensor> {
         return Ok(tensor.clone());
     }
     let (comm, position) = (comm.clone(), Position::next(comm, Series::Collectives));
-    hook::derived(tensor, Value::copy_of(tensor)?, move |[.., gradient]| {
-        Call::Allreduce(ReduceOp::Sum).run_backward(&position.handle(&comm, "replicate"), gradient)
+    let run = position.join_run(tensor);
+    hook::derived(tensor, Value::copy_of(tensor)?, move |[input, _, gradient]| {
+        let comm = position.handle(&comm, "replicate");
+        check_input(&comm, input, &run)?;
+        Call::Allreduce(ReduceOp::Sum).run_backward(&comm, gradient)
     })
+}
+
+/// Within a run, nothing in the forward pass shows that the ranks have made their calls in one order.
+/// So this fails if a peer is at what this rank knows as another input of the run.
+fn check_input(comm: &CommContext, input: &Tensor, run: &Run) -> Result<()> {
+    let mut alike = lock(run).clone();
+    alike.retain(|other| other.elem_count() == input.elem_count());
+    // By age, which candle shows only as text.
+    alike.sort_by_cached_key(|tensor| format!("{:020?}", tensor.id()));
+    alike.dedup_by_key(|tensor| tensor.id());
+    if alike.len() < 2 {
+        return Ok(());
+    }
+    // An input is known by its values, and among those with equal values by its age.
+    let checksums = alike.iter().map(bytes::checksum).collect::<Result<Vec<_>>>()?;
+    let name = |at: usize| {
+        [checksums[at], checksums[..at].iter().filter(|&&it| it == checksums[at]).count() as u32]
+    };
+    let own = name(alike.iter().position(|it| it.id() == input.id()).expect("it is in its run"));
+    let all = comm.allgather_vec(&own).map_err(wrap)?;
+    if all.iter().all(|theirs| *theirs == own) {
+        return Ok(());
+    }
+    // Values that merely differ among the ranks are no sign of another order.
+    let is_another =
+        |theirs: &Vec<u32>| *theirs != own && (0..alike.len()).any(|at| *theirs == name(at));
+    let verdicts = comm.allgather_vec(&[u8::from(all.iter().any(is_another))]).map_err(wrap)?;
+    if !verdicts.concat().contains(&1) {
+        return Ok(());
+    }
+    let which = format!("tensor {} with the checksum {:08x}", own[1] + 1, own[0]);
+    leancomm_training::agree(comm, "the order of their calls to replicate", &which).map_err(wrap)
 }
 
 /// The sum of all ranks' tensors. The gradient passes through unchanged.

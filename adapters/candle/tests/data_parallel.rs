@@ -128,3 +128,16 @@ fn an_error_names_the_users_call_and_nothing_else() {
         assert!(!text.contains("allreduce"), "{text}");
     });
 }
+
+#[test]
+fn an_overlapped_step_updates_running_statistics() {
+    processes(1, |manager| {
+        let (vars, build) = (VarMap::new(), |builder| candle_nn::batch_norm(3, 1e-5, builder));
+        build(builder(&vars, F64)).unwrap();
+        let step = DataParallel::new(&world(&manager), &vars).unwrap().overlapped().unwrap();
+        let output = build(step.var_builder(F64)).unwrap().forward_train(&batch(0)).unwrap();
+        step.backward(&output).unwrap();
+        let expected = (batch(0).mean(0).unwrap() * 0.1).unwrap();
+        assert!(distance(&values_of(&vars)["running_mean"], &expected) < 1e-12);
+    });
+}

@@ -225,3 +225,26 @@ fn backward_passes_that_meet_in_different_calls_are_a_mismatch() {
         }
     });
 }
+
+#[test]
+fn so_are_calls_to_replicate_in_different_orders() {
+    processes(2, |manager| {
+        let (comm, own) = (world(&manager), manager.rank());
+        // Two tensors that differ, two with equal values, and two that differ among the ranks.
+        for seeds in [[0, 1], [0, 0], [own, 2 + own]] {
+            let [a, b] = seeds.map(|seed| random(seed, (2, 2)));
+            let f = || replicate(&comm, &a)?.sum_all();
+            let g = || replicate(&comm, &b)?.sum_all()? * 10.0;
+            let gradients = (g().unwrap() + f()).unwrap().backward().unwrap();
+            for (var, expected) in [(&a, 2.0), (&b, 20.0)] {
+                assert_close(gradients.get(var), &(var.ones_like().unwrap() * expected).unwrap());
+            }
+            if seeds[1] < 2 {
+                let sum = if own == 0 { f().unwrap() + g() } else { g().unwrap() + f() };
+                let error = sum.unwrap().backward().unwrap_err();
+                assert_eq!(cause(&error).unwrap().kind(), ErrorKind::Mismatch);
+                mentions(error, "the order of their calls to replicate");
+            }
+        }
+    });
+}

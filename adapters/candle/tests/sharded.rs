@@ -138,11 +138,29 @@ fn a_gradient_that_is_not_finite_changes_nothing() {
     });
 }
 
+fn tied() -> VarMap {
+    let (vars, var) = (VarMap::new(), Var::zeros(2, F64, &Device::Cpu).unwrap());
+    vars.data().lock().unwrap().extend(["in", "out"].map(|name| (name.to_owned(), var.clone())));
+    vars
+}
+
+#[test]
+fn a_tied_variable_is_updated_once_and_keeps_its_names() {
+    processes(2, |manager| {
+        let (vars, mut optimizer) = (tied(), ShardedAdamW::new(&world(&manager), ADAMW).unwrap());
+        optimizer.add_vars(&vars).unwrap();
+        optimizer.backward(&vars.all_vars()[0]).and_then(|()| optimizer.step()).unwrap();
+        let expected = Tensor::full(-ADAMW.lr, 2, &Device::Cpu).unwrap();
+        assert!(distance(&vars.all_vars()[0], &expected) < 1e-6);
+        optimizer.gather_weights(0).unwrap().inspect(|all| assert_weights(all, &vars, 0.0));
+    });
+}
+
 #[test]
 fn misuse_is_refused_and_not_trained_on() {
     processes(1, |manager| {
         type Misuse = fn(&mut Sharded, &leancomm_candle::Layer<Linear>) -> Result<()>;
-        let cases: [(Misuse, &str); 7] = [
+        let cases: [(Misuse, &str); 9] = [
             (|model, _| model.loss(&batch(0))?.backward().map(drop), "need ShardedAdamW::backward"),
             (
                 |model, layer| {
@@ -169,6 +187,20 @@ fn misuse_is_refused_and_not_trained_on() {
             ),
             (|model, _| model.optimizer.add_vars(&vars(0, &[0], F32)), "\"0.bias\" already"),
             (|model, _| model.optimizer.add_vars(&VarMap::new()), "no parameters"),
+            (
+                |model, _| {
+                    let both = |it: VarBuilder<'_>| it.get(2, "in").and(it.get(2, "out"));
+                    model.optimizer.add_layer(builder(&tied(), F64), both).map(drop)
+                },
+                "\"in\" and \"out\" are one variable",
+            ),
+            (
+                |model, _| {
+                    let norm = |it: VarBuilder<'_>| candle_nn::batch_norm(3, 1e-5, it);
+                    model.optimizer.add_layer(builder(&VarMap::new(), F64), norm).map(drop)
+                },
+                "lose the updates of \"running_mean\"",
+            ),
             (|model, _| model.optimizer.backward_weighted(Some(&batch(0)), -1.0), "weight is -1"),
         ];
         for (case, (misuse, text)) in cases.into_iter().enumerate() {

@@ -91,7 +91,8 @@ pub fn run(
 
     // With these the same, the step's number says where in the text to go on.
     let data = format!(
-        "--batch {} --length {} on a text with the checksum {:08x}",
+        "--model {} --batch {} --length {} on a text with the checksum {:08x}",
+        options.model.trim_end_matches('/'),
         samples.batch,
         samples.length,
         crc32fast::hash(text.as_bytes())

@@ -84,6 +84,9 @@ impl DataParallel {
 
     /// As [`backward`](Self::backward), for the mean in which this rank's loss has `weight`, such as
     /// the length of its batch. A rank without a batch passes `None`, and its weight is ignored.
+    ///
+    /// The weight scales this rank's gradients. If a collective in the graph mixes the peers' into
+    /// them, scale the loss instead.
     pub fn backward_weighted(&self, loss: Option<&Tensor>, weight: f64) -> Result<GradStore> {
         let gradients = loss.map(Tensor::backward).transpose();
         let mut gradients = gradients.inspect_err(|_| skip(self.plan.comm()))?.unwrap_or_default();

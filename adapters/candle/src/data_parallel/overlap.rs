@@ -116,7 +116,11 @@ impl Overlapped {
             };
             let copy = match *places.entry(var.id()).or_insert(place) {
                 first if first < place => copies[first].clone(),
-                _ if var.dtype().is_int() => var.as_tensor().clone(),
+                _ if var.dtype().is_int()
+                    || buckets::is_running_statistic(&parallel.names[place]) =>
+                {
+                    var.as_tensor().clone()
+                }
                 _ => hook::hooked(&root, Value::copy_of(var)?, receive)?,
             };
             places.entry(copy.id()).or_insert(place);
@@ -127,6 +131,9 @@ impl Overlapped {
 
     /// Hands out the copies under the variables' names, converted to `dtype`. A variable that the model
     /// uses directly is averaged too, but only after the pass.
+    ///
+    /// Changes to a copy are lost, so names that end in `running_mean` or `running_var` get the
+    /// variables themselves.
     pub fn var_builder(&self, dtype: DType) -> VarBuilder<'static> {
         let tensors = self.parallel.names.iter().cloned().zip(self.copies.iter().cloned());
         VarBuilder::from_tensors(tensors.collect(), dtype, self.copies[0].device())

@@ -1,6 +1,6 @@
 //! Parameters of one type that travel as one flat vector, of which each rank has an equal block.
 
-use candle_core::{DType, Device, Result, Tensor, Var};
+use candle_core::{DType, Device, Result, Tensor, TensorId, Var};
 use leancomm::CommContext;
 
 use super::ShardedOptions;
@@ -12,6 +12,8 @@ pub struct Given {
     pub name: String,
     pub values: Tensor,
     pub var: Option<Var>,
+    /// The variable that it was taken from, if any.
+    pub origin: Option<TensorId>,
 }
 
 impl Given {
@@ -40,7 +42,7 @@ impl Bucket {
         let len = block * comm.size();
         let (mut flat, mut parameters) = (Staging::zeros(len, dtype, &device)?, Vec::new());
         let mut offset = 0;
-        for Given { name, values, var } in given {
+        for Given { name, values, var, origin } in given {
             flat.write(offset, &values)?;
             let within =
                 |rank: usize| (rank * block).saturating_sub(offset).min(values.elem_count());
@@ -52,6 +54,7 @@ impl Bucket {
                 offset,
                 piece: within(comm.rank())..within(comm.rank() + 1),
                 var,
+                origin,
                 state: PieceState::default(),
                 unreduced: None,
                 has_gradient: false,

@@ -38,7 +38,7 @@ struct Recorder<'a> {
 
 impl Recorder<'_> {
     fn note(&self, name: &str, tensor: Tensor) -> Tensor {
-        lock(self.taken).insert(name.to_owned(), tensor.detach());
+        lock(self.taken).insert(name.to_owned(), tensor.clone());
         tensor
     }
 }
@@ -78,7 +78,7 @@ impl Model {
     fn gather(&mut self, unit: usize, next: Option<usize>) -> Result<Vec<Staging>> {
         let queue = |unit: usize| -> Result<Vec<_>> {
             let Unit { name, buckets, .. } = &self.units[unit];
-            let comm = self.comm.labelled(&format!("Layer::gather of {name:?}"));
+            let comm = self.comm.labelled(&format!("Layer::gather of {name:?}, number {unit}"));
             buckets.iter().map(|bucket| bucket.queue_gather(&comm)).collect()
         };
         let own = match self.prefetched.take() {
@@ -111,7 +111,10 @@ impl<M> Layer<M> {
         let built = build(with_prefix(recorder, &name)).map(drop);
         drop(source);
         let given = std::mem::take(&mut *lock(&taken)).into_iter();
-        let given = given.map(|(name, values)| Given { name, values, var: None });
+        let given = given.map(|(name, taken): (_, Tensor)| {
+            let origin = taken.is_variable().then(|| taken.id());
+            Given { name, values: taken.detach(), var: None, origin }
+        });
 
         let (weak, mut state) = (Arc::downgrade(model), lock(model));
         let buckets = state.shard("ShardedAdamW::add_layer", built.map(|()| given.collect()))?;
@@ -224,9 +227,17 @@ fn is_same(first: &Tensor, again: &Tensor) -> Result<bool> {
     if first.shape() != again.shape() || first.elem_count() == 0 {
         return Ok(first.shape() == again.shape());
     }
-    let largest = |it: &Tensor| it.abs()?.max_all()?.to_dtype(DType::F64)?.to_scalar::<f64>();
-    let tolerance = if first.dtype().size_in_bytes() > 2 { 1e-4 } else { 2e-2 };
-    let differs = largest(&(first - again)?)? > tolerance * largest(first)?;
+    let tolerance = match first.device() {
+        Device::Cpu => 0.0,
+        _ if first.dtype().size_in_bytes() > 2 => 1e-4,
+        _ => 2e-2,
+    };
+    let [first, again] = [first, again].map(|it| it.to_dtype(DType::F32));
+    let (first, again) = (first?, again?);
+    // Against each element's own size, as one outlier must not hide all other changes.
+    let sizes = first.abs()?.broadcast_add(&first.abs()?.mean_all()?)?;
+    let excess = ((first - again)?.abs()? - (sizes * tolerance)?)?;
+    let differs = excess.max_all()?.to_scalar::<f32>()? > 0.0;
     Ok(!differs)
 }
 

@@ -9,7 +9,7 @@ mod options;
 mod parameter;
 mod step;
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap};
 use std::fmt;
 use std::path::Path;
 use std::sync::{Arc, Mutex};
@@ -67,15 +67,25 @@ impl ShardedAdamW {
     pub fn add_vars(&mut self, vars: &VarMap) -> Result<()> {
         let mut model = lock(&self.model);
         let vars: BTreeMap<_, _> = lock(vars.data()).clone().into_iter().collect();
-        let known = model.parameters().filter_map(|parameter| parameter.var.as_ref());
-        // A tied variable has several names, and goes by the first.
-        let mut seen: HashSet<_> = known.map(|var| var.id()).collect();
-        let vars = vars.into_iter().filter(|(_, var)| seen.insert(var.id()));
-        let given = vars.map(|(name, var)| Given { name, values: var.detach(), var: Some(var) });
-        for bucket in model.shard("ShardedAdamW::add_vars", Ok(given.collect()))? {
+        let known = model.parameters().filter(|parameter| parameter.var.is_some());
+        let mut names: HashMap<_, _> = known.map(|it| (it.origin, it.name.clone())).collect();
+        let (mut given, mut aliases) = (Vec::new(), Vec::new());
+        for (name, var) in vars {
+            match names.entry(Some(var.id())).or_insert_with(|| name.clone()) {
+                first if *first != name => aliases.push((name, first.clone())),
+                _ => given.push(Given {
+                    name,
+                    values: var.detach(),
+                    origin: Some(var.id()),
+                    var: Some(var),
+                }),
+            }
+        }
+        for bucket in model.shard("ShardedAdamW::add_vars", Ok(given))? {
             let (name, buckets) = (String::new(), vec![bucket]);
             model.units.push(Unit { name, buckets, parent: None, is_recomputed: false });
         }
+        model.aliases.extend(aliases);
         Ok(())
     }
 
@@ -83,7 +93,7 @@ impl ShardedAdamW {
     ///
     /// `build` runs once on `source`, and each rank keeps its share of the tensors that rank 0 has
     /// taken from there. It runs again at each use, so it should do little else, and the module can
-    /// keep no state, such as running statistics.
+    /// keep no state, such as running statistics. To tie weights, take them once and use them twice.
     pub fn add_layer<M>(
         &mut self,
         source: VarBuilder<'_>,
@@ -101,7 +111,8 @@ impl ShardedAdamW {
     /// the length of its batch.
     ///
     /// A rank without a batch passes `None`. If the model has layers, which that rank must use too, it
-    /// passes the loss of any input, with the weight 0.
+    /// passes the loss of any input, with the weight 0. As with
+    /// [`DataParallel`](crate::DataParallel::backward_weighted), weights do not suit a graph with collectives.
     pub fn backward_weighted(&mut self, loss: Option<&Tensor>, weight: f64) -> Result<()> {
         let (comm, weight) = (self.comm()?, if loss.is_some() { weight } else { 0.0 });
         or_abort(&comm, || backward::run(&self.model, loss, weight))

@@ -28,6 +28,8 @@ pub struct Model {
     pub comm: CommContext,
     pub options: ShardedOptions,
     pub units: Vec<Unit>,
+    /// The further names of tied variables, each with the name that it goes by.
+    pub aliases: Vec<(String, String)>,
     /// A layer whose weights are on their way.
     pub prefetched: Option<(usize, Vec<Staging>)>,
     /// Only during a backward pass.
@@ -46,6 +48,7 @@ impl Model {
             comm,
             options,
             units,
+            aliases: Vec::new(),
             prefetched: None,
             pass: None,
             weight: 0.0,
@@ -104,11 +107,25 @@ impl Model {
             return Err(invalid("there are no parameters; build the model before you add it"));
         }
         let mut names: HashSet<_> = self.parameters().map(|parameter| &parameter.name).collect();
-        for Given { name, values, .. } in given {
+        let mut origins: HashMap<_, _> =
+            self.parameters().map(|it| (it.origin, &it.name)).collect();
+        for it @ Given { name, values, origin, var } in given {
             storage::check(&self.comm, values)?;
             if !names.insert(name) {
                 return Err(invalid(format!(
                     "the optimizer has a parameter {name:?} already; give each layer its own prefix"
+                )));
+            }
+            if let Some(other) = origins.insert(*origin, name).filter(|_| origin.is_some()) {
+                return Err(invalid(format!(
+                    "{other:?} and {name:?} are one variable, which a layer would split in two; \
+                     take it once, and use it twice"
+                )));
+            }
+            if var.is_none() && buckets::is_running_statistic(name) && it.is_trained(&self.options)
+            {
+                return Err(invalid(format!(
+                    "a layer would lose the updates of {name:?}; freeze it, or pass it to add_vars"
                 )));
             }
             if bytes::reducible_type(values.dtype()).is_none() {
@@ -146,7 +163,8 @@ impl Model {
     }
 
     pub fn gather_weights(&self, root: usize) -> Result<Option<HashMap<String, Tensor>>> {
-        let (comm, mut all) = (self.comm.labelled("ShardedAdamW::gather_weights"), HashMap::new());
+        let (comm, mut all) =
+            (self.comm.labelled("ShardedAdamW::gather_weights"), HashMap::<_, Tensor>::new());
         if root >= comm.size() {
             return Err(invalid(format!("the root must be below the size, {}", comm.size())));
         }
@@ -158,6 +176,9 @@ impl Model {
                     let whole = flat.tensor(it.offset, &it.shape)?;
                     all.insert(it.name.clone(), whole.to_device(&candle_core::Device::Cpu)?);
                 }
+            }
+            for (alias, name) in self.aliases.iter().filter(|_| comm.rank() == root) {
+                all.insert(alias.clone(), all[name].clone());
             }
             Ok((comm.rank() == root).then_some(all))
         })

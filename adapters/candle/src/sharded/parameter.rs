@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use candle_core::{DType, Result, Shape, Tensor, Var};
+use candle_core::{DType, Result, Shape, Tensor, TensorId, Var};
 use candle_nn::ParamsAdamW;
 
 pub struct Parameter {
@@ -16,6 +16,8 @@ pub struct Parameter {
     pub piece: Range<usize>,
     /// The whole, unless it belongs to a layer.
     pub var: Option<Var>,
+    /// The variable that it was taken from, if any.
+    pub origin: Option<TensorId>,
     pub state: PieceState,
     /// This rank's own gradient of the whole, until its bucket is reduced.
     pub unreduced: Option<Tensor>,

@@ -1,7 +1,7 @@
 //! The folders of checkpoints. One is written under another name, and a rename makes it the latest.
 
 use std::fs::{self, File};
-use std::io::ErrorKind::NotFound;
+use std::io::ErrorKind::{InvalidInput, NotFound, Unsupported};
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
@@ -59,7 +59,11 @@ pub fn begin(parent: &Path) -> Outcome<u64> {
 pub fn finish(parent: &Path, id: u64) -> Outcome<()> {
     let sync = |folder: &Path| {
         let synced = File::open(folder.join(".")).and_then(|folder| folder.sync_all());
-        synced.map_err(could_not("sync", folder))
+        match synced {
+            // Some network file systems cannot sync a folder.
+            Err(cause) if matches!(cause.kind(), InvalidInput | Unsupported) => Ok(()),
+            synced => synced.map_err(could_not("sync", folder)),
+        }
     };
     let (earlier, folder) = (numbers(parent, FINISHED)?, unfinished(parent, id));
     sync(&folder)?;

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use leancomm::ErrorKind::{Aborted, AlreadyExists, InvalidArgument, NotFound, PeerLost, Timeout};
 use leancomm::{CommContextManager, ContextOptions, HostBuffer, Place, ReduceOp, Stream};
-use leancomm_tests::{Gate, assert_sums, fails, mentions, processes, world};
+use leancomm_tests::{Gate, Job, assert_sums, fails, mentions, processes, world};
 
 #[test]
 fn handles_can_be_shared_and_buffers_sent() {
@@ -179,4 +179,22 @@ fn what_a_rank_has_finished_reaches_the_others_after_it_exits() {
             assert_sums(&comm, len);
         });
     }
+}
+
+fn check_set_timeout(manager: &CommContextManager, place: Place) {
+    let (other, comm) = (world(manager), manager.create("dp", place).unwrap());
+    fails(comm.set_timeout(Duration::ZERO), InvalidArgument, &[]);
+    if comm.rank() == 0 {
+        comm.clone().set_timeout(Duration::from_millis(200)).unwrap();
+        let error = fails(comm.barrier(), Timeout, &[1]);
+        mentions(&error, "waited 200ms");
+        mentions(&error, "set_timeout sets this deadline");
+    }
+    other.barrier().unwrap();
+}
+
+#[test]
+fn a_contexts_timeout_can_be_changed() {
+    Job::of(2).on("ab").run(|manager| check_set_timeout(&manager, Place::Cpu));
+    Job::simulated(2).run(|manager| check_set_timeout(&manager, Place::Cuda(manager.rank())));
 }

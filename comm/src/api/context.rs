@@ -2,14 +2,16 @@
 
 use std::fmt;
 use std::sync::{Arc, Mutex, OnceLock, Weak};
+use std::time::Duration;
 
 use super::ContextOptions;
 use super::registry::Registry;
 use crate::backend::{Backend, InitArgs};
+use crate::bootstrap::check_timeout;
 use crate::device::Stream;
 use crate::device::host::CpuStream;
 use crate::op::Label;
-use crate::os::{ProcessLocal, lock};
+use crate::os::{ProcessLocal, SharedTimeout, Timeout, lock};
 use crate::team::Lineage;
 use crate::types::{Footprint, Place, Reductions, Result};
 
@@ -58,6 +60,7 @@ pub(super) struct Origin {
     /// Weak, because the registry holds the context.
     pub registry: Weak<Registry<CommContext>>,
     pub options: ContextOptions,
+    timeout: SharedTimeout,
     /// The same on all members, and on no other context.
     pub id: u64,
     /// Once `recover` has been used on this context, or has made it.
@@ -79,6 +82,7 @@ impl CommContext {
             key: args.key.clone(),
             registry: Arc::downgrade(registry),
             options: options.clone(),
+            timeout: args.timeout,
             id: *args.id.get().expect("the members have met"),
             lineage: OnceLock::new(),
             registered: Mutex::default(),
@@ -196,6 +200,23 @@ impl CommContext {
     /// ```
     pub fn check(&self) -> Result<()> {
         self.backend()?.check()
+    }
+
+    /// Replaces this rank's [timeout](ContextOptions::timeout) for the context, on all its handles.
+    /// A wait that has begun keeps its deadline, and a context from `split` or `shrink` inherits the
+    /// original option.
+    ///
+    /// ```
+    /// # use leancomm::{CommContextManager, Place};
+    /// # let comm = CommContextManager::from_env()?.create("world", Place::Cpu)?;
+    /// comm.barrier()?; // the ranks may be minutes apart after loading a model
+    /// comm.set_timeout(std::time::Duration::from_secs(30))?;
+    /// # Ok::<(), leancomm::Error>(())
+    /// ```
+    pub fn set_timeout(&self, timeout: Duration) -> Result<()> {
+        let (_, duration) = (self.backend()?, check_timeout(timeout)?);
+        self.origin.timeout.set(Timeout { duration, setting: "set_timeout" });
+        Ok(())
     }
 
     /// Aborts the context, from any thread. Calls that are blocked on it and all later calls return

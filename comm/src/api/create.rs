@@ -32,7 +32,7 @@ impl Reservation<'_, CommContext> {
     fn init(&self, options: &ContextOptions) -> Result<CommContext> {
         let Registry { job, first_sequence, trace, .. } = &**self.registry;
         options.check()?;
-        let timeout = self.registry.timeout_for(options);
+        let timeout = self.registry.timeout_for(options).into();
         options.ranks.iter().try_for_each(|ranks| self.registry.check_ranks(ranks))?;
         let ranks = options.ranks.as_ref().unwrap_or(&job.ranks).clone();
         let trace = Trace::create(trace.as_ref(), &self.key, options.place, &ranks);

@@ -8,7 +8,7 @@ use crate::bootstrap::Job;
 use crate::device::accel::DeviceMemory;
 use crate::device::{Event, Stream};
 use crate::op::{Algorithm, Data};
-use crate::os::Timeout;
+use crate::os::SharedTimeout;
 use crate::team::{Cursor, Joining, Team};
 use crate::trace::Trace;
 use crate::types::{Footprint, MAX_KEY_BYTES, Place, Reductions, Result, truncate};
@@ -19,7 +19,7 @@ pub(crate) struct InitArgs<'a> {
     pub key: &'a Arc<str>,
     /// The members' world ranks, of which this rank is one.
     pub ranks: Arc<[usize]>,
-    pub timeout: Timeout,
+    pub timeout: SharedTimeout,
     /// The sequence number just before the first collective's.
     pub first_sequence: u64,
     pub follows_agreement: bool,
@@ -55,7 +55,7 @@ impl InitArgs<'_> {
     }
 
     fn joining<'k>(&self, key: &'k str, place: Place) -> Joining<'k> {
-        Joining::new(key, self.ranks.clone(), place, self.timeout)
+        Joining::new(key, self.ranks.clone(), place, self.timeout.clone())
     }
 }
 

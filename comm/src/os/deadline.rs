@@ -1,8 +1,10 @@
 //! Deadlines, and the warning that comes before them.
 
 use std::io::Write;
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use super::lock;
 use crate::types::{Error, Result};
 
 const WARN_AFTER: Duration = Duration::from_secs(60);
@@ -35,6 +37,32 @@ pub(crate) struct Timeout {
 impl From<Duration> for Timeout {
     fn from(duration: Duration) -> Self {
         Self { duration, setting: "leancomm" }
+    }
+}
+
+/// A context's timeout, which the program may change. A wait reads it only once it stops spinning.
+#[derive(Clone)]
+pub(crate) struct SharedTimeout(Arc<Mutex<Timeout>>);
+
+impl SharedTimeout {
+    pub fn get(&self) -> Timeout {
+        *lock(&self.0)
+    }
+
+    pub fn set(&self, timeout: Timeout) {
+        *lock(&self.0) = timeout;
+    }
+}
+
+impl From<Timeout> for SharedTimeout {
+    fn from(timeout: Timeout) -> Self {
+        Self(Arc::new(Mutex::new(timeout)))
+    }
+}
+
+impl From<&SharedTimeout> for Timeout {
+    fn from(shared: &SharedTimeout) -> Self {
+        shared.get()
     }
 }
 

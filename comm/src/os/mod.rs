@@ -14,7 +14,7 @@ mod socket;
 use std::sync::{Mutex, MutexGuard, PoisonError, TryLockError};
 
 pub(crate) use backoff::Backoff;
-pub(crate) use deadline::{Deadline, DeadlineStatus, Timeout, warn};
+pub(crate) use deadline::{Deadline, DeadlineStatus, SharedTimeout, Timeout, warn};
 pub(crate) use descriptors::DescriptorSocket;
 pub(crate) use environment::{Environment, ancestors};
 pub(crate) use fork::{ParentOnly, Process, ProcessLocal};

@@ -7,7 +7,7 @@ use leancomm_kernels::{Chunks, padding};
 
 use crate::control::{Endpoint, check_deadline, check_statuses, close_context, fail_context};
 use crate::op::{Algorithm, Call};
-use crate::os::{Deadline, Timeout};
+use crate::os::{Deadline, SharedTimeout};
 use crate::transport::PeerStatus;
 use crate::transport::shm::{Phase, SharedMemory, Slot, SlotHandle, describe_calls};
 use crate::types::{Error, ErrorKind, LocalRank, RemoteError, Result, Table};
@@ -39,7 +39,7 @@ pub(crate) struct Channel {
     pub(super) own: LocalRank,
     /// The context has no members on other nodes.
     pub(super) is_whole: bool,
-    pub timeout: Timeout,
+    pub timeout: SharedTimeout,
     /// For tests. It is the same on all members.
     pub forced_algorithm: Option<Algorithm>,
     /// The id of the context's byte streams, once they are open.
@@ -55,7 +55,7 @@ impl Channel {
         handles: Table<LocalRank, SlotHandle>,
         own: LocalRank,
         is_whole: bool,
-        timeout: Timeout,
+        timeout: SharedTimeout,
     ) -> Self {
         Self {
             shm: endpoint.shm.clone(),
@@ -228,7 +228,7 @@ impl Channel {
 
     /// Leaves the context. To be called once, with no session running or to come.
     pub fn close(&self) {
-        self.id.get().inspect(|&&id| close_context(&self.endpoint, id, self.timeout));
+        self.id.get().inspect(|&&id| close_context(&self.endpoint, id, self.timeout.get()));
         self.shm().slots.retire(self.shm(), self.handles[self.own], &self.handles);
         self.shm().reclaim();
     }

@@ -329,7 +329,7 @@ impl<'a> Session<'a> {
         };
         let mut has_wait_record = false;
         let outcome =
-            channel.shm().await_doorbells(channel.timeout, &mut first_absent, &mut |deadline| {
+            channel.shm().await_doorbells(&channel.timeout, &mut first_absent, &mut |deadline| {
                 channel.check_interrupt_or_expire(deadline)?;
                 // Checked again for members that have gone: one may do its part and leave meanwhile.
                 let gone = |&member: &LocalRank| channel.handles[member].has_stopped(channel.shm());

@@ -97,7 +97,7 @@ impl Team {
         loop {
             channel.check_interrupt()?;
             if !running.is_over() {
-                channel.shm().wait(channel.timeout, true, &mut running)?;
+                channel.shm().wait(&channel.timeout, true, &mut running)?;
             }
             // After an error the wait record stays, so that this rank does not seem idle until it
             // has said why.

@@ -412,7 +412,7 @@ impl Transferring<'_, '_> {
     #[inline(never)]
     fn wait(&mut self) -> Result<()> {
         let Team { channel, .. } = self.team;
-        channel.shm().wait(channel.timeout, self.team.spans_nodes(), self)?;
+        channel.shm().wait(&channel.timeout, self.team.spans_nodes(), self)?;
         if self.has_slept
             || self.team.spans_nodes() && matches!(self.progress, Ok(StepOutcome::Moved))
         {

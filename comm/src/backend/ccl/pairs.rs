@@ -27,7 +27,7 @@ use crate::device::accel::{
 };
 use crate::device::{Operands, Source, Target};
 use crate::op::{Call, Data, Direction, Message, Op, Request};
-use crate::os::{Backoff, Timeout, lock};
+use crate::os::{Backoff, SharedTimeout, lock};
 use crate::team::SideChannel;
 use crate::trace::Trace;
 use crate::transport::mux::StreamKind;
@@ -52,7 +52,7 @@ type Pair = OnceLock<Result<[Arc<OneWay>; 2]>>;
 
 pub(super) struct Pairs {
     job: Arc<Job>,
-    timeout: Timeout,
+    timeout: SharedTimeout,
     trace: Trace,
     device: &'static Device,
     options: CclOptions,
@@ -81,7 +81,7 @@ impl Pairs {
         let max_ctas = options.max_ctas.or(Some(MAX_CTAS));
         let pairs = Arc::new(Self {
             job: args.job.clone(),
-            timeout: args.timeout,
+            timeout: args.timeout.clone(),
             trace: args.trace.clone(),
             device: main.device,
             options: CclOptions { max_ctas, is_concurrent: false, ..options },
@@ -167,7 +167,7 @@ impl Pairs {
             job: &self.job,
             key: &self.main.failure.key,
             ranks: [from, to].into(),
-            timeout: self.timeout,
+            timeout: self.timeout.clone(),
             first_sequence: 0,
             follows_agreement: false,
             forced_algorithm: None,

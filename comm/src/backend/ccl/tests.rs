@@ -39,7 +39,8 @@ fn ranks<const N: usize>(timeout: Duration) -> [Rank; N] {
             job,
             key,
             ranks: job.ranks.clone(),
-            timeout: if job.rank == 0 { timeout } else { LONG_TIMEOUT }.into(),
+            timeout: crate::os::Timeout::from(if job.rank == 0 { timeout } else { LONG_TIMEOUT })
+                .into(),
             id: Default::default(),
             first_sequence: 0,
             follows_agreement: false,

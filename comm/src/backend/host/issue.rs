@@ -283,7 +283,7 @@ impl Backend for HostBackend {
         drop(issuer);
 
         let team = &self.engine.team;
-        let timeout = team.channel.timeout.duration;
+        let timeout = team.channel.timeout.get().duration;
         let mut drained = pending.map_or(Ok(true), |work| work.wait_at_most(timeout));
         if let Ok(true) = drained {
             drained = self.engine.drain_messages();

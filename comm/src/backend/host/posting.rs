@@ -133,7 +133,8 @@ impl Engine {
     /// Waits for the sends, and for the receives whose messages have come. Returns whether they have
     /// ended, each within the deadline.
     pub fn drain_messages(&self) -> Result<bool> {
-        let (queues, timeout) = (&self.nonblocking().queues, self.team.channel.timeout.duration);
+        let (queues, timeout) =
+            (&self.nonblocking().queues, self.team.channel.timeout.get().duration);
         loop {
             let committed = self.work(lock(queues), |queues, finished| {
                 queues.read_everything(self.context(), finished)?;

@@ -37,7 +37,7 @@ pub(super) fn probe(engine: &Engine, peer: Option<usize>, tag: u32) -> Result<(u
     let waited = match probe.is_over() {
         true => Ok(()),
         false => {
-            team.channel.endpoint.shm.wait(team.channel.timeout, team.spans_nodes(), &mut probe)
+            team.channel.endpoint.shm.wait(&team.channel.timeout, team.spans_nodes(), &mut probe)
         }
     };
     run(&mut || {

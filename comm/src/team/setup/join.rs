@@ -16,7 +16,7 @@ use crate::control::{
     status_in,
 };
 use crate::op::{Call, disagreement};
-use crate::os::{Backoff, Deadline, Timeout, lock};
+use crate::os::{Backoff, Deadline, SharedTimeout, lock};
 use crate::team::channel::Channel;
 use crate::team::members::{Node, Team, coordinator_of, nodes_of};
 use crate::team::session::{Cursor, Session};
@@ -36,7 +36,7 @@ pub(crate) struct Joining<'a> {
     /// The members' world ranks, of which this rank is one.
     pub ranks: Arc<[usize]>,
     pub place: Place,
-    pub timeout: Timeout,
+    pub timeout: SharedTimeout,
     /// The lowest member has chosen the others in a membership agreement. Its death ends every wait,
     /// since some may then never have heard that they are to join.
     pub follows_agreement: bool,
@@ -45,7 +45,13 @@ pub(crate) struct Joining<'a> {
 }
 
 impl<'a> Joining<'a> {
-    pub fn new(key: &'a str, ranks: Arc<[usize]>, place: Place, timeout: Timeout) -> Self {
+    pub fn new(
+        key: &'a str,
+        ranks: Arc<[usize]>,
+        place: Place,
+        timeout: impl Into<SharedTimeout>,
+    ) -> Self {
+        let timeout = timeout.into();
         Self { key, ranks, place, timeout, follows_agreement: false, check_parent: None }
     }
 }
@@ -65,7 +71,7 @@ impl Team {
             nodes.iter().position(|node| node.members.contains(&own)).map(NodeIndex)
         else {
             let (channel, cursor) =
-                Search::begin(endpoint, key, &ranks, &signature, timeout, check_parent)?
+                Search::begin(endpoint, key, &ranks, &signature, &timeout, check_parent)?
                     .finish(true, &|| Ok(()))?;
             return Ok((Self { channel, ranks, own, nodes, own_node: NodeIndex(0) }, cursor));
         };
@@ -73,7 +79,7 @@ impl Team {
         let local_peers: Vec<_> =
             nodes[own_node].members.iter().map(|&member| ranks[member]).collect();
         let mut search =
-            Search::begin(endpoint, key, &local_peers, &signature, timeout, check_parent)?;
+            Search::begin(endpoint, key, &local_peers, &signature, &timeout, check_parent)?;
         let handshake = JoinHandshake {
             endpoint,
             key,
@@ -196,7 +202,7 @@ impl Team {
                 .map(|()| vec![self.coordinator()])
         });
         if let Some(context) = join_request {
-            close_context(endpoint, context, self.channel.timeout);
+            close_context(endpoint, context, self.channel.timeout.get());
             endpoint
                 .connection(handshake.coordinator)
                 .send_control(&encode(&Control::Notice { context, report: None }));
@@ -222,7 +228,8 @@ impl Team {
 
     /// Waits until no member is `awaited` any longer, with all of this node still needed.
     fn poll(&self, mut awaited: impl FnMut() -> Result<Vec<ContextRank>>) -> Result<()> {
-        let (mut backoff, mut deadline) = (Backoff::default(), Deadline::new(self.channel.timeout));
+        let (mut backoff, mut deadline) =
+            (Backoff::default(), Deadline::new(&self.channel.timeout));
         while let members @ [_, ..] = &awaited()?[..] {
             self.channel.endpoint.shm.refresh_deaths();
             self.channel.check_status(self.channel.peers())?;

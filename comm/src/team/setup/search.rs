@@ -16,7 +16,7 @@ use std::time::Duration;
 
 use crate::control::{Endpoint, InitSignature, check_deadline, check_statuses};
 use crate::op::{Call, disagreement};
-use crate::os::{Backoff, Deadline, Timeout, lock};
+use crate::os::{Backoff, Deadline, SharedTimeout, lock};
 use crate::team::channel::Channel;
 use crate::team::session::{Cursor, Session};
 use crate::transport::PeerStatus;
@@ -41,7 +41,7 @@ pub(crate) struct Search<'a> {
     endpoint: &'a Arc<Endpoint>,
     key: &'a str,
     signature: &'a InitSignature,
-    timeout: Timeout,
+    timeout: &'a SharedTimeout,
     check_parent: Option<&'a dyn Fn() -> Result<()>>,
     /// The members' indices on the node.
     owners: Vec<SegmentIndex>,
@@ -59,7 +59,7 @@ impl<'a> Search<'a> {
         key: &'a str,
         ranks: &[usize],
         signature: &'a InitSignature,
-        timeout: Timeout,
+        timeout: &'a SharedTimeout,
         check_parent: Option<&'a dyn Fn() -> Result<()>>,
     ) -> Result<Self> {
         let shm = &endpoint.shm;
@@ -116,7 +116,7 @@ impl<'a> Search<'a> {
             Table::new(handles),
             LocalRank(own),
             is_whole,
-            self.timeout,
+            self.timeout.clone(),
         );
         channel.clear_wait_record();
         self.id

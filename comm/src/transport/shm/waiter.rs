@@ -63,7 +63,7 @@ impl SharedMemory {
     /// Waits until `absent` names no doorbell: that of a local peer that is still awaited.
     pub fn await_doorbells<'a>(
         &self,
-        timeout: Timeout,
+        timeout: impl Into<Timeout>,
         absent: &mut dyn FnMut() -> Option<&'a Doorbell>,
         inspect: &mut dyn FnMut(&mut Deadline) -> Result<()>,
     ) -> Result<()> {
@@ -89,7 +89,12 @@ impl SharedMemory {
 
     /// Spins as above, and then sleeps.
     #[inline]
-    pub fn wait(&self, timeout: Timeout, polls_sockets: bool, wait: &mut impl Wait) -> Result<()> {
+    pub fn wait(
+        &self,
+        timeout: impl Into<Timeout>,
+        polls_sockets: bool,
+        wait: &mut impl Wait,
+    ) -> Result<()> {
         if self.spin_awhile(polls_sockets, || wait.is_over()) {
             return Ok(());
         }

@@ -18,7 +18,7 @@ use crate::backend::operation::Operation;
 use crate::bootstrap::Job;
 use crate::device::accel::{Device, DeviceStream, Helper, Outcomes, StreamEvent};
 use crate::op::{Call, GroupSignature, Request, Signature};
-use crate::os::{Backoff, lock};
+use crate::os::{Backoff, SharedTimeout, lock};
 use crate::team::{Interrupt, Team};
 use crate::trace::Trace;
 use crate::types::{Error, ErrorKind, Result};
@@ -42,7 +42,7 @@ pub(in crate::backend::ccl) struct Role {
 pub(in crate::backend::ccl) struct Tracker {
     pub(super) rank: usize,
     device: &'static Device,
-    pub(super) timeout: Duration,
+    pub(super) timeout: SharedTimeout,
     /// `None` in a context of one rank.
     pub communicator: Option<Communicator>,
     pub(super) poller: Arc<Poller>,
@@ -86,7 +86,7 @@ impl Tracker {
         Self {
             rank: args.job.rank,
             device,
-            timeout: team.channel.timeout.duration,
+            timeout: team.channel.timeout.clone(),
             communicator,
             poller,
             open: Mutex::new(Some((
@@ -173,7 +173,7 @@ impl Tracker {
 
     pub(super) fn abandon_kernels(&self, state: &OpenOperations, reason: &Error) {
         if let Some(communicator) = &self.communicator {
-            communicator.handles.abandon(state.kernels(), reason, self.timeout);
+            communicator.handles.abandon(state.kernels(), reason, self.timeout.get().duration);
         }
     }
 

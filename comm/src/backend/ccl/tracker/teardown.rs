@@ -33,7 +33,7 @@ impl Tracker {
             state.is_draining = true;
             Ok(())
         });
-        let drained = self.await_state(self.timeout, OpenOperations::is_drained);
+        let drained = self.await_state(self.timeout.get().duration, OpenOperations::is_drained);
         if !drained {
             let _ = self.with_state(|state| self.examine(state).and_then(|()| state.expire()));
         }
@@ -42,7 +42,9 @@ impl Tracker {
 
     /// After `drain`: waits for the peers to finish the operations too.
     pub fn await_peers(&self) {
-        self.await_state(self.timeout, |state| state.first_open().is_some() || !state.is_awaited());
+        self.await_state(self.timeout.get().duration, |state| {
+            state.first_open().is_some() || !state.is_awaited()
+        });
     }
 
     /// For each member that has sent messages which were not received: its world rank, and the first.
@@ -62,7 +64,7 @@ impl Tracker {
         if self.role.family.is_reported.load(Relaxed) {
             let _ = self.failure.report(failure);
         }
-        self.failure.on_removal(self.rank, Ok(drained), self.timeout)
+        self.failure.on_removal(self.rank, Ok(drained), self.timeout.get().duration)
     }
 
     /// Ends all of a context's kernels, after lingering for the peers to receive their data.

@@ -18,7 +18,7 @@ impl Watch {
     pub fn new(team: &Team, Vendor { library_name, debug_setting, .. }: &Vendor) -> Self {
         let nobody =
             format!("{library_name}, which all ranks have entered ({debug_setting} may say more)");
-        Self { deadline: Deadline::new(team.channel.timeout), nobody }
+        Self { deadline: Deadline::new(&team.channel.timeout), nobody }
     }
 
     /// Warns, or fails with `Timeout`, when it is time. `suspects` gets the time without a

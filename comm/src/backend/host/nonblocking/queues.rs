@@ -318,7 +318,7 @@ impl MessageQueues {
         if watch::has_ended(position) || self.waits_for_local_work(context, position) {
             return Ok(());
         }
-        let mut deadline = Deadline::new(context.0.channel.timeout);
+        let mut deadline = Deadline::new(&context.0.channel.timeout);
         deadline.expire();
         watch::check_message(context.0, position, &mut deadline)
     }

@@ -35,7 +35,7 @@ pub(super) struct Watchlist {
 
 impl Watchlist {
     pub fn add(&mut self, team: &Team, position: StreamPosition) {
-        self.all.push(Watched { position, deadline: Deadline::new(team.channel.timeout) });
+        self.all.push(Watched { position, deadline: Deadline::new(&team.channel.timeout) });
     }
 
     pub fn has_open(&mut self) -> bool {

@@ -1,15 +1,14 @@
-//! Averaging a module's gradients, a bucket at a time, in host memory.
+//! Averaging a module's gradients, a bucket at a time.
 
 use std::collections::HashSet;
 
 use burn::module::{Module, ModuleVisitor, Param, ParamId};
 use burn::optim::GradientsParams;
-use burn::tensor::{Bool, Bytes, DType, Device, Int, Shape, Tensor, TensorData};
-use leancomm::half::{bf16, f16};
-use leancomm::{CommContext, Error, ErrorKind, Group, ReduceOp, Result};
+use burn::tensor::{Bool, DType, Device, Float, Int, Shape, Tensor};
+use leancomm::{CommContext, ReduceOp, Result};
 use leancomm_training::Plan;
 
-use crate::{on_device, on_host};
+use crate::transfer::{self, Call, Operand};
 
 /// A parameter that can have a gradient, without its number of dimensions in its type.
 struct Slot {
@@ -18,8 +17,9 @@ struct Slot {
     shape: Shape,
     dtype: DType,
     has_gradient: bool,
-    take: fn(&Self, &CommContext, &mut GradientsParams) -> Result<TensorData>,
-    put: fn(&Self, TensorData, &mut GradientsParams),
+    take: fn(&Self, &CommContext, &mut GradientsParams, f64) -> Result<Operand<Float>>,
+    put: fn(&Self, Tensor<1>, &mut GradientsParams),
+    discard: fn(&Self, &mut GradientsParams),
 }
 
 impl Slot {
@@ -27,21 +27,20 @@ impl Slot {
         &self,
         comm: &CommContext,
         gradients: &mut GradientsParams,
-    ) -> Result<TensorData> {
-        let zeros = || {
-            TensorData::from_bytes(
-                TensorData::full_dtype(self.shape.clone(), 0, self.dtype).into_bytes(),
-                self.shape.clone(),
-                self.dtype,
-            )
-        };
-        gradients
-            .remove::<D>(self.id)
-            .map_or_else(|| Ok(zeros()), |gradient| on_host(comm, gradient.try_into_data()))
+        factor: f64,
+    ) -> Result<Operand<Float>> {
+        match gradients.remove::<D>(self.id) {
+            Some(gradient) if factor == 1.0 => Operand::of(comm, gradient),
+            Some(gradient) => Operand::of(comm, gradient.mul_scalar(factor)),
+            None => {
+                Operand::zeros(comm, self.shape.num_elements(), self.dtype, self.device.clone())
+            }
+        }
     }
 
-    fn put<const D: usize>(&self, data: TensorData, gradients: &mut GradientsParams) {
-        gradients.register(self.id, on_device::<D>(data, &self.device));
+    fn put<const D: usize>(&self, flat: Tensor<1>, gradients: &mut GradientsParams) {
+        let gradient = transfer::unflatten(flat.without_autodiff(), self.shape.clone());
+        gradients.register::<D>(self.id, gradient);
     }
 }
 
@@ -73,6 +72,7 @@ impl ModuleVisitor for Slots<'_> {
                 has_gradient: gradient.is_some(),
                 take: Slot::take::<D>,
                 put: Slot::put::<D>,
+                discard: |slot, gradients| drop(gradients.remove::<D>(slot.id)),
             }),
         );
     }
@@ -86,47 +86,35 @@ impl ModuleVisitor for Slots<'_> {
     }
 }
 
-fn add<'a>(
-    group: Group<'a>,
-    (bytes, _, dtype): &'a mut (Bytes, Shape, DType),
-) -> Result<Group<'a>> {
-    fn add_as<'a, T: leancomm::Element>(
-        group: Group<'a>,
-        bytes: &'a mut [u8],
-    ) -> Option<Group<'a>> {
-        let elements: &mut [T] =
-            if bytes.is_empty() { &mut [] } else { bytemuck::try_cast_slice_mut(bytes).ok()? };
-        Some(group.allreduce(elements, ReduceOp::Avg))
-    }
-    let added = match dtype {
-        DType::F64 => add_as::<f64>(group, bytes),
-        DType::F32 | DType::Flex32 => add_as::<f32>(group, bytes),
-        DType::F16 => add_as::<f16>(group, bytes),
-        DType::BF16 => add_as::<bf16>(group, bytes),
-        _ => None,
-    };
-    added.ok_or_else(|| {
-        Error::new(
-            ErrorKind::InvalidArgument,
-            format!("a gradient of {} cannot be averaged", dtype.name()),
-        )
-    })
-}
-
-pub fn run(plan: &Plan, module: &impl Module, gradients: &mut GradientsParams) -> Result<()> {
+/// Without a `weight`, all ranks count alike.
+pub fn run(
+    plan: &Plan,
+    module: &impl Module,
+    gradients: &mut GradientsParams,
+    weight: Option<f64>,
+) -> Result<()> {
     let (comm, mut visitor) =
         (plan.comm(), Slots { gradients, seen: HashSet::new(), slots: Vec::new() });
     module.visit(&mut visitor);
     let slots = visitor.slots;
-    for bucket in
-        plan.buckets(slots.iter().map(|slot| slot.as_ref().is_some_and(|slot| slot.has_gradient)))?
-    {
+    let has_gradient = slots.iter().map(|slot| slot.as_ref().is_some_and(|slot| slot.has_gradient));
+    let (buckets, factor) = match weight {
+        Some(weight) => plan.weighted_buckets(has_gradient, weight)?,
+        None => (plan.buckets(has_gradient)?, 1.0),
+    };
+    if factor == 0.0 {
+        // The mean of an empty batch is NaN, which no factor would remove.
+        for slot in slots.iter().flatten() {
+            (slot.discard)(slot, gradients);
+        }
+    }
+    for bucket in buckets {
         let bucket = || bucket.iter().flat_map(|&place| &slots[place]);
-        let take = |slot: &Slot| (slot.take)(slot, comm, gradients).map(TensorData::into_parts);
-        let mut all: Vec<_> = bucket().map(take).collect::<Result<_>>()?;
-        all.iter_mut().try_fold(comm.group(), add).inspect_err(|_| comm.abort())?.launch()?;
-        for (slot, (bytes, shape, dtype)) in bucket().zip(all) {
-            (slot.put)(slot, TensorData::from_bytes(bytes, shape, dtype), gradients);
+        let operands = bucket().map(|slot| (slot.take)(slot, comm, gradients, factor));
+        let operands = operands.collect::<Result<_>>().inspect_err(|_| comm.abort())?;
+        let means = transfer::run(comm, &Call::Allreduce(ReduceOp::Avg), operands)?;
+        for (slot, mean) in bucket().zip(means) {
+            (slot.put)(slot, mean, gradients);
         }
     }
     Ok(())

@@ -1,4 +1,5 @@
-//! Data-parallel training of any burn module, across processes and hosts.
+//! leancomm's collectives on burn's tensors, and data-parallel training of any burn module, across
+//! processes and hosts.
 //!
 //! ```
 //! use burn::nn::LinearConfig;
@@ -18,19 +19,30 @@
 //! # Ok::<(), leancomm::Error>(())
 //! ```
 //!
-//! **On every back end, tensors go through host memory,** so the context is on the CPU. On a GPU
-//! each gradient is copied to the host and back in each step, and NCCL is not used.
+//! On a CPU context, the tensors of any back end go through host memory. With the feature `cuda`,
+//! a CUDA context gives the tensors on its GPU to NCCL.
+//!
+//! [`allreduce`], [`allgather`] and the like take tensors of any kind, layout and type but a
+//! quantized one, and return when the result is complete. The ranks check each other's element
+//! types and counts, but not shapes. These calls have no gradient, and so refuse to read a tensor
+//! that autodiff tracks.
 
 mod averaging;
 mod broadcast;
+mod collectives;
+mod error;
 mod inventory;
+mod transfer;
 
 use burn::module::Module;
 use burn::optim::GradientsParams;
-use burn::tensor::{DType, Device, Tensor, TensorData};
-use leancomm::{CommContext, Error, ErrorKind, Place, Result};
+pub use collectives::{
+    allgather, allgatherv, allreduce, alltoall, alltoallv, broadcast, gather, recv, reduce,
+    reduce_scatter, scatter, send, sendrecv,
+};
+use leancomm::{CommContext, Result};
 use leancomm_training::Plan;
-pub use leancomm_training::Sharding;
+pub use leancomm_training::{ExactSharding, Sharding, weighted_mean};
 
 /// Trains one module on all ranks of a context, each with its own part of the batch.
 #[derive(Clone, Debug)]
@@ -40,52 +52,42 @@ pub struct DataParallel {
 
 impl DataParallel {
     /// Checks that all ranks' modules have the same names, shapes and types, and returns this one
-    /// with the values of rank 0. It is a collective, on a CPU context.
+    /// with the values of rank 0. It is a collective.
+    ///
+    /// The context is on the CPU or, with the feature `cuda`, on the GPU that holds the module.
     pub fn new<M: Module>(comm: &CommContext, module: M) -> Result<(Self, M)> {
-        if comm.place() != Place::Cpu {
-            let message = format!(
-                "context {:?} is on {}, but burn's tensors go through host memory; create it on the CPU",
-                comm.key(),
-                comm.place()
-            );
-            return Err(Error::new(ErrorKind::InvalidArgument, message));
-        }
-        let this = Self { plan: Plan::new(comm, &inventory::parameters(&module))? };
-        let module = this.broadcast(module, 0)?;
-        Ok((this, module))
+        transfer::check_place(comm)?;
+        let comm = comm.labelled("DataParallel::new");
+        let plan = Plan::new(&comm, &inventory::parameters(&module))?;
+        Ok((Self { plan }, broadcast::run(&comm, module, 0)?))
     }
 
     /// The module with the values of `root`, such as running statistics or a loaded checkpoint.
     pub fn broadcast<M: Module>(&self, module: M, root: usize) -> Result<M> {
-        broadcast::run(self.plan.comm(), module, root)
+        broadcast::run(&self.plan.comm().labelled("DataParallel::broadcast"), module, root)
     }
 
     /// Replaces each parameter's gradient with the mean over all ranks. One that only some ranks have
     /// counts as zero on the others, and one that none has stays absent. After a failure some
     /// gradients are missing.
     pub fn average<M: Module>(&self, module: &M, gradients: &mut GradientsParams) -> Result<()> {
-        averaging::run(&self.plan, module, gradients)
+        averaging::run(&self.plan.labelled("DataParallel::average"), module, gradients, None)
     }
-}
 
-/// The peers cannot go on without this rank's tensor, so they are told.
-fn on_host(
-    comm: &CommContext,
-    read: std::result::Result<TensorData, impl std::fmt::Display>,
-) -> Result<TensorData> {
-    read.map_err(|cause| {
-        comm.abort();
-        Error::new(ErrorKind::Backend, format!("burn could not copy a tensor to the host: {cause}"))
-    })
-}
-
-/// The GPU back ends take no data in `Flex32`, which has the bits of `F32`.
-fn on_device<const D: usize>(data: TensorData, device: &Device) -> Tensor<D> {
-    let (bytes, shape, dtype) = data.into_parts();
-    let stored = if dtype == DType::Flex32 { DType::F32 } else { dtype };
-    let tensor =
-        Tensor::<D>::from_data(TensorData::from_bytes(bytes, shape, stored), (device, stored));
-    if stored == dtype { tensor } else { tensor.cast(dtype) }
+    /// As [`average`](Self::average), where this rank's gradients have `weight`, such as the number
+    /// of samples of which its loss is the mean.
+    ///
+    /// A rank without a batch passes 0, and any gradients or none. A weight that is negative or not
+    /// finite is `InvalidArgument` on all ranks.
+    pub fn average_weighted<M: Module>(
+        &self,
+        module: &M,
+        gradients: &mut GradientsParams,
+        weight: f64,
+    ) -> Result<()> {
+        let plan = self.plan.labelled("DataParallel::average_weighted");
+        averaging::run(&plan, module, gradients, Some(weight))
+    }
 }
 
 #[cfg(doctest)]

@@ -4,7 +4,8 @@ use burn::module::{Module, Param, ParamId};
 use burn::nn::{BatchNorm, BatchNormConfig, Linear, LinearConfig};
 use burn::optim::GradientsParams;
 use burn::tensor::{Bool, DType, Device, Int, Tensor};
-use leancomm::ErrorKind::{Mismatch, PeerLost};
+use leancomm::CommContext;
+use leancomm::ErrorKind::{InvalidArgument, Mismatch, PeerLost};
 use leancomm_burn::DataParallel;
 use leancomm_tests::{fails, mentions, processes, world};
 
@@ -40,47 +41,47 @@ fn mixed(rank: usize, device: &Device) -> Mixed {
     }
 }
 
+fn check_mixed(comm: &CommContext, device: &Device) {
+    let (parallel, model) = DataParallel::new(comm, mixed(comm.rank(), device)).unwrap();
+    assert!(
+        model.counts.to_data().iter::<i64>().eq([1, 1])
+            && model.mask.to_data().iter::<bool>().all(|set| set)
+    );
+    assert_eq!(
+        [&model.tied[1], &model.half, &model.frozen].map(|param| values(param)),
+        [[1.0; 2]; 3]
+    );
+    assert_eq!((model.half.dtype(), model.frozen.is_require_grad()), (DType::F16, false));
+    assert_eq!(values(&model.norm.running_mean.value_sync()), [1.0; 2]);
+    let both = comm.allgather_vec(&values(&model.layers[2].weight)).unwrap();
+    assert_eq!(both[0], both[1]);
+
+    let factor = 2.0 * (comm.rank() + 1) as f32;
+    let input = Tensor::<2>::full([1, 2], factor, device);
+    let outputs =
+        model.layers[..1 + comm.rank()].iter().map(|layer| layer.forward(input.clone()).sum());
+    let others = model.tied[0].val()
+        + model.tied[1].val()
+        + model.half.val().cast(DType::F32)
+        + model.frozen.val();
+    let loss = outputs.fold((others * factor).sum(), |loss, output| loss + output);
+    let mut gradients = GradientsParams::from_grads(loss.backward(), &model);
+    parallel.average(&model, &mut gradients).unwrap();
+
+    let of_layer =
+        |layer: usize| gradients.get::<2>(model.layers[layer].weight.id).as_ref().map(values);
+    assert_eq!([0, 1, 2].map(of_layer), [Some(vec![3.0; 2]), Some(vec![2.0; 2]), None]);
+    let of = |param: &Param<Tensor<1>>| gradients.get::<1>(param.id).as_ref().map(values);
+    assert_eq!(
+        [&model.tied[0], &model.half, &model.frozen].map(of),
+        [Some(vec![6.0; 2]), Some(vec![3.0; 2]), None]
+    );
+    burn::optim::AdamConfig::new().init().step(0.1, model, gradients);
+}
+
 #[test]
 fn all_ranks_start_from_rank_0_and_average_whatever_any_has() {
-    processes(2, |manager| {
-        let (comm, device) = (world(&manager), Device::flex().autodiff());
-        let (parallel, model) = DataParallel::new(&comm, mixed(comm.rank(), &device)).unwrap();
-        assert!(
-            model.counts.to_data().iter::<i64>().eq([1, 1])
-                && model.mask.to_data().iter::<bool>().all(|set| set)
-        );
-        assert_eq!(
-            [&model.tied[1], &model.half, &model.frozen].map(|param| values(param)),
-            [[1.0; 2]; 3]
-        );
-        assert_eq!((model.half.dtype(), model.frozen.is_require_grad()), (DType::F16, false));
-        assert_eq!(values(&model.norm.running_mean.value_sync()), [1.0; 2]);
-        let (own, mut both) = (values(&model.layers[2].weight), [0.0; 4]);
-        comm.allgather(&own, &mut both).unwrap();
-        assert_eq!(both[..2], both[2..]);
-
-        let factor = 2.0 * (comm.rank() + 1) as f32;
-        let input = Tensor::<2>::full([1, 2], factor, &device);
-        let outputs =
-            model.layers[..1 + comm.rank()].iter().map(|layer| layer.forward(input.clone()).sum());
-        let others = model.tied[0].val()
-            + model.tied[1].val()
-            + model.half.val().cast(DType::F32)
-            + model.frozen.val();
-        let loss = outputs.fold((others * factor).sum(), |loss, output| loss + output);
-        let mut gradients = GradientsParams::from_grads(loss.backward(), &model);
-        parallel.average(&model, &mut gradients).unwrap();
-
-        let of_layer =
-            |layer: usize| gradients.get::<2>(model.layers[layer].weight.id).as_ref().map(values);
-        assert_eq!([0, 1, 2].map(of_layer), [Some(vec![3.0; 2]), Some(vec![2.0; 2]), None]);
-        let of = |param: &Param<Tensor<1>>| gradients.get::<1>(param.id).as_ref().map(values);
-        assert_eq!(
-            [&model.tied[0], &model.half, &model.frozen].map(of),
-            [Some(vec![6.0; 2]), Some(vec![3.0; 2]), None]
-        );
-        burn::optim::AdamConfig::new().init().step(0.1, model, gradients);
-    });
+    processes(2, |manager| check_mixed(&world(&manager), &Device::flex().autodiff()));
 }
 
 #[test]
@@ -115,7 +116,8 @@ fn a_rank_whose_module_differs_or_that_has_gone_is_named() {
 
         let (parallel, model) = DataParallel::new(&comm, layer(true)).unwrap();
         if comm.rank() != 2 {
-            fails(parallel.average(&model, &mut GradientsParams::new()), PeerLost, &[2]);
+            let outcome = parallel.average(&model, &mut GradientsParams::new());
+            mentions(fails(outcome, PeerLost, &[2]), "DataParallel::average");
         }
     });
 }
@@ -141,5 +143,37 @@ fn copies_of_a_parameter_that_share_its_id_stay_what_they_are() {
             (copies[0].is_require_grad(), copies[1].dims(), copies[3].is_require_grad()),
             (false, [2, 1], true)
         );
+    });
+}
+
+#[test]
+fn a_weighted_average_ignores_a_rank_without_a_batch() {
+    processes(3, |manager| {
+        let (comm, device) = (world(&manager), Device::flex());
+        let (parallel, model) =
+            DataParallel::new(&comm, LinearConfig::new(1, 2).init(&device)).unwrap();
+        let (value, weight) = [(2.0, 3.0), (f32::NAN, 0.0), (6.0, 1.0)][comm.rank()];
+        let (bias, mut gradients) = (model.bias.as_ref().unwrap().id, GradientsParams::new());
+        gradients.register(model.weight.id, Tensor::<2>::full([1, 2], value, &device));
+        if weight == 0.0 {
+            gradients.register(bias, Tensor::<1>::full([2], value, &device));
+        }
+        parallel.average_weighted(&model, &mut gradients, weight).unwrap();
+        assert_eq!(values(&gradients.get::<2>(model.weight.id).unwrap()), [3.0; 2]);
+        assert!(gradients.get::<1>(bias).is_none());
+
+        let negative = parallel.average_weighted(&model, &mut gradients, weight - 0.5);
+        fails(negative, InvalidArgument, &[1]);
+    });
+}
+
+#[cfg(feature = "cuda")]
+#[test]
+#[ignore = "needs two GPUs"]
+fn modules_and_gradients_go_through_nccl() {
+    processes(2, |manager| {
+        let rank = manager.rank();
+        let comm = manager.create("gpus", leancomm::Place::Cuda(rank)).unwrap();
+        check_mixed(&comm, &Device::cuda(rank).autodiff());
     });
 }

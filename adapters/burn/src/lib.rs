@@ -20,7 +20,8 @@
 //! ```
 //!
 //! On a CPU context, the tensors of any back end go through host memory. With the feature `cuda`,
-//! a CUDA context gives the tensors on its GPU to NCCL.
+//! a CUDA context gives the tensors on its GPU to NCCL. The feature `train` adds
+//! `DataParallel::launch`, for burn's `Learner`.
 //!
 //! [`allreduce`], [`allgather`] and the like take tensors of any kind, layout and type but a
 //! quantized one, and return when the result is complete. The ranks check each other's element
@@ -32,6 +33,8 @@ mod broadcast;
 mod collectives;
 mod error;
 mod inventory;
+#[cfg(feature = "train")]
+mod learner;
 mod transfer;
 
 use burn::module::Module;
@@ -43,6 +46,8 @@ pub use collectives::{
 use leancomm::{CommContext, Result};
 use leancomm_training::Plan;
 pub use leancomm_training::{ExactSharding, Sharding, weighted_mean};
+#[cfg(feature = "train")]
+pub use learner::{GatherOutput, OutputReader, OutputWriter};
 
 /// Trains one module on all ranks of a context, each with its own part of the batch.
 #[derive(Clone, Debug)]
@@ -90,6 +95,6 @@ impl DataParallel {
     }
 }
 
-#[cfg(doctest)]
+#[cfg(all(doctest, feature = "train"))]
 #[doc = include_str!("../../../docs/burn.md")]
 struct Guide;

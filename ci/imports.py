@@ -26,9 +26,7 @@ def leaves(tree: str) -> Iterator[Module]:
             path += (token,)
             continue
         elif path:
-            yield prefixes[-1] + tuple(
-                part for part in path if part not in ("self", "*")
-            )
+            yield prefixes[-1] + tuple(part for part in path if part not in ("self", "*"))
         if token == "}":
             prefixes.pop()
         path = ()
@@ -41,9 +39,7 @@ class Crate:
             parts = file.relative_to(source).with_suffix("").parts
             module = parts[:-1] if parts[-1] in ("mod", "lib", "main") else parts
             code = re.sub(r"//.*|(?<=pub)\(in [^)]*\)", "", file.read_text())
-            self.code[module] = re.split(
-                r"#\[test\]|#\[cfg\(test\)\]\nmod \w+ \{", code
-            )[0]
+            self.code[module] = re.split(r"#\[test\]|#\[cfg\(test\)\]\nmod \w+ \{", code)[0]
 
     def resolve(self, module: Module, path: Module) -> Module | None:
         """The module that defines `path`, as written in `module`. `None` for another crate's."""
@@ -55,44 +51,28 @@ class Crate:
             elif (*module, part) in self.code:
                 module += (part,)
             else:
-                uses = (
-                    leaf
-                    for _, tree in USE.findall(self.code[module])
-                    for leaf in leaves(tree)
-                )
+                uses = (leaf for _, tree in USE.findall(self.code[module]) for leaf in leaves(tree))
                 origin = next((leaf for leaf in uses if leaf[-1] == part), None)
                 return self.resolve(module, origin) if origin else module
         return module
 
     def imports(self, module: Module) -> Iterator[Module]:
         code = USE.sub("", self.code[module])
-        paths = [
-            tuple(path.split("::")) for path in re.findall(r"\b\w+(?:::\w+)+", code)
-        ]
+        paths = [tuple(path.split("::")) for path in re.findall(r"\b\w+(?:::\w+)+", code)]
         for is_public, tree in USE.findall(self.code[module]):
             paths += [
                 leaf
                 for leaf in leaves(tree)
                 if not is_public or re.search(rf"\b{leaf[-1]}\b(?!;)", code)
             ]
-        return (
-            found for path in paths if (found := self.resolve(module, path)) is not None
-        )
+        return (found for path in paths if (found := self.resolve(module, path)) is not None)
 
     def cycles(self) -> Iterator[str]:
-        graphs: dict[Module, dict[str, set[str]]] = defaultdict(
-            lambda: defaultdict(set)
-        )
+        graphs: dict[Module, dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
         for module in (module for module in self.code if "tests" not in module):
             for other in set(self.imports(module)) - {module}:
-                depth = next(
-                    n
-                    for n in range(len(module) + 1)
-                    if module[: n + 1] != other[: n + 1]
-                )
-                user, used = (
-                    "::".join(each[: depth + 1]) or "crate" for each in (module, other)
-                )
+                depth = next(n for n in range(len(module) + 1) if module[: n + 1] != other[: n + 1])
+                user, used = ("::".join(each[: depth + 1]) or "crate" for each in (module, other))
                 graphs[module[:depth]][user].add(used)
         for graph in graphs.values():
             try:
@@ -103,8 +83,6 @@ class Crate:
 
 if __name__ == "__main__":
     found = [
-        f"{source}: {cycle}"
-        for source in sys.argv[1:]
-        for cycle in Crate(Path(source)).cycles()
+        f"{source}: {cycle}" for source in sys.argv[1:] for cycle in Crate(Path(source)).cycles()
     ]
     sys.exit("\n".join(found) or 0)

@@ -1,0 +1,206 @@
+"""A process group's contexts, and running calls on them."""
+
+import atexit
+import logging
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import profiler
+from torch.distributed import DistError
+
+from ._call import NOTHING, Call, copy_all, span_if_ordinary
+from ._cuda import Gpu
+from ._errors import USERS_TAG_0, unsupported
+from ._native import Context, Manager
+from ._work import Done, Queued, Receive, Worker, interruptibly
+
+# leancomm needs a timeout above zero.
+_SHORTEST = timedelta(milliseconds=1)
+# A group's timeout may be meant for its calls, and be shorter than its ranks are apart at the start.
+LEAST_TO_START = timedelta(seconds=5)
+
+
+@dataclass(slots=True)
+class Options:
+    op: str
+    root: int
+    is_async: bool
+    timeout: timedelta | None
+
+
+# As with PyTorch's NCCL group, a blocking call's work has no result. Making one would take a tenth of its time.
+_DONE = Done([])
+
+
+class Communicator:
+    """`ranks` are the members' ranks in `manager`."""
+
+    def __init__(
+        self, manager: Manager, name: str, rank: int, ranks: list[int], timeout: timedelta
+    ) -> None:
+        self.manager, self.name, self.rank, self.ranks = manager, name, rank, ranks
+        self._cpu = interruptibly(manager.create, name, None, ranks, max(timeout, LEAST_TO_START))
+        self._gpu: Gpu | None = None
+        # It ends collectives that nobody waits for. Receives from any rank have one for each tag.
+        self._worker = Worker()
+        self._listeners: dict[int, Worker] = {}
+        self.set_timeout(timeout)
+        _open[self] = os.getpid()
+
+    def _contexts(self) -> list[Context]:
+        return [self._cpu, self._gpu.context] if self._gpu else [self._cpu]
+
+    def gpu(self, device: torch.device) -> Gpu:
+        """The first call is a collective."""
+        if self._gpu is None:
+            timeout = max(self.timeout, LEAST_TO_START)
+            context = interruptibly(
+                self.manager.create, f"{self.name} cuda", device.index, self.ranks, timeout
+            )
+            context.set_timeout(self.timeout)
+            self._gpu = Gpu(context, device)
+        return self._gpu
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        self.timeout = max(timeout, _SHORTEST)
+        for context in self._contexts():
+            context.set_timeout(self.timeout)
+
+    def run_short(self, kind: str, tensor: Tensor, options: Options) -> Done | None:
+        """The usual blocking call on one tensor, in less time. Returns None for any other."""
+        if options.is_async or options.timeout is not None or profiler._is_profiler_enabled:
+            return None
+        try:
+            span = span_if_ordinary(tensor)
+        except ValueError:
+            return None
+        if span is None or options.root < 0:
+            return None
+        self._cpu.run("", [(kind, NOTHING, span, options.op, options.root, None)])
+        return _DONE
+
+    def run(self, lower: Callable[..., list[Tensor]], options: Options, *arguments: Any) -> Done:
+        """Runs a function of `_collectives`."""
+        if profiler._is_profiler_enabled:
+            with profiler.record_function(f"leancomm:{lower.__name__}"):
+                return self._run(lower, options, arguments)
+        return self._run(lower, options, arguments)
+
+    def _run(
+        self, lower: Callable[..., list[Tensor]], options: Options, arguments: tuple[Any, ...]
+    ) -> Done:
+        call = Call(self.rank, len(self.ranks))
+        try:
+            outputs = lower(call, *arguments)
+        except Exception:
+            # Otherwise the peers could take this rank's next call for this one.
+            (self._gpu.context if self._gpu and call.gpu else self._cpu).skip()
+            raise
+        if call.gpu is not None:
+            return self.gpu(call.gpu).run(
+                call, outputs, "collectives" if options.is_async else None
+            )
+        if options.is_async:
+            event = self._cpu.queue(call.label, call.steps, call.tensors)
+            what = f'{lower.__name__} in context "{self.name}"'
+            work = Queued(what, outputs, call.copies, event, self._worker, options.timeout)
+            if call.copies:
+                self._worker.submit(work.settle)
+            return work
+        if options.timeout is None:
+            self._cpu.run(call.label, call.steps)
+        else:
+            self._cpu.set_timeout(max(options.timeout, _SHORTEST))
+            try:
+                self._cpu.run(call.label, call.steps)
+            finally:
+                self._cpu.set_timeout(self.timeout)
+        if call.copies:
+            copy_all(call.copies)
+        return _DONE
+
+    def end_earlier_calls(self) -> None:
+        """For a barrier, after which a program may use their results without a wait."""
+        if self._gpu is not None:
+            self._gpu.context.barrier()
+        self._worker.drain()
+
+    def _message(self, peer: int, tag: int) -> tuple[Call, int]:
+        if not 0 <= tag < 1 << 31:
+            raise ValueError(f"the tag is {tag}, but must be from 0 to 2**31 - 1")
+        if not 0 <= peer < len(self.ranks):
+            raise ValueError(f"there is no rank {peer} in a group of {len(self.ranks)}")
+        return Call(self.rank, len(self.ranks)), tag or USERS_TAG_0
+
+    def send(self, tensor: Tensor, peer: int, tag: int) -> Done:
+        call, tag = self._message(peer, tag)
+        span = call.source(tensor)
+        if call.gpu is not None:
+            call.add("send", span, peer=peer)
+            return self.gpu(call.gpu).run(call, [tensor], ("to", peer))
+        event = self._cpu.isend(span, peer, tag, call.tensors)
+        return Queued(f"the send to rank {self.ranks[peer]}", [tensor], [], event)
+
+    def recv(self, tensor: Tensor, peer: int | None, tag: int) -> Done:
+        call, tag = self._message(peer or 0, tag)
+        span = call.target(tensor)
+        if call.gpu is not None:
+            if peer is None:
+                raise unsupported("a receive from any rank into a CUDA tensor")
+            call.add("recv", target=span, peer=peer)
+            return self.gpu(call.gpu).run(call, [tensor], ("from", peer))
+        sender = "any rank" if peer is None else f"rank {self.ranks[peer]}"
+        work = Receive(f"the receive from {sender}", [tensor], call.copies)
+
+        def post() -> None:
+            source = self._cpu.probe(tag) if peer is None else peer
+            work.posted(source, self._cpu.irecv(span, source, tag, call.tensors))
+
+        def listen() -> None:
+            try:
+                post()
+            except Exception as error:
+                work.failed(error)
+
+        if peer is None:
+            self._listeners.setdefault(tag, Worker()).submit(listen)
+        else:
+            post()
+        return work
+
+    def abort(self) -> None:
+        for context in self._contexts():
+            context.abort()
+        self.close()
+
+    def close(self) -> None:
+        """Waits for the queued calls. As with Gloo their failure is not raised, so it is logged."""
+        if _open.pop(self, None) != os.getpid():
+            return
+        for context in reversed(self._contexts()):
+            try:
+                self.manager.remove(context)
+            except DistError as error:
+                logging.getLogger("leancomm").warning("%s had failed: %s", self.name, error)
+        for worker in [self._worker, *self._listeners.values()]:
+            worker.stop()
+
+
+# With the process that has made each.
+_open: dict[Communicator, int] = {}
+
+
+def is_open(communicator: Communicator) -> bool:
+    return communicator in _open
+
+
+@atexit.register
+def _close_all() -> None:
+    """Sends that have not left yet still do, and no thread of ours meets a dead interpreter."""
+    for communicator in reversed(list(_open)):
+        communicator.close()

@@ -409,3 +409,24 @@ fn a_single_copy_never_reads_a_buffer_that_was_given_back() {
         });
     }
 }
+
+#[test]
+fn try_probe_sees_a_message_once_it_has_come_and_until_it_is_received() {
+    for layout in ["aa", "ab"] {
+        Job::of(2).on(layout).run(|manager| {
+            let (comm, mut buffer) = (world(&manager), HostBuffer::from(vec![7u16; 100_000]));
+            assert_eq!(comm.try_probe(None, 5).unwrap(), None);
+            fails(comm.try_probe(Some(2), 5), InvalidArgument, &[]);
+            comm.barrier().unwrap();
+            if comm.rank() == 1 {
+                return comm.isend(&buffer, 0, 5).unwrap().synchronize().unwrap();
+            }
+            let found =
+                std::iter::repeat_with(|| comm.try_probe(None, 5).unwrap()).flatten().next();
+            assert_eq!(found.map(|message| (message.peer(), message.len())), Some((1, 100_000)));
+            assert_eq!(comm.try_probe(Some(1), 5).unwrap(), found);
+            comm.irecv(&mut buffer, 1, 5).unwrap().synchronize().unwrap();
+            assert_eq!(comm.try_probe(None, 5).unwrap(), None);
+        });
+    }
+}

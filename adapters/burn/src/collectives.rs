@@ -4,7 +4,7 @@ use std::any::Any;
 
 use burn::tensor::kind::Autodiff;
 use burn::tensor::{AsIndex, Shape, Tensor};
-use leancomm::{CommContext, ReduceOp, Result};
+use leancomm::{CommContext, Place, ReduceOp, Result};
 
 use crate::error::invalid;
 use crate::transfer::{self, Call, Operand};
@@ -87,6 +87,15 @@ impl<'a, const D: usize, K: Autodiff + 'static> Input<'a, D, K> {
         shape[0] = rows;
         if len > MAX_ELEMENTS {
             return Err(invalid(self.comm, "the result would have more than 2^40 elements"));
+        }
+        // burn would end the process.
+        let bytes =
+            if self.comm.place() == Place::Cpu { len * self.tensor.dtype().size() } else { 0 };
+        if std::hint::black_box(&mut Vec::<u8>::new()).try_reserve_exact(bytes).is_err() {
+            return Err(invalid(
+                self.comm,
+                format!("there is no memory for a result of {bytes} bytes"),
+            ));
         }
         Ok((Operand::zeros(self.comm, len, self.tensor.dtype(), self.tensor.device())?, shape))
     }

@@ -1,6 +1,7 @@
 //! A context, on the CPU or a GPU.
 
 use std::borrow::Cow;
+use std::mem::ManuallyDrop;
 use std::ptr::with_exposed_provenance_mut;
 use std::sync::Arc;
 use std::time::Duration;
@@ -8,7 +9,7 @@ use std::time::Duration;
 use leancomm::{CommContext, Stream};
 use pyo3::prelude::*;
 
-use crate::error::OrRaise;
+use crate::error::{OrRaise, exception};
 use crate::event::Event;
 use crate::interrupt;
 use crate::step::{self, Borrowed, OnGpu, Owned, Span, Step};
@@ -22,8 +23,12 @@ impl Context {
         if label.is_empty() { Cow::Borrowed(&self.0) } else { Cow::Owned(self.0.labelled(label)) }
     }
 
+    fn or_raise<T>(&self, py: Python<'_>, outcome: leancomm::Result<T>) -> PyResult<T> {
+        outcome.map_err(|error| exception(py, error, Some(self.0.key())))
+    }
+
     fn event(&self, py: Python<'_>, event: leancomm::Result<leancomm::Event>) -> PyResult<Event> {
-        Ok(Event { event: event.or_raise(py)?, comm: self.0.clone() })
+        Ok(Event { event: self.or_raise(py, event)?, comm: self.0.clone() })
     }
 }
 
@@ -46,7 +51,7 @@ impl Context {
         self.event(py, py.detach(queue))
     }
 
-    /// `stream` is one of PyTorch's, which it never destroys.
+    /// `stream` is PyTorch's or from `new_stream`, and is never destroyed.
     fn queue_on_gpu(
         &self,
         py: Python<'_>,
@@ -90,6 +95,22 @@ impl Context {
     /// Waits for a message from any rank, and returns that rank.
     fn probe(&self, py: Python<'_>, tag: u32) -> PyResult<usize> {
         interrupt::wait(py, &self.0, || Ok(self.0.probe(None, tag)?.peer()))
+    }
+
+    fn try_probe(&self, py: Python<'_>, tag: u32) -> PyResult<Option<usize>> {
+        let found = py.detach(|| self.0.try_probe(None, tag));
+        Ok(self.or_raise(py, found)?.map(|message| message.peer()))
+    }
+
+    /// A stream on the context's GPU. It is never destroyed, as PyTorch's allocator may still use it.
+    fn new_stream(&self, py: Python<'_>) -> PyResult<usize> {
+        let stream = ManuallyDrop::new(Stream::new(self.0.place()).or_raise(py)?);
+        Ok(stream.as_raw_cuda().or_raise(py)?.expose_provenance())
+    }
+
+    /// Raises the failure of a context on a GPU. Its own stream has no work, so this does not wait.
+    fn check(&self, py: Python<'_>) -> PyResult<()> {
+        self.or_raise(py, py.detach(|| self.0.sync_comm_stream()))
     }
 
     /// The bytes of rank 0.

@@ -3,8 +3,9 @@
 use pyo3::prelude::*;
 
 /// The Python side chooses the type.
-pub fn exception(py: Python<'_>, error: leancomm::Error) -> PyErr {
-    let arguments = (format!("{:?}", error.kind()), error.to_string(), error.ranks());
+/// `key` is the context's, if there is one.
+pub fn exception(py: Python<'_>, error: leancomm::Error, key: Option<&str>) -> PyErr {
+    let arguments = (format!("{:?}", error.kind()), error.to_string(), error.ranks(), key);
     let made = py.import("leancomm._errors").and_then(|it| it.call_method1("exception", arguments));
     made.map_or_else(|failure| failure, PyErr::from_value)
 }
@@ -15,7 +16,7 @@ pub trait OrRaise<T> {
 
 impl<T> OrRaise<T> for leancomm::Result<T> {
     fn or_raise(self, py: Python<'_>) -> PyResult<T> {
-        self.map_err(|error| exception(py, error))
+        self.map_err(|error| exception(py, error, None))
     }
 }
 

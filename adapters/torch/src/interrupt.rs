@@ -2,9 +2,9 @@
 //!
 //! Python's handler only notes a signal, for a main thread that may be in a wait of ours, or in
 //! PyTorch's wait for one of our futures. So a handler in front of Python's wakes a thread, which aborts
-//! the contexts that are being waited for.
+//! the contexts that the main thread and the threads behind the futures are waiting for.
 
-use std::cell::UnsafeCell;
+use std::cell::{Cell, UnsafeCell};
 use std::ffi::c_int;
 use std::mem::MaybeUninit;
 use std::ptr::null_mut;
@@ -15,13 +15,24 @@ use std::sync::{Mutex, MutexGuard, Once, PoisonError};
 use leancomm::CommContext;
 use pyo3::prelude::*;
 
-use crate::error::OrRaise;
+use crate::error::exception;
 
 /// The waits that have begun, and that number when the last signal came.
 static BEGUN: AtomicUsize = AtomicUsize::new(0);
 static BEGUN_AT_SIGNAL: AtomicUsize = AtomicUsize::new(0);
 static WAITS: Mutex<Vec<(usize, CommContext)>> = Mutex::new(Vec::new());
 static PYTHONS_HANDLER: AtomicUsize = AtomicUsize::new(0);
+
+thread_local! {
+    // SAFETY: the calls have no conditions.
+    static IS_INTERRUPTED: Cell<bool> = Cell::new(unsafe { libc::gettid() == libc::getpid() });
+}
+
+/// Makes Ctrl-C end this thread's waits, as it does those of the main thread.
+#[pyfunction]
+pub fn interrupt_this_thread() {
+    IS_INTERRUPTED.set(true);
+}
 
 /// Unlike a pipe, it is not shared with a forked data loader that gets a signal of its own.
 struct Semaphore(UnsafeCell<MaybeUninit<libc::sem_t>>);
@@ -103,12 +114,14 @@ pub fn wait<T: Send>(
 ) -> PyResult<T> {
     install_handler();
     let number = BEGUN.fetch_add(1, SeqCst);
-    waits().push((number, comm.clone()));
+    if IS_INTERRUPTED.get() {
+        waits().push((number, comm.clone()));
+    }
     // For a signal that has come just before.
     let outcome = py.check_signals().map(|()| py.detach(wait));
     waits().retain(|(other, _)| *other != number);
     match outcome? {
         Ok(value) => Ok(value),
-        failure => py.check_signals().and_then(|()| failure.or_raise(py)),
+        Err(error) => py.check_signals().and_then(|()| Err(exception(py, error, Some(comm.key())))),
     }
 }

@@ -13,5 +13,7 @@ mod step;
 #[pyo3::pymodule]
 mod _native {
     #[pymodule_export]
-    use crate::{context::Context, event::Event, manager::Manager};
+    use crate::{
+        context::Context, event::Event, interrupt::interrupt_this_thread, manager::Manager,
+    };
 }

@@ -7,7 +7,7 @@ use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 
 use crate::context::Context;
-use crate::error::OrRaise;
+use crate::error::{OrRaise, exception};
 use crate::interrupt;
 
 #[pyclass(frozen)]
@@ -64,7 +64,8 @@ impl Manager {
         // PyTorch's groups run side by side, and their messages do not wait for their collectives.
         let options = ContextOptions::new(gpu.map_or(Place::Cpu, Place::Cuda)).concurrent(true);
         let options = options.ranks(ranks).timeout(timeout);
-        py.detach(|| self.get().create_with(key, options)).or_raise(py).map(Context)
+        let created = py.detach(|| self.get().create_with(key, options));
+        created.map(Context).map_err(|error| exception(py, error, Some(key)))
     }
 
     fn remove(&self, py: Python<'_>, context: &Context) -> PyResult<()> {

@@ -61,6 +61,13 @@ def check_all(rank, size, dtype, layout, rows, is_async):
     dist.recv(tensor := blank(), (rank - 1) % size)
     send.wait()
     same(tensor, of((rank - 1) % size))
+    ring = [
+        (dist.irecv, tensor := blank(), (rank + 1) % size),
+        (dist.isend, own, (rank - 1) % size),
+    ]
+    for work in dist.batch_isend_irecv([dist.P2POp(*message) for message in ring]):
+        work.wait()
+    same(tensor, of((rank + 1) % size))
     same([own, *parts], [of(rank), *(of(rank, part) for part in everyone)])
 
 

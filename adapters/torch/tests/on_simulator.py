@@ -36,7 +36,8 @@ manager = Manager(timeout, None)
 rank = manager.position()[0]
 context = manager.create("group 0 cuda", rank, [0, 1], timeout)
 call("cuCtxSetCurrent", make("cuDevicePrimaryCtxRetain", rank))
-current, sending, receiving = (make("cuStreamCreate", 1) for _ in range(3))
+current = make("cuStreamCreate", 1)
+sending, receiving = (c_void_p(context.new_stream()) for _ in range(2))
 own, sent, received = filled(rank + 1, current), filled(rank + 5, sending), filled(0, receiving)
 
 # An open receive holds up neither a collective nor the send that the peer needs.
@@ -56,5 +57,14 @@ if rank == 0:
 context.queue_on_gpu("scatter", steps, current.value)
 assert values(own, current) == {5 + rank}
 context.barrier()
-manager.remove(context)
+context.check()
+
+# The stream goes on after a failure, which only the context shows.
+steps = [("allreduce", nothing, own, ["SUM", "MAX"][rank], 0, None)]
+try:
+    context.queue_on_gpu("", steps, current.value)
+    while True:
+        context.check()
+except RuntimeError as error:
+    assert error.kind == "Mismatch", error
 print(f"rank {rank}: the simulated GPU's results are right")

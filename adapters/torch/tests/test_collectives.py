@@ -123,6 +123,14 @@ def test_futures_and_barriers_cover_the_copies(ranks):
 
         first = dist.all_reduce(torch.ones(2, 3).t(), async_op=True)
         assert first.get_future().then(again).wait().unique().item() == 4
+        # Rank 0's callback is in place before rank 1 lets the first call end.
+        store = dist.distributed_c10d._get_default_store()
+        if rank == 1:
+            store.wait(["has a callback"])
+        one, other = (dist.all_reduce(torch.ones(1), async_op=True).get_future() for _ in range(2))
+        waiting = one.then(lambda _: other.wait()[0])
+        store.set("has a callback", "")
+        assert waiting.wait().item() == 2
         dist.all_reduce(unwaited := torch.ones(2, 3).t(), async_op=True)
         dist.barrier()
         assert unwaited.unique().item() == 2

@@ -177,3 +177,51 @@ def test_ctrl_c_ends_a_wait_unless_the_program_handles_it(ranks):
         assert (ones.item(), len(signals)) == (2, 1 - rank)
 
     ranks(2, body)
+
+
+def test_a_receive_from_any_rank_has_no_deadline_until_it_is_waited_for(ranks):
+    def body(rank):
+        group, large = dist.new_group(timeout=timedelta(seconds=0.2)), torch.zeros(1 << 20)
+        receive = dist.irecv(large, group=group)
+        (timer := threading.Timer(0.6, lambda: None)).start()
+        timer.join()
+        group.set_timeout(timedelta(seconds=60))
+        # It ends only if the peer's receive is posted while the peer is in its own send.
+        dist.send(torch.ones(1 << 20), 1 - rank, group)
+        assert (receive._source_rank(), large.sum().item()) == (1 - rank, 1 << 20)
+
+    ranks(2, body)
+
+
+def test_a_rank_that_fails_with_an_open_call_still_leaves(ranks):
+    def body(rank):
+        if rank == 1:
+            with pytest.raises(dist.DistError) as caught:
+                dist.recv(torch.ones(1), 0)
+            assert (caught.value.ranks, caught.value.kind != "Timeout") == ([0], True)
+            return
+        dist.all_reduce(torch.ones(1), async_op=True)
+        try:
+            raise OSError("a mistake of the program")
+        except OSError:
+            dist.destroy_process_group()
+
+    ranks(2, body)
+
+
+def test_a_group_within_a_gloo_job_blames_the_jobs_ranks(ranks):
+    def body(rank):
+        group = dist.new_group([1, 2], timedelta(seconds=0.2), "leancomm")
+        if rank == 1:
+            blames(dist.DistBackendError, [2], "has the ranks 1, 2", lambda: dist.barrier(group))
+        dist.barrier()
+
+    ranks(3, body, backend="gloo")
+
+
+def test_a_world_size_without_a_rank_is_refused(ranks):
+    def body(rank):
+        with pytest.raises(ValueError, match="should be 4, but the launcher's is 1"):
+            dist.init_process_group("leancomm", world_size=4)
+
+    ranks(1, body, backend=None)

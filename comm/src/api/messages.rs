@@ -2,9 +2,9 @@
 
 use super::check::ArgumentError;
 use super::{CommContext, calls};
-use crate::backend::Operation;
+use crate::backend::{Backend, Operation};
 use crate::device::{Buf, BufMut, Event};
-use crate::op::{Op, Signature};
+use crate::op::{Data, Op, Signature};
 use crate::types::{DataType, Error, Result};
 
 /// What [`CommContext::probe`] has found.
@@ -16,6 +16,10 @@ pub struct MessageInfo {
 }
 
 impl MessageInfo {
+    fn new((peer, data): (usize, Data)) -> Self {
+        Self { peer, len: data.count, data_type: DataType::from_element(data.element) }
+    }
+
     /// The sender's rank in the context.
     pub fn peer(&self) -> usize {
         self.peer
@@ -126,6 +130,23 @@ impl CommContext {
     /// Those of a receive, and `InvalidArgument` on a GPU. Without a `peer` it fails once any rank
     /// has died or failed, or all others have removed the context.
     pub fn probe(&self, peer: Option<usize>, tag: u32) -> Result<MessageInfo> {
+        self.backend_to_probe(peer, tag)?.probe(peer, tag).map(MessageInfo::new)
+    }
+
+    /// As [`probe`](Self::probe), but it never waits, and returns `None` if no such message has come.
+    ///
+    /// ```
+    /// # use leancomm::{CommContextManager, Place};
+    /// # let comm = CommContextManager::from_env()?.create("world", Place::Cpu)?;
+    /// const STOP: u32 = 9;
+    /// assert!(comm.try_probe(None, STOP)?.is_none());
+    /// # Ok::<(), leancomm::Error>(())
+    /// ```
+    pub fn try_probe(&self, peer: Option<usize>, tag: u32) -> Result<Option<MessageInfo>> {
+        Ok(self.backend_to_probe(peer, tag)?.try_probe(peer, tag)?.map(MessageInfo::new))
+    }
+
+    fn backend_to_probe(&self, peer: Option<usize>, tag: u32) -> Result<&dyn Backend> {
         let backend = self.backend()?;
         if peer.is_some_and(|peer| peer >= self.size()) {
             let (key, call, size) = (self.key(), Signature::Probe { peer, tag }, self.size());
@@ -133,8 +154,7 @@ impl CommContext {
                 "context {key:?}, {call}: the peer must be below the size, {size}"
             )));
         }
-        let (peer, data) = backend.probe(peer, tag)?;
-        Ok(MessageInfo { peer, len: data.count, data_type: DataType::from_element(data.element) })
+        Ok(backend)
     }
 
     fn post(&self, operation: &mut Operation<'_>, tag: u32) -> Result<Event> {

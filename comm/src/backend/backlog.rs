@@ -102,6 +102,10 @@ impl Backend for Limited {
         self.backend.probe(peer, tag)
     }
 
+    fn try_probe(&self, peer: Option<usize>, tag: u32) -> Result<Option<(usize, Data)>> {
+        self.backend.try_probe(peer, tag)
+    }
+
     fn run_host_call(&self, call: &mut dyn HostCall, stream: &Stream) -> Result<()> {
         self.backend.run_host_call(call, stream)
     }

@@ -74,6 +74,8 @@ pub(crate) trait Backend: Send + Sync {
     /// Waits for a message that no receive has been issued for. Returns its sender and its contents.
     fn probe(&self, peer: Option<usize>, tag: u32) -> Result<(usize, Data)>;
 
+    fn try_probe(&self, peer: Option<usize>, tag: u32) -> Result<Option<(usize, Data)>>;
+
     /// Runs the call on this thread, under the next sequence number.
     fn run_host_call(&self, call: &mut dyn HostCall, stream: &Stream) -> Result<()>;
 

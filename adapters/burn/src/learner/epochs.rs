@@ -1,5 +1,7 @@
 //! The training loop. All ranks run it, and make the same collective calls.
 
+use std::collections::BTreeSet;
+
 use burn::module::{Module, ModuleVisitor, Param};
 use burn::optim::{GradientsAccumulator, GradientsParams};
 use burn::tensor::{Device, Tensor};
@@ -70,7 +72,17 @@ where
                 break;
             }
         }
-        Ok(())
+        self.finish_writing()
+    }
+
+    /// burn's dashboard forgets an error when the training ends, so the last writes end before that.
+    fn finish_writing(&mut self) -> Result<()> {
+        drop(self.components.checkpointer.take());
+        if self.is_root() {
+            let flushed = self.components.event_processor.flush();
+            self.components.interrupter.fail_on_error(flushed);
+        }
+        self.share(0).map(drop)
     }
 
     fn accumulation(&self) -> usize {
@@ -111,6 +123,7 @@ where
         });
         let (mut pass, mut accumulator, mut pending) =
             (shard.pass(), GradientsAccumulator::new(), 0);
+        let mut per_sample = BTreeSet::new();
         while let Some(Step { batch, samples }) = self.next(&mut pass)? {
             let output = batch.map(|batch| {
                 let (model, output) = (self.learner.model(), self.learner.train_step(batch));
@@ -124,8 +137,16 @@ where
             if pending == self.accumulation() || pass.progress.is_completed() {
                 self.optimize(accumulator.grads())?;
                 pending = 0;
+                // Once in an epoch. With another rate, a rank's weights would drift off unnoticed.
+                if pass.steps <= self.accumulation() {
+                    agree(
+                        comm,
+                        "the learning rate",
+                        &format!("{:?}", self.learner.lr_current().base()),
+                    )?;
+                }
             }
-            for output in output::gather(comm, output, &samples, self.device)? {
+            for output in output::gather(comm, output, &samples, self.device, &mut per_sample)? {
                 let (progress, rate) = (pass.progress.clone(), self.learner.lr_current());
                 let item = TrainingItem::new(output, progress, Some(pass.steps), Some(rate));
                 self.report_train(LearnerEvent::ProcessedItem(item));
@@ -152,9 +173,12 @@ where
             total_items: shard.total,
         });
         let (model, mut pass) = (self.learner.model().valid(), shard.pass());
+        let mut per_sample = BTreeSet::new();
         while let Some(Step { batch, samples }) = self.next(&mut pass)? {
             let output = batch.map(|batch| InferenceStep::step(&model, batch));
-            for output in output::gather(self.plan.comm(), output, &samples, self.device)? {
+            for output in
+                output::gather(self.plan.comm(), output, &samples, self.device, &mut per_sample)?
+            {
                 let item = TrainingItem::new(output, pass.progress.clone(), Some(pass.steps), None);
                 self.report_valid(LearnerEvent::ProcessedItem(item));
             }

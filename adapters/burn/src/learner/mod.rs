@@ -52,7 +52,7 @@ impl DataParallel {
     ///
     /// If a data set, a metric or a checkpointer fails on any rank, all get a `Backend` that names
     /// the rank and the cause. So the `error` of a returned result is `None`. Ranks that differ in
-    /// their weights, numbers of samples or epochs, or accumulation get a `Mismatch`.
+    /// their weights, numbers of samples or epochs, accumulation or learning rate get a `Mismatch`.
     ///
     /// # Panics
     ///

@@ -1,7 +1,7 @@
 //! Bringing the outputs of a step to rank 0, whose metrics then see the whole batch.
 
 use std::any::type_name;
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 
 use burn::tensor::kind::{Basic, Kind};
 use burn::tensor::{Device, Tensor, TensorData};
@@ -67,6 +67,8 @@ impl OutputWriter {
 pub struct OutputReader {
     batches: Vec<Batch>,
     device: Device,
+    /// The tensors that have had an element for each sample, by how many were left to read.
+    per_sample: BTreeSet<usize>,
 }
 
 #[derive(Debug)]
@@ -104,7 +106,10 @@ impl OutputReader {
     /// As [`concat`](Self::concat).
     pub fn mean(&mut self) -> Result<Tensor<1>> {
         let is_mean = |batch: &Batch| batch.tensors.front().is_some_and(|t| t.num_elements() == 1);
-        if !self.batches.iter().all(is_mean) {
+        let left = self.batches[0].tensors.len();
+        // With one sample on each rank, only the earlier steps tell the two kinds apart.
+        if !self.batches.iter().all(is_mean) || self.per_sample.contains(&left) {
+            self.per_sample.insert(left);
             return self.concat();
         }
         let all = self.next::<1, burn::tensor::Float>()?;
@@ -112,6 +117,11 @@ impl OutputReader {
         let means = all.iter().flat_map(TensorData::iter::<f64>);
         let sum: f64 = means.zip(weights()).map(|(mean, weight)| mean * weight).sum();
         Ok(Tensor::full([1], sum / weights().sum::<f64>(), (&self.device, all[0].dtype())))
+    }
+
+    /// Whether all tensors have been read, as when an optional one was not written.
+    pub fn is_empty(&self) -> bool {
+        self.batches[0].tensors.is_empty()
     }
 
     fn next<const D: usize, K: Basic>(&mut self) -> Result<Vec<TensorData>> {
@@ -137,12 +147,13 @@ impl OutputReader {
 }
 
 /// On rank 0, the outputs for the metrics, and elsewhere none. Rank `r` has an output if it has
-/// `samples[r] > 0`.
+/// `samples[r] > 0`. `per_sample` is kept from step to step.
 pub fn gather<O: GatherOutput>(
     comm: &CommContext,
     own: Option<O>,
     samples: &[usize],
     device: &Device,
+    per_sample: &mut BTreeSet<usize>,
 ) -> Result<Vec<O>> {
     if comm.size() == 1 {
         return Ok(own.into_iter().collect());
@@ -173,7 +184,11 @@ pub fn gather<O: GatherOutput>(
         batches.into_iter().map(|batch| vec![batch]).collect()
     };
     let device = device.clone().without_autodiff();
-    let read = |batches| O::read(&mut OutputReader { batches, device: device.clone() });
+    let read = |batches| {
+        let (device, earlier) = (device.clone(), std::mem::take(per_sample));
+        let mut reader = OutputReader { batches, device, per_sample: earlier };
+        O::read(&mut reader).inspect(|_| *per_sample = reader.per_sample)
+    };
     groups.into_iter().map(read).collect::<Result<_>>().map_err(|error| {
         comm.abort();
         Error::new(error.kind(), format!("{} could not be gathered: {error}", type_name::<O>()))
@@ -218,8 +233,7 @@ impl GatherOutput for SequenceOutput {
 
     fn read(from: &mut OutputReader) -> Result<Self> {
         let (loss, logits, targets) = (from.mean()?, from.concat()?, from.concat()?);
-        let has_more = !from.batches[0].tensors.is_empty();
-        let predictions = has_more.then(|| from.concat()).transpose()?;
+        let predictions = (!from.is_empty()).then(|| from.concat()).transpose()?;
         Ok(Self { loss, logits, predictions, targets })
     }
 }

@@ -51,6 +51,19 @@ fn a_last_checkpoint_that_cannot_be_written_fails_all_ranks() {
 }
 
 #[test]
+fn a_rank_with_another_learning_rate_is_named() {
+    processes(3, |manager| {
+        let (comm, folder) = (world(&manager), tempdir().unwrap());
+        let (parallel, learner) = learner(&comm);
+        let optimizer = burn::optim::SgdConfig::new().init();
+        let rate = if comm.rank() == 1 { 0.25 } else { 0.125 };
+        let learner = burn::train::Learner::new(learner.model(), optimizer, rate);
+        let outcome = parallel.launch(training(folder.path(), loader(6, 2), loader(4, 2)), learner);
+        mentions(fails(outcome, Mismatch, &[1]), "the learning rate");
+    });
+}
+
+#[test]
 fn a_rank_with_other_settings_is_named() {
     processes(3, |manager| {
         let (comm, folder) = (world(&manager), tempdir().unwrap());

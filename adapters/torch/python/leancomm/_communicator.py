@@ -3,7 +3,9 @@
 import atexit
 import logging
 import os
+import sys
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
@@ -13,16 +15,20 @@ from torch import Tensor
 from torch.autograd import profiler
 from torch.distributed import DistError
 
+from ._any_source import Listener
 from ._call import NOTHING, Call, copy_all, span_if_ordinary
 from ._cuda import Gpu
-from ._errors import USERS_TAG_0, unsupported
-from ._native import Context, Manager
-from ._work import Done, Queued, Receive, Worker, interruptibly
+from ._errors import USERS_TAG_0, renumbered, unsupported
+from ._native import Context, Event, Manager
+from ._threads import Worker, interruptibly
+from ._work import Done, Queued, Receive
 
 # leancomm needs a timeout above zero.
 _SHORTEST = timedelta(milliseconds=1)
 # A group's timeout may be meant for its calls, and be shorter than its ranks are apart at the start.
 LEAST_TO_START = timedelta(seconds=5)
+# A rank that is failing must not wait long for its queued calls: the peers may be waiting for it elsewhere.
+_LONGEST_TO_LEAVE = timedelta(seconds=3)
 
 
 @dataclass(slots=True)
@@ -37,6 +43,12 @@ class Options:
 _DONE = Done([])
 
 
+def _is_on_gpu(argument: object) -> bool:
+    if isinstance(argument, list | tuple):
+        return any(map(_is_on_gpu, argument))
+    return isinstance(argument, Tensor) and bool(argument.is_cuda)
+
+
 class Communicator:
     """`ranks` are the members' ranks in `manager`."""
 
@@ -46,9 +58,7 @@ class Communicator:
         self.manager, self.name, self.rank, self.ranks = manager, name, rank, ranks
         self._cpu = interruptibly(manager.create, name, None, ranks, max(timeout, LEAST_TO_START))
         self._gpu: Gpu | None = None
-        # It ends collectives that nobody waits for. Receives from any rank have one for each tag.
-        self._worker = Worker()
-        self._listeners: dict[int, Worker] = {}
+        self._worker, self._listener = Worker(), Listener(self._cpu)
         self.set_timeout(timeout)
         _open[self] = os.getpid()
 
@@ -99,7 +109,10 @@ class Communicator:
             outputs = lower(call, *arguments)
         except Exception:
             # Otherwise the peers could take this rank's next call for this one.
-            (self._gpu.context if self._gpu and call.gpu else self._cpu).skip()
+            if not _is_on_gpu(arguments):
+                self._cpu.skip()
+            elif self._gpu is not None:
+                self._gpu.context.skip()
             raise
         if call.gpu is not None:
             return self.gpu(call.gpu).run(
@@ -137,6 +150,9 @@ class Communicator:
             raise ValueError(f"there is no rank {peer} in a group of {len(self.ranks)}")
         return Call(self.rank, len(self.ranks)), tag or USERS_TAG_0
 
+    def _name_of(self, peer: int) -> str:
+        return f"rank {renumbered.get(self.name, self.ranks)[peer]}"
+
     def send(self, tensor: Tensor, peer: int, tag: int) -> Done:
         call, tag = self._message(peer, tag)
         span = call.source(tensor)
@@ -144,7 +160,7 @@ class Communicator:
             call.add("send", span, peer=peer)
             return self.gpu(call.gpu).run(call, [tensor], ("to", peer))
         event = self._cpu.isend(span, peer, tag, call.tensors)
-        return Queued(f"the send to rank {self.ranks[peer]}", [tensor], [], event)
+        return Queued(f"the send to {self._name_of(peer)}", [tensor], [], event)
 
     def recv(self, tensor: Tensor, peer: int | None, tag: int) -> Done:
         call, tag = self._message(peer or 0, tag)
@@ -154,41 +170,38 @@ class Communicator:
                 raise unsupported("a receive from any rank into a CUDA tensor")
             call.add("recv", target=span, peer=peer)
             return self.gpu(call.gpu).run(call, [tensor], ("from", peer))
-        sender = "any rank" if peer is None else f"rank {self.ranks[peer]}"
-        work = Receive(f"the receive from {sender}", [tensor], call.copies)
 
-        def post() -> None:
-            source = self._cpu.probe(tag) if peer is None else peer
-            work.posted(source, self._cpu.irecv(span, source, tag, call.tensors))
-
-        def listen() -> None:
-            try:
-                post()
-            except Exception as error:
-                work.failed(error)
+        def post(source: int) -> Event:
+            return self._cpu.irecv(span, source, tag, call.tensors)
 
         if peer is None:
-            self._listeners.setdefault(tag, Worker()).submit(listen)
-        else:
-            post()
-        return work
+            return self._listener.add(call, tensor, tag, post)
+        return Receive(f"the receive from {self._name_of(peer)}", call, tensor, peer, post(peer))
 
     def abort(self) -> None:
         for context in self._contexts():
             context.abort()
-        self.close()
+        with suppress(DistError):
+            self.close()
 
-    def close(self) -> None:
-        """Waits for the queued calls. As with Gloo their failure is not raised, so it is logged."""
-        if _open.pop(self, None) != os.getpid():
+    def close(self, *, is_hurried: bool = False) -> None:
+        """Waits for the queued calls. As with Gloo, their failure on the CPU is only logged. On a GPU
+        it is raised, since the program has gone on with the results."""
+        if _open.get(self) != os.getpid():
             return
-        for context in reversed(self._contexts()):
+        if is_hurried:
+            self.set_timeout(min(self.timeout, _LONGEST_TO_LEAVE))
+        del _open[self]
+        try:
+            if self._gpu is not None:
+                self.manager.remove(self._gpu.context)
+        finally:
             try:
-                self.manager.remove(context)
+                self.manager.remove(self._cpu)
             except DistError as error:
                 logging.getLogger("leancomm").warning("%s had failed: %s", self.name, error)
-        for worker in [self._worker, *self._listeners.values()]:
-            worker.stop()
+            self._worker.stop()
+            self._listener.join()
 
 
 # With the process that has made each.
@@ -203,4 +216,10 @@ def is_open(communicator: Communicator) -> bool:
 def _close_all() -> None:
     """Sends that have not left yet still do, and no thread of ours meets a dead interpreter."""
     for communicator in reversed(list(_open)):
-        communicator.close()
+        try:
+            communicator.close(is_hurried=True)
+        except DistError as error:
+            # Nothing else changes the exit status by now.
+            print(error, file=sys.stderr, flush=True)
+            sys.stdout.flush()
+            os._exit(1)

@@ -14,11 +14,13 @@ from ._work import Done
 class OnStream(Done):
     """As with PyTorch's NCCL group, `wait` makes the current stream wait, and not the host."""
 
-    def __init__(self, outputs: list[Tensor], stream: torch.cuda.Stream) -> None:
+    def __init__(self, outputs: list[Tensor], stream: torch.cuda.Stream, context: Context) -> None:
         super().__init__(outputs)
+        self._context = context
         self._stream, self._event = stream, stream.record_event()
 
     def wait(self, timeout: timedelta | None = None) -> bool:
+        self._context.check()
         torch.cuda.current_stream(self._stream.device).wait_event(self._event)
         return True
 
@@ -44,14 +46,19 @@ class Gpu:
         self._streams: dict[object, torch.cuda.Stream] = {}
 
     def run(self, call: Call, outputs: list[Tensor], queue: object) -> OnStream:
-        """On the current stream if `queue` is None, and otherwise on the side stream of that name."""
+        """On the current stream if `queue` is None, and otherwise on the side stream of that name,
+        which for a message is a tuple."""
         if call.gpu != self.device:
+            if not isinstance(queue, tuple):
+                self.context.skip()
             raise ValueError(f"this group works on {self.device}, but a tensor is on {call.gpu}")
         stream = current = torch.cuda.current_stream(self.device)
         if queue is not None:
             if queue not in self._streams:
-                # The pool of high priority has none of the streams that a program usually makes.
-                self._streams[queue] = torch.cuda.Stream(self.device, priority=-1)
+                # Two from PyTorch's pool may be one, and a send would then wait behind a receive.
+                self._streams[queue] = torch.cuda.ExternalStream(
+                    self.context.new_stream(), self.device
+                )
             stream = self._streams[queue]
             stream.wait_stream(current)
             for tensor in call.tensors + [users for users, _ in call.copies]:
@@ -60,4 +67,4 @@ class Gpu:
         if call.copies:
             with torch.cuda.stream(stream):
                 copy_all(call.copies)
-        return OnStream(outputs, stream)
+        return OnStream(outputs, stream, self.context)

@@ -9,7 +9,7 @@ from torch._C._distributed_c10d import Backend as BaseBackend
 
 from . import _rendezvous
 from ._communicator import LEAST_TO_START, Communicator, is_open
-from ._errors import unsupported
+from ._errors import renumbered, unsupported
 from ._methods import Methods
 from ._native import Manager
 
@@ -69,10 +69,13 @@ def create(options: Any, devices: list[str], *, is_mixed: bool) -> Backend | Pro
     ranks = list(options.global_ranks_in_group) or list(range(size))
     world_size = dist.get_world_size() if options.global_ranks_in_group else size
     name = f"group {options.group_id}"
+    renumbered.pop(name, None)
     if manager := _shared_manager(world_size):
         communicator = Communicator(manager, name, rank, ranks, timeout)
     else:
         manager = _rendezvous.from_store(options.store, rank, ranks, max(timeout, LEAST_TO_START))
+        if ranks != list(range(size)):
+            renumbered[name] = ranks
         communicator = Communicator(manager, name, rank, list(range(size)), timeout)
         if ranks == list(range(world_size)):
             _founder = weakref.ref(communicator)

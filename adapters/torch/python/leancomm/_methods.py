@@ -1,5 +1,6 @@
 """The methods that PyTorch calls on a process group or a back end, in all their overloads."""
 
+import sys
 from datetime import timedelta
 from typing import Any
 
@@ -196,7 +197,7 @@ class Methods:
         self._communicator.abort()
 
     def shutdown(self) -> None:
-        self._communicator.close()
+        self._communicator.close(is_hurried=sys.exc_info()[1] is not None)
 
     def getBackendName(self) -> str:
         return "leancomm"

@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from ._errors import listed
 from ._native import Manager
-from ._work import interruptibly
+from ._threads import interruptibly
 
 _NONCE_BYTES = 16
 # A launcher answers a process only once, so its manager serves all later groups.

@@ -166,6 +166,10 @@ impl Backend for CclBackend {
         Err(self.refusal("probe", "only a context on the CPU has it; send the length first"))
     }
 
+    fn try_probe(&self, peer: Option<usize>, tag: u32) -> Result<Option<(usize, Data)>> {
+        self.probe(peer, tag).map(Some)
+    }
+
     fn run_host_call(&self, steps: &mut dyn HostCall, stream: &Stream) -> Result<()> {
         let (TrackedComm { tracker, device, .. }, signature) = (&self.main, steps.signature());
         let _entered = device.enter()?;

@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 
 use super::engine::Engine;
 use super::nonblocking::{MessageThread, Nonblocking};
-use super::probe::probe;
+use super::probe::{probe, try_probe};
 use super::turnstile::{Delayed, Turnstile};
 use crate::backend::interface::{Backend, InitArgs};
 use crate::backend::operation::Operation;
@@ -244,6 +244,11 @@ impl Backend for HostBackend {
     fn probe(&self, peer: Option<usize>, tag: u32) -> Result<(usize, Data)> {
         self.admit(&mut lock(&self.issuer), false)?;
         self.engine.failure.report(probe(&self.engine, peer, tag))
+    }
+
+    fn try_probe(&self, peer: Option<usize>, tag: u32) -> Result<Option<(usize, Data)>> {
+        self.admit(&mut lock(&self.issuer), false)?;
+        self.engine.failure.report(try_probe(&self.engine, peer, tag))
     }
 
     fn run_host_call(&self, call: &mut dyn HostCall, stream: &Stream) -> Result<()> {

@@ -19,6 +19,18 @@ struct Probe<'a> {
     has_wait_record: bool,
 }
 
+/// It waits for nothing, so it needs no deadline, and the trace does not show it.
+pub(super) fn try_probe(
+    engine: &Engine,
+    peer: Option<usize>,
+    tag: u32,
+) -> Result<Option<(usize, Data)>> {
+    let call = Call::new(0, Signature::Probe { peer, tag });
+    let mut probe = Probe { engine, call, peer, tag, outcome: Ok(None), has_wait_record: false };
+    probe.is_over();
+    probe.outcome
+}
+
 pub(super) fn probe(engine: &Engine, peer: Option<usize>, tag: u32) -> Result<(usize, Data)> {
     let (team, signature) = (&engine.team, Signature::Probe { peer, tag });
     let call = Call::new(0, signature);

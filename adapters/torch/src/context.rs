@@ -23,6 +23,13 @@ impl Context {
         if label.is_empty() { Cow::Borrowed(&self.0) } else { Cow::Owned(self.0.labelled(label)) }
     }
 
+    fn on(&self, stream: usize) -> leancomm::Result<CommContext> {
+        // SAFETY: the stream is PyTorch's or from `new_stream`, and neither is ever destroyed.
+        let stream =
+            unsafe { Stream::from_raw_cuda(self.0.place(), with_exposed_provenance_mut(stream))? };
+        Ok(self.0.on(&stream))
+    }
+
     fn or_raise<T>(&self, py: Python<'_>, outcome: leancomm::Result<T>) -> PyResult<T> {
         outcome.map_err(|error| exception(py, error, Some(self.0.key())))
     }
@@ -51,7 +58,6 @@ impl Context {
         self.event(py, py.detach(queue))
     }
 
-    /// `stream` is PyTorch's or from `new_stream`, and is never destroyed.
     fn queue_on_gpu(
         &self,
         py: Python<'_>,
@@ -59,13 +65,36 @@ impl Context {
         steps: Vec<Step>,
         stream: usize,
     ) -> PyResult<()> {
-        let place = self.0.place();
+        let memory = OnGpu(self.0.place());
         interrupt::wait(py, &self.0, || {
-            // SAFETY: see above.
-            let stream =
-                unsafe { Stream::from_raw_cuda(place, with_exposed_provenance_mut(stream))? };
-            step::launch(&self.labelled(label).on(&stream), &steps, &OnGpu(place))
+            step::launch(&self.on(stream)?.labelled(label), &steps, &memory)
         })
+    }
+
+    /// Unlike a step's, this message holds up only `stream`, and none of the context's other calls.
+    fn post_on_gpu(
+        &self,
+        py: Python<'_>,
+        is_send: bool,
+        span: Span,
+        peer: usize,
+        tag: u32,
+        stream: usize,
+    ) -> PyResult<()> {
+        let memory = OnGpu(self.0.place());
+        interrupt::wait(py, &self.0, || {
+            let comm = self.on(stream)?;
+            let event = match is_send {
+                true => comm.isend(&span.source(&memory)?, peer, tag),
+                false => comm.irecv(&mut span.target(&memory)?, peer, tag),
+            };
+            comm.stream().wait_event(&event?)
+        })
+    }
+
+    /// The end of the collectives that are queued on the CPU.
+    fn record(&self, py: Python<'_>) -> PyResult<Event> {
+        self.event(py, self.0.stream().record())
     }
 
     fn isend(

@@ -41,10 +41,10 @@ sending, receiving = (c_void_p(context.new_stream()) for _ in range(2))
 own, sent, received = filled(rank + 1, current), filled(rank + 5, sending), filled(0, receiving)
 
 # An open receive holds up neither a collective nor the send that the peer needs.
-context.queue_on_gpu("", [("recv", nothing, received, "SUM", 1 - rank, None)], receiving.value)
+context.post_on_gpu(False, received, 1 - rank, 7, receiving.value)
 context.queue_on_gpu("", [("allreduce", nothing, own, "AVG", 0, None)], current.value)
 assert values(own, current) == {1.5}
-context.queue_on_gpu("", [("send", sent, nothing, "SUM", 1 - rank, None)], sending.value)
+context.post_on_gpu(True, sent, 1 - rank, 7, sending.value)
 assert values(received, receiving) == {6 - rank}
 
 # As a collective on lists.

@@ -102,7 +102,7 @@ def test_an_absent_rank_is_named(ranks):
                 ("the group's timeout sets", lambda: dist.all_reduce(ones, group=groups[0])),
                 ("waited 300ms", lambda: dist.barrier(groups[1], async_op=True).wait()),
                 ("waited 300ms", lambda: dist.all_reduce(ones, group=groups[3])),
-                ("Ranks 1, 2 failed", lambda: dist.monitored_barrier(groups[4], short, True)),
+                ("Ranks 1, 2 failed", lambda: groups[4].monitored_barrier(short, True)),
             ]:
                 blames(dist.DistBackendError, [1, 2], text, call)
             blames(dist.DistBackendError, [2], "Timeout", lambda: dist.recv(ones, 2, groups[2]))
@@ -112,7 +112,19 @@ def test_an_absent_rank_is_named(ranks):
         if rank == 2:
             dist.send(ones, 0, groups[5])
 
-    ranks(3, body, env=lambda rank: {"LEANCOMM_IFNAME": "lo", "_LEANCOMM_HOST": "aab"[rank]})
+    ranks(3, body)
+
+
+@pytest.mark.parametrize("absent", range(4))
+def test_a_barrier_waits_for_every_rank_of_every_host(ranks, absent):
+    def body(rank):
+        group = dist.new_group(timeout=timedelta(seconds=0.5))
+        dist.barrier()
+        if rank != absent:
+            blames(dist.DistBackendError, [absent], "Timeout", lambda: dist.barrier(group))
+        dist.barrier()
+
+    ranks(4, body, env=lambda rank: {"LEANCOMM_IFNAME": "lo", "_LEANCOMM_HOST": "aabb"[rank]})
 
 
 def test_a_dead_rank_is_named_even_through_ddp(ranks):

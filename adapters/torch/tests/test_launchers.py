@@ -44,7 +44,7 @@ def test_status_and_traces(ranks, tmp_path):
     def body(rank):
         if rank == 1:
             # Until rank 0 shows as waiting, or its deadline ends the test.
-            while "allreduce(sum, 123 x f32)" not in output_of(COMMAND, "status"):
+            while "allreduce(sum, 123 x f32)" not in output_of(COMMAND, "status", str(os.getpid())):
                 pass
         dist.all_reduce(torch.ones(123))
         dist.all_gather_object([None, None], rank)

@@ -115,9 +115,7 @@ class Communicator:
                 self._gpu.context.skip()
             raise
         if call.gpu is not None:
-            return self.gpu(call.gpu).run(
-                call, outputs, "collectives" if options.is_async else None
-            )
+            return self.gpu(call.gpu).run(call, outputs, is_async=options.is_async)
         if options.is_async:
             event = self._cpu.queue(call.label, call.steps, call.tensors)
             what = f'{lower.__name__} in context "{self.name}"'
@@ -157,8 +155,7 @@ class Communicator:
         call, tag = self._message(peer, tag)
         span = call.source(tensor)
         if call.gpu is not None:
-            call.add("send", span, peer=peer)
-            return self.gpu(call.gpu).run(call, [tensor], ("to", peer))
+            return self.gpu(call.gpu).post(call, tensor, span, peer, is_send=True)
         event = self._cpu.isend(span, peer, tag, call.tensors)
         return Queued(f"the send to {self._name_of(peer)}", [tensor], [], event)
 
@@ -168,8 +165,7 @@ class Communicator:
         if call.gpu is not None:
             if peer is None:
                 raise unsupported("a receive from any rank into a CUDA tensor")
-            call.add("recv", target=span, peer=peer)
-            return self.gpu(call.gpu).run(call, [tensor], ("from", peer))
+            return self.gpu(call.gpu).post(call, tensor, span, peer, is_send=False)
 
         def post(source: int) -> Event:
             return self._cpu.irecv(span, source, tag, call.tensors)
@@ -190,6 +186,10 @@ class Communicator:
         if _open.get(self) != os.getpid():
             return
         if is_hurried:
+            # An abort tells the peers that this rank is at fault, and a timeout would blame them.
+            with suppress(DistError):
+                if not self._cpu.record().wait(_LONGEST_TO_LEAVE):
+                    self._cpu.abort()
             self.set_timeout(min(self.timeout, _LONGEST_TO_LEAVE))
         del _open[self]
         try:

@@ -39,14 +39,33 @@ class ProcessGroup(Methods, dist.ProcessGroup):  # type: ignore[misc]
     def __init__(self, communicator: Communicator, store: dist.Store, devices: list[str]) -> None:
         self._communicator, self._store = communicator, store
         dist.ProcessGroup.__init__(self, communicator.rank, len(communicator.ranks))
-        if _CAN_MAKE_BACKENDS:
-            self._backend = Backend(communicator)
-            self._set_default_backend(dist.ProcessGroup.BackendType.CUSTOM)
-            for device in map(torch.device, devices):
-                self._register_backend(device, dist.ProcessGroup.BackendType.CUSTOM, self._backend)
+        self._add_backends([torch.device(device) for device in devices])
+
+    def _add_backends(self, devices: list[torch.device]) -> None:
+        self._backend = Backend(self._communicator)
+        self._set_default_backend(dist.ProcessGroup.BackendType.CUSTOM)
+        for device in devices:
+            self._register_backend(device, dist.ProcessGroup.BackendType.CUSTOM, self._backend)
 
     def get_group_store(self) -> dist.Store:
         return self._store
+
+
+class GroupWithoutBackends(ProcessGroup):
+    """For an older PyTorch. It keeps what PyTorch would keep in the back ends."""
+
+    group_name = ""
+    supports_coalescing = supports_splitting = False
+    _device_types: tuple[torch.device, ...] = ()
+
+    def _add_backends(self, devices: list[torch.device]) -> None:
+        self._device_types = tuple(devices)
+
+    def _set_group_name(self, name: str) -> None:
+        self.group_name = name
+
+    def _get_backend(self, device: torch.device) -> Any:
+        return self
 
 
 # The first group that has all ranks, while it is open. Its manager serves the later groups.
@@ -85,6 +104,7 @@ def create(options: Any, devices: list[str], *, is_mixed: bool) -> Backend | Pro
         communicator.gpu(device)
     if is_mixed:
         return Backend(communicator)
-    group = ProcessGroup(communicator, options.store, devices)
+    kind = ProcessGroup if _CAN_MAKE_BACKENDS else GroupWithoutBackends
+    group = kind(communicator, options.store, devices)
     group.bound_device_id = device
     return group

@@ -40,6 +40,13 @@ fn key(comm: &CommContext, series: Series) -> (usize, Series) {
     (comm.key().as_ptr().addr(), series)
 }
 
+/// Counts a call that will have no backward pass.
+pub fn count(comm: &CommContext, series: Series) {
+    if let Some(calls) = lock(&COUNTS).get(&key(comm, series)).and_then(Weak::upgrade) {
+        calls.count.fetch_add(1, Relaxed);
+    }
+}
+
 /// The ranks are about to communicate.
 pub fn end_run(comm: &CommContext) {
     if let Some(calls) = lock(&COUNTS).get(&key(comm, Series::Collectives)).and_then(Weak::upgrade)

@@ -120,20 +120,20 @@ impl Call {
     }
 
     /// The series whose order its backward pass checks.
-    fn series(&self) -> Vec<Series> {
+    fn series(&self) -> [Option<Series>; 2] {
         match self {
             Self::Allreduce(_)
             | Self::Allgather
             | Self::ReduceScatter(_)
             | Self::Alltoall
-            | Self::Alltoallv(_) => vec![Series::Collectives],
-            Self::Exchange(to, from) => vec![Series::To(*to), Series::From(*from)],
+            | Self::Alltoallv(_) => [Some(Series::Collectives), None],
+            Self::Exchange(to, from) => [Some(Series::To(*to)), Some(Series::From(*from))],
             Self::SumOfPartials
             | Self::JoinOfShards
             | Self::Allgatherv(_)
             | Self::Gather(_)
             | Self::Scatter(_)
-            | Self::Send(_) => Vec::new(),
+            | Self::Send(_) => [None; 2],
         }
     }
 
@@ -195,7 +195,13 @@ impl Call {
 
     /// Runs it with its blocks along `dim`.
     pub fn run(self, comm: &CommContext, tensor: &Tensor, dim: impl Dim) -> Result<Tensor> {
-        let positions = self.series().into_iter().map(|it| Position::next(comm, it)).collect();
+        let mut positions = Vec::new();
+        for series in self.series().into_iter().flatten() {
+            match tensor.track_op() {
+                true => positions.push(Position::next(comm, series)),
+                false => backward_order::count(comm, series),
+            }
+        }
         let (dim, input) = self.input(comm, tensor, dim).inspect_err(|_| self.give_up(comm))?;
         let comm = shapes::handle(comm, || self.describe(tensor, dim));
         let result = self.apply(&comm, &input, positions)?;

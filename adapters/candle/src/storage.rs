@@ -92,7 +92,11 @@ struct Changing<C>(Cell<Option<C>>);
 impl<C: Change> Changing<C> {
     fn run<B: BufMut<Element = u8> + ?Sized>(&self, bytes: &mut B, dtype: DType) -> Result<()> {
         let mut buf = Typed::new(bytes, bytes::data_type(dtype)).map_err(wrap)?;
-        self.0.take().expect("candle runs an op once").run(&mut buf)
+        self.take().run(&mut buf)
+    }
+
+    fn take(&self) -> C {
+        self.0.take().expect("candle runs an op once")
     }
 }
 
@@ -102,8 +106,16 @@ impl<C: Change> InplaceOp1 for Changing<C> {
     }
 
     fn cpu_fwd(&self, storage: &mut CpuStorage, layout: &Layout) -> Result<()> {
-        let dtype = storage.dtype();
-        self.run(bytes::on_cpu_mut(storage, layout)?, dtype)
+        let (dtype, range) =
+            (storage.dtype(), layout.contiguous_offsets().map(|(start, end)| start..end));
+        // A step may average thousands of small gradients, for which the way through bytes is slow.
+        match (storage, range.filter(|range| !range.is_empty())) {
+            (CpuStorage::F32(data), Some(range)) => self.take().run(&mut data[range]),
+            (CpuStorage::BF16(data), Some(range)) => self.take().run(&mut data[range]),
+            (CpuStorage::F16(data), Some(range)) => self.take().run(&mut data[range]),
+            (CpuStorage::F64(data), Some(range)) => self.take().run(&mut data[range]),
+            (storage, _) => self.run(bytes::on_cpu_mut(storage, layout)?, dtype),
+        }
     }
 
     #[cfg(feature = "cuda")]

@@ -81,17 +81,23 @@ class Communicator:
         for context in self._contexts():
             context.set_timeout(self.timeout)
 
-    def run_short(self, kind: str, tensor: Tensor, options: Options) -> Done | None:
-        """The usual blocking call on one tensor, in less time. Returns None for any other."""
+    def run_short(
+        self, kind: str, tensor: Tensor, options: Options, input: Tensor | None = None
+    ) -> Done | None:
+        """The usual blocking call on one tensor or two, in less time. Returns None for any other."""
         if options.is_async or options.timeout is not None or profiler._is_profiler_enabled:
             return None
         try:
-            span = span_if_ordinary(tensor)
+            target = span_if_ordinary(tensor)
+            source = NOTHING if input is None else span_if_ordinary(input)
         except ValueError:
             return None
-        if span is None or options.root < 0:
+        if target is None or source is None or options.root < 0:
             return None
-        self._cpu.run("", [(kind, NOTHING, span, options.op, options.root, None)])
+        overlaps = source[0] < target[0] + target[1] and target[0] < source[0] + source[1]
+        if overlaps or (input is not None and source[2] != target[2]):
+            return None
+        self._cpu.run("", [(kind, source, target, options.op, options.root, None)])
         return _DONE
 
     def run(self, lower: Callable[..., list[Tensor]], options: Options, *arguments: Any) -> Done:

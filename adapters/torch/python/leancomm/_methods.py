@@ -99,8 +99,9 @@ class Methods:
         return self._communicator.run(lower.all_gather, _options((), given, named), lists, inputs)
 
     def all_gather_single(self, output: Tensor, input: Tensor, *given: Any, **named: Any) -> Done:
-        options = _options((), given, named)
-        return self._communicator.run(lower.all_gather_single, options, [output], [input])
+        options, comm = _options((), given, named), self._communicator
+        done = comm.run_short("allgather", output, options, input)
+        return done or comm.run(lower.all_gather_single, options, [output], [input])
 
     def all_gather_single_coalesced(
         self, outputs: list[Tensor], inputs: list[Tensor], *given: Any, **named: Any
@@ -115,7 +116,9 @@ class Methods:
     def reduce_scatter_single(
         self, output: Tensor, input: Tensor, *given: Any, **named: Any
     ) -> Done:
-        return self.reduce_scatter_single_coalesced([output], [input], *given, **named)
+        options, comm = _options(("op",), given, named), self._communicator
+        done = comm.run_short("reduce_scatter", output, options, input)
+        return done or comm.run(lower.reduce_scatter_single, options, [output], [input], options.op)
 
     def reduce_scatter_single_coalesced(
         self, outputs: list[Tensor], inputs: list[Tensor], *given: Any, **named: Any
@@ -150,7 +153,10 @@ class Methods:
         **named: Any,
     ) -> Done:
         options, splits = _options((), given, named), (output_split_sizes, input_split_sizes)
-        return self._communicator.run(lower.all_to_all_single, options, output, input, *splits)
+        comm, rows = self._communicator, output.shape[:1]
+        is_even = not any(splits) and rows == input.shape[:1] and sum(rows) % len(comm.ranks) == 0
+        done = comm.run_short("alltoall", output, options, input) if is_even else None
+        return done or comm.run(lower.all_to_all_single, options, output, input, *splits)
 
     # Their other names.
     _allgather_base = all_gather_single

@@ -34,6 +34,7 @@ pub enum Mode {
     Recomputed,
 }
 
+#[expect(clippy::large_enum_variant, reason = "there is one for each mode")]
 enum Optimizing {
     Whole(DataParallel, AdamW),
     Sharded(ShardedAdamW, Vec<Layer<Linear>>),

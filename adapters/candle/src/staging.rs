@@ -42,7 +42,7 @@ impl Call {
 enum Memory {
     Host(HostBuffer<u8>),
     #[cfg(feature = "cuda")]
-    Device(cuda::Memory),
+    Device(Box<cuda::Memory>),
 }
 
 /// A vector of one element type. Copies into and out of it come after the calls that are queued on it.
@@ -57,7 +57,7 @@ impl Staging {
         let memory = match device {
             Device::Cpu => Memory::Host(bytes::zeroed(len)?.into()),
             #[cfg(feature = "cuda")]
-            Device::Cuda(device) => Memory::Device(cuda::Memory::zeros(len, device)?),
+            Device::Cuda(device) => Memory::Device(cuda::Memory::zeros(len, device)?.into()),
             _ => return Err(invalid(format!("leancomm cannot use {:?}", device.location()))),
         };
         Ok(Self { memory, dtype })

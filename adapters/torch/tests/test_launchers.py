@@ -47,11 +47,11 @@ def test_status_and_traces(ranks, tmp_path):
             while "allreduce(sum, 123 x f32)" not in output_of(COMMAND, "status", str(os.getpid())):
                 pass
         dist.all_reduce(torch.ones(123))
-        dist.all_gather_object([None, None], rank)
+        dist.barrier()
 
     ranks(2, body, env=lambda rank: {"LEANCOMM_TRACE": str(tmp_path / "traces")})
     summary = output_of(COMMAND, "trace", tmp_path / "traces")
-    assert all(word in summary for word in ['"group 0"', "allreduce", "all_gather"])
+    assert all(word in summary for word in ['"group 0"', "allreduce", "barrier"])
 
 
 @needs_command

@@ -8,7 +8,7 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use super::{Error, ErrorKind, MAX_KEY_BYTES, MAX_RANKS};
 
 /// The version of every message between ranks, and of the layout of shared memory.
-pub(crate) const PROTOCOL: u32 = 9;
+pub(crate) const PROTOCOL: u32 = 10;
 
 pub(crate) fn other_protocol(theirs: u32) -> Error {
     let message = format!(

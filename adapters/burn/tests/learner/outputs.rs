@@ -22,6 +22,7 @@ struct Echo {
     unused: Param<Tensor<1>>,
     len: usize,
     is_misread: bool,
+    has_a_loss_per_sample: bool,
 }
 
 struct Output(SequenceOutput, Tensor<1, Int>);
@@ -64,18 +65,19 @@ impl InferenceStep for Echo {
         let (device, numbers) = (x.device(), x * 16.0);
         let tokens = numbers.clone().repeat_dim(1, self.len);
         let (logits, tokens) = (tokens.clone().unsqueeze_dim(2), tokens.int());
-        let output = SequenceOutput::new(numbers.mean(), logits, Some(tokens.clone()), tokens);
+        let loss = if self.has_a_loss_per_sample { numbers.squeeze_dim(1) } else { numbers.mean() };
+        let output = SequenceOutput::new(loss, logits, Some(tokens.clone()), tokens);
         Output(output, Tensor::full([1], i32::from(self.is_misread), &device))
     }
 }
 
-/// A batch's loss and predictions.
+/// The sum of a batch's losses, and its predictions.
 type Seen = (f32, Vec<i64>);
 
 impl Adaptor<Seen> for Output {
     fn adapt(&self) -> Seen {
         let predictions = self.0.predictions.as_ref().unwrap().to_data();
-        (self.0.loss.clone().into_scalar(), predictions.iter().collect())
+        (self.0.loss.clone().sum().into_scalar(), predictions.iter().collect())
     }
 }
 
@@ -105,12 +107,16 @@ impl Metric for Recorder {
     }
 }
 
-/// Validates on three samples, in batches of two for each rank.
-fn validate(comm: &CommContext, len: usize, is_misread: bool) -> Result<Vec<Seen>> {
+fn echo(len: usize) -> Echo {
     let unused = Param::from_data([0.0], &Device::flex().autodiff());
-    let (parallel, model) = DataParallel::new(comm, Echo { unused, len, is_misread })?;
+    Echo { unused, len, is_misread: false, has_a_loss_per_sample: false }
+}
+
+/// Validates in batches of two for each rank.
+fn validate(comm: &CommContext, model: Echo, samples: usize) -> Result<Vec<Seen>> {
+    let (parallel, model) = DataParallel::new(comm, model)?;
     let (folder, recorder) = (tempfile::tempdir().unwrap(), Recorder::default());
-    let training = SupervisedTraining::new(folder.path(), loader(3, 2), loader(3, 2));
+    let training = SupervisedTraining::new(folder.path(), loader(3, 2), loader(samples, 2));
     let learner = Learner::new(model, SgdConfig::new().init(), 0.1);
     parallel.launch(training.metric_valid(recorder.clone()), learner)?;
     Ok(recorder.0.lock().unwrap().clone())
@@ -123,7 +129,7 @@ fn outputs_are_joined_unless_their_lengths_differ() {
         let joined = vec![(1.0, vec![0, 0, 1, 1, 2, 2])];
         let apart = vec![(0.5, vec![0, 1]), (2.0, vec![2, 2])];
         for (len, expected) in [(2, joined), (1 + comm.rank(), apart)] {
-            let seen = validate(&comm, len, false).unwrap();
+            let seen = validate(&comm, echo(len), 3).unwrap();
             assert_eq!(seen, if comm.rank() == 0 { expected } else { Vec::new() });
         }
     });
@@ -133,7 +139,7 @@ fn outputs_are_joined_unless_their_lengths_differ() {
 fn reading_what_was_not_written_is_an_error() {
     processes(2, |manager| {
         let (comm, rank) = (world(&manager), manager.rank());
-        let outcome = validate(&comm, 1, true);
+        let outcome = validate(&comm, Echo { is_misread: true, ..echo(1) }, 3);
         if rank == 0 {
             mentions(
                 fails(outcome, InvalidArgument, &[]),
@@ -142,5 +148,15 @@ fn reading_what_was_not_written_is_an_error() {
         } else {
             fails(outcome, Aborted, &[0]);
         }
+    });
+}
+
+#[test]
+fn losses_per_sample_are_joined_even_where_each_rank_has_one() {
+    processes(2, |manager| {
+        let model = Echo { has_a_loss_per_sample: true, ..echo(1) };
+        let seen = validate(&world(&manager), model, 6).unwrap();
+        let expected = vec![(8.0, vec![0, 1, 3, 4]), (7.0, vec![2, 5])];
+        assert_eq!(seen, if manager.rank() == 0 { expected } else { Vec::new() });
     });
 }

@@ -113,7 +113,7 @@ fn ranks_of_different_versions_say_so() {
         } else {
             mentions(
                 fails(CommContextManager::from_env(), Mismatch, &[]),
-                "different versions of leancomm (protocols 9 and 99)",
+                "different versions of leancomm (protocols 10 and 99)",
             );
         }
     });
@@ -236,7 +236,7 @@ fn an_allgather_that_fails_or_returns_nonsense_is_an_error() {
     );
     through_exchange(
         |all| all[256 + 8] = 99,
-        |_, manager| mentions(fails(manager, Mismatch, &[]), "protocols 9 and 99"),
+        |_, manager| mentions(fails(manager, Mismatch, &[]), "protocols 10 and 99"),
     );
     through_exchange(
         |all| *all = all.repeat(2),

@@ -40,17 +40,21 @@ fn key(comm: &CommContext, series: Series) -> (usize, Series) {
     (comm.key().as_ptr().addr(), series)
 }
 
+/// `None` unless a graph needs them.
+fn live_calls(comm: &CommContext, series: Series) -> Option<Arc<Calls>> {
+    lock(&COUNTS).get(&key(comm, series)).and_then(Weak::upgrade)
+}
+
 /// Counts a call that will have no backward pass.
 pub fn count(comm: &CommContext, series: Series) {
-    if let Some(calls) = lock(&COUNTS).get(&key(comm, series)).and_then(Weak::upgrade) {
+    if let Some(calls) = live_calls(comm, series) {
         calls.count.fetch_add(1, Relaxed);
     }
 }
 
 /// The ranks are about to communicate.
 pub fn end_run(comm: &CommContext) {
-    if let Some(calls) = lock(&COUNTS).get(&key(comm, Series::Collectives)).and_then(Weak::upgrade)
-    {
+    if let Some(calls) = live_calls(comm, Series::Collectives) {
         *lock(&calls.run) = Weak::new();
     }
 }

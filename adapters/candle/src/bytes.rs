@@ -127,12 +127,16 @@ pub fn on_cpu_mut<'a>(storage: &'a mut CpuStorage, layout: &Layout) -> Result<&'
     Ok(&mut all[span])
 }
 
-/// The CRC-32 of a tensor's elements.
-pub fn checksum(tensor: &Tensor) -> Result<u32> {
-    let tensor = tensor.detach().contiguous()?.to_device(&Device::Cpu)?;
+/// Lends the bytes of a contiguous tensor on the CPU.
+pub fn with_cpu<R>(tensor: &Tensor, read: impl FnOnce(&[u8]) -> R) -> Result<R> {
     let (storage, layout) = tensor.storage_and_layout();
     let Storage::Cpu(storage) = &*storage else { unreachable!("it is on the CPU") };
-    on_cpu(storage, layout).map(crc32fast::hash)
+    on_cpu(storage, layout).map(read)
+}
+
+/// The CRC-32 of a tensor's elements.
+pub fn checksum(tensor: &Tensor) -> Result<u32> {
+    with_cpu(&tensor.detach().contiguous()?.to_device(&Device::Cpu)?, crc32fast::hash)
 }
 
 pub fn zeroed<T: bytemuck::Zeroable>(len: usize) -> Result<Vec<T>> {

@@ -7,7 +7,7 @@ use std::ops::Range;
 use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
-use candle_core::{DType, Device, Storage, Tensor};
+use candle_core::{DType, Device, Tensor};
 use safetensors::tensor::Metadata;
 
 use super::failure::{Outcome, could_not, damaged};
@@ -26,9 +26,7 @@ struct HostVector(Tensor);
 
 impl HostVector {
     fn with_bytes<R>(&self, read: impl FnOnce(&[u8]) -> R) -> R {
-        let (storage, layout) = self.0.storage_and_layout();
-        let Storage::Cpu(storage) = &*storage else { unreachable!("it is on the CPU") };
-        read(bytes::on_cpu(storage, layout).expect("a piece is contiguous"))
+        bytes::with_cpu(&self.0, read).expect("a piece is contiguous")
     }
 }
 
